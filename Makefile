@@ -1,0 +1,62 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+PROTO_OUT ?= proto
+# Outside the pinned set: which build of PyTorch fits depends on the machine.
+TORCH := torch==2.13.0
+
+.PHONY: setup demo test lint format proto check-proto bench lock clean
+
+setup: .venv/.runtime
+
+demo: .venv/.runtime
+	@$(BIN)/nvlctl demo
+
+# End-to-end tests mostly wait, so more workers than cores still pays.
+test: .venv/.torch
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+proto: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
+		--python_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT) \
+		--mypy_out=quiet:$(PROTO_OUT) --mypy_grpc_out=quiet:$(PROTO_OUT) proto/nvl/proto/v1/*.proto
+
+check-proto: .venv/.dev
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) -s proto PROTO_OUT="$$fresh" && \
+	diff -r -x '*.proto' -x '__*' "$$fresh/nvl/proto/v1" proto/nvl/proto/v1 || \
+	{ echo "Generated code is out of date: run 'make proto'." >&2; exit 1; }
+
+bench: .venv/.dev
+	$(BIN)/python -m tests.bench $(ARGS)
+
+# Needs uv. Keeps the present pins where it can; ARGS=--upgrade moves them.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --group dev -o constraints.txt $(ARGS)
+
+clean:
+	rm -rf .venv dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+.venv/.runtime: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nvlctl needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(PIP) install -c constraints.txt -e .
+	@touch $@
+
+.venv/.dev: .venv/.runtime
+	$(PIP) install -r constraints.txt
+	@touch $@
+
+.venv/.torch: .venv/.dev
+	$(PIP) install -c constraints.txt $(TORCH)
+	@touch $@
