@@ -1,0 +1,1 @@
+"""What every nvlctl program needs: config, TLS, logging and hostlists."""

@@ -1,0 +1,148 @@
+"""Loading TOML config files, with errors that name the file, the key and the fix."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from nvl.common.errors import BadInput
+from nvl.common.text import read_text, shorten
+
+MAX_CONFIG_BYTES = 1 << 20
+DEFAULT_PORT = 7472
+
+_ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([0-9]{1,5}))?")
+
+
+def canonical_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+class Section(BaseModel):
+    """A table of a config file. Its keys may be in any case, with `-` or `_`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        folded: dict[str, Any] = {}
+        for key, value in table.items():
+            if canonical_key(key) in folded:
+                raise ValueError(f"{key} is set twice; remove one")
+            folded[canonical_key(key)] = value
+        return folded
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = info.context["folder"] if info.context else Path.cwd()
+    return folder / path.expanduser()
+
+
+def _readable(path: Path) -> Path:
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise ValueError(
+            f"cannot read {path} ({error.strerror}); correct the path or its permissions"
+        ) from None
+    return path
+
+
+def with_port(address: str) -> str:
+    found = _ADDRESS.fullmatch(address.strip())
+    if not found or not 0 < int(found[2] or DEFAULT_PORT) < 65536:
+        raise ValueError(f"{address!r} is not an address; write HOST:PORT, such as ctl1:7472")
+    return f"{found[1]}:{found[2] or DEFAULT_PORT}"
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("write a number, not true or false")
+    return value
+
+
+#: Lets a choice among words be written in any case.
+AnyCase = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+#: A relative path starts at the config file's folder.
+ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
+ReadableFile = Annotated[ConfigPath, AfterValidator(_readable)]
+Address = Annotated[str, AfterValidator(with_port)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Seconds = Annotated[Number, Field(ge=0, le=366 * 86400)]
+
+S = TypeVar("S", bound=Section)
+
+
+def load_config(path: Path, model: type[S]) -> S:
+    text = read_text(path, MAX_CONFIG_BYTES)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f'{path}: not valid TOML: {error}. Lines look like key = "text"') from None
+    except (RecursionError, ValueError):
+        raise BadInput(f"{path}: a value is too long or nested too deeply") from None
+    return check_config(table, model, source=str(path), folder=path.absolute().parent)
+
+
+def check_config(table: Mapping[str, Any], model: type[S], *, source: str, folder: Path) -> S:
+    try:
+        return model.model_validate(table, context={"folder": folder})
+    except ValidationError as error:
+        problems = [f"{source}: {_explain(model, detail)}" for detail in error.errors()[:10]]
+        raise BadInput("\n".join(problems)) from None
+
+
+def _explain(model: type[Section], detail: Mapping[str, Any]) -> str:
+    place = [str(part) for part in detail["loc"]]
+    key = shorten(".".join(place), 100)
+    match detail["type"]:
+        case "extra_forbidden":
+            return f"{key}: unknown key; {_suggest(model, place)}"
+        case "missing":
+            return f"{key}: missing; add this key"
+        case "model_type":
+            return f"{key}: should be a table; write it as [{key}] with its keys below"
+        case "value_error":
+            return f"{key}: {detail['ctx']['error']}" if key else str(detail["ctx"]["error"])
+    rule = detail["msg"].removeprefix("Input ")
+    return f"{key}: {shorten(repr(detail['input']), 60)} {rule[0].lower()}{rule[1:]}"
+
+
+def _suggest(model: type[Section], place: list[str]) -> str:
+    *tables, key = place
+    known = _keys(model)
+    siblings = [path[-1] for path in known if path[:-1] == tables]
+    for path in known:
+        if path[-1] == key:
+            home = f"under [{'.'.join(path[:-1])}]" if path[:-1] else "above the first [table]"
+            return f"move it {home}"
+    if close := difflib.get_close_matches(key[:100], siblings, n=1):
+        return f"did you mean {close[0]}?"
+    return f"remove it, or use one of {', '.join(siblings)}" if siblings else "remove it"
+
+
+def _keys(model: type[Section]) -> list[list[str]]:
+    """The path of every key that the model and its tables accept."""
+    paths = []
+    for name, field in model.model_fields.items():
+        paths.append([name])
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                paths += [[name, *path] for path in _keys(kind)]
+    return paths

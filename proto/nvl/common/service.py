@@ -1,0 +1,88 @@
+"""Living as a systemd service: readiness, the watchdog, a clean stop, one copy at a time."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import socket
+from collections.abc import Coroutine, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nvl.common.errors import NvlError
+
+
+def release() -> str:
+    return metadata.version("nvlctl")
+
+
+def notify(message: str) -> None:
+    """Tell systemd, as sd_notify(3) does. Does nothing elsewhere."""
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):
+        address = "\0" + address[1:]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock, contextlib.suppress(OSError):
+        sock.sendto(message.encode(), socket.MSG_DONTWAIT, address)
+
+
+@contextlib.contextmanager
+def own_state_dir(path: Path, mode: int) -> Iterator[None]:
+    """Make the folder if need be, and keep a second copy of the service out of it."""
+    try:
+        path.mkdir(mode, parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise NvlError(f"state_dir: cannot use {path}: {error.strerror}") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise NvlError(f"state_dir: another process is using {path}; stop it first") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def raise_open_file_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def run_together(*parts: Coroutine[Any, Any, object]) -> None:
+    """Run until the first part ends, stop the others, and raise whatever that one raised."""
+    tasks = [asyncio.create_task(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+async def until_stopped() -> None:
+    """Report readiness, then feed the watchdog until SIGTERM or SIGINT."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    interval_seconds = int(os.environ.get("WATCHDOG_USEC", "0")) / 3e6 or None
+    notify("READY=1")
+    while not await wait_for_event(stop, interval_seconds):
+        notify("WATCHDOG=1")
+    notify("STOPPING=1")
+
+
+async def wait_for_event(event: asyncio.Event, timeout_seconds: float | None) -> bool:
+    """Whether the event was set in time. Clears it for the next wait."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_seconds):
+            await event.wait()
+    was_set = event.is_set()
+    event.clear()
+    return was_set

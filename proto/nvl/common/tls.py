@@ -1,0 +1,61 @@
+"""The `[tls]` table that every program's config has, and gRPC credentials made from it."""
+
+import ssl
+from pathlib import Path
+from typing import Self
+
+import grpc
+from pydantic import model_validator
+
+from nvl.common.config import ReadableFile, Section
+from nvl.common.errors import BadInput
+from nvl.common.text import read_text
+
+#: The largest message that the controller accepts.
+MAX_MESSAGE_BYTES = 1 << 20
+
+CHANNEL_OPTIONS: list[tuple[str, int]] = [
+    # A site's https_proxy is for the internet, not for the control plane.
+    ("grpc.enable_http_proxy", 0),
+    # Answers are larger than requests: they list whole fleets.
+    ("grpc.max_receive_message_length", 64 << 20),
+    # Otherwise channels of one process share a connection, and its reconnect back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+_FIX = "`nvlctl pki issue` makes a matching set"
+
+
+class TlsConfig(Section):
+    ca: ReadableFile
+    cert: ReadableFile
+    key: ReadableFile
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        """gRPC would only report a failed handshake, much later."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        for key, path in (("ca", self.ca), ("cert", self.cert)):
+            try:
+                context.load_verify_locations(cadata=_pem(path).decode())
+            except (ssl.SSLError, ValueError, BadInput):
+                raise ValueError(f"{key} {path} holds no PEM certificate; {_FIX}") from None
+        try:
+            context.load_cert_chain(self.cert, self.key, password="")
+        except ssl.SSLError:
+            raise ValueError(
+                f"key {self.key} is not the unencrypted PEM key of {self.cert}; {_FIX}"
+            ) from None
+        return self
+
+    def channel_credentials(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(_pem(self.ca), _pem(self.key), _pem(self.cert))
+
+    def server_credentials(self) -> grpc.ServerCredentials:
+        return grpc.ssl_server_credentials(
+            [(_pem(self.key), _pem(self.cert))], _pem(self.ca), require_client_auth=True
+        )
+
+
+def _pem(path: Path) -> bytes:
+    return read_text(path, 1 << 20).encode("ascii", "ignore")
