@@ -1,0 +1,1 @@
+"""The asyncio shell around the core: gRPC, the store and alert delivery."""

@@ -1,0 +1,54 @@
+"""The stored form of each record: JSON under the key `KIND/NAME`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from nvl.controller.outbox import Notification
+from nvl.controller.store import StoreError
+from nvl.core.job import Job
+from nvl.core.node import Node, Rack
+from nvl.core.records import Alert, Counters, Event, Record
+
+T = TypeVar("T")
+
+_CORE_KINDS: dict[type[Record], str] = {
+    Counters: "counters",
+    Rack: "rack",
+    Node: "node",
+    Job: "job",
+    Alert: "alert",
+}
+_KINDS: dict[type, str] = {Event: "event", Notification: "notification"}
+_KINDS.update(_CORE_KINDS)
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in _KINDS}
+
+
+def key(kind: type, name: str | int) -> str:
+    """Numbers are padded so that keys sort in their order."""
+    return f"{_KINDS[kind]}/{name:020}" if isinstance(name, int) else f"{_KINDS[kind]}/{name}"
+
+
+def encode(record: object) -> bytes:
+    return _ADAPTERS[type(record)].dump_json(record)
+
+
+def decode_all(kind: type[T], stored: Mapping[str, bytes]) -> list[T]:
+    """The records of one kind, in the order of their keys."""
+    records = []
+    prefix = key(kind, "")
+    for name in sorted(name for name in stored if name.startswith(prefix)):
+        try:
+            records.append(_ADAPTERS[kind].validate_json(stored[name]))
+        except ValidationError as error:
+            raise StoreError(
+                f"the stored record {name} is damaged ({error.errors()[0]['msg']}); "
+                "put a copy of the store back"
+            ) from None
+    return records
+
+
+def decode_core(stored: Mapping[str, bytes]) -> Iterator[Record]:
+    for kind in _CORE_KINDS:
+        yield from decode_all(kind, stored)

@@ -1,0 +1,123 @@
+"""The controller's config file. docs/configuration.md explains each key."""
+
+import base64
+import binascii
+import dataclasses
+import ssl
+from pathlib import Path
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from nvl.common.config import (
+    DEFAULT_PORT,
+    Address,
+    AnyCase,
+    ConfigPath,
+    Number,
+    ReadableFile,
+    Seconds,
+    Section,
+)
+from nvl.common.identity import NAME, NAME_RULE
+from nvl.common.logs import LogLevel
+from nvl.common.text import read_text
+from nvl.common.tls import TlsConfig
+from nvl.core.policy import Mode, Policy
+from nvl.fabric.thresholds import Thresholds
+
+
+def check_url(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not url.strip().isprintable():
+        raise ValueError("not a usable URL; write it like https://alerts.example/hook")
+    return url.strip()
+
+
+def _rack_name(name: str) -> str:
+    if not NAME.fullmatch(name):
+        raise ValueError(f"{name[:80]!r} cannot be a rack's name; use {NAME_RULE}")
+    return name
+
+
+class WebhookConfig(Section):
+    url: Annotated[str, AfterValidator(check_url)]
+    secret_file: ReadableFile | None = None
+    ca_file: ReadableFile | None = None
+    timeout_seconds: Annotated[Seconds, Field(gt=0)] = 15
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        self.signing_key()
+        self.ssl_context()
+        return self
+
+    def signing_key(self) -> bytes | None:
+        if self.secret_file is None:
+            return None
+        secret = read_text(self.secret_file, 4096).strip().removeprefix("whsec_")
+        try:
+            key = base64.b64decode(secret + "=" * (-len(secret) % 4), validate=True)
+        except (binascii.Error, ValueError):
+            key = b""
+        if not 24 <= len(key) <= 64:
+            raise ValueError(
+                f"secret_file {self.secret_file} must hold whsec_ and 24 to 64 bytes in base64; "
+                "make one with: echo whsec_$(openssl rand -base64 32)"
+            )
+        return key
+
+    def ssl_context(self) -> ssl.SSLContext:
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except ssl.SSLError:
+            raise ValueError(f"ca_file {self.ca_file} holds no PEM certificate") from None
+
+
+Share = Annotated[Number, Field(gt=0, le=1)]
+
+
+class ScaleOutConfig(Section):
+    loss_ratio: Share = Thresholds.loss_ratio
+    stall_fraction: Share = Thresholds.stall_fraction
+    min_packets_per_second: Annotated[Number, Field(ge=0)] = Thresholds.min_packets_per_second
+    fire_after_seconds: Seconds = Thresholds.fire_after_seconds
+    resolve_after_seconds: Seconds = Thresholds.resolve_after_seconds
+
+    def thresholds(self) -> Thresholds:
+        return Thresholds(**self.model_dump())
+
+
+class ControllerConfig(Section):
+    listen: Address = f"127.0.0.1:{DEFAULT_PORT}"
+    state_dir: ConfigPath = Path("/var/lib/nvl-controller")
+    log_level: LogLevel = "info"
+    mode: Annotated[Mode, AnyCase] = Policy.mode
+    silence_seconds: Annotated[Seconds, Field(ge=1)] = Policy.silence_seconds
+    replace_after_seconds: Seconds = Policy.replace_after_seconds
+    crash_settle_seconds: Seconds = Policy.crash_settle_seconds
+    inquiry_seconds: Annotated[Seconds, Field(ge=1)] = Policy.inquiry_seconds
+    probation_seconds: Seconds = Policy.probation_seconds
+    degraded_seconds: Seconds = Policy.degraded_seconds
+    keep_slices_seconds: Seconds = Policy.keep_slices_seconds
+    stop_grace_seconds: Seconds = 10
+    master_port_first: Annotated[int, Field(ge=1024, le=65535)] = Policy.master_port_first
+    master_port_count: Annotated[int, Field(ge=2)] = Policy.master_port_count
+    rack_names: dict[str, Annotated[str, AfterValidator(_rack_name)]] = Field(default_factory=dict)
+    tls: TlsConfig
+    webhook: WebhookConfig | None = None
+    scale_out: ScaleOutConfig = Field(default_factory=ScaleOutConfig)
+
+    @model_validator(mode="after")
+    def _ports_exist(self) -> Self:
+        if self.master_port_first + self.master_port_count > 65536:
+            raise ValueError("master_port_count: the ports run past 65535; lower it")
+        return self
+
+    def policy(self) -> Policy:
+        return Policy(**self.model_dump(include={f.name for f in dataclasses.fields(Policy)}))

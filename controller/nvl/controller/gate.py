@@ -1,0 +1,161 @@
+"""What every call passes through: who is calling, may they, and is the message sound?"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+import grpc
+import structlog
+from google.protobuf.message import DecodeError
+
+from nvl.common.identity import Identity, Role, identify
+from nvl.common.tls import MAX_MESSAGE_BYTES
+from nvl.controller.store import StoreError
+from nvl.core.inputs import Invalid, NotFound, Refused
+
+log = structlog.get_logger()
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_AGENTS = {Role.AGENT}
+_OPERATORS = {Role.OPERATOR}
+_USERS = {Role.USER, *_OPERATORS}
+_VIEWERS = {Role.VIEWER, *_USERS}
+
+#: By method, or by service. What is not listed is refused.
+ALLOWED: Mapping[str, Collection[Role]] = {
+    "nvl.proto.v1.Control": _AGENTS,
+    "nvl.proto.v1.Telemetry": _AGENTS,
+    "nvl.proto.v1.Operator/SubmitJob": _USERS,
+    "nvl.proto.v1.Operator/GetJob": _VIEWERS,
+    "nvl.proto.v1.Operator/ListJobs": _VIEWERS,
+    "nvl.proto.v1.Operator/CancelJob": _USERS,
+    "nvl.proto.v1.Operator/ReadLog": _USERS,
+    "nvl.proto.v1.Operator/ListNodes": _VIEWERS,
+    "nvl.proto.v1.Operator/GetNode": _VIEWERS,
+    "nvl.proto.v1.Operator/DrainNodes": _OPERATORS,
+    "nvl.proto.v1.Operator/UndrainNodes": _OPERATORS,
+    "nvl.proto.v1.Operator/GetStatus": _VIEWERS,
+    "nvl.proto.v1.Operator/GetTopology": _VIEWERS,
+    "nvl.proto.v1.Operator/ListAlerts": _VIEWERS,
+    "nvl.proto.v1.Operator/ListEvents": _VIEWERS,
+    "grpc.health.v1.Health": _VIEWERS | _AGENTS,
+    "grpc.reflection.v1alpha.ServerReflection": _VIEWERS | _AGENTS,
+    "grpc.reflection.v1.ServerReflection": _VIEWERS | _AGENTS,
+}
+
+
+class Forbidden(Refused):
+    pass
+
+
+class TooLarge(Refused):
+    pass
+
+
+class Superseded(Refused):
+    pass
+
+
+_CODES: Mapping[type[Exception], grpc.StatusCode] = {
+    Forbidden: grpc.StatusCode.PERMISSION_DENIED,
+    Invalid: grpc.StatusCode.INVALID_ARGUMENT,
+    TooLarge: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    NotFound: grpc.StatusCode.NOT_FOUND,
+    Superseded: grpc.StatusCode.ABORTED,
+    Refused: grpc.StatusCode.FAILED_PRECONDITION,
+    StoreError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+
+
+def caller(context: Context) -> Identity:
+    identity = _identity(context)
+    if identity is None:
+        raise Forbidden("this certificate names no role; `nvlctl pki issue` makes one that does")
+    return identity
+
+
+def _identity(context: Context) -> Identity | None:
+    return identify(name.decode(errors="replace") for name in context.peer_identities() or ())
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    """Takes every call as a raw stream, which is the same on the wire.
+
+    gRPC would otherwise parse a request before its sender is checked, and refuse a bad one
+    without telling us.
+    """
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None:
+            return None
+        method = handler_call_details.method.lstrip("/")
+
+        async def guarded(raw: AsyncIterator[bytes], context: Context) -> None:
+            try:
+                _authorise(method, caller(context))
+                await _serve(handler, _parsed(raw, handler.request_deserializer), context)
+            except (Refused, StoreError) as error:
+                await _refuse(method, context, error)
+
+        return grpc.stream_stream_rpc_method_handler(
+            guarded, response_serializer=handler.response_serializer
+        )
+
+
+def _authorise(method: str, identity: Identity) -> None:
+    service, _, name = method.partition("/")
+    roles = ALLOWED.get(method) or ALLOWED.get(service, ())
+    if identity.role not in roles:
+        raise Forbidden(
+            f"{identity.name} has the role {identity.role}, which may not call {name}; "
+            f"that takes {' or '.join(sorted(roles)) or 'no role there is'}"
+        )
+
+
+async def _parsed(raw: AsyncIterator[bytes], parse: Callable[[bytes], Any]) -> AsyncIterator[Any]:
+    async for data in raw:
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise TooLarge(f"a message of {len(data):,} bytes is over {MAX_MESSAGE_BYTES:,}")
+        try:
+            message = parse(data)
+        except DecodeError as error:
+            raise Invalid(f"malformed message: {error}") from None
+        yield message
+
+
+async def first(requests: AsyncIterator[Any]) -> Any:
+    request = await anext(requests, None)
+    if request is None:
+        raise Invalid("no request arrived: it was never sent, or was far too large to read")
+    return request
+
+
+async def _serve(handler: Any, requests: AsyncIterator[Any], context: Context) -> None:
+    behaviour = (
+        handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
+    )
+    result = behaviour(requests if handler.request_streaming else await first(requests), context)
+    if isinstance(result, AsyncIterator):
+        async for response in result:
+            await context.write(response)
+    elif (response := await result) is not None:
+        await context.write(response)
+
+
+async def _refuse(method: str, context: Context, error: Exception) -> NoReturn:
+    identity = _identity(context)
+    write = log.debug if isinstance(error, NotFound) else log.warning
+    write(
+        "call_refused",
+        method=method,
+        caller=identity.uri if identity else None,
+        peer=context.peer(),
+        cause=str(error),
+    )
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+    await context.abort(code, str(error)[:1000])

@@ -1,0 +1,100 @@
+"""Checking an agent's report and turning it into the core's terms."""
+
+import math
+import re
+from collections.abc import Sized
+
+from nvl.common.text import shorten
+from nvl.core import inputs
+from nvl.core.node import Exit, Finding, Gpu, Hardware, Nic, Verdict
+from nvl.proto.v1 import control_pb2, hardware_pb2
+
+_MAX_ITEMS = 256
+_MAX_NAME = 128
+_MAX_TEXT = 1024
+_MAX_LAST_LINES = 4096
+_HOST = re.compile(r"[A-Za-z0-9_.:%-]{1,253}")
+
+VERDICTS = {
+    hardware_pb2.VERDICT_IGNORE: Verdict.IGNORE,
+    hardware_pb2.VERDICT_APP_FAULT: Verdict.APP_FAULT,
+    hardware_pb2.VERDICT_DEGRADED: Verdict.DEGRADED,
+    hardware_pb2.VERDICT_FATAL: Verdict.FATAL,
+}
+
+
+def read_report(
+    message: control_pb2.Report, hello: control_pb2.Hello, last_hardware: Hardware
+) -> inputs.Report:
+    """Raises `Invalid` for what no agent would send. Long prose is cut, not refused."""
+    if not message.boot_id:
+        raise inputs.Invalid("the report has no boot id")
+    if not _HOST.fullmatch(hello.address):
+        raise inputs.Invalid(f"the address {hello.address[:80]!r} is no host name or IP address")
+    _count("findings or runs", message.conditions, message.logged, message.runs)
+    return inputs.Report(
+        node=hello.node,
+        boot_id=_name(message.boot_id),
+        hardware=_hardware(message.hardware) if message.HasField("hardware") else last_hardware,
+        address=hello.address,
+        agent_version=_name(hello.version),
+        not_ready=shorten(message.not_ready, _MAX_TEXT),
+        conditions=tuple(map(_finding, message.conditions)),
+        logged=tuple(
+            inputs.Logged(_name(entry.boot_id), entry.sequence, _finding(entry.finding))
+            for entry in message.logged
+        ),
+        live_jobs=frozenset(_name(run.job_id) for run in message.runs if not run.HasField("end")),
+        exits=tuple(_exit(run) for run in message.runs if run.HasField("end")),
+        answered_inquiry=message.answered_inquiry,
+    )
+
+
+def _hardware(message: hardware_pb2.Hardware) -> Hardware:
+    _count("GPUs or NICs", message.gpus, message.nics)
+    return Hardware(
+        domain=_name(message.domain),
+        standalone=message.standalone,
+        chassis_serial=_name(message.chassis_serial),
+        tray=message.tray if message.HasField("tray") else None,
+        slot=message.slot if message.HasField("slot") else None,
+        driver_version=_name(message.driver_version),
+        gpus=tuple(map(_gpu, message.gpus)),
+        nics=tuple(Nic(_name(n.name), _name(n.guid), _name(n.link_layer)) for n in message.nics),
+    )
+
+
+def _gpu(message: hardware_pb2.Gpu) -> Gpu:
+    uuid, name, pci, serial = map(_name, (message.uuid, message.name, message.pci, message.serial))
+    return Gpu(message.index, uuid, name, pci, serial, min(message.link_count, _MAX_ITEMS))
+
+
+def _finding(message: hardware_pb2.Finding) -> Finding:
+    return Finding(
+        code=_name(message.code),
+        # A newer agent's verdict that this release does not know must not fail a node.
+        verdict=VERDICTS.get(message.verdict, Verdict.DEGRADED),
+        summary=shorten(message.summary, 200),
+        pci=_name(message.pci),
+        evidence=shorten(message.evidence, _MAX_TEXT),
+        action=shorten(message.action, _MAX_TEXT),
+    )
+
+
+def _exit(run: control_pb2.Run) -> Exit:
+    if not math.isfinite(run.end.at):
+        raise inputs.Invalid("a run's end has no usable time")
+    status = run.end.status if run.end.HasField("status") else None
+    last_lines = run.end.last_lines[-_MAX_LAST_LINES:]
+    return Exit(_name(run.job_id), run.launch, status, run.end.at, last_lines)
+
+
+def _name(text: str) -> str:
+    if len(text) > _MAX_NAME or not text.isprintable():
+        raise inputs.Invalid(f"{text[:40]!r} is unprintable or over {_MAX_NAME} characters")
+    return text
+
+
+def _count(what: str, *lists: Sized) -> None:
+    if any(len(items) > _MAX_ITEMS for items in lists):
+        raise inputs.Invalid(f"the report has more than {_MAX_ITEMS} {what}")

@@ -1,0 +1,160 @@
+"""The single writer: feeds inputs to the core, commits its changes, and only then lets them out."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+
+import structlog
+
+from nvl.common.service import wait_for_event
+from nvl.controller import codec
+from nvl.controller.outbox import Notification, Outbox, OutboxChange
+from nvl.controller.store import SqliteStore, StoreError
+from nvl.core.cluster import Cluster
+from nvl.core.inputs import Input, Instant
+from nvl.core.policy import Policy
+from nvl.core.records import Changes, Event
+from nvl.core.step import step
+
+log = structlog.get_logger()
+
+KEPT_EVENTS = 10_000
+_MAX_BATCH = 256
+_TICK_SECONDS = 0.1
+# A longer gap between steps means that this process was frozen or swamped, and deaf.
+_MAX_SERVING_GAP_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+
+
+class Ledger:
+    def __init__(self, store: SqliteStore, policy: Policy, *, notify: bool) -> None:
+        self._store = store
+        self._notify = notify
+        self._stored = store.load()
+        self._cluster = Cluster(policy, Instant(time.time(), 0), codec.decode_core(self._stored))
+        self.events = deque(codec.decode_all(Event, self._stored), KEPT_EVENTS)
+        self.outbox = Outbox(codec.decode_all(Notification, self._stored))
+        self.epoch, self.term = store.begin_term()
+        self.revision = 0
+        #: Why the last commit failed, until one succeeds.
+        self.problem = ""
+
+        # Every caller waits for its answer, so the inbox holds at most one input for each.
+        self._inbox: deque[tuple[Input, asyncio.Future[None] | None]] = deque()
+        self._wake = asyncio.Event()
+        self._lock = asyncio.Lock()
+        self._stepped_at = time.monotonic()
+
+    async def apply(self, item: Input) -> None:
+        """Returns once the input's effects are durable. Raises `Refused` or `StoreError`."""
+        answer = asyncio.get_running_loop().create_future()
+        self._inbox.append((item, answer))
+        self._wake.set()
+        await answer
+
+    def tell(self, item: Input) -> None:
+        """For an input that is never stored, and so cannot fail."""
+        self._inbox.append((item, None))
+        self._wake.set()
+
+    @contextlib.asynccontextmanager
+    async def reading(self) -> AsyncIterator[Cluster]:
+        """The committed state. Await nothing while holding it."""
+        async with self._lock:
+            yield self._cluster
+
+    async def run(self, on_reassigned: Callable[[Cluster, Iterable[str]], None]) -> None:
+        while True:
+            if not self._inbox:
+                await wait_for_event(self._wake, _TICK_SECONDS)
+            batch = [self._inbox.popleft() for _ in range(min(len(self._inbox), _MAX_BATCH))]
+            errors: list[Exception | None]
+            async with self._lock:
+                changes, refusals = step(self._cluster, [item for item, _ in batch], self._now())
+                try:
+                    await self._commit(changes)
+                except StoreError as error:
+                    self._roll_back(error)
+                    errors = [refusal or error for refusal in refusals]
+                    failed = True
+                else:
+                    on_reassigned(self._cluster, changes.reassigned)
+                    errors, failed = [*refusals], False
+            for (_, answer), outcome in zip(batch, errors, strict=True):
+                _settle(answer, outcome)
+            if changes.events and not failed:
+                # Assignments go out first.
+                asyncio.get_running_loop().call_later(0.01, _log_events, changes.events)
+            await asyncio.sleep(_RETRY_SECONDS if failed else 0)
+            if failed:
+                # Heartbeats queue up meanwhile, so this pause must not count as their silence.
+                self._stepped_at = time.monotonic()
+
+    def _now(self) -> Instant:
+        last, self._stepped_at = self._stepped_at, time.monotonic()
+        served = min(self._stepped_at - last, _MAX_SERVING_GAP_SECONDS)
+        return Instant(time.time(), self._cluster.now.serving + served)
+
+    async def _commit(self, changes: Changes) -> None:
+        mail = self.outbox.plan(changes.notices if self._notify else [])
+        records = _encode(changes, mail)
+        if records:
+            await self._store.commit(records)
+            if self.problem:
+                log.info("store_recovered")
+                self.problem = ""
+        for key, value in records.items():
+            if value is None:
+                self._stored.pop(key, None)
+            else:
+                self._stored[key] = value
+        self.revision += 1
+        self.events.extend(changes.events)
+        self.outbox.apply(mail)
+        if mail.dropped:
+            log.warning("notifications_dropped", count=len(mail.dropped), cause="outbox full")
+
+    def _roll_back(self, error: StoreError) -> None:
+        if not self.problem:
+            log.error("store_failed", cause=str(error))
+        self.problem = str(error)
+        old = self._cluster
+        self._cluster = Cluster(old.policy, old.now, codec.decode_core(self._stored), old.contacts)
+
+
+def _encode(changes: Changes, mail: OutboxChange) -> dict[str, bytes | None]:
+    records = {
+        codec.key(kind, name): None if record is None else codec.encode(record)
+        for (kind, name), record in changes.records.items()
+    }
+    for event in changes.events:
+        records[codec.key(Event, event.sequence)] = codec.encode(event)
+        if event.sequence > KEPT_EVENTS:
+            records[codec.key(Event, event.sequence - KEPT_EVENTS)] = None
+    for notification in mail.added:
+        records[codec.key(Notification, notification.sequence)] = codec.encode(notification)
+    for sequence in mail.removed + mail.dropped:
+        records[codec.key(Notification, sequence)] = None
+    return records
+
+
+def _settle(answer: asyncio.Future[None] | None, error: Exception | None) -> None:
+    if answer is None or answer.done():
+        return
+    if error:
+        answer.set_exception(error)
+    else:
+        answer.set_result(None)
+
+
+def _log_events(events: list[Event]) -> None:
+    for event in events:
+        details = {"job": event.job, "evidence": event.evidence}
+        log.info(
+            event.kind,
+            message=event.message,
+            actor=event.actor,
+            **{name: value for name, value in details.items() if value},
+        )

@@ -1,0 +1,125 @@
+"""The Telemetry service: keeps each node's latest counters, and feeds the port detectors."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nvl.common.tables import BLIND, Table, unpack
+from nvl.controller.gate import Context, caller
+from nvl.controller.ledger import Ledger
+from nvl.controller.store import StoreError
+from nvl.core.inputs import Invalid, RaiseAlert, ResolveAlert
+from nvl.core.records import alert_key
+from nvl.fabric.thresholds import PortWatch, Thresholds, Window
+from nvl.proto.v1 import operator_pb2, telemetry_pb2
+from nvl.proto.v1.telemetry_pb2_grpc import TelemetryServicer
+
+Kind = Literal["gpus", "links", "ports"]
+_KINDS: tuple[Kind, ...] = ("gpus", "links", "ports")
+_STALE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class _Latest:
+    table: Table
+    previous: Table | None
+    received_at: float
+
+    def window(self, row: int) -> Window | None:
+        if self.previous is None or not self.previous.same_shape(self.table):
+            return None
+        seconds = self.table.read_at_seconds - self.previous.read_at_seconds
+        before = self.previous.row(row)
+        rises = {
+            name: value - before[name]
+            for name, value in self.table.row(row).items()
+            if name in before and before[name] <= value < BLIND
+        }
+        return Window(seconds, rises) if seconds > 0 else None
+
+
+@dataclass
+class _Feed:
+    """What one stream has delivered."""
+
+    latest: dict[Kind, _Latest] = field(default_factory=dict)
+    watches: dict[str, PortWatch] = field(default_factory=dict)
+
+
+class Telemetry(TelemetryServicer):
+    def __init__(self, ledger: Ledger, thresholds: Thresholds) -> None:
+        self._ledger = ledger
+        self._thresholds = thresholds
+        self._feeds: dict[str, _Feed] = {}
+
+    async def Publish(
+        self, samples: AsyncIterator[telemetry_pb2.Sample], context: Context
+    ) -> telemetry_pb2.PublishResponse:
+        node = caller(context).name
+        feed = self._feeds[node] = _Feed()
+        try:
+            async for sample in samples:
+                _take(feed, sample)
+                if sample.HasField("ports"):
+                    await self._act(self._judge_ports(node, feed))
+        finally:
+            if self._feeds.get(node) is feed:
+                del self._feeds[node]
+        return telemetry_pb2.PublishResponse()
+
+    def _judge_ports(self, node: str, feed: _Feed) -> list[RaiseAlert | ResolveAlert]:
+        ports = feed.latest["ports"]
+        feed.watches = {
+            nic: feed.watches.get(nic) or PortWatch(node, nic, self._thresholds)
+            for nic in ports.table.rows
+        }
+        return [
+            verdict
+            for row, nic in enumerate(ports.table.rows)
+            if (window := ports.window(row))
+            for verdict in feed.watches[nic].observe(window)
+        ]
+
+    async def _act(self, verdicts: list[RaiseAlert | ResolveAlert]) -> None:
+        async with self._ledger.reading() as cluster:
+            news = [
+                verdict
+                for verdict in verdicts
+                if isinstance(verdict, RaiseAlert)
+                != (alert_key(verdict.name, verdict.subject) in cluster.alerts)
+            ]
+        for verdict in news:
+            # The next sample brings the same verdict again.
+            with contextlib.suppress(StoreError):
+                await self._ledger.apply(verdict)
+
+    def readings(self, node: str, kind: Kind) -> list[operator_pb2.Reading]:
+        latest = self._feeds.get(node, _Feed()).latest.get(kind)
+        if latest is None or time.monotonic() - latest.received_at > _STALE_SECONDS:
+            return []
+        readings = []
+        for row, name in enumerate(latest.table.rows):
+            reading = operator_pb2.Reading(name=name)
+            for column, value in latest.table.row(row).items():
+                if value == BLIND:
+                    reading.blind.append(column)
+                else:
+                    reading.values[column] = value
+            if window := latest.window(row):
+                for column in {"tx_bytes", "rx_bytes"} & window.rises.keys():
+                    reading.values[f"{column}_per_second"] = window.rises[column] / window.seconds
+            readings.append(reading)
+        return readings
+
+
+def _take(feed: _Feed, sample: telemetry_pb2.Sample) -> None:
+    for kind in _KINDS:
+        if sample.HasField(kind):
+            previous = feed.latest[kind].table if kind in feed.latest else None
+            try:
+                table = unpack(getattr(sample, kind), previous)
+            except ValueError as error:
+                raise Invalid(f"malformed sample: {error}") from None
+            feed.latest[kind] = _Latest(table, previous, time.monotonic())

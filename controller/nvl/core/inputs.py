@@ -1,0 +1,116 @@
+"""Everything that can be put to the core, and the ways in which it says no."""
+
+from dataclasses import dataclass
+
+from nvl.core.job import JobSpec
+from nvl.core.node import Exit, Finding, Hardware
+from nvl.core.records import AlertName, Severity
+
+
+class Refused(Exception):
+    """The cluster's state forbids the input. Nothing has changed."""
+
+
+class NotFound(Refused):
+    pass
+
+
+class Invalid(Refused):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Instant:
+    unix: float
+    #: Seconds for which this controller has been serving. Silence is measured on this clock.
+    serving: float
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    boot_id: str
+    sequence: int
+    finding: Finding
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """All that an agent holds to be true of its node."""
+
+    node: str
+    boot_id: str
+    hardware: Hardware
+    address: str = ""
+    agent_version: str = ""
+    not_ready: str = ""
+    conditions: tuple[Finding, ...] = ()
+    logged: tuple[Logged, ...] = ()
+    live_jobs: frozenset[str] = frozenset()
+    exits: tuple[Exit, ...] = ()
+    answered_inquiry: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnected:
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    job_id: str
+    spec: JobSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    job_id: str
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    nodes: tuple[str, ...]
+    reason: str
+    actor: str
+    evict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Undrain:
+    nodes: tuple[str, ...]
+    owner: str
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class RaiseAlert:
+    """From a detector outside the core."""
+
+    name: AlertName
+    subject: dict[str, str]
+    severity: Severity
+    annotations: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class ResolveAlert:
+    name: AlertName
+    subject: dict[str, str]
+
+
+Input = (
+    Report
+    | Heartbeat
+    | Disconnected
+    | Submit
+    | Cancel
+    | Drain
+    | Undrain
+    | RaiseAlert
+    | ResolveAlert
+)

@@ -1,0 +1,86 @@
+"""A job's changes of state: a new generation, back to the queue, and the end."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nvl.core import alerts
+from nvl.core.cluster import Cluster
+from nvl.core.job import Generation, Job, JobState, Recovery, Slice
+from nvl.core.policy import KEPT_FINISHED_JOBS, KEPT_GENERATIONS
+from nvl.core.records import AlertName
+
+
+def begin_generation(
+    cluster: Cluster,
+    job: Job,
+    slices: Mapping[int, Slice],
+    reason: str,
+    *,
+    is_recovery: bool = False,
+) -> None:
+    """Run the job on these slices. In a recovery, an in-place job's survivors are left running."""
+    old = job.ranks
+    new = [name for _, part in sorted(slices.items()) for name in part.members]
+    replaced = {rank: name for rank, name in enumerate(old) if name != new[rank]}
+    launches = [job.generation + 1] * len(new)
+    if is_recovery and job.spec.recovery is Recovery.IN_PLACE:
+        for rank in range(len(new)):
+            end = cluster.exit_of(job, rank)
+            if rank not in replaced and (end is None or end.status == 0):
+                launches[rank] = job.launches[rank]
+
+    cluster.set_slices(job, slices)
+    job.generation += 1
+    job.state, job.reason, job.ranks, job.launches = JobState.RUNNING, reason, new, launches
+    job.master_addr, job.master_port = cluster.nodes[new[0]].address, _next_port(cluster)
+    job.started_at = job.started_at or cluster.now.unix
+    job.requeued_at = None
+    job.history.append(Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery))
+    del job.history[:-KEPT_GENERATIONS]
+    cluster.pending.pop(job.id, None)
+    cluster.troubles.pop(job.id, None)
+    cluster.reassign([*(new[rank] for rank in replaced), *new, *replaced.values()])
+
+
+def requeue(cluster: Cluster, job: Job, kept: Mapping[int, Slice], reason: str) -> None:
+    cluster.set_slices(job, kept)
+    job.state, job.reason, job.requeued_at = JobState.PENDING, reason, cluster.now.unix
+    cluster.troubles.pop(job.id, None)
+    cluster.add_job(job)
+    cluster.jobs_to_review.add(job.id)
+    cluster.reassign(job.ranks)
+
+
+def finish(cluster: Cluster, job: Job, state: JobState, reason: str, actor: str) -> None:
+    was_running = job.state is JobState.RUNNING
+    last = {i: replace(part, spares=()) for i, part in job.slices.items()} if was_running else {}
+    cluster.set_slices(job, {})
+    job.slices, job.state, job.reason, job.finished_at = last, state, reason, cluster.now.unix
+    # Environments hold secrets, and this one is not needed again.
+    job.spec = replace(job.spec, environment={})
+    if cluster.pending.pop(job.id, None):
+        for rack_id in cluster.racks_short_of_spares:
+            cluster.racks_to_review.add(rack_id)
+    cluster.troubles.pop(job.id, None)
+    cluster.log(f"job_{state}", f"{job.name} {state}: {reason}", actor=actor, job=job)
+    if was_running:
+        cluster.reassign(job.ranks)
+    cluster.finished[job.id] = None
+    while len(cluster.finished) > KEPT_FINISHED_JOBS:
+        _forget(cluster, cluster.jobs[next(iter(cluster.finished))])
+
+
+def _forget(cluster: Cluster, job: Job) -> None:
+    del cluster.finished[job.id], cluster.jobs[job.id]
+    cluster.delete(job)
+    if cluster.latest_by_name.get(job.name) is job:
+        alerts.resolve(cluster, AlertName.JOB_FAILED, {"job": job.name})
+        del cluster.latest_by_name[job.name]
+
+
+def _next_port(cluster: Cluster) -> int:
+    """Each generation meets on a fresh port, out of reach of the last one's stragglers."""
+    cluster.counters.port += 1
+    cluster.save(cluster.counters)
+    policy = cluster.policy
+    return policy.master_port_first + cluster.counters.port % policy.master_port_count

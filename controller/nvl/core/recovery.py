@@ -1,0 +1,180 @@
+"""Watching over a running job: has it ended, lost a node, or crashed, and whose fault is it?"""
+
+from nvl.core import alerts, ladder
+from nvl.core.cluster import Cluster, Trouble
+from nvl.core.job import Crash, Job, JobState
+from nvl.core.lifecycle import begin_generation, finish
+from nvl.core.node import Exit, Verdict
+from nvl.core.placement import Draft
+from nvl.core.policy import Mode
+from nvl.core.records import CONTROLLER, AlertName, Severity, alert_key
+
+
+def review_running(cluster: Cluster, job: Job) -> None:
+    exits = [cluster.exit_of(job, rank) for rank in range(len(job.ranks))]
+    if all(end and end.status == 0 for end in exits):
+        finish(cluster, job, JobState.SUCCEEDED, "every member exited 0", CONTROLLER)
+        return
+    crashes = [
+        Crash(rank, job.ranks[rank], job.generation, end)
+        for rank, end in enumerate(exits)
+        if end and end.status
+    ]
+    leaving = {
+        job.ranks[rank]: why
+        for rank, end in enumerate(exits)
+        if (why := _why_leaving(cluster, job, rank, end, confirmed=bool(crashes)))
+    }
+    lost = {
+        job.ranks[rank]: end.last_lines
+        for rank, end in enumerate(exits)
+        if end and end.status is None
+    }
+    if not (leaving or lost or crashes):
+        cluster.troubles.pop(job.id, None)
+        return
+    trouble = cluster.troubles.setdefault(job.id, Trouble(cluster.now.serving))
+    if leaving or lost:
+        _recover(cluster, job, trouble, leaving, lost)
+        return
+    trouble.withheld = ""
+    unanswered = _inquire(cluster, job, trouble)
+    if unanswered:
+        why = f"did not answer within {cluster.policy.inquiry_seconds:g} s of a member's crash"
+        _recover(cluster, job, trouble, dict.fromkeys(unanswered, why), {})
+    elif unanswered is not None:
+        _blame_application(cluster, job, min(crashes, key=lambda crash: crash.exit.at))
+
+
+def _why_leaving(
+    cluster: Cluster, job: Job, rank: int, end: Exit | None, *, confirmed: bool
+) -> str | None:
+    """Why a member must be replaced. `confirmed` means that its job has shown trouble."""
+    node = cluster.nodes[job.ranks[rank]]
+    if end and end.status == 0:
+        return None
+    if node.failure:
+        return f"failed ({node.failure.cause.finding})"
+    if node.rack_id != job.slices[rank // job.slice_size].rack_id:
+        return "left its NVLink domain"
+    if end and end.status is None and not cluster.is_schedulable(node):
+        return end.last_lines
+    if node.silent:
+        if confirmed:
+            return "was silent when a member crashed"
+        limit = cluster.policy.replace_after_seconds
+        remaining = cluster.contacts[node.name].heard_at + limit - cluster.now.serving
+        if cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+            return f"was silent for {limit:g} s"
+    return None
+
+
+def _recover(
+    cluster: Cluster, job: Job, trouble: Trouble, leaving: dict[str, str], lost: dict[str, str]
+) -> None:
+    """`lost` names the members whose runs died with their nodes, which may be ready again."""
+    causes = lost | leaving
+    if cluster.policy.mode is not Mode.ENFORCE:
+        _withhold(cluster, job, trouble, causes)
+    elif not leaving:
+        reason = f"restarted: {ladder.describe(lost)}, and is ready again"
+        _restart(cluster, job, reason, is_recovery=True)
+    else:
+        repair = ladder.plan_repair(cluster, Draft(cluster), job, leaving)
+        if not _worth_waiting(cluster, repair, trouble):
+            ladder.carry_out(cluster, repair)
+            # Members that had finished may have to start again, on nodes that have since failed.
+            cluster.jobs_to_review.add(job.id)
+
+
+def _withhold(cluster: Cluster, job: Job, trouble: Trouble, causes: dict[str, str]) -> None:
+    text = f"recovery of {job.name} is withheld in observe mode: {ladder.describe(causes)}"
+    if text != trouble.withheld:
+        trouble.withheld = text
+        cluster.log("recovery_withheld", text, job=job, nodes=causes)
+        for name in causes:
+            cluster.nodes_to_review.add(name)
+
+
+def _worth_waiting(cluster: Cluster, repair: ladder.Repair, trouble: Trouble) -> bool:
+    """A lower rung costs more than a short wait for an agent that is only reconnecting."""
+    job = repair.job
+    racks = {job.slices[index].rack_id for index in repair.unswappable}
+    if not racks:
+        return False
+    returning = {cluster.nodes[name].rack_id for name in cluster.returning - repair.leaving.keys()}
+    if not (returning & racks if repair.is_whole else returning):
+        return False
+    remaining = trouble.since + cluster.policy.silence_seconds - cluster.now.serving
+    return not cluster.has_elapsed(min(remaining, 0.25), cluster.jobs_to_review, job.id)
+
+
+def _inquire(cluster: Cluster, job: Job, trouble: Trouble) -> list[str] | None:
+    """Have every member's agent read its hardware afresh, since a crash often precedes its cause.
+
+    Returns the members that never answered, or None while it is too early to say.
+    """
+    policy, now = cluster.policy, cluster.now
+    if not trouble.inquiry:
+        remaining = trouble.since + policy.crash_settle_seconds - now.serving
+        if not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+            return None
+        trouble.inquiry, trouble.asked_at = int(now.unix * 1e6) + 1, now.serving
+        cluster.reassign(job.ranks)
+    unanswered = [
+        name
+        for rank, name in enumerate(job.ranks)
+        if cluster.contacts[name].answered_inquiry != trouble.inquiry
+        and not ((end := cluster.exit_of(job, rank)) and end.status == 0)
+    ]
+    remaining = trouble.asked_at + policy.inquiry_seconds - now.serving
+    if unanswered and not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        return None
+    return unanswered
+
+
+def _blame_application(cluster: Cluster, job: Job, crash: Crash) -> None:
+    what = f"rank {crash.rank} on {crash.node} {_ending(crash.exit)}"
+    latest = job.history[-1]
+    survived_a_swap = latest.is_recovery and crash.exit.launch < job.generation
+    if survived_a_swap and cluster.now.unix - latest.at < cluster.policy.aftershock_seconds:
+        _restart(cluster, job, f"restarted: {what} just after an in-place swap")
+        return
+    for noted in reversed(cluster.nodes[crash.node].logged):
+        if noted.finding.verdict is Verdict.APP_FAULT and noted.at >= latest.at:
+            what += f", after {noted.finding}"
+            break
+    job.crash = crash
+    if job.retries_used < job.spec.retries:
+        job.retries_used += 1
+        _restart(cluster, job, f"retry {job.retries_used} of {job.spec.retries}: {what}")
+        return
+    finish(cluster, job, JobState.FAILED, what, CONTROLLER)
+    annotations = {
+        "summary": f"{job.name} failed: {what}",
+        "user": job.spec.user,
+        "action": f"No hardware fault was found. `nvlctl job show {job.name}` has its last lines.",
+    }
+    alerts.fire(cluster, AlertName.JOB_FAILED, {"job": job.name}, Severity.CRITICAL, annotations)
+    cluster.jobs_to_review.add(job.id)
+
+
+def review_failed(cluster: Cluster, job: Job) -> None:
+    """Nothing repairs a failed job, so its alert lapses."""
+    subject = {"job": job.name}
+    alert = cluster.alerts.get(alert_key(AlertName.JOB_FAILED, subject))
+    if alert:
+        remaining = alert.starts_at + cluster.policy.job_alert_seconds - cluster.now.unix
+        if cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+            alerts.resolve(cluster, AlertName.JOB_FAILED, subject)
+
+
+def _restart(cluster: Cluster, job: Job, reason: str, *, is_recovery: bool = False) -> None:
+    begin_generation(cluster, job, job.slices, reason, is_recovery=is_recovery)
+    cluster.log("job_restarted", f"{job.name} {reason}", job=job)
+    cluster.jobs_to_review.add(job.id)
+
+
+def _ending(end: Exit) -> str:
+    status = end.status or 0
+    return f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"

@@ -1,0 +1,75 @@
+"""Why a pending job waits, with the numbers."""
+
+from collections import Counter
+
+from nvl.core.cluster import Cluster
+from nvl.core.job import Job
+from nvl.core.node import Health, natural
+
+
+def slices_the_fleet_could_hold(cluster: Cluster, size: int) -> int:
+    return sum(len(names) // size for names in cluster.rack_nodes.values())
+
+
+def why_waiting(cluster: Cluster, job: Job) -> str:
+    why = _never_fits(cluster, job) or _no_room(cluster, job)
+    return f"{job.reason}; {why}" if job.requeued_at is not None else why
+
+
+def _never_fits(cluster: Cluster, job: Job) -> str:
+    total, size = len(cluster.nodes), job.slice_size
+    if job.spec.nodes > total:
+        return f"larger than the whole cluster: needs {job.spec.nodes} nodes, and there are {total}"
+    largest = max(map(len, cluster.rack_nodes.values()), default=0)
+    if size > largest:
+        return f"needs {size} nodes in one rack, and the largest rack has {largest}"
+    possible = slices_the_fleet_could_hold(cluster, size)
+    if job.slice_count > possible:
+        return (
+            f"larger than the whole cluster: needs {job.slice_count} slices of {size} nodes, "
+            f"and the racks can hold {possible}"
+        )
+    return ""
+
+
+def _no_room(cluster: Cluster, job: Job) -> str:
+    size, missing = job.slice_size, job.slice_count - len(job.slices)
+    fitting = cluster.capacity.slices_that_fit(size)
+    if fitting >= missing:
+        return "waiting for agents to reconnect"
+    free, needed = len(cluster.capacity), missing * size
+    cause = "too full" if free < needed else "too scattered"
+    want = (
+        f"{size} node{'s' * (size > 1)} in one rack"
+        if missing == 1
+        else f"{missing} slices of {size} nodes, and {fitting} fit"
+    )
+    text = f"the cluster is {cause} ({free} free, {needed} needed): needs {want}"
+    left = {
+        rack_id: len(cluster.capacity.free_nodes(rack_id)) % size
+        for rack_id, names in cluster.rack_nodes.items()
+        if len(names) >= size and len(cluster.capacity.free_nodes(rack_id)) < len(names)
+    }
+    if not left:
+        return text
+    best = min(left, key=lambda rack_id: (-left[rack_id], natural(cluster.rack_name(rack_id))))
+    which = "next best" if fitting else "best"
+    return (
+        f"{text}; {which} is {cluster.rack_name(best)} with {left[best]} ({_taken(cluster, best)})"
+    )
+
+
+def _taken(cluster: Cluster, rack_id: str) -> str:
+    """What keeps each of a rack's other nodes from being free."""
+    causes: Counter[str] = Counter()
+    for name in cluster.rack_nodes[rack_id]:
+        node, seat = cluster.nodes[name], cluster.seats.get(name)
+        if name in cluster.capacity:
+            continue
+        if seat:
+            causes["spare" if seat.rank is None else "in use"] += 1
+        elif node.health in (Health.FAILED, Health.UNKNOWN):
+            causes[node.health] += 1
+        else:
+            causes["drained" if node.holds else "not ready"] += 1
+    return ", ".join(f"{count} {cause}" for cause, count in sorted(causes.items()))

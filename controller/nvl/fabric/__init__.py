@@ -1,0 +1,1 @@
+"""Judges scale-out links from their counters, with no I/O."""
