@@ -1,0 +1,1 @@
+"""The node agent: reads the hardware, names faults and runs assigned jobs."""

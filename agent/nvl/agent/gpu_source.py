@@ -1,0 +1,61 @@
+"""Getting NVML readings without ever waiting on the driver past a deadline."""
+
+import asyncio
+import contextlib
+import pickle
+import sys
+import time
+from typing import Protocol
+
+from nvl.agent.readings import NvmlReading
+
+
+class GpuSource(Protocol):
+    async def read(self) -> NvmlReading:
+        """One call at a time. A failure is a reading with `problem` set."""
+
+    async def close(self) -> None: ...
+
+
+class NvmlProcess:
+    """Runs NVML in a child, which is killed and replaced if a call hangs."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        self._child: asyncio.subprocess.Process | None = None
+        self._problem = ""
+
+    async def read(self) -> NvmlReading:
+        # A child stuck inside the driver outlives SIGKILL, and a second one would only join it.
+        if self._problem and self._child and self._child.returncode is None:
+            return NvmlReading(time.monotonic(), problem=self._problem)
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                return await self._ask()
+        except TimeoutError:
+            self._problem = f"an NVML call did not return within {self._timeout_seconds:g} s"
+        except (OSError, asyncio.IncompleteReadError):
+            self._problem = "the process that reads NVML crashed"
+        await self.close()
+        return NvmlReading(time.monotonic(), problem=self._problem)
+
+    async def close(self) -> None:
+        if self._child and self._child.returncode is None:
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                self._child.kill()
+                await asyncio.wait_for(self._child.wait(), 1)
+
+    async def _ask(self) -> NvmlReading:
+        if self._child is None or self._child.returncode is not None:
+            self._problem = ""
+            self._child = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "nvl.agent.nvml_child"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+            )
+        assert self._child.stdin
+        assert self._child.stdout
+        self._child.stdin.write(b"?")
+        size = int.from_bytes(await self._child.stdout.readexactly(4))
+        reading: NvmlReading = pickle.loads(await self._child.stdout.readexactly(size))
+        return reading

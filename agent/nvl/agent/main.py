@@ -1,0 +1,85 @@
+"""The `nvl-agent` program."""
+
+import argparse
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+from nvl.agent import probe
+from nvl.agent.agent import Agent
+from nvl.agent.config import AgentConfig, GpusConfig
+from nvl.agent.gpu_source import NvmlProcess
+from nvl.agent.monitor import Machine
+from nvl.agent.sysfs import SysfsFolder
+from nvl.agent.uplink import Uplink
+from nvl.common import service
+from nvl.common.config import load_config
+from nvl.common.errors import BadInput, NvlError
+from nvl.common.logs import configure_logging
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nvl-agent",
+        description="Report this node's health to the controller, and run the jobs it assigns.",
+        epilog="With no command, it runs as the service.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {service.release()}")
+    parser.add_argument(
+        "-c",
+        "--config",
+        type=Path,
+        default=Path("/etc/nvlctl/agent.toml"),
+        metavar="FILE",
+        help="default: %(default)s",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    look = commands.add_parser("probe", help="show what the agent sees here; needs no config")
+    look.add_argument("--sysfs", type=Path, default=Path("/sys"), metavar="DIR", help="as /sys")
+    look.add_argument("-o", "--output", type=str.lower, choices=["table", "json"], default="table")
+    return parser
+
+
+async def _serve(config: AgentConfig) -> None:
+    machine = Machine(
+        _BOOT_ID.read_text().strip(),
+        NvmlProcess(config.gpus.nvml_timeout_seconds),
+        SysfsFolder(config.ports.sysfs),
+    )
+    # Jobs must be able to pass through to their membership files, but not to list or read the rest.
+    with service.own_state_dir(config.state_dir, 0o711):
+        agent = Agent(config, machine)
+        await service.run_together(service.until_stopped(), agent.run(), Uplink(agent).run())
+
+
+async def _probe(sysfs: Path, output: str) -> None:
+    if not sysfs.is_dir():
+        raise BadInput(f"--sysfs: {sysfs} is not a folder")
+    defaults = GpusConfig()
+    gpus = NvmlProcess(defaults.nvml_timeout_seconds)
+    try:
+        seen = probe.describe(await gpus.read(), SysfsFolder(sysfs), defaults.kernel_log)
+    finally:
+        await gpus.close()
+    print(json.dumps(seen, indent=2) if output == "json" else probe.as_tables(seen))
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    try:
+        if arguments.command == "probe":
+            asyncio.run(_probe(arguments.sysfs, arguments.output))
+        else:
+            config = load_config(arguments.config, AgentConfig)
+            configure_logging(config.log_level)
+            asyncio.run(_serve(config))
+    except (NvlError, OSError) as error:
+        print(f"nvl-agent: {error}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, NvlError) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,218 @@
+"""Watching the node's hardware: NVML, the kernel log and RDMA ports."""
+
+import asyncio
+import contextlib
+import random
+import time
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import structlog
+
+from nvl.agent import gpu_health, ports
+from nvl.agent.config import AgentConfig
+from nvl.agent.gpu_source import GpuSource
+from nvl.agent.journal import Journal
+from nvl.agent.kmsg import KernelLog
+from nvl.agent.readings import GPU_COLUMNS, GpuIdentity, NvmlReading
+from nvl.agent.sysfs import Sysfs
+from nvl.common.errors import NvlError
+from nvl.common.service import run_together
+from nvl.common.tables import MISSING, Table
+from nvl.proto.v1 import hardware_pb2
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+_READS_PER_TURN = 64
+_READS_PER_FLUSH = 16384
+_LINK_ERRORS = ("errors", "discards", "recoveries")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The edges of a node that the simulator replaces. The kernel log's path is in the config."""
+
+    boot_id: str
+    gpus: GpuSource
+    sysfs: Sysfs
+
+
+class Monitor:
+    def __init__(
+        self, config: AgentConfig, machine: Machine, on_change: Callable[[], None]
+    ) -> None:
+        self._config = config
+        self._machine = machine
+        self._on_change = on_change
+        self.journal = Journal(config.state_dir / "kernel-log.json", machine.boot_id)
+        self.health = gpu_health.GpuHealth(not_ready="its GPUs have not been read yet")
+        #: Set once each kind of hardware has been read.
+        self.gpus_read, self.ports_read = asyncio.Event(), asyncio.Event()
+        #: Set when an error counter moves.
+        self.errors_moved = asyncio.Event()
+
+        self._nvml = NvmlReading(0)
+        self._nvml_lock = asyncio.Lock()
+        self._sampler = ports.PortSampler(machine.sysfs, config.ports)
+        self._ports: Table | None = None
+        self._saving: asyncio.TimerHandle | None = None
+        try:
+            self._kernel_log = KernelLog(config.gpus.kernel_log)
+        except OSError as error:
+            raise NvlError(
+                f"gpus.kernel_log: cannot read {config.gpus.kernel_log} ({error.strerror}); "
+                "the agent needs it to see Xids, so run it as root"
+            ) from None
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._read_kernel_log(_READS_PER_FLUSH)
+        loop.add_reader(self._kernel_log, self._read_kernel_log, _READS_PER_TURN)
+        try:
+            await run_together(self._watch_gpus(), self._watch_ports())
+        finally:
+            loop.remove_reader(self._kernel_log)
+            self._kernel_log.close()
+            self._save_journal()
+            await self._machine.gpus.close()
+
+    async def refresh(self) -> None:
+        """Take in all that the hardware has to say as of now."""
+        await self._read_gpus()
+        self._read_kernel_log(_READS_PER_FLUSH)
+
+    def hardware(self) -> hardware_pb2.Hardware:
+        gpus = [gpu.identity for gpu in self._nvml.gpus]
+        place = next((gpu for gpu in gpus if gpu.chassis_serial), GpuIdentity(0))
+        view = hardware_pb2.Hardware(
+            domain=self.health.domain,
+            standalone=self.health.standalone,
+            chassis_serial=place.chassis_serial,
+            tray=place.tray,
+            slot=place.slot,
+            driver_version=self._nvml.driver_version,
+        )
+        for gpu in gpus:
+            view.gpus.add(
+                index=gpu.index,
+                uuid=gpu.uuid,
+                name=gpu.name,
+                pci=gpu.pci,
+                serial=gpu.serial,
+                link_count=gpu.link_count,
+            )
+        for port in self._sampler.ports:
+            view.nics.add(name=port.name, guid=port.guid, link_layer=port.link_layer)
+        return view
+
+    def tables(self) -> dict[str, Table]:
+        """The latest of each table in telemetry.proto."""
+        tables = {"ports": self._ports} if self._ports else {}
+        if self._nvml.gpus:
+            tables |= {"gpus": _gpu_table(self._nvml), "links": _link_table(self._nvml)}
+        return tables
+
+    def save_journal_soon(self) -> None:
+        """Soon and not now, so that a finding is on its way before the disk is waited for."""
+        if self._saving is None:
+            self._saving = asyncio.get_running_loop().call_later(0.1, self._save_journal)
+
+    def _save_journal(self) -> None:
+        if self._saving:
+            self._saving.cancel()
+        self._saving = None
+        self.journal.save()
+
+    def _read_kernel_log(self, max_reads: int) -> None:
+        for sequence, line in self._kernel_log.driver_records(max_reads):
+            if self.journal.take(sequence, line):
+                self._on_change()
+            self.save_journal_soon()
+
+    def _interval(self) -> float:
+        """Uneven, so that neither a fleet nor a wrapping counter falls into step with it."""
+        return self._config.sample_seconds * random.uniform(0.9, 1.1)
+
+    async def _watch_gpus(self) -> None:
+        while True:
+            await self._read_gpus()
+            self.gpus_read.set()
+            await asyncio.sleep(self._interval())
+
+    async def _read_gpus(self) -> None:
+        async with self._nvml_lock:
+            reading = await self._machine.gpus.read()
+        last, self._nvml = self._nvml, reading
+        health = gpu_health.judge(reading, self._config.gpus.expected)
+        if reading.problem:
+            # Not being able to look is no evidence that a fault has gone.
+            health = replace(health, conditions=self.health.conditions)
+        if health.not_ready != self.health.not_ready:
+            log.info("readiness_changed", ready=not health.not_ready, cause=health.not_ready)
+        if health != self.health or _identities(reading) != _identities(last):
+            self.health = health
+            self._on_change()
+        if last.gpus and _link_errors(reading) != _link_errors(last):
+            self.errors_moved.set()
+
+    async def _watch_ports(self) -> None:
+        while True:
+            last, table = self._ports, await self._off_loop(self._sampler.sample)
+            self._ports = table
+            self.ports_read.set()
+            if last is None or last.rows != table.rows:
+                self._on_change()
+            elif any(table.column(name) != last.column(name) for name in ports.ERROR_COLUMNS):
+                self.errors_moved.set()
+            due = time.monotonic() + self._interval()
+            while (poll := self._sampler.wait_poll_seconds()) and time.monotonic() + poll < due:
+                await asyncio.sleep(poll)
+                await self._off_loop(self._sampler.poll_waits)
+            await asyncio.sleep(due - time.monotonic())
+
+    async def _off_loop(self, read: Callable[[], T]) -> T:
+        """A read that hangs stops only this watch, and the ports' table goes stale."""
+        return await asyncio.to_thread(read) if self._machine.sysfs.blocks else read()
+
+    async def first_readings(self, timeout_seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                await self.gpus_read.wait()
+                await self.ports_read.wait()
+
+
+def _identities(reading: NvmlReading) -> list[GpuIdentity]:
+    return [gpu.identity for gpu in reading.gpus]
+
+
+def _link_errors(reading: NvmlReading) -> list["array[int]"]:
+    return [
+        values
+        for gpu in reading.gpus
+        for column, values in gpu.links.items()
+        if column.endswith(_LINK_ERRORS)
+    ]
+
+
+def _gpu_table(reading: NvmlReading) -> Table:
+    rows = tuple(str(gpu.identity.index) for gpu in reading.gpus)
+    values = (gpu.values.get(column, MISSING) for gpu in reading.gpus for column in GPU_COLUMNS)
+    return Table(rows, GPU_COLUMNS, array("Q", values), reading.read_at_seconds)
+
+
+def _link_table(reading: NvmlReading) -> Table:
+    columns = tuple(dict.fromkeys(column for gpu in reading.gpus for column in gpu.links))
+    rows: list[str] = []
+    values = array("Q")
+    for gpu in reading.gpus:
+        count = gpu.identity.link_count
+        rows += [f"{gpu.identity.index}/{link}" for link in range(count)]
+        block = array("Q", [MISSING]) * (count * len(columns))
+        for column, per_link in gpu.links.items():
+            block[columns.index(column) :: len(columns)] = per_link
+        values += block
+    return Table(tuple(rows), columns, values, reading.read_at_seconds)

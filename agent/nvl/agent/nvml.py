@@ -1,0 +1,248 @@
+"""Reading GPUs through NVML, by probing what each can do and never by its name.
+
+Every call here only reads. Any of them can hang, so on a real node this runs in a child process.
+"""
+
+import ctypes
+import struct
+import time
+import uuid
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pynvml
+
+from nvl.agent.readings import MISSING, Fabric, GpuIdentity, GpuReading, NvmlCode, NvmlReading
+
+LINK_COUNT_FIELD = 91
+LINK_STATE_FIELD = 165
+
+GPU_FIELDS = {
+    "ecc_corrected": 3,
+    "ecc_uncorrected": 4,
+    "remapped_corrected": 142,
+    "remapped_uncorrected": 143,
+    "remap_pending": 144,
+    "remap_failed": 145,
+    "recovery_action": 230,
+}
+
+#: By column, the fields that can supply it, best first. Those above 200 are NVLink 5's.
+LINK_FIELDS = {
+    "state": (LINK_STATE_FIELD,),
+    "tx_bytes": (202, 138),
+    "rx_bytes": (204, 139),
+    "replay_errors": (161,),
+    "crc_errors": (163,),
+    "rx_errors": (208,),
+    "integrity_errors": (211,),
+    "tx_discards": (212,),
+    "recoveries": (213, 162),
+    "failed_recoveries": (214,),
+    "effective_errors": (219,),
+    "symbol_errors": (221,),
+    "effective_ber_packed": (220,),
+    "symbol_ber_packed": (222,),
+}
+_FIELDS_IN_KIB = {138, 139}
+_MAX_LINKS = 64
+
+_UNSUPPORTED = {
+    NvmlCode.INVALID_ARGUMENT,
+    NvmlCode.NOT_SUPPORTED,
+    NvmlCode.FUNCTION_NOT_FOUND,
+    NvmlCode.STRUCT_VERSION_MISMATCH,
+}
+_PROBLEMS: dict[int, str] = {
+    NvmlCode.LIBRARY_NOT_FOUND: "NVML was not found; is the NVIDIA driver installed?",
+    NvmlCode.DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
+    NvmlCode.DRIVER_MISMATCH: "the NVIDIA driver and its library differ in version; reboot",
+    NvmlCode.NO_PERMISSION: "NVML refused access to the GPUs",
+}
+
+# nvmlFieldValue_t is five 64-bit words. The fourth holds the value's type and, above it, the
+# entry's own return code. The fifth is a union, to be read by that type.
+_FIELD_WORDS = 5
+_UNION_FORMATS = {0: "d", 1: "I", 2: "Q", 3: "Q", 4: "q", 5: "i", 6: "H"}
+_UINT32, _UINT64 = 1, 3
+
+# pynvml declares these bytes as characters, and so mangles them when they are read by name.
+_PLATFORM_INFO = struct.Struct("=I16s16sBB")
+
+
+@dataclass
+class _Device:
+    handle: Any
+    identity: GpuIdentity
+    #: The field behind each link column that this GPU supports.
+    link_fields: dict[str, int] = field(default_factory=dict)
+    request: list[tuple[int, int]] = field(default_factory=list)
+    #: Some part of it could not be read, so it is probed again.
+    is_partial: bool = False
+
+
+class NvmlReader:
+    def __init__(self, binding: Any = pynvml) -> None:
+        """`binding` is pynvml, or simulated hardware with the same functions."""
+        self._nvml = binding
+        self._driver_version: str | None = None
+        self._devices: dict[int, _Device] = {}
+        self._probed_at = 0.0
+
+    def read(self) -> NvmlReading:
+        now = time.monotonic()
+        try:
+            if self._driver_version is None:
+                self._nvml.nvmlInit()
+                self._driver_version = str(self._nvml.nvmlSystemGetDriverVersion())
+            count = self._nvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            self._driver_version = None
+            problem = _PROBLEMS.get(error.value, f"NVML failed with code {error.value}")
+            return NvmlReading(now, problem=problem, problem_code=error.value)
+        # What a GPU supports changes as its links train, and after a reset.
+        reprobe = now - self._probed_at > 60
+        if reprobe:
+            self._probed_at = now
+        gpus = [self._read_gpu(index, reprobe=reprobe) for index in range(count)]
+        return NvmlReading(now, self._driver_version, gpus)
+
+    def _read_gpu(self, index: int, *, reprobe: bool) -> GpuReading:
+        errors: dict[str, int] = {}
+        device = self._devices.get(index)
+        if device is None or device.is_partial or reprobe:
+            probed = self._probe(index, errors)
+            # A GPU that has been lost no longer says who it is.
+            device = device if device and (probed is None or probed.is_partial) else probed
+        if device is None:
+            return GpuReading(GpuIdentity(index), errors=errors)
+        self._devices[index] = device
+
+        handle = device.handle
+        found = self._fields(errors, handle, device.request)
+        values = dict(zip(GPU_FIELDS, found, strict=False)) | {
+            "temperature_celsius": self._call(errors, "nvmlDeviceGetTemperature", handle, 0),
+            "power_milliwatts": self._call(errors, "nvmlDeviceGetPowerUsage", handle),
+            "clock_events": self._call(errors, "nvmlDeviceGetCurrentClocksEventReasons", handle),
+        }
+        return GpuReading(
+            device.identity,
+            self._fabric(errors, handle),
+            {name: value for name, value in values.items() if value not in (None, MISSING)},
+            self._links(errors, device, found[len(GPU_FIELDS) :]),
+            errors,
+        )
+
+    def _probe(self, index: int, errors: dict[str, int]) -> _Device | None:
+        handle = self._call(errors, "nvmlDeviceGetHandleByIndex", index)
+        if handle is None:
+            return None
+        pci = self._call(errors, "nvmlDeviceGetPciInfo", handle)
+        identity = GpuIdentity(
+            index,
+            uuid=self._call(errors, "nvmlDeviceGetUUID", handle) or "",
+            name=self._call(errors, "nvmlDeviceGetName", handle) or "",
+            pci=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}" if pci else "",
+            serial=self._call({}, "nvmlDeviceGetSerial", handle) or "",
+            link_count=self._count_links(errors, handle),
+        )
+        device = _Device(handle, self._locate(handle, identity))
+        links = range(identity.link_count)
+        for column, numbers in LINK_FIELDS.items() if links else ():
+            for number in numbers:
+                answers = self._fields(errors, handle, [(number, link) for link in links])
+                if any(answer != MISSING for answer in answers):
+                    device.link_fields[column] = number
+                    break
+        device.request = [(number, 0) for number in GPU_FIELDS.values()]
+        device.request += [(n, link) for n in device.link_fields.values() for link in links]
+        device.is_partial = bool(errors)
+        return device
+
+    def _count_links(self, errors: dict[str, int], handle: Any) -> int:
+        (count,) = self._fields(errors, handle, [(LINK_COUNT_FIELD, 0)])
+        if count != MISSING:
+            return min(count, _MAX_LINKS)
+        count = 0
+        while count < _MAX_LINKS and self._link_state(errors, handle, count) != MISSING:
+            count += 1
+        return count
+
+    def _locate(self, handle: Any, identity: GpuIdentity) -> GpuIdentity:
+        info = pynvml.c_nvmlPlatformInfo_v2_t()
+        self._call({}, "nvmlDeviceGetPlatformInfo", handle, ctypes.byref(info))
+        _, _, serial, slot, tray = _PLATFORM_INFO.unpack_from(bytes(info))
+        chassis = bytes(byte for byte in serial.partition(b"\0")[0] if 32 < byte < 127).decode()
+        # With no chassis, the driver fills in zeros that are no position.
+        return (
+            replace(identity, chassis_serial=chassis, slot=slot, tray=tray) if chassis else identity
+        )
+
+    def _fabric(self, errors: dict[str, int], handle: Any) -> Fabric | None:
+        for call, make in (
+            ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v3_t),
+            ("nvmlDeviceGetGpuFabricInfoV", pynvml.c_nvmlGpuFabricInfo_v2_t),
+            ("nvmlDeviceGetGpuFabricInfo", pynvml.c_nvmlGpuFabricInfo_t),
+        ):
+            info = make()
+            if self._call(errors, call, handle, ctypes.byref(info)) is not None:
+                cluster = bytes(info.clusterUuid)
+                return Fabric(
+                    info.state,
+                    info.status,
+                    str(uuid.UUID(bytes=cluster)) if any(cluster) else "",
+                    info.cliqueId,
+                    getattr(info, "healthMask", None),
+                    getattr(info, "healthSummary", None),
+                )
+        return None
+
+    def _links(
+        self, errors: dict[str, int], device: _Device, found: list[int]
+    ) -> dict[str, "array[int]"]:
+        count, links = device.identity.link_count, {}
+        for position, (column, number) in enumerate(device.link_fields.items()):
+            values = found[position * count : (position + 1) * count]
+            if number in _FIELDS_IN_KIB:
+                values = [min(value * 1024, MISSING) for value in values]
+            links[column] = array("Q", values)
+        if count and "state" not in links:
+            states = (self._link_state(errors, device.handle, link) for link in range(count))
+            links["state"] = array("Q", states)
+        return links
+
+    def _link_state(self, errors: dict[str, int], handle: Any, link: int) -> int:
+        state = self._call(errors, "nvmlDeviceGetNvLinkState", handle, link)
+        return MISSING if state is None else int(state)
+
+    def _fields(
+        self, errors: dict[str, int], handle: Any, request: Sequence[tuple[int, int]]
+    ) -> list[int]:
+        """One batched call. Reading its structs as words is a hundred times faster than by name."""
+        answer = self._call(errors, "nvmlDeviceGetFieldValues", handle, request)
+        if answer is None:
+            return [MISSING] * len(request)
+        words = array("Q", bytes(answer))
+        return [
+            word if kind == _UINT64 else word & 0xFFFFFFFF if kind == _UINT32 else _odd(kind, word)
+            for kind, word in zip(words[3::_FIELD_WORDS], words[4::_FIELD_WORDS], strict=True)
+        ]
+
+    def _call(self, errors: dict[str, int], name: str, *arguments: Any) -> Any:
+        """None if the call failed."""
+        try:
+            return getattr(self._nvml, name)(*arguments)
+        except pynvml.NVMLError as error:
+            if error.value not in _UNSUPPORTED:
+                errors[name] = error.value
+            return None
+
+
+def _odd(kind: int, word: int) -> int:
+    """A field that failed, or whose type is a rarer one."""
+    if kind not in _UNION_FORMATS:
+        return MISSING
+    (value,) = struct.unpack_from(_UNION_FORMATS[kind], word.to_bytes(8, "little"))
+    return int(value) if 0 <= value < MISSING else MISSING

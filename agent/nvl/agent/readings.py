@@ -1,0 +1,90 @@
+"""What one pass over NVML yields. Plain data, because it crosses from the NVML child process."""
+
+from array import array
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+#: The same as nvl.common.tables.MISSING, whose module would bring protobuf into the child.
+MISSING = 2**64 - 1
+
+GPU_COLUMNS = (
+    "temperature_celsius",
+    "power_milliwatts",
+    "clock_events",
+    "ecc_corrected",
+    "ecc_uncorrected",
+    "remapped_corrected",
+    "remapped_uncorrected",
+    "remap_pending",
+    "remap_failed",
+    "recovery_action",
+)
+
+
+class NvmlCode(IntEnum):
+    """The return codes that the agent tells apart."""
+
+    INVALID_ARGUMENT = 2
+    NOT_SUPPORTED = 3
+    NO_PERMISSION = 4
+    DRIVER_NOT_LOADED = 9
+    LIBRARY_NOT_FOUND = 12
+    FUNCTION_NOT_FOUND = 13
+    GPU_IS_LOST = 15
+    RESET_REQUIRED = 16
+    DRIVER_MISMATCH = 18
+    STRUCT_VERSION_MISMATCH = 25
+
+
+class FabricState(IntEnum):
+    UNSUPPORTED = 0
+    NOT_STARTED = 1
+    IN_PROGRESS = 2
+    COMPLETED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Fabric:
+    state: int
+    status: int
+    #: Empty for the zero UUID, which is no domain.
+    cluster_uuid: str
+    clique: int
+    health_mask: int | None = None
+    health_summary: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GpuIdentity:
+    index: int
+    uuid: str = ""
+    name: str = ""
+    pci: str = ""
+    serial: str = ""
+    link_count: int = 0
+    chassis_serial: str = ""
+    tray: int | None = None
+    slot: int | None = None
+
+
+@dataclass(slots=True)
+class GpuReading:
+    identity: GpuIdentity
+    #: None where the driver has no such call, or it failed.
+    fabric: Fabric | None = None
+    #: By name in GPU_COLUMNS. What is unsupported is absent.
+    values: dict[str, int] = field(default_factory=dict)
+    #: By column, a value or MISSING for each link. Empty where NVLink is unsupported.
+    links: dict[str, "array[int]"] = field(default_factory=dict)
+    #: By call, the NVML code of each failure other than a lack of support.
+    errors: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class NvmlReading:
+    read_at_seconds: float
+    driver_version: str = ""
+    gpus: list[GpuReading] = field(default_factory=list)
+    #: Why NVML as a whole could not be read.
+    problem: str = ""
+    problem_code: int | None = None

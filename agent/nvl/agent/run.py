@@ -1,0 +1,143 @@
+"""One run on this node: starting its supervisor, adopting it, and learning how it ended."""
+
+import asyncio
+import contextlib
+import dataclasses
+import marshal
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from nvl.agent import state
+from nvl.agent.launch import MEMBERSHIP_VARIABLE
+from nvl.agent.output import RunOutput
+from nvl.common.files import replace_file
+from nvl.proto.v1 import control_pb2
+
+SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
+_LAST_LINES, _LAST_BYTES = 20, 4096
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """Its fields are the stored format."""
+
+    #: Rises with each run on this node.
+    number: int
+    job_id: str
+    launch: int
+    epoch: int
+    boot_id: str
+
+
+class Run:
+    def __init__(self, folder: Path, record: RunRecord) -> None:
+        self.folder = folder
+        self.record = record
+        self.end: control_pb2.RunEnd | None = None
+        self.is_stopping = False
+        # The supervisor is the FIFO's only reader, so our end shows an error once it is gone.
+        self._control: int | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def adopt(cls, folder: Path, boot_id: str, on_end: Callable[[], None]) -> Self | None:
+        """None for a run that was being prepared when the agent died, and never began."""
+        stored = state.load(folder / "run.json")
+        if stored is None:
+            return None
+        run = cls(folder, RunRecord(*(stored[f.name] for f in dataclasses.fields(RunRecord))))
+        try:
+            run._follow(on_end)
+        except OSError:
+            if not (folder / "exit").exists():
+                return None
+            run._conclude(rebooted=run.record.boot_id != boot_id)
+        return run
+
+    @property
+    def membership_path(self) -> Path:
+        return self.folder / "membership.json"
+
+    def write_membership(self, content: bytes) -> None:
+        replace_file(self.membership_path, content, mode=0o644)
+
+    def start(self, membership: bytes, spec: dict[str, Any], on_end: Callable[[], None]) -> None:
+        self.folder.mkdir()
+        self.folder.chmod(0o711)
+        self.write_membership(membership)
+        os.mkfifo(self.folder / "control", 0o600)
+        state.save(self.folder / "run.json", dataclasses.asdict(self.record))
+        # The environment travels through memory: never a file, never a command line.
+        with (
+            open(os.memfd_create("spec"), "w+b") as spec_file,
+            open(self.folder / "control", "r+b", buffering=0) as control,
+        ):
+            spec_file.write(marshal.dumps(spec))
+            spec_file.seek(0)
+            self._child = subprocess.Popen(
+                [sys.executable, "-I", "-S", SUPERVISOR, str(self.folder), str(control.fileno())],
+                stdin=spec_file,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[control.fileno()],
+                start_new_session=True,
+                cwd="/",
+            )
+            self._follow(on_end)
+
+    def stop(self, grace_seconds: float) -> None:
+        if self._control is not None and not self.is_stopping:
+            self.is_stopping = True
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._control, f"stop {grace_seconds}\n".encode())
+
+    def let_go(self) -> None:
+        """Stop following the run. Its processes carry on."""
+        if self._control is not None:
+            asyncio.get_running_loop().remove_reader(self._control)
+            os.close(self._control)
+            self._control = None
+
+    def _follow(self, on_end: Callable[[], None]) -> None:
+        """Raises OSError if the supervisor is gone."""
+
+        def ended() -> None:
+            self.let_go()
+            if self._child:
+                self._child.wait()
+            self._conclude(rebooted=False)
+            on_end()
+
+        self._control = os.open(self.folder / "control", os.O_WRONLY | os.O_NONBLOCK)
+        asyncio.get_running_loop().add_reader(self._control, ended)
+
+    def _conclude(self, *, rebooted: bool) -> None:
+        try:
+            status_text, at_text = (self.folder / "exit").read_text().split()
+            status, at, note = int(status_text), float(at_text), ""
+        except (OSError, ValueError):
+            if rebooted:
+                self.end = control_pb2.RunEnd(at=time.time(), last_lines="rebooted")
+                return
+            kill_strays(self.folder)
+            status, at = -signal.SIGKILL, time.time()
+            note = "nvl-agent: the run's supervisor was killed, so the run was too\n"
+        last_lines = RunOutput(self.folder).last_lines(_LAST_LINES, _LAST_BYTES) if status else ""
+        self.end = control_pb2.RunEnd(status=status, at=at, last_lines=last_lines + note)
+
+
+def kill_strays(folder: Path) -> None:
+    """Kill the processes of runs under a folder, found by the membership path that they inherit."""
+    mark = re.compile(rb"(^|\0)" + re.escape(os.fsencode(f"{MEMBERSHIP_VARIABLE}={folder}/")))
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if mark.search(Path(f"/proc/{name}/environ").read_bytes()):
+                os.kill(int(name), signal.SIGKILL)

@@ -1,0 +1,168 @@
+"""Making the node's processes match its assignment."""
+
+import asyncio
+import re
+import shutil
+import time
+from collections.abc import Callable
+
+import structlog
+
+from nvl.agent import launch
+from nvl.agent.config import AgentConfig
+from nvl.agent.output import RunOutput
+from nvl.agent.run import Run, RunRecord
+from nvl.common.files import replace_file
+from nvl.proto.v1 import control_pb2 as pb
+
+log = structlog.get_logger()
+
+_JOB_ID = re.compile(r"[0-9a-f]{32}")
+_RETRY_SECONDS = 5
+
+
+class Runner:
+    def __init__(self, config: AgentConfig, boot_id: str, on_change: Callable[[], None]) -> None:
+        self._config = config.jobs
+        self._boot_id = boot_id
+        self._on_change = on_change
+        self._folder = config.state_dir.absolute() / "runs"
+        self._folder.mkdir(exist_ok=True)
+        self._folder.chmod(0o711)
+        self._assignment: pb.Assignment | None = None
+        self._membership = b""
+        self._retry: asyncio.TimerHandle | None = None
+        #: Why no run can be started here.
+        self.problem = ""
+
+        self._runs: list[Run] = []
+        for folder in self._folder.iterdir():
+            if run := Run.adopt(folder, boot_id, self._converge):
+                self._runs.append(run)
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+        self._runs.sort(key=lambda run: run.record.number)
+        for run in self._live():
+            log.info("run_adopted", job_id=run.record.job_id, launch=run.record.launch)
+
+    def close(self) -> None:
+        """Leaves the runs running."""
+        if self._retry:
+            self._retry.cancel()
+        for run in self._runs:
+            run.let_go()
+
+    def assign(self, assignment: pb.Assignment) -> None:
+        member = assignment.member
+        if assignment.HasField("member") and not (
+            _JOB_ID.fullmatch(member.job.id) and member.rank < len(member.job.members)
+        ):
+            log.error("assignment_malformed", job=member.job.name)
+            return
+        self._assignment = assignment
+        self._converge()
+
+    def report(self) -> list[pb.Run]:
+        return [
+            pb.Run(job_id=run.record.job_id, launch=run.record.launch, end=run.end)
+            for run in self._runs
+            if run.end is None or run is self._runs[-1]
+        ]
+
+    def read_log(self, request: pb.LogRequest) -> pb.LogChunk:
+        runs = [
+            run
+            for run in self._runs
+            if run.record.job_id == request.job_id and run.record.launch <= request.generation
+        ]
+        if not runs:
+            return pb.LogChunk(id=request.id)
+        run = runs[-1]
+        output = RunOutput(run.folder)
+        if request.HasField("tail_lines"):
+            offset = output.offset_of_last(request.tail_lines)
+        else:
+            offset = max(request.offset, output.start)
+        data = output.read(offset)
+        return pb.LogChunk(
+            id=request.id,
+            data=data,
+            offset=offset,
+            launch=run.record.launch,
+            complete=run.end is not None and offset + len(data) >= output.end,
+        )
+
+    def _live(self) -> list[Run]:
+        return [run for run in self._runs if run.end is None]
+
+    def _converge(self) -> None:
+        if assignment := self._assignment:
+            member = assignment.member
+            key = (member.job.id, member.launch)
+            wanted = next(
+                (r for r in self._runs if (r.record.job_id, r.record.launch) == key), None
+            )
+            for run in self._live():
+                # A controller that has lost its store must not kill what it has forgotten.
+                is_known = run.record.epoch == assignment.stamp.epoch
+                if run is not wanted and (is_known or run.record.job_id == member.job.id):
+                    run.stop(assignment.stop_grace_seconds)
+            if wanted and wanted.end is None:
+                self._update_membership(wanted, member)
+            elif assignment.HasField("member") and wanted is None and not self._live():
+                self._start(assignment)
+        self._on_change()
+
+    def _update_membership(self, run: Run, member: pb.Member) -> None:
+        content = launch.membership(member)
+        if content != self._membership:
+            try:
+                run.write_membership(content)
+                self._membership = content
+            except OSError as error:
+                self._note_problem(error)
+
+    def _start(self, assignment: pb.Assignment) -> None:
+        member, job = assignment.member, assignment.member.job
+        number = self._runs[-1].record.number + 1 if self._runs else 1
+        record = RunRecord(number, job.id, member.launch, assignment.stamp.epoch, self._boot_id)
+        run = Run(self._folder / f"{job.id}.{member.launch}", record)
+        self._runs.append(run)
+        self._membership = launch.membership(member)
+        spec = {
+            "user": job.user,
+            "allow_root": self._config.allow_root,
+            "command": list(job.command),
+            "directory": job.directory,
+            "environment": launch.environment(member, run.membership_path, self._config),
+            "grace_seconds": assignment.stop_grace_seconds,
+            "output_limit_bytes": self._config.output_limit_mib << 20,
+        }
+        try:
+            run.start(self._membership, spec, self._converge)
+            log.info("run_started", job=job.name, rank=member.rank, launch=member.launch)
+        except OSError as error:
+            cause = f"could not start its run ({error.strerror})"
+            run.end = pb.RunEnd(at=time.time(), last_lines=cause)
+            self._note_problem(error)
+        while len(self._runs) > self._config.keep_runs:
+            shutil.rmtree(self._runs.pop(0).folder, ignore_errors=True)
+
+    def _note_problem(self, error: OSError) -> None:
+        if not self.problem:
+            log.error("cannot_run_jobs", folder=str(self._folder), cause=error.strerror)
+        self.problem = f"its agent cannot run jobs in {self._folder}: {error.strerror}"
+        if self._retry:
+            self._retry.cancel()
+        self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._try_again)
+
+    def _try_again(self) -> None:
+        trial = self._folder / "trial"
+        try:
+            replace_file(trial, bytes(65536))
+            trial.unlink()
+        except OSError as error:
+            self._note_problem(error)
+        else:
+            self.problem = ""
+            self._converge()

@@ -1,0 +1,141 @@
+"""The agent's connection to the controller, made again with jitter whenever it breaks."""
+
+import asyncio
+import contextlib
+import random
+import time
+
+import grpc
+import structlog
+
+from nvl.agent.address import member_address
+from nvl.agent.agent import Agent
+from nvl.common.errors import NvlError
+from nvl.common.service import release, run_together, wait_for_event
+from nvl.common.tables import Table, pack
+from nvl.common.tls import CHANNEL_OPTIONS
+from nvl.proto.v1 import control_pb2 as pb
+from nvl.proto.v1 import telemetry_pb2
+from nvl.proto.v1.control_pb2_grpc import ControlStub
+from nvl.proto.v1.telemetry_pb2_grpc import TelemetryStub
+
+log = structlog.get_logger()
+
+_FIRST_WAIT_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 3
+_FIRST_READINGS_SECONDS = 8
+_OPTIONS = [
+    *CHANNEL_OPTIONS,
+    # Notice a controller that has vanished without closing the connection.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.enable_retries", 0),
+]
+# What a write raises once its call has ended. The call's status says why.
+_CALL_ENDED = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
+
+_Call = grpc.aio.StreamStreamCall[pb.AgentMessage, pb.ControllerMessage]
+
+
+class Uplink:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._config = agent.config
+        self._version = release()
+        self._heartbeat_seconds = 1.0
+        self._is_attached = False
+        # A call takes one write at a time.
+        self._writing = asyncio.Lock()
+
+    async def run(self) -> None:
+        await self._agent.monitor.first_readings(_FIRST_READINGS_SECONDS)
+        wait, last_cause = _FIRST_WAIT_SECONDS, ""
+        while True:
+            began, cause = time.monotonic(), "the controller ended the stream"
+            try:
+                await self._connect()
+            except grpc.aio.AioRpcError as error:
+                cause = f"{error.code().name}: {error.details()}"
+            except (OSError, NvlError) as error:
+                cause = str(error)
+            if self._is_attached or cause != last_cause:
+                log.warning("controller_lost", controller=self._config.controller, cause=cause)
+            if self._is_attached and time.monotonic() - began > _LONGEST_WAIT_SECONDS:
+                wait = _FIRST_WAIT_SECONDS
+            self._is_attached, last_cause = False, cause
+            await asyncio.sleep(wait * random.uniform(0.5, 1))
+            wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
+
+    async def _connect(self) -> None:
+        """A new channel each time: it reads the certificate and looks the name up afresh."""
+        config = self._config
+        hello = pb.Hello(
+            node=config.node, version=self._version, address=await member_address(config)
+        )
+        credentials = config.tls.channel_credentials()
+        async with grpc.aio.secure_channel(config.controller, credentials, _OPTIONS) as channel:
+            call = ControlStub(channel).Attach()
+            await run_together(self._report(call, hello), self._obey(call), self._publish(channel))
+
+    async def _send(self, call: _Call, message: pb.AgentMessage) -> None:
+        async with self._writing:
+            try:
+                await call.write(message)
+            except _CALL_ENDED:
+                # `_obey` is about to raise the call's own status, which tells more.
+                await asyncio.sleep(1)
+                raise ConnectionError("the stream broke") from None
+
+    async def _report(self, call: _Call, hello: pb.Hello) -> None:
+        agent = self._agent
+        last_report, last_hardware, sent_at = None, None, 0.0
+        while True:
+            report, hardware = agent.report(), agent.monitor.hardware()
+            message = pb.AgentMessage()
+            if (report, hardware) != (last_report, last_hardware):
+                message.report.CopyFrom(report)
+                if last_report is None:
+                    message.report.hello.CopyFrom(hello)
+                if hardware != last_hardware:
+                    message.report.hardware.CopyFrom(hardware)
+                last_report, last_hardware = report, hardware
+            if message.HasField("report") or time.monotonic() >= sent_at + self._heartbeat_seconds:
+                sent_at = time.monotonic()
+                await self._send(call, message)
+            await wait_for_event(
+                agent.changed, sent_at + self._heartbeat_seconds - time.monotonic()
+            )
+
+    async def _obey(self, call: _Call) -> None:
+        async for message in call:
+            if not self._is_attached:
+                self._is_attached = True
+                log.info("controller_attached", controller=self._config.controller)
+            if message.HasField("assignment"):
+                self._heartbeat_seconds = max(0.1, message.assignment.heartbeat_seconds)
+                self._agent.assign(message.assignment)
+            elif message.HasField("log_request"):
+                chunk = self._agent.runner.read_log(message.log_request)
+                await self._send(call, pb.AgentMessage(log_chunk=chunk))
+
+    async def _publish(self, channel: grpc.aio.Channel) -> None:
+        """Trouble on this stream never takes the Control stream down with it."""
+        monitor, period = self._agent.monitor, self._config.send_seconds
+        while True:
+            await asyncio.sleep(random.uniform(0.2, 1) * self._config.sample_seconds)
+            call = TelemetryStub(channel).Publish()
+            sent: dict[str, Table] = {}
+            with contextlib.suppress(*_CALL_ENDED):
+                while True:
+                    sample = telemetry_pb2.Sample()
+                    for kind, table in monitor.tables().items():
+                        last = sent.get(kind)
+                        if last is None or table.read_at_seconds > last.read_at_seconds:
+                            getattr(sample, kind).CopyFrom(pack(table, last))
+                            sent[kind] = table
+                    await call.write(sample)
+                    await wait_for_event(monitor.errors_moved, period)
+            call.cancel()
+            await asyncio.sleep(period)
