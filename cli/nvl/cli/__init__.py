@@ -1,0 +1,1 @@
+"""The `nvlctl` command: parse, call, render."""

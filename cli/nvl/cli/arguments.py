@@ -1,0 +1,42 @@
+"""What commands have in common: how groups are made, and how arguments are checked."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from nvl.common import client
+from nvl.proto.v1.operator_pb2_grpc import OperatorStub
+
+Nodes = Annotated[
+    str, typer.Argument(metavar="NODES", help="A Slurm hostlist, such as r001-n[01-04,07].")
+]
+
+
+def group(summary: str, *, completion: bool = False) -> typer.Typer:
+    # Plain help: markup would eat the brackets of a hostlist.
+    return typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=completion,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+def examples(*lines: str) -> str:
+    """A help epilog. The backspace keeps its lines from being filled."""
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def is_utf8(text: str) -> bool:
+    """Python passes on an argument's undecodable bytes as lone surrogates."""
+    return text.encode(errors="ignore").decode() == text
+
+
+@contextlib.contextmanager
+def controller() -> Iterator[OperatorStub]:
+    with client.connect(client.find_config()) as api:
+        yield api

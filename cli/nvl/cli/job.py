@@ -1,0 +1,198 @@
+"""`nvlctl job`: submitting, listing, showing and cancelling."""
+
+import os
+import time
+import uuid
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nvl.cli import job_views, logs
+from nvl.cli.arguments import controller, examples, group, is_utf8
+from nvl.cli.output import Format, Output, emit, note, plain
+from nvl.cli.patience import POLL_SECONDS, patiently
+from nvl.common.errors import BadInput
+from nvl.core.commands import check_spec
+from nvl.core.inputs import Invalid
+from nvl.core.job import JobSpec, Recovery
+from nvl.proto.v1 import operator_pb2 as pb
+from nvl.proto.v1.operator_pb2_grpc import OperatorStub
+
+app = group("Submit, watch and cancel jobs.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A job's name or id.")]
+
+# These describe the submitter's machine, and would mislead on a node.
+_NOT_INHERITED = {"CUDA_VISIBLE_DEVICES", "HOSTNAME", "NOTIFY_SOCKET", "OLDPWD", "PWD"}
+_UNFINISHED = (pb.JOB_STATE_PENDING, pb.JOB_STATE_RUNNING)
+
+
+@app.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=examples(
+        "nvlctl job submit --name pretrain --nodes 32 --slice 16 -- torchrun train.py",
+        "nvlctl job submit --name check --nodes 2 --wait --env NCCL_DEBUG=INFO -- ./check.sh",
+    ),
+)
+def submit(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    name: Annotated[str, typer.Option(help="Unique among unfinished jobs.")],
+    nodes: Annotated[int, typer.Option(help="How many nodes run the command, once each.")],
+    slice_size: Annotated[
+        int | None,
+        typer.Option("--slice", help="Nodes that must share a rack. Default: all, or else 16."),
+    ] = None,
+    spares: Annotated[
+        int | None, typer.Option(help="For each slice. Default: 2 from 16 nodes up, else 0.")
+    ] = None,
+    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
+    restartable: Annotated[
+        bool, typer.Option("--restartable", help="It may be moved to make room for another job.")
+    ] = False,
+    recovery: Annotated[
+        Recovery,
+        typer.Option(case_sensitive=False, help="Whether a swap restarts the other members."),
+    ] = Recovery.RESTART,
+    retries: Annotated[int, typer.Option(help="Restarts after application errors.")] = 0,
+    chdir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where it runs. Default: here.")
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Add to your environment, which the job inherits."),
+    ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Return when it ends: 0 if it succeeded, else 1.")
+    ] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Queue a job, to run as you on every one of its nodes."""
+    directory = os.path.abspath(chdir or ".")
+    if not is_utf8(directory):
+        raise BadInput("the directory's name is not valid UTF-8; choose another with --chdir")
+    spec = JobSpec(
+        name=name,
+        user="",
+        nodes=nodes,
+        command=tuple(command),
+        slice_size=slice_size,
+        spares=spares,
+        priority=priority,
+        retries=retries,
+        directory=directory,
+        environment=_environment(env or []) | {"PWD": directory},
+    )
+    try:
+        check_spec(spec)
+    except Invalid as error:
+        raise BadInput(str(error)) from None
+    request = pb.SubmitJobRequest(
+        id=uuid.uuid4().hex,
+        name=name,
+        nodes=nodes,
+        slice_size=slice_size,
+        spares=spares,
+        priority=priority,
+        restartable=restartable,
+        recovery=pb.Recovery.Value(f"RECOVERY_{recovery.name}"),
+        retries=retries,
+        command=command,
+        directory=directory,
+        environment=spec.environment,
+    )
+    with controller() as api:
+        job = api.SubmitJob(request)
+        if wait:
+            job = _wait(api, job)
+    failed = wait and job.state != pb.JOB_STATE_SUCCEEDED
+    emit(output, plain(job), job_views.in_full if failed else job_views.in_brief)
+    if failed:
+        raise typer.Exit(1)
+
+
+def _environment(additions: list[str]) -> dict[str, str]:
+    environment = {}
+    for key, value in os.environ.items():
+        if not is_utf8(key + value):
+            note(f"{key} is not valid UTF-8, so the job will not have it")
+        elif key and key not in _NOT_INHERITED:
+            environment[key] = value
+    for addition in additions:
+        key, equals, value = addition.partition("=")
+        if not key or not (equals or key in os.environ):
+            raise BadInput(f"--env {addition[:80]!r}: write it as KEY=VALUE")
+        environment[key] = value if equals else os.environ[key]
+    return environment
+
+
+def _wait(api: OperatorStub, job: pb.Job) -> pb.Job:
+    request, last = pb.GetJobRequest(name=job.id), ""
+    while job.state in _UNFINISHED:
+        if (text := job_views.sentence(plain(job))) != last:
+            note(last := text)
+        time.sleep(POLL_SECONDS)
+        job = patiently(lambda: api.GetJob(request))
+    return job
+
+
+@app.command(epilog=examples("nvlctl job show pretrain -o json"))
+def show(name: Name, output: Output = Format.TABLE) -> None:
+    """Show a job: its state and why, its nodes, and its generations."""
+    with controller() as api:
+        job = api.GetJob(pb.GetJobRequest(name=name))
+    emit(output, plain(job), job_views.in_full)
+
+
+@app.command("list", epilog=examples("nvlctl job list"))
+def list_jobs(output: Output = Format.TABLE) -> None:
+    """List unfinished jobs and recently finished ones."""
+    with controller() as api:
+        jobs = api.ListJobs(pb.ListJobsRequest()).jobs
+    emit(output, [plain(job) for job in jobs], job_views.listing)
+
+
+@app.command(
+    "logs",
+    epilog=examples(
+        "nvlctl job logs pretrain --rank 0 --follow",
+        "nvlctl job logs pretrain --generation 1 --tail 20",
+    ),
+)
+def show_logs(
+    name: Name,
+    rank: Annotated[
+        int | None, typer.Option(min=0, max=2**31, help="Only this rank. Default: all.")
+    ] = None,
+    generation: Annotated[
+        int | None, typer.Option(min=1, max=2**31, help="Default: the current one.")
+    ] = None,
+    tail: Annotated[
+        int | None, typer.Option(min=0, max=2**31, help="Only each rank's last lines.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the job ends, through swaps.")
+    ] = False,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Pass terminal escapes through instead of showing them.")
+    ] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Print what a job has written to its standard output and error."""
+    with controller() as api:
+        job = api.GetJob(pb.GetJobRequest(name=name))
+        ranks = range(job.nodes) if rank is None else [rank]
+        printer = logs.Printer(output, prefixed=len(ranks) > 1, raw=raw, streaming=follow)
+        reader = logs.Reader(api, job, ranks, generation, tail, printer)
+        is_whole = reader.follow() if follow else reader.read()
+        printer.close()
+    if not is_whole:
+        raise typer.Exit(1)
+
+
+@app.command(epilog=examples("nvlctl job cancel pretrain"))
+def cancel(name: Name, output: Output = Format.TABLE) -> None:
+    """Stop a job: SIGTERM to all its processes, then SIGKILL after a grace."""
+    with controller() as api:
+        job = api.CancelJob(pb.CancelJobRequest(name=name))
+    emit(output, plain(job), job_views.in_brief)

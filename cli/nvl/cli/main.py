@@ -1,0 +1,69 @@
+"""The `nvlctl` program."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from nvl.cli import job, node, overview, pki, sim
+from nvl.cli.arguments import group, is_utf8
+from nvl.cli.output import note
+from nvl.common.errors import BadInput, NvlError
+from nvl.common.service import release
+
+app = group(
+    "Run jobs on NVL72 racks, and keep them running through hardware faults.\n\n"
+    "NVLCTL_CONFIG names the config file. Exit codes: 0 done, 1 refused or failed, "
+    "2 bad usage or input, 3 controller unreachable. New here? Try `nvlctl demo`.",
+    completion=True,
+)
+app.add_typer(overview.app)
+app.add_typer(job.app, name="job")
+app.add_typer(node.app, name="node")
+app.add_typer(overview.alert_app, name="alert")
+app.add_typer(pki.app, name="pki")
+app.add_typer(sim.app, name="sim")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nvlctl {release()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the release.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo() -> None:
+    """Take a short tour on simulated racks. Needs no config, and cleans up after itself."""
+    from nvl.cli import demo
+
+    demo.run()
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if bad := next((word for word in sys.argv[1:] if not is_utf8(word)), None):
+            raise BadInput(f"the argument {bad[:80]!r} is not valid UTF-8")
+        app(prog_name="nvlctl")
+    except NvlError as error:
+        for text in str(error).split("\n"):
+            note(f"nvlctl: {text}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        note(f"nvlctl: {error}")
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Nodes, drawn for people. A dash is a value that could not be read, never a zero."""
+
+from collections.abc import Iterable
+
+from nvl.cli.output import Data, fields, heading, line, state, table
+
+_LINK_UP = (1, 2)
+_PORT_STATES = {1: "DOWN", 2: "INIT", 3: "ARMED", 4: "ACTIVE"}
+_ERROR_SIGNS = ("err", "discards", "recover", "downed", "retrans")
+
+
+def listing(nodes: list[Data]) -> None:
+    table(
+        ["NODE", "RACK", "HEALTH", "SCHEDULABLE", "JOB", "RANK", "REASON"],
+        [
+            (
+                node["name"],
+                node["rack"],
+                state(node["health"]),
+                "yes" if node["schedulable"] else "no",
+                node["job"],
+                _seat(node),
+                node["reason"],
+            )
+            for node in nodes
+        ],
+    )
+
+
+def _seat(node: Data) -> object:
+    return "spare" if node["job"] and node["rank"] is None else node["rank"]
+
+
+def in_full(node: Data) -> None:
+    hardware = node["hardware"]
+    place = (
+        f"tray {hardware['tray']}, slot {hardware['slot']}, chassis {hardware['chassis_serial']}"
+    )
+    seat = "spare" if node["rank"] is None else f"rank {node['rank']}"
+    fields(
+        ("Node", node["name"]),
+        ("Health", state(node["health"])),
+        ("Schedulable", "yes" if node["schedulable"] else "no"),
+        ("Reason", node["reason"]),
+        ("Job", node["job"] and f"{node['job']}, {seat}"),
+        ("Rack", node["rack"]),
+        ("Position", place if hardware["chassis_serial"] else None),
+        ("Address", node["address"]),
+        ("Driver", hardware["driver_version"]),
+        ("Agent", node["agent_version"]),
+    )
+    if node["findings"]:
+        heading("Findings")
+    for finding in node["findings"]:
+        where = f" on {finding['pci']}" if finding["pci"] else ""
+        line(state(finding["verdict"]), f": {finding['summary']}{where}")
+        table([], [("evidence", finding["evidence"]), ("next step", finding["action"])], "  ")
+    if hardware["gpus"]:
+        line()
+        _gpus(node)
+    if hardware["nics"]:
+        line()
+        _nics(node)
+
+
+def _gpus(node: Data) -> None:
+    readings = {reading["name"]: reading["values"] for reading in node["gpu_readings"]}
+    rows = []
+    for gpu in node["hardware"]["gpus"]:
+        values = readings.get(str(gpu["index"]), {})
+        links = [r for r in node["link_readings"] if r["name"].startswith(f"{gpu['index']}/")]
+        up = sum(link["values"].get("state") in _LINK_UP for link in links)
+        rows.append(
+            (
+                gpu["index"],
+                gpu["name"],
+                gpu["pci"],
+                gpu["serial"],
+                _scaled(values.get("temperature_celsius"), 1, "C"),
+                _scaled(values.get("power_milliwatts"), 1e3, "W"),
+                f"{up} of {gpu['link_count']} up" if links else None,
+                _scaled(_total(links, "tx_bytes_per_second"), 1e9, "GB/s"),
+                _errors(links),
+            )
+        )
+    table(["GPU", "NAME", "PCI", "SERIAL", "TEMP", "POWER", "NVLINKS", "SENDING", "ERRORS"], rows)
+
+
+def _nics(node: Data) -> None:
+    readings = {reading["name"]: reading for reading in node["port_readings"]}
+    rows = []
+    for nic in node["hardware"]["nics"]:
+        reading = readings.get(nic["name"], {"values": {}, "blind": []})
+        values = reading["values"]
+        rates = ("rate_bytes_per_second", "tx_bytes_per_second", "rx_bytes_per_second")
+        rows.append(
+            (
+                nic["name"],
+                nic["link_layer"],
+                _PORT_STATES.get(values.get("state")),
+                *(_scaled(values.get(rate), 1e9 / 8, "Gb/s") for rate in rates),
+                _errors([reading]),
+            )
+        )
+    table(["NIC", "LAYER", "STATE", "RATE", "SENDING", "RECEIVING", "ERRORS"], rows)
+
+
+def _total(readings: Iterable[Data], column: str) -> float | None:
+    values = [reading["values"][column] for reading in readings if column in reading["values"]]
+    return sum(values) if values else None
+
+
+def _errors(readings: list[Data]) -> str | None:
+    names = {name for reading in readings for name in reading["values"]}
+    counters = sorted(name for name in names if any(sign in name for sign in _ERROR_SIGNS))
+    parts = [f"{name} {total:,.0f}" for name in counters if (total := _total(readings, name))]
+    parts += [f"{name} blind" for reading in readings for name in reading["blind"]]
+    return ", ".join(parts) or ("none" if counters else None)
+
+
+def _scaled(value: float | None, unit: float, symbol: str) -> str | None:
+    return None if value is None else f"{value / unit:.0f} {symbol}"

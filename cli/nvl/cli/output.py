@@ -1,0 +1,148 @@
+"""Printing: JSON for scripts, aligned text for people, and progress on stderr."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Any, NamedTuple
+
+import typer
+from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from nvl.common.text import printable
+
+#: A message as `plain` returns it. Tables are drawn from this too, so both formats agree.
+Data = dict[str, Any]
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+Output = Annotated[
+    Format, typer.Option("--output", "-o", case_sensitive=False, help="How to print the result.")
+]
+
+_COLOURS = {
+    **dict.fromkeys(("healthy", "running", "succeeded", "resolved"), "green"),
+    **dict.fromkeys(("degraded", "pending", "warning", "unknown"), "yellow"),
+    **dict.fromkeys(("failed", "critical", "fatal"), "red"),
+}
+
+
+class Styled(NamedTuple):
+    text: str
+    colour: str | None = None
+    bold: bool = False
+
+
+def state(word: str) -> Styled:
+    """A health, job state or severity, in its colour."""
+    return Styled(word, _COLOURS.get(word))
+
+
+def plain(message: Message) -> Data:
+    """Every field by its proto name, with null for what is unset and enums in lower case."""
+    data: Data = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            data[field.name] = dict(sorted(value.items()))
+        elif field.is_repeated:
+            data[field.name] = [_plain_value(field.enum_type, item) for item in value]
+        elif field.has_presence and not message.HasField(field.name):
+            data[field.name] = None
+        else:
+            data[field.name] = _plain_value(field.enum_type, value)
+    return data
+
+
+def _plain_value(enum: Any, value: Any) -> Any:
+    if isinstance(value, Timestamp):
+        moment = value.ToDatetime().isoformat(timespec="milliseconds")
+        return f"{moment}Z"
+    if isinstance(value, Message):
+        return plain(value)
+    if enum and value in (values := enum.values_by_number):
+        prefix = values[0].name.removesuffix("UNSPECIFIED")
+        word = values[value].name.removeprefix(prefix).lower()
+        return "in-place" if word == "in_place" else word
+    return value
+
+
+def emit(output: Format, data: Any, draw: Callable[[Any], None]) -> None:
+    if output is Format.JSON:
+        print(json.dumps(data, indent=2))
+    else:
+        draw(data)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def line(*parts: object) -> None:
+    """Whatever the parts hold is shown as text."""
+    typer.echo("".join(_render(_styled(part)) for part in parts).rstrip(" "))
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "", gap: str = "  "
+) -> None:
+    """No cell is cut or wrapped, so that grep sees a whole row. No headers prints none."""
+    cells = [[Styled(header, bold=True) for header in headers]] if headers else []
+    cells += [[_styled("-" if cell in (None, "") else cell) for cell in row] for row in rows]
+    widths = [max(len(cell.text) for cell in column) for column in zip(*cells, strict=True)]
+    lines = (
+        gap.join(
+            _render(cell) + " " * (width - len(cell.text))
+            for cell, width in zip(row, widths, strict=True)
+        )
+        for row in cells
+    )
+    typer.echo("".join(f"{indent}{text.rstrip(' ')}\n" for text in lines), nl=False)
+
+
+def fields(*pairs: tuple[str, object]) -> None:
+    """Labelled values, without the empty ones."""
+    table([], [(Styled(label, bold=True), v) for label, v in pairs if v not in (None, "")])
+
+
+def heading(text: str) -> None:
+    line()
+    line(Styled(text, bold=True))
+
+
+def _styled(part: object) -> Styled:
+    styled = part if isinstance(part, Styled) else Styled(str(part))
+    return styled._replace(text=printable(styled.text))
+
+
+def _render(cell: Styled) -> str:
+    """typer.echo takes the styles out again when stdout is no terminal."""
+    if os.environ.get("NO_COLOR") or not (cell.colour or cell.bold):
+        return cell.text
+    return typer.style(cell.text, fg=cell.colour, bold=cell.bold or None)
+
+
+def moment(stamp: str | None) -> str | None:
+    return stamp and f"{stamp[:10]} {stamp[11:19]}Z"
+
+
+def age(stamp: str | None, until: str | None = None) -> str | None:
+    if stamp is None:
+        return None
+    end = datetime.fromisoformat(until) if until else datetime.now(UTC)
+    seconds = max(0, int((end - datetime.fromisoformat(stamp)).total_seconds()))
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size}{unit}"
+    return f"{seconds}s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,105 @@
+"""The cluster as a whole: `status`, `topology`, `events` and `alert list`."""
+
+from typing import Annotated
+
+import typer
+
+from nvl.cli import rack_map
+from nvl.cli.arguments import controller, examples, group
+from nvl.cli.output import (
+    Data,
+    Format,
+    Output,
+    Styled,
+    age,
+    count,
+    emit,
+    fields,
+    moment,
+    plain,
+    state,
+    table,
+)
+from nvl.proto.v1 import operator_pb2 as pb
+
+app = typer.Typer()
+alert_app = group("See alerts.")
+
+
+@app.command(epilog=examples("nvlctl status"))
+def status(output: Output = Format.TABLE) -> None:
+    """Show the cluster at a glance."""
+    with controller() as api:
+        emit(output, plain(api.GetStatus(pb.GetStatusRequest())), _draw_status)
+
+
+def _draw_status(view: Data) -> None:
+    def tally(counts: Data, *kinds: str) -> str:
+        return ", ".join(f"{counts[kind]:,} {kind}" for kind in kinds if counts[kind]) or "none"
+
+    nodes = view["nodes"]
+    health = tally(nodes, "healthy", "degraded", "failed", "unknown")
+    observing = Styled("observe: nothing is recovered automatically", "yellow")
+    waiting = f"; {view['undelivered']:,} undelivered" if view["undelivered"] else ""
+    fields(
+        ("Controller", view["version"]),
+        ("Mode", observing if view["mode"] == "observe" else view["mode"]),
+        ("Nodes", f"{nodes['total']:,} in {count(view['racks'], 'rack')}: {health}"),
+        ("Use", tally(nodes, "members", "spares", "free", "held")),
+        ("Jobs", tally(view["jobs"], "running", "pending", "succeeded", "failed", "cancelled")),
+        ("Alerts", f"{view['alerts_firing']:,} firing{waiting}"),
+        *(("Withheld", Styled(text, "yellow")) for text in view["withheld"]),
+        *(("Problem", Styled(text, "red")) for text in view["problems"]),
+    )
+
+
+@app.command(epilog=examples("nvlctl topology"))
+def topology(output: Output = Format.TABLE) -> None:
+    """Draw each rack's trays by job and health."""
+    with controller() as api:
+        emit(output, plain(api.GetTopology(pb.GetTopologyRequest())), rack_map.draw)
+
+
+@app.command(epilog=examples("nvlctl events --node r001-n07", "nvlctl events --limit 0 -o json"))
+def events(
+    job: Annotated[str, typer.Option(metavar="NAME", help="Only those about this job.")] = "",
+    node: Annotated[str, typer.Option(metavar="NAME", help="Only those about this node.")] = "",
+    limit: Annotated[
+        int, typer.Option(min=0, max=2**31, help="The latest this many; 0 for all that are kept.")
+    ] = 1000,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show what has changed: who did it, why and when."""
+    with controller() as api:
+        entries = api.ListEvents(pb.ListEventsRequest(limit=limit, job=job, node=node)).events
+    emit(output, [plain(entry) for entry in entries], _draw_events)
+
+
+def _draw_events(entries: list[Data]) -> None:
+    rows = [(moment(e["at"]), e["actor"], e["kind"], e["message"]) for e in entries]
+    table(["TIME", "WHO", "EVENT", "WHAT AND WHY"], rows)
+
+
+@alert_app.command("list", epilog=examples("nvlctl alert list -o json"))
+def list_alerts(output: Output = Format.TABLE) -> None:
+    """List the alerts that are firing, oldest first."""
+    with controller() as api:
+        alerts = [plain(alert) for alert in api.ListAlerts(pb.ListAlertsRequest()).alerts]
+    for alert in alerts:
+        alert["startsAt"] = alert.pop("starts_at")
+    emit(output, alerts, _draw_alerts)
+
+
+def _draw_alerts(alerts: list[Data]) -> None:
+    table(
+        ["ALERT", "SEVERITY", "AGE", "SUMMARY"],
+        [
+            (
+                alert["labels"]["alertname"],
+                state(alert["labels"]["severity"]),
+                age(alert["startsAt"]),
+                "; ".join(filter(None, map(alert["annotations"].get, ("summary", "impact")))),
+            )
+            for alert in alerts
+        ],
+    )

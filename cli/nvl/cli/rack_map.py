@@ -1,0 +1,68 @@
+"""The picture that `nvlctl topology` draws: a row for each rack, a cell for each tray."""
+
+import string
+
+from nvl.cli.output import Data, Styled, count, line, table
+from nvl.common.hostlist import compress
+
+_JOB_COLOURS = ("cyan", "green", "magenta", "blue")
+_MARKS = {"failed": ("X", "red"), "unknown": ("?", "yellow"), "degraded": ("~", "yellow")}
+_LEGEND = "A member   a spare   . free   X failed   ? unknown   ~ degraded   = drained"
+
+
+def draw(topology: Data, indent: str = "") -> None:
+    racks = topology["racks"]
+    if not racks and not topology["unplaced"]:
+        line("No agent has reported yet.")
+        return
+    jobs = dict.fromkeys(node["job"] for rack in racks for node in rack["nodes"] if node["job"])
+    numbers = {job: number for number, job in enumerate(jobs)}
+    rows = [_row(rack["nodes"]) for rack in racks]
+    trays = range(max(map(len, rows), default=0))
+    table(
+        ["RACK", *(f"{tray + 1:<2}" for tray in trays), "GPUS"],
+        [
+            (rack["name"], *(_cell(row.get(tray), numbers) for tray in trays), rack["gpus"])
+            for rack, row in zip(racks, rows, strict=True)
+        ],
+        indent,
+        gap=" ",
+    )
+    line()
+    line(indent, _LEGEND)
+    for job, number in numbers.items():
+        line(indent, Styled(_letters(number), _colour(number)), " ", job)
+    if unplaced := [node["name"] for node in topology["unplaced"]]:
+        line(indent, f"{count(len(unplaced), 'node')} in no known rack: {compress(unplaced)}")
+
+
+def _row(nodes: list[Data]) -> dict[int, Data | None]:
+    """By position, with gaps for missing trays, where the hardware tells positions apart."""
+    by_tray = {node["tray"]: node for node in nodes}
+    if None in by_tray or len(by_tray) < len(nodes) or max(by_tray) > 2 * len(nodes) + 18:
+        return dict(enumerate(nodes))
+    return {tray: by_tray.get(tray) for tray in range(max(by_tray) + 1)}
+
+
+def _cell(node: Data | None, numbers: dict[str, int]) -> Styled:
+    if node is None:
+        return Styled(" ")
+    mark, colour = _MARKS.get(node["health"], ("", None))
+    mark += "=" * bool(node["holds"])
+    if node["job"] is None:
+        return Styled(mark or ".", colour)
+    letters = _letters(numbers[node["job"]])
+    is_member = node["rank"] is not None
+    text = letters if is_member else letters.lower()
+    return Styled(text + mark, colour or _colour(numbers[node["job"]]), bold=is_member)
+
+
+def _letters(number: int) -> str:
+    """A to Z, then AA and on, without the X that marks a failure."""
+    alphabet = string.ascii_uppercase.replace("X", "")
+    rest, last = divmod(number, len(alphabet))
+    return (_letters(rest - 1) if rest else "") + alphabet[last]
+
+
+def _colour(number: int) -> str:
+    return _JOB_COLOURS[number % len(_JOB_COLOURS)]

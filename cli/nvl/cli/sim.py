@@ -1,0 +1,166 @@
+"""`nvlctl sim`: a local cluster on simulated hardware. The simulator is imported only when used."""
+
+import math
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nvl.cli.arguments import Nodes, examples, group
+from nvl.cli.output import Format, Output, count, emit, line, note
+from nvl.common.client import CONFIG_VARIABLE, find_config
+from nvl.common.errors import BadInput
+from nvl.common.hostlist import expand
+from nvl.sim.layout import MAX_RACKS, NIC_NAMES, TRAYS_PER_RACK
+
+if TYPE_CHECKING:
+    from nvl.sim.cluster import LocalCluster
+
+app = group("Run a real controller and real agents on simulated hardware.")
+
+Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="Holds the cluster's files.")]
+
+
+class Part(StrEnum):
+    CONTROLLER = "controller"
+    AGENTS = "agents"
+
+
+def _cluster(folder: Path | None = None) -> "LocalCluster":
+    """By default, the one that the client's config names."""
+    from nvl.sim.cluster import LocalCluster
+
+    if folder is None:
+        sim = find_config().sim
+        if sim is None:
+            raise BadInput(f"the config is no simulator's; set {CONFIG_VARIABLE}=DIR/nvlctl.toml")
+        folder = sim.dir
+    return LocalCluster(folder)
+
+
+@app.command(
+    epilog=examples(
+        "nvlctl sim up --racks 3 --dir lab && export NVLCTL_CONFIG=lab/nvlctl.toml",
+        "nvlctl sim up --racks 1 --dir lab --set mode=observe --webhook http://127.0.0.1:9000",
+    )
+)
+def up(
+    racks: Annotated[int, typer.Option(min=1, max=MAX_RACKS, help="Of 18 nodes each.")],
+    folder: Folder,
+    webhook: Annotated[str | None, typer.Option(metavar="URL", help="Post alerts here.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a controller setting."),
+    ] = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Start a cluster in the background, and wait until its nodes are ready."""
+    from nvl.controller.config import check_url
+    from nvl.sim import site
+
+    try:
+        webhook = webhook if webhook is None else check_url(webhook)
+    except ValueError as error:
+        raise BadInput(f"--webhook: {error}") from None
+    cluster = _cluster(folder)
+    had_cluster = bool(site.stored_racks(cluster.folder))
+    cluster.up(racks, webhook, settings or [])
+    if had_cluster:
+        note(f"{folder} held a cluster before; its jobs, holds and events carry on.")
+    if racks > site.FULL_RATE_RACKS:
+        seconds = site.sample_seconds(racks)
+        note(f"At this size agents sample every {seconds:g} s. Kernel log lines arrive at once.")
+    config, nodes = str(cluster.folder.client_config), racks * TRAYS_PER_RACK
+    note(f"Ready: {nodes:,} nodes in {count(racks, 'rack')}.")
+    emit(
+        output,
+        {"config": config, "racks": racks, "nodes": nodes},
+        lambda _: line(f"export {CONFIG_VARIABLE}={shlex.quote(config)}"),
+    )
+
+
+@app.command(epilog=examples("nvlctl sim down --dir lab"))
+def down(folder: Folder, output: Output = Format.TABLE) -> None:
+    """Stop every process, jobs included. DIR stays."""
+    cluster = _cluster(folder)
+    cluster.down()
+    emit(output, {"dir": str(cluster.folder.root)}, lambda _: note("Stopped."))
+
+
+def _share(value: float | None) -> float | None:
+    if value is not None and (math.isnan(value) or not 0 <= value <= 1):
+        raise typer.BadParameter("give a share from 0 to 1, such as 0.001 for 0.1%")
+    return value
+
+
+@app.command(
+    epilog=examples(
+        "nvlctl sim inject r001-n03 --kmsg 'NVRM: Xid (PCI:0008:01:00): 79, GPU has fallen off'",
+        "nvlctl sim inject r002-n05 --nic-loss 0.001 --nic mlx5_2",
+        "nvlctl sim inject r001-n[01-18] --clear",
+    )
+)
+def inject(
+    nodes: Nodes,
+    kmsg: Annotated[
+        list[str] | None, typer.Option(metavar="LINE", help="The kernel logs this line.")
+    ] = None,
+    nic_loss: Annotated[
+        float | None,
+        typer.Option(metavar="RATIO", callback=_share, help="This share of packets is lost."),
+    ] = None,
+    nic_stall: Annotated[
+        float | None,
+        typer.Option(metavar="FRACTION", callback=_share, help="Wait for credit this much."),
+    ] = None,
+    nic: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this NIC. Default: all.")
+    ] = None,
+    silence: Annotated[
+        bool, typer.Option("--silence", help="The agent cannot reach the controller.")
+    ] = False,
+    power_off: Annotated[
+        bool, typer.Option("--power-off", help="The agent and its jobs die.")
+    ] = False,
+    reboot: Annotated[bool, typer.Option("--reboot", help="The node boots again.")] = False,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Faults end. A failed or powered-off node reboots.")
+    ] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Make simulated hardware fail, or recover."""
+    from nvl.sim.hardware import Fault
+
+    fault = Fault(
+        clear=clear,
+        kmsg=tuple(kmsg or ()),
+        nics=tuple(nic or NIC_NAMES),
+        nic_loss=nic_loss,
+        nic_stall=nic_stall,
+        silence=silence,
+        power_off=power_off,
+        reboot=reboot,
+    )
+    if nic and nic_loss is None and nic_stall is None:
+        raise BadInput("--nic goes with --nic-loss or --nic-stall")
+    if fault == Fault():
+        raise BadInput("name a fault, such as --power-off; --help lists them")
+    names = expand(nodes)
+    injected = {"injected_at": _cluster().inject(names, fault)}
+    emit(output, injected, lambda _: line(f"Injected into {count(len(set(names)), 'node')}."))
+
+
+@app.command(epilog=examples("nvlctl sim restart controller"))
+def restart(
+    part: Annotated[Part, typer.Argument(metavar="controller|agents", case_sensitive=False)],
+    output: Output = Format.TABLE,
+) -> None:
+    """Kill with SIGKILL, start again from the state on disk, and wait for the agents."""
+    cluster = _cluster()
+    if part is Part.CONTROLLER:
+        cluster.restart_controller()
+    else:
+        cluster.restart_agents()
+    emit(output, {"restarted": part}, lambda _: note(f"Restarted the {part}."))

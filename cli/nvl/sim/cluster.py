@@ -1,0 +1,138 @@
+"""A local cluster: a real controller, and real agents on simulated hardware."""
+
+import contextlib
+import json
+import socket
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from nvl.common.client import ClientConfig, connect
+from nvl.common.config import load_config
+from nvl.common.errors import BadInput, NvlError, Unreachable
+from nvl.proto.v1 import operator_pb2 as pb
+from nvl.sim import site
+from nvl.sim.hardware import INJECTION, Fault, Injection, load_hardware
+from nvl.sim.layout import NIC_NAMES, TRAYS_PER_RACK, SimDir, places
+from nvl.sim.processes import Daemon, kill_runs
+
+
+class LocalCluster:
+    def __init__(self, root: Path) -> None:
+        self.folder = folder = SimDir(root)
+        config = str(folder.controller_config)
+        self.controller = Daemon(folder.root, "controller", ["nvl.controller.main", "-c", config])
+        self.agents = Daemon(folder.root, "agents", ["nvl.sim.host", str(folder.root)])
+
+    @property
+    def racks(self) -> int:
+        racks = site.stored_racks(self.folder)
+        if racks is None:
+            raise BadInput(f"{self.folder.root} holds no simulated cluster")
+        return racks
+
+    @property
+    def client_config(self) -> ClientConfig:
+        return load_config(self.folder.client_config, ClientConfig)
+
+    def up(self, racks: int, webhook: str | None = None, settings: Sequence[str] = ()) -> None:
+        """In a folder that held a cluster before, its nodes boot and its records carry on."""
+        if self.controller.process() or self.agents.process():
+            raise NvlError(
+                f"a cluster is already running in {self.folder.root}; `nvlctl sim down` stops it"
+            )
+        site.write(self.folder, racks, webhook, settings)
+        try:
+            self._kill_jobs()
+            self.controller.start()
+            self.agents.start()
+            self._await_agents()
+        except BaseException:
+            self.down()
+            raise
+
+    def down(self) -> None:
+        self.agents.kill()
+        self.controller.kill()
+        self._kill_jobs()
+
+    def restart_controller(self) -> None:
+        self.controller.kill()
+        self.controller.start()
+        if self.agents.process():
+            self._await_agents()
+        else:
+            self._await(lambda _: True, self.controller)
+
+    def restart_agents(self) -> None:
+        self.agents.kill()
+        if self.controller.process():
+            self._await(lambda nodes: not any(node.connected for node in nodes), self.controller)
+        self.agents.start()
+        if self.controller.process():
+            self._await_agents()
+        else:
+            self._await_host()
+
+    def inject(self, nodes: Sequence[str], fault: Fault) -> float:
+        """Returns the Unix time at which the fault struck."""
+        known = [place.name for place in places(self.racks)]
+        if unknown := sorted(set(nodes).difference(known)):
+            raise BadInput(f"there is no node {unknown[0]}; they are {known[0]} to {known[-1]}")
+        if unknown := sorted(set(fault.nics).difference(NIC_NAMES)):
+            raise BadInput(f"there is no NIC {unknown[0][:80]!r}; use {', '.join(NIC_NAMES)}")
+        try:
+            with socket.socket(socket.AF_UNIX) as host, self.folder.socket_path() as path:
+                host.settimeout(self._patience_seconds())
+                host.connect(path)
+                host.sendall(INJECTION.dump_json(Injection((*dict.fromkeys(nodes),), fault)))
+                host.shutdown(socket.SHUT_WR)
+                return float(json.loads(host.recv(100)))
+        except (OSError, ValueError):
+            raise Unreachable(
+                f"the simulated nodes of {self.folder.root} do not answer; see {self.agents.log}, "
+                "or start them with `nvlctl sim up`"
+            ) from None
+
+    def _kill_jobs(self) -> None:
+        kill_runs([self.folder.nodes / place.name / "state" for place in places(self.racks)])
+
+    def _await_agents(self) -> None:
+        """Until each node that can has connected, and has been found fit or unfit."""
+        trays = {p.name: load_hardware(self.folder.nodes / p.name) for p in places(self.racks)}
+        expected = {name for name, tray in trays.items() if tray.is_on and not tray.is_cut_off}
+
+        def all_there(nodes: Sequence[pb.Node]) -> bool:
+            return expected <= {node.name for node in nodes if node.connected}
+
+        self._await(all_there, self.controller, self.agents)
+        self._await_host()
+
+    def _await_host(self) -> None:
+        deadline = time.monotonic() + self._patience_seconds()
+        while True:
+            self.agents.check()
+            try:
+                self.inject([], Fault())
+            except Unreachable:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
+            else:
+                return
+
+    def _await(self, is_ready: Callable[[Sequence[pb.Node]], bool], *daemons: Daemon) -> None:
+        seconds = self._patience_seconds()
+        deadline = time.monotonic() + seconds
+        with connect(self.client_config) as api:
+            while time.monotonic() < deadline:
+                for daemon in daemons:
+                    daemon.check()
+                with contextlib.suppress(Unreachable):
+                    if is_ready(api.ListNodes(pb.ListNodesRequest()).nodes):
+                        return
+                time.sleep(0.1 + self.racks / 100)
+        raise NvlError(f"the cluster was not ready in {seconds:g} s; see {self.folder.root}/*.log")
+
+    def _patience_seconds(self) -> float:
+        return 60 + self.racks * TRAYS_PER_RACK // 4

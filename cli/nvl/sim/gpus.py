@@ -1,0 +1,139 @@
+"""A GB200 tray's four GPUs, behind the functions of pynvml that the agent calls."""
+
+import ctypes
+import functools
+import struct
+import uuid
+from array import array
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import pynvml
+
+from nvl.agent.nvml import (
+    GPU_FIELDS,
+    LINK_COUNT_FIELD,
+    LINK_FIELDS,
+    LINK_STATE_FIELD,
+    NvmlReader,
+)
+from nvl.agent.readings import FabricState, NvmlCode, NvmlReading
+from nvl.sim.hardware import Hardware
+from nvl.sim.layout import GPU_ADDRESSES, LINKS_PER_GPU, Place
+
+_CLIQUE = 32766
+_LINK_BYTES_PER_SECOND = 21e9
+_UINT64 = 3
+_TX, _RX = LINK_FIELDS["tx_bytes"][0], LINK_FIELDS["rx_bytes"][0]
+# A mantissa of 15 and an exponent of 255: how NVLink 5 says that it has seen no errors.
+_NO_BIT_ERRORS = 15 << 8 | 255
+
+_GPU_VALUES = dict.fromkeys(GPU_FIELDS.values(), 0) | {LINK_COUNT_FIELD: LINKS_PER_GPU}
+_LINK_VALUES = {
+    numbers[0]: _NO_BIT_ERRORS if column.endswith("_packed") else 0
+    for column, numbers in LINK_FIELDS.items()
+    if numbers[0] > 200
+} | {LINK_STATE_FIELD: 1}
+
+
+class SimulatedNvml:
+    """A GPU's handle is its index."""
+
+    def __init__(self, place: Place, hardware: Hardware) -> None:
+        self._place = place
+        self._hardware = hardware
+        self._cluster_uuid = uuid.uuid5(uuid.NAMESPACE_OID, place.chassis_serial).bytes
+
+    def nvmlInit(self) -> None:
+        pass
+
+    def nvmlSystemGetDriverVersion(self) -> str:
+        return "580.173.02"
+
+    def nvmlDeviceGetCount(self) -> int:
+        return len(GPU_ADDRESSES)
+
+    def nvmlDeviceGetHandleByIndex(self, index: int) -> int:
+        return index
+
+    def nvmlDeviceGetName(self, _gpu: int) -> str:
+        return "NVIDIA GB200"
+
+    def nvmlDeviceGetUUID(self, gpu: int) -> str:
+        return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self._place.name}/{gpu}')}"
+
+    def nvmlDeviceGetSerial(self, gpu: int) -> str:
+        """Two GPUs share a board."""
+        return f"156{self._place.rack:06}{self._place.tray:02}{gpu // 2:02}"
+
+    def nvmlDeviceGetPciInfo(self, gpu: int) -> SimpleNamespace:
+        domain, bus, device = (int(part, 16) for part in GPU_ADDRESSES[gpu].split(":"))
+        return SimpleNamespace(domain=domain, bus=bus, device=device)
+
+    def nvmlDeviceGetTemperature(self, gpu: int, _sensor: int) -> int:
+        return 52 + (gpu + self._place.tray) % 7
+
+    def nvmlDeviceGetPowerUsage(self, gpu: int) -> int:
+        return 905_000 + 7000 * gpu
+
+    def nvmlDeviceGetCurrentClocksEventReasons(self, _gpu: int) -> int:
+        """Healthy cards under full load sit at their software power cap."""
+        return int(pynvml.nvmlClocksEventReasonSwPowerCap)
+
+    def nvmlDeviceGetPlatformInfo(self, _gpu: int, info: Any) -> int:
+        place = self._place
+        data = struct.pack("16sBB", place.chassis_serial.encode(), place.slot, place.tray)
+        offset = pynvml.c_nvmlPlatformInfo_v2_t.chassisSerialNumber.offset
+        ctypes.memmove(ctypes.addressof(info._obj) + offset, data, len(data))
+        return 0
+
+    def nvmlDeviceGetGpuFabricInfoV(self, _gpu: int, info: Any) -> int:
+        fabric = info._obj
+        if self._hardware.is_training:
+            fabric.state = FabricState.IN_PROGRESS
+        else:
+            fabric.state, fabric.cliqueId = FabricState.COMPLETED, _CLIQUE
+            fabric.healthMask, fabric.healthSummary = 0xAA, 1
+            ctypes.memmove(fabric.clusterUuid, self._cluster_uuid, 16)
+        return 0
+
+    def nvmlDeviceGetFieldValues(self, _gpu: int, request: Sequence[tuple[int, int]]) -> bytes:
+        healthy, positions = _healthy_answer(tuple(request))
+        words = healthy[:]
+        traffic = int(self._hardware.uptime_seconds * _LINK_BYTES_PER_SECOND)
+        changes = (
+            {LINK_STATE_FIELD: 0} if self._hardware.is_training else {_TX: traffic, _RX: traffic}
+        )
+        for number, value in changes.items():
+            for position in positions.get(number, {}).values():
+                words[position] = value
+        return words.tobytes()
+
+
+@functools.cache
+def _healthy_answer(
+    request: tuple[tuple[int, int], ...],
+) -> tuple["array[int]", dict[int, dict[int, int]]]:
+    """An array of nvmlFieldValue_t, and the position of each value by its field and link."""
+    words = array("Q")
+    positions: dict[int, dict[int, int]] = {}
+    for number, scope in request:
+        value = _GPU_VALUES.get(number, _LINK_VALUES.get(number))
+        outcome = NvmlCode.NOT_SUPPORTED << 32 if value is None else _UINT64
+        words.extend((number | scope << 32, 0, 0, outcome, value or 0))
+        positions.setdefault(number, {})[scope] = len(words) - 1
+    return words, positions
+
+
+class SimulatedGpus:
+    """The agent's own NVML reader, in this process: simulated calls cannot hang."""
+
+    def __init__(self, place: Place, hardware: Hardware) -> None:
+        self._reader = NvmlReader(SimulatedNvml(place, hardware))
+
+    async def read(self) -> NvmlReading:
+        return self._reader.read()
+
+    async def close(self) -> None:
+        pass

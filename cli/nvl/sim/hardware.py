@@ -1,0 +1,114 @@
+"""The state of one simulated tray, and the faults that change it."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from pydantic import TypeAdapter
+
+from nvl.common.files import replace_file
+from nvl.sim.layout import NIC_NAMES
+
+TRAINING_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What `nvlctl sim inject` asks for. Its parts take effect in this order."""
+
+    clear: bool = False
+    kmsg: tuple[str, ...] = ()
+    #: The NICs that the next fields apply to.
+    nics: tuple[str, ...] = NIC_NAMES
+    nic_loss: float | None = None
+    nic_stall: float | None = None
+    silence: bool = False
+    power_off: bool = False
+    reboot: bool = False
+
+
+@dataclass(frozen=True)
+class Injection:
+    nodes: tuple[str, ...]
+    fault: Fault
+
+
+INJECTION = TypeAdapter(Injection)
+
+
+@dataclass
+class Ramp:
+    """A total that grows steadily, so that it need only be worked out when it is read."""
+
+    rate: float = 0
+    total: float = 0
+    since: float = 0
+
+    def now(self) -> float:
+        return self.total + self.rate * (time.monotonic() - self.since)
+
+    def set_rate(self, rate: float) -> None:
+        self.total, self.since, self.rate = self.now(), time.monotonic(), rate
+
+
+@dataclass
+class NicState:
+    #: Each in seconds: for how long, in all, it has lost every packet or has been stalled.
+    loss: Ramp = field(default_factory=Ramp)
+    stall: Ramp = field(default_factory=Ramp)
+
+
+@dataclass
+class Hardware:
+    """Kept on disk, because hardware does not change when its agent is killed."""
+
+    boot_id: str
+    #: On the monotonic clock, which all processes share.
+    booted_at: float
+    is_on: bool = True
+    is_cut_off: bool = False
+    nics: dict[str, NicState] = field(default_factory=lambda: {n: NicState() for n in NIC_NAMES})
+    #: This boot's latest kernel log records, and how many there have been.
+    records: list[str] = field(default_factory=list)
+    record_count: int = 0
+    #: A fault has struck that only a reboot ends.
+    needs_reboot: bool = False
+
+    @classmethod
+    def running(cls) -> Self:
+        """A tray that has been up for an hour."""
+        return cls(str(uuid.uuid4()), time.monotonic() - 3600)
+
+    @property
+    def uptime_seconds(self) -> float:
+        return time.monotonic() - self.booted_at
+
+    @property
+    def is_training(self) -> bool:
+        return self.uptime_seconds < TRAINING_SECONDS
+
+    def boot(self) -> None:
+        self.boot_id, self.booted_at, self.is_on = str(uuid.uuid4()), time.monotonic(), True
+        self.records, self.record_count, self.needs_reboot = [], 0, False
+        for nic in self.nics.values():
+            for ramp in (nic.loss, nic.stall):
+                ramp.total, ramp.since = 0, self.booted_at
+
+    def clear(self) -> None:
+        self.is_cut_off = False
+        for nic in self.nics.values():
+            nic.loss.set_rate(0)
+            nic.stall.set_rate(0)
+
+
+_HARDWARE = TypeAdapter(Hardware)
+
+
+def save_hardware(folder: Path, hardware: Hardware) -> None:
+    replace_file(folder / "hardware.json", _HARDWARE.dump_json(hardware))
+
+
+def load_hardware(folder: Path) -> Hardware:
+    return _HARDWARE.validate_json((folder / "hardware.json").read_bytes())

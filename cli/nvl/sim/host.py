@@ -1,0 +1,67 @@
+"""The process in which every simulated tray and its agent run, and which takes their faults."""
+
+import asyncio
+import json
+import sys
+import time
+from pathlib import Path
+
+from nvl.common import service
+from nvl.common.errors import NvlError
+from nvl.common.logs import configure_logging
+from nvl.sim.hardware import INJECTION, Fault
+from nvl.sim.layout import SimDir, places
+from nvl.sim.processes import kill_runs
+from nvl.sim.tray import Tray
+
+
+class Host:
+    def __init__(self, trays: list[Tray]) -> None:
+        self._trays = {tray.place.name: tray for tray in trays}
+        self._one_at_a_time = asyncio.Lock()
+
+    async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """An `Injection` comes in, and the Unix time at which it took effect goes back."""
+        try:
+            injection = INJECTION.validate_json(await reader.read())
+            async with self._one_at_a_time:
+                injected_at = time.time()
+                await self._inject([self._trays[name] for name in injection.nodes], injection.fault)
+            writer.write(json.dumps(injected_at).encode())
+        finally:
+            writer.close()
+
+    async def _inject(self, trays: list[Tray], fault: Fault) -> None:
+        lost_power = await asyncio.gather(*(tray.inject(fault) for tray in trays))
+        dead = [tray.config.state_dir for tray, lost in zip(trays, lost_power, strict=True) if lost]
+        if dead:
+            await asyncio.to_thread(kill_runs, dead)
+        # The agents get their turn before the disk does.
+        await asyncio.sleep(0.01)
+        for tray in trays:
+            tray.save()
+            await tray.resume()
+
+
+async def serve(folder: SimDir) -> None:
+    racks = json.loads(folder.manifest.read_bytes())["racks"]
+    async with asyncio.TaskGroup() as tasks:
+        trays = [Tray(place, folder.nodes / place.name, tasks) for place in places(racks)]
+        with folder.socket_path() as path:
+            for tray in trays:
+                await tray.resume()
+            server = await asyncio.start_unix_server(Host(trays).answer, path)
+            await server.serve_forever()
+
+
+def main() -> None:
+    configure_logging("info")
+    service.raise_open_file_limit()
+    try:
+        asyncio.run(serve(SimDir(Path(sys.argv[1]))))
+    except* NvlError as errors:
+        sys.exit(str(errors.exceptions[0]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""A tray's kernel log: records in the form of /dev/kmsg, delivered through a FIFO."""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from nvl.agent import xid
+from nvl.agent.findings import Verdict
+from nvl.sim.hardware import Hardware
+
+_MAX_RECORD_BYTES = 1024
+_KEPT_RECORDS = 200
+# Each Xid is a record of its own. Other lines continue the record before them.
+_NEXT_MESSAGE = re.compile(r"\r?\n(?=[^\n]{0,200}Xid \()")
+_ESCAPED = re.compile(rb"[^ -\[\]-~]")
+
+
+def log(hardware: Hardware, texts: Iterable[str]) -> list[str]:
+    """Add the texts to the tray's log. Returns their records."""
+    records = []
+    for text in texts:
+        for message in _NEXT_MESSAGE.split(text.strip()):
+            raw = xid.without_prefix(message).encode(errors="replace")[:_MAX_RECORD_BYTES]
+            line = _ESCAPED.sub(lambda found: b"\\x%02x" % found[0][0], raw).decode()
+            hardware.record_count += 1
+            records.append(
+                f"4,{hardware.record_count},{hardware.uptime_seconds * 1e6:.0f},-;{line}"
+            )
+            finding = xid.parse(line)
+            hardware.needs_reboot |= finding is not None and finding.verdict is Verdict.FATAL
+    hardware.records = (hardware.records + records)[-_KEPT_RECORDS:]
+    return records
+
+
+async def deliver(fifo: Path, records: Iterable[str]) -> None:
+    """The agent must have the FIFO open."""
+    data = memoryview("".join(f"{record}\n" for record in records).encode())
+    descriptor = os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
+    try:
+        while data:
+            try:
+                data = data[os.write(descriptor, data) :]
+            except BlockingIOError:
+                await asyncio.sleep(0.001)
+    finally:
+        os.close(descriptor)

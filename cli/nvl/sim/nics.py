@@ -1,0 +1,96 @@
+"""A tray's four 400 Gb/s InfiniBand ports, as files under /sys that are worked out when read."""
+
+import errno
+import functools
+from collections.abc import Callable
+
+from nvl.agent import rdma
+from nvl.sim.hardware import Hardware, NicState
+from nvl.sim.layout import NIC_NAMES, Place
+
+_LINE_BYTES_PER_SECOND = 50e9
+_BYTES_PER_SECOND = 0.55 * _LINE_BYTES_PER_SECOND
+_PACKETS_PER_SECOND = _BYTES_PER_SECOND / 4096
+_WAIT_TICKS_PER_SECOND = _LINE_BYTES_PER_SECOND / 8
+# Every busy port waits for credit now and then.
+_HEALTHY_STALL = 0.004
+
+#: A file's content, from the seconds since boot and the NIC's faults.
+_File = Callable[[float, NicState], object]
+
+
+def _fixed(content: object) -> _File:
+    return lambda _uptime, _nic: content
+
+
+def _words(uptime: float, _nic: NicState) -> int:
+    return int(uptime * _BYTES_PER_SECOND / 4)
+
+
+def _packets(uptime: float, _nic: NicState) -> int:
+    return int(uptime * _PACKETS_PER_SECOND)
+
+
+def _wait(uptime: float, nic: NicState) -> int:
+    stalled = nic.stall.now()
+    return int((stalled + (uptime - stalled) * _HEALTHY_STALL) * _WAIT_TICKS_PER_SECOND) % 2**32
+
+
+def _lost(nic: NicState) -> int:
+    return int(nic.loss.now() * _PACKETS_PER_SECOND)
+
+
+_DEVICE_FILES: dict[str, _File] = {
+    "hca_type": _fixed("MT4129"),
+    "ports/1/link_layer": _fixed("InfiniBand"),
+    "ports/1/state": _fixed("4: ACTIVE"),
+    "ports/1/phys_state": _fixed("5: LinkUp"),
+    "ports/1/rate": _fixed("400 Gb/sec (4X NDR)"),
+    **{f"ports/1/counters/{name}": _fixed(0) for name in rdma.NARROW},
+    "ports/1/counters/port_xmit_data": _words,
+    "ports/1/counters/port_rcv_data": _words,
+    "ports/1/counters/port_xmit_packets": _packets,
+    "ports/1/counters/port_rcv_packets": _packets,
+    "ports/1/counters/port_xmit_wait": _wait,
+    "ports/1/counters/port_rcv_errors": lambda _, nic: min(_lost(nic), 2**16 - 1),
+    "ports/1/hw_counters/packet_seq_err": lambda _, nic: _lost(nic) % 2**32,
+    "ports/1/hw_counters/local_ack_timeout_err": _fixed(0),
+}
+_FILES = {
+    f"{rdma.CLASS}/{device}/{path}": (device, content)
+    for device in NIC_NAMES
+    for path, content in _DEVICE_FILES.items()
+}
+
+
+@functools.cache
+def _entries(folder: str) -> list[str]:
+    inside = (path.removeprefix(f"{folder}/") for path in _FILES if path.startswith(f"{folder}/"))
+    return sorted({path.partition("/")[0] for path in inside})
+
+
+class SimulatedSysfs:
+    blocks = False
+
+    def __init__(self, place: Place, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._guids = {
+            f"{rdma.CLASS}/{device}/node_guid": bytes.fromhex(place.nic_guid(rail)).hex(":", 2)
+            for rail, device in enumerate(NIC_NAMES)
+        }
+
+    def read(self, path: str) -> bytes:
+        if path in _FILES:
+            device, content = _FILES[path]
+            value = content(self._hardware.uptime_seconds, self._hardware.nics[device])
+        elif path in self._guids:
+            value = self._guids[path]
+        else:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
+        return f"{value}\n".encode()
+
+    def names(self, path: str) -> list[str]:
+        return _entries(path)
+
+    def real_path(self, path: str) -> str:
+        return path

@@ -1,0 +1,178 @@
+"""Writing a simulated site's certificates and config files."""
+
+import base64
+import json
+import os
+import pwd
+import random
+import secrets
+import socket
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from nvl.common.config import canonical_key, check_config
+from nvl.common.errors import BadInput, NvlError
+from nvl.common.files import replace_file
+from nvl.common.identity import Identity, Role
+from nvl.controller.config import ControllerConfig
+from nvl.controller.pki import Authority, tls_table
+from nvl.sim.hardware import Hardware, save_hardware
+from nvl.sim.layout import AGENT_CONFIG, GPU_ADDRESSES, Place, SimDir, places
+
+#: Up to this many racks, agents sample as often as real ones.
+FULL_RATE_RACKS = 8
+
+_CERTIFICATE_DAYS = 365
+# Both lie below the ports that the kernel hands out, so that no connection takes one of ours.
+_CONTROLLER_PORTS = range(10_000, 20_000)
+_MASTER_PORTS = range(20_000, 31_000)
+
+
+def sample_seconds(racks: int) -> float:
+    return 1 if racks <= FULL_RATE_RACKS else min(30, racks / 4)
+
+
+def stored_racks(folder: SimDir) -> int | None:
+    """None if no simulated cluster has been here."""
+    try:
+        return int(json.loads(folder.manifest.read_bytes())["racks"])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise BadInput(f"{folder.manifest} is not the simulator's; choose another --dir") from None
+
+
+def write(folder: SimDir, racks: int, webhook: str | None, settings: Sequence[str]) -> None:
+    """The controller's store, and its authority, are kept if the folder already has them."""
+    overrides = [_parse_setting(setting) for setting in settings]
+    _claim(folder, racks)
+    has_authority = (folder.pki / "ca.key").exists()
+    authority = Authority.load(folder.pki) if has_authority else Authority.create(folder.pki)
+    operator = Identity(Role.OPERATOR, _user())
+    authority.issue(operator, folder.pki / "operator", days=_CERTIFICATE_DAYS)
+    authority.issue(
+        Identity(Role.CONTROLLER, "sim"),
+        folder.pki / "controller",
+        days=_CERTIFICATE_DAYS,
+        hosts=["127.0.0.1", "localhost"],
+    )
+
+    table = _controller_table(folder, racks, webhook)
+    for path, value in overrides:
+        _override(table, path, value)
+    address = check_config(table, ControllerConfig, source="--set", folder=folder.root).listen
+    _write_toml(folder.controller_config, table)
+    client = {"controller": address, "tls": tls_table(f"{folder.pki}/operator")}
+    _write_toml(folder.client_config, client | {"sim": {"dir": str(folder.root)}})
+    for place in places(racks):
+        _write_node(folder, place, authority, address, sample_seconds(racks))
+    _write_manifest(folder, racks)
+
+
+def _claim(folder: SimDir, racks: int) -> None:
+    before = stored_racks(folder)
+    if before is None:
+        ours = (folder.client_config, folder.controller_config, folder.pki, folder.nodes)
+        if taken := next((path for path in ours if path.exists()), None):
+            raise BadInput(f"{taken} exists and is not the simulator's; choose another --dir")
+        try:
+            folder.root.mkdir(parents=True, exist_ok=True)
+            _write_manifest(folder, 0)
+        except OSError as error:
+            raise BadInput(f"--dir: cannot use {folder.root}: {error.strerror}") from None
+    elif racks < before:
+        raise BadInput(
+            f"{folder.root} holds a cluster of {before} racks, which cannot shrink; "
+            "choose another --dir"
+        )
+
+
+def _write_manifest(folder: SimDir, racks: int) -> None:
+    replace_file(folder.manifest, json.dumps({"racks": racks}).encode(), mode=0o644)
+
+
+def _controller_table(folder: SimDir, racks: int, webhook: str | None) -> dict[str, Any]:
+    table: dict[str, Any] = {
+        "listen": f"127.0.0.1:{_free_port()}",
+        "state_dir": "controller",
+        "mode": "enforce",
+        "probation_seconds": 5,
+        "master_port_first": random.choice(_MASTER_PORTS),
+        "rack_names": {place.chassis_serial: place.rack_name for place in places(racks)},
+        "tls": tls_table("pki/controller"),
+    }
+    if webhook:
+        secret = folder.root / "webhook.secret"
+        if not secret.exists():
+            replace_file(secret, b"whsec_" + base64.b64encode(secrets.token_bytes(32)) + b"\n")
+        table["webhook"] = {"url": webhook, "secret_file": secret.name}
+    return table
+
+
+def _write_node(
+    folder: SimDir, place: Place, authority: Authority, controller: str, seconds: float
+) -> None:
+    home = folder.nodes / place.name
+    (home / "state").mkdir(0o711, parents=True, exist_ok=True)
+    authority.issue(Identity(Role.AGENT, place.name), home / "tls", days=_CERTIFICATE_DAYS)
+    if not (home / "kmsg").exists():
+        os.mkfifo(home / "kmsg", 0o600)
+    table = {
+        "controller": controller,
+        "node": place.name,
+        "state_dir": "state",
+        "sample_seconds": seconds,
+        "send_seconds": max(5, seconds),
+        "tls": tls_table("tls"),
+        "gpus": {"expected": len(GPU_ADDRESSES), "kernel_log": "kmsg"},
+        # All the nodes share one machine, which could not run a process for each GPU.
+        "jobs": {"allow_root": True, "address": "127.0.0.1", "processes_per_node": 1},
+    }
+    _write_toml(home / AGENT_CONFIG, table)
+    save_hardware(home, Hardware.running())
+
+
+def _parse_setting(setting: str) -> tuple[list[str], Any]:
+    key, equals, text = setting.partition("=")
+    if not equals or not key.strip():
+        raise BadInput(f"--set {setting[:80]!r}: write it as KEY=VALUE, such as mode=observe")
+    first, *rest = key.split(".")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        value = text.strip()
+    return [canonical_key(first), *(part.strip() for part in rest)], value
+
+
+def _override(table: dict[str, Any], path: list[str], value: Any) -> None:
+    for name in path[:-1]:
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise BadInput(f"--set: {name} is a single value, so it has no key {path[-1]}")
+    table[path[-1]] = value
+
+
+def _user() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        raise NvlError(f"user id {os.geteuid()} has no name, so no job could run as it") from None
+
+
+def _free_port() -> int:
+    for port in random.sample(_CONTROLLER_PORTS, 100):
+        with socket.socket() as trial:
+            try:
+                trial.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+    raise NvlError("found no free port on 127.0.0.1; is the loopback interface up?")
+
+
+def _write_toml(path: Path, table: dict[str, Any]) -> None:
+    replace_file(path, tomli_w.dumps(table).encode(errors="replace"), mode=0o644)

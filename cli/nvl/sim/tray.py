@@ -1,0 +1,86 @@
+"""One simulated node: its hardware, and the real agent that runs on it."""
+
+import asyncio
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from nvl.agent.agent import Agent
+from nvl.agent.config import AgentConfig
+from nvl.agent.monitor import Machine
+from nvl.agent.uplink import Uplink
+from nvl.common.config import load_config
+from nvl.sim import kernel
+from nvl.sim.gpus import SimulatedGpus
+from nvl.sim.hardware import Fault, load_hardware, save_hardware
+from nvl.sim.layout import AGENT_CONFIG, Place
+from nvl.sim.nics import SimulatedSysfs
+
+
+class Tray:
+    def __init__(self, place: Place, folder: Path, tasks: asyncio.TaskGroup) -> None:
+        self.place = place
+        self.config = load_config(folder / AGENT_CONFIG, AgentConfig)
+        self._folder = folder
+        self._hardware = load_hardware(folder)
+        self._tasks = tasks
+        self._agent: Agent | None = None
+        self._running: asyncio.Task[None] | None = None
+        self._connected: asyncio.Task[None] | None = None
+
+    async def inject(self, fault: Fault) -> bool:
+        """Returns whether it lost power. The caller then kills its jobs, and calls `resume`."""
+        hardware = self._hardware
+        reboot = fault.reboot or (fault.clear and (hardware.needs_reboot or not hardware.is_on))
+        if fault.clear:
+            hardware.clear()
+        if fault.kmsg and self._agent:
+            await kernel.deliver(self.config.gpus.kernel_log, kernel.log(hardware, fault.kmsg))
+        for name in fault.nics:
+            if fault.nic_loss is not None:
+                hardware.nics[name].loss.set_rate(fault.nic_loss)
+            if fault.nic_stall is not None:
+                hardware.nics[name].stall.set_rate(fault.nic_stall)
+        hardware.is_cut_off |= fault.silence
+        loses_power = reboot or fault.power_off
+        if hardware.is_cut_off or loses_power:
+            self._connected = await _stop(self._connected)
+        if loses_power:
+            self._agent, self._running = None, await _stop(self._running)
+            hardware.is_on = False
+        if reboot:
+            hardware.boot()
+        return loses_power
+
+    def save(self) -> None:
+        save_hardware(self._folder, self._hardware)
+
+    async def resume(self) -> None:
+        """Start whatever should be running and is not."""
+        hardware = self._hardware
+        if not hardware.is_on:
+            return
+        with structlog.contextvars.bound_contextvars(node=self.place.name):
+            if self._agent is None:
+                gpus = SimulatedGpus(self.place, hardware)
+                machine = Machine(hardware.boot_id, gpus, SimulatedSysfs(self.place, hardware))
+                self._agent = Agent(self.config, machine)
+                self._running = await self._start(self._agent.run())
+                await kernel.deliver(self.config.gpus.kernel_log, hardware.records)
+            if self._connected is None and not hardware.is_cut_off:
+                self._connected = await self._start(Uplink(self._agent).run())
+
+    async def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._tasks.create_task(work)
+        # A task that is cancelled before its first step would never clean up.
+        await asyncio.sleep(0)
+        return task
+
+
+async def _stop(task: asyncio.Task[None] | None) -> asyncio.Task[None] | None:
+    if task:
+        task.cancel()
+        await asyncio.wait([task])
+    return None
