@@ -36,7 +36,9 @@ _UNFINISHED = (pb.JOB_STATE_PENDING, pb.JOB_STATE_RUNNING)
     ),
 )
 def submit(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="After --. No shell reads it.")
+    ],
     name: Annotated[str, typer.Option(help="Unique among unfinished jobs.")],
     nodes: Annotated[int, typer.Option(help="How many nodes run the command, once each.")],
     slice_size: Annotated[

@@ -77,6 +77,9 @@ class Reader:
         tail: int | None,
         printer: Printer,
     ) -> None:
+        # The controller shows the command to just those who may read the output.
+        if not job.command:
+            raise Denied(f"only {job.user} and operators may read the output of {job.name}")
         if ranks[-1] >= job.nodes:
             raise BadInput(f"{job.name} has no rank {ranks[-1]}; its last is {job.nodes - 1}")
         if generation and generation not in [known.generation for known in job.history]:

@@ -21,7 +21,7 @@ def patiently(call: Callable[[], T]) -> T:
         except Unreachable as error:
             if deadline is None:
                 deadline = time.monotonic() + _PATIENCE_SECONDS
-                note(f"{error} Trying again for up to {_PATIENCE_SECONDS} s.")
+                note(f"trying again for up to {_PATIENCE_SECONDS} s: {error}")
             elif time.monotonic() > deadline:
                 raise
             time.sleep(POLL_SECONDS)

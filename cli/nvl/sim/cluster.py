@@ -47,6 +47,7 @@ class LocalCluster:
             self.controller.start()
             self.agents.start()
             self._await_agents()
+            self._await(_all_read, self.controller, self.agents)
         except BaseException:
             self.down()
             raise
@@ -98,7 +99,7 @@ class LocalCluster:
         kill_runs([self.folder.nodes / place.name / "state" for place in places(self.racks)])
 
     def _await_agents(self) -> None:
-        """Until each node that can has connected, and has been found fit or unfit."""
+        """Until each node that can has connected."""
         trays = {p.name: load_hardware(self.folder.nodes / p.name) for p in places(self.racks)}
         expected = {name for name, tray in trays.items() if tray.is_on and not tray.is_cut_off}
 
@@ -136,3 +137,7 @@ class LocalCluster:
 
     def _patience_seconds(self) -> float:
         return 60 + self.racks * TRAYS_PER_RACK // 4
+
+
+def _all_read(nodes: Sequence[pb.Node]) -> bool:
+    return all(node.health != pb.HEALTH_UNKNOWN for node in nodes)

@@ -97,7 +97,7 @@ def _write_manifest(folder: SimDir, racks: int) -> None:
 
 def _controller_table(folder: SimDir, racks: int, webhook: str | None) -> dict[str, Any]:
     table: dict[str, Any] = {
-        "listen": f"127.0.0.1:{_free_port()}",
+        "listen": f"127.0.0.1:{free_port()}",
         "state_dir": "controller",
         "mode": "enforce",
         "probation_seconds": 5,
@@ -163,7 +163,7 @@ def _user() -> str:
         raise NvlError(f"user id {os.geteuid()} has no name, so no job could run as it") from None
 
 
-def _free_port() -> int:
+def free_port() -> int:
     for port in random.sample(_CONTROLLER_PORTS, 100):
         with socket.socket() as trial:
             try:

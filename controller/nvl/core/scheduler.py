@@ -64,7 +64,8 @@ def review_kept_slices(cluster: Cluster, job: Job) -> None:
         }
     if released := len(job.slices) - len(kept):
         cluster.set_slices(job, kept)
-        cluster.log("slices_released", f"{job.name} gave up {released} kept slices: {why}", job=job)
+        message = f"{job.name} gave up {released} of its slices: {why}"
+        cluster.log("slices_released", message, job=job)
 
 
 def _belongs(cluster: Cluster, name: str, part: Slice) -> bool:

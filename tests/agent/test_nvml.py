@@ -1,0 +1,116 @@
+"""The agent's own NVML code, in its child process, through the real pynvml."""
+
+import asyncio
+import json
+
+import pytest
+
+from nvl.agent.findings import Verdict
+from nvl.agent.gpu_health import judge
+from nvl.agent.gpu_source import NvmlProcess
+from tests.support.lab import run
+from tests.support.recordings import CLUSTER_UUID, gb200, play, recording, set_fields
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Reads each recording in turn with one reader."""
+
+    async def read_all(recordings, timeout_seconds):
+        source, readings = NvmlProcess(timeout_seconds), []
+        for recorded in recordings:
+            for name, value in play(recorded, tmp_path).items():
+                monkeypatch.setenv(name, value)
+            readings.append(await source.read())
+        await source.close()
+        return readings
+
+    return lambda *recordings, timeout=60: asyncio.run(read_all(recordings, timeout))
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("h100-sxm", "NVIDIA H100 80GB HBM3"), ("h200", "NVIDIA H200")]
+)
+def test_probe_finds_a_real_card_healthy_with_nvlink_unsupported(tmp_path, name, model):
+    done = run("nvl-agent", "probe", "-o", "json", env=play(recording(name), tmp_path))
+    seen = json.loads(done.stdout)
+    (gpu,) = seen["gpus"]
+    assert (gpu["name"], gpu["health"], gpu["nvlink"]) == (model, "healthy", "unsupported")
+    assert (gpu["pci"], gpu["temperature_celsius"], gpu["recovery_action"]) == ("0000:00:06", 40, 0)
+    assert (gpu["serial"], gpu["tray"], gpu["links"]) == (None, None, [])
+    assert not [problem for problem in seen["problems"] if "GPU" in problem]
+
+
+@pytest.mark.parametrize("name", ["h100-sxm", "h200"])
+def test_a_real_card_under_full_load_is_a_healthy_rack_of_one(read, name):
+    loaded = []
+    for sample in recording(name)["healthy_under_full_load"]:
+        loaded.append(recorded := recording(name))
+        calls = recorded["calls"]
+        calls["nvmlDeviceGetCurrentClocksEventReasons"]["value"] = sample["clock_event_reasons"]
+        calls["nvmlDeviceGetPowerUsage"]["value"] = sample["power_mw"]
+    for reading in read(*loaded):
+        health = judge(reading, None)
+        assert reading.gpus[0].values["power_milliwatts"] > 500_000
+        assert (health.conditions, health.not_ready, health.standalone) == ((), "", True)
+
+
+def test_nvlink_5_and_the_trays_place(read):
+    (reading,) = read(gb200())
+    gpu = reading.gpus[3]
+    place = gpu.identity.chassis_serial, gpu.identity.slot, gpu.identity.tray
+    assert place == ("1820000000001", 14, 4)
+    assert (list(gpu.links["state"]), gpu.links["tx_bytes"][17]) == ([1] * 18, 5000)
+    assert judge(reading, 4).domain == f"{CLUSTER_UUID}.2"
+    assert "5 are expected" in judge(reading, 5).not_ready
+
+
+def test_nvlink_4_counts_kib_and_has_no_state_field(read):
+    recorded = set_fields(recording("h100-sxm"), {138: 3, 139: 4, 161: 7, 162: 0, 163: 0})
+    recorded["links"] = {str(link): {"State": {"value": int(link != 2)}} for link in range(12)}
+    links = read(recorded)[0].gpus[0].links
+    assert list(links["state"]) == [1, 1, 0, *[1] * 9]
+    assert (links["tx_bytes"][0], links["replay_errors"][0]) == (3072, 7)
+    assert "symbol_errors" not in links
+
+
+@pytest.mark.parametrize(
+    ("fabric", "cause"), [({"state": 2}, "has not joined"), ({"status": 999}, "could not join")]
+)
+def test_a_node_outside_its_fabric_is_held_back_but_not_failed(read, fabric, cause):
+    recorded = gb200()
+    recorded["calls"]["nvmlDeviceGetGpuFabricInfoV(v3)"]["value"].update(fabric)
+    health = judge(read(recorded)[0], 4)
+    assert cause in health.not_ready
+    assert (health.conditions, health.domain, health.standalone) == ((), "", False)
+
+
+@pytest.mark.parametrize(("field", "code"), [(230, "recovery_action"), (145, "remap_failed")])
+def test_a_fatal_reading(read, field, code):
+    (finding,) = judge(read(set_fields(recording("h200"), {field: 1}))[0], 1).conditions
+    assert (finding.code, finding.verdict) == (code, Verdict.FATAL)
+
+
+def test_a_lost_gpu_is_fatal_and_still_has_its_address(read):
+    lost = recording("h200")
+    for call in [*lost["calls"], "nvmlDeviceGetFieldValues"]:
+        if call != "nvmlDeviceGetCount":
+            lost["calls"][call] = {"code": 15}
+    _, reading = read(recording("h200"), lost)
+    (finding,) = judge(reading, 1).conditions
+    assert (finding.code, finding.verdict, finding.pci) == ("gpu_lost", Verdict.FATAL, "0000:00:06")
+
+
+def test_a_hung_call_is_reported_and_the_next_reading_works(read):
+    hung = recording("h200")
+    hung["calls"]["nvmlDeviceGetPowerUsage"]["hang_seconds"] = 600
+    stuck, after = read(hung, recording("h200"), timeout=5)
+    assert "did not return within 5 s" in judge(stuck, 1).not_ready
+    assert judge(after, 1).not_ready == ""
+
+
+def test_probe_without_a_driver_says_so_and_succeeds(tmp_path):
+    recorded = recording("h200")
+    recorded["calls"]["nvmlInit"] = {"code": 9}
+    done = run("nvl-agent", "probe", "--sysfs", tmp_path, env=play(recorded, tmp_path))
+    assert "No GPUs.\n\nNo RDMA ports.\n\nProblem: the NVIDIA driver is not loaded" in done.stdout

@@ -1,0 +1,76 @@
+"""The memory and CPU of the real `nvl-agent` program, connected and idle."""
+
+import os
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import psutil
+
+from nvl.agent import rdma
+from nvl.common.identity import Identity, Role
+from nvl.controller.pki import Authority
+from nvl.sim.site import free_port
+from tests.support.recordings import gb200, play
+from tests.support.services import service, write_config
+from tests.support.sysfs import write_port
+from tests.support.waiting import until
+
+IMPORTS = (
+    "import grpc.aio, google.protobuf.message, pynvml, structlog; from pydantic import BaseModel"
+)
+
+
+class Footprint(NamedTuple):
+    agent_bytes: int
+    child_bytes: int
+    floor_bytes: int
+    core_share: float
+
+
+def measure(folder, seconds):
+    authority = Authority.create(folder / "pki")
+    authority.issue(Identity(Role.CONTROLLER, "127.0.0.1"), folder / "controller", days=1)
+    authority.issue(Identity(Role.AGENT, "n1"), folder / "agent", days=1)
+    counters = [rdma.WAIT, *rdma.NARROW, *(name for name, _ in rdma.TRAFFIC.values())]
+    for rail in range(4):
+        write_port(folder, f"mlx5_{rail}", **dict.fromkeys(counters, 0))
+    os.mkfifo(folder / "kmsg")
+    address = f"127.0.0.1:{free_port()}"
+    controller_config = write_config(folder, "controller", listen=address, state_dir="store")
+    agent_config = write_config(
+        folder,
+        "agent",
+        controller=address,
+        node="n1",
+        state_dir="node",
+        gpus={"kernel_log": "kmsg", "expected": 4},
+        ports={"sysfs": "."},
+    )
+    with (
+        service("nvl-controller", controller_config),
+        service("nvl-agent", agent_config, play(gb200(), folder)) as (process, _),
+    ):
+        log = agent_config.with_suffix(".log")
+        until(lambda: "controller_attached" in log.read_text())
+        assert '"ready": true' in log.read_text()
+        agent = psutil.Process(process.pid)
+        (child,) = agent.children()
+        began, used = time.monotonic(), cpu_seconds(agent, child)
+        time.sleep(seconds)
+        share = (cpu_seconds(agent, child) - used) / (time.monotonic() - began)
+        return Footprint(agent.memory_info().rss, child.memory_info().rss, floor_bytes(), share)
+
+
+def cpu_seconds(*processes):
+    return sum(process.cpu_times().user + process.cpu_times().system for process in processes)
+
+
+def floor_bytes():
+    command = [sys.executable, "-c", f"{IMPORTS}; print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        size = psutil.Process(process.pid).memory_info().rss
+        process.stdin.write(b"\n")
+    return size

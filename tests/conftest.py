@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from nvl.common.identity import Identity, Role
+from nvl.controller.pki import Authority
+from nvl.sim.receiver import Receiver
+from tests.support.lab import USER, Lab
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=3000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture
+def corpus():
+    if "NVL_CORPUS" not in os.environ:
+        pytest.skip("set NVL_CORPUS to a folder of outside samples; see docs/development.md")
+    return Path(os.environ["NVL_CORPUS"])
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def start_lab(tmp_path, receiver):
+    """Starts the test's own cluster, whose alerts go to `receiver`."""
+    lab = Lab(tmp_path / "lab")
+
+    def start(racks=1, **settings):
+        lab.up(racks, receiver.url, settings)
+        return lab
+
+    yield start
+    lab.down()
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """One rack for a module's tests, which must leave it as they found it."""
+    lab = Lab(tmp_path_factory.mktemp("lab"))
+    lab.up(1, None, {"crash_settle_seconds": 0.2, "stop_grace_seconds": 1})
+    yield lab
+    lab.down()
+
+
+@pytest.fixture
+def certified(tmp_path):
+    """A folder with the certificates that the sample configs name."""
+    authority = Authority.create(tmp_path / "pki")
+    for role, name in ((Role.CONTROLLER, "localhost"), (Role.AGENT, "n1"), (Role.OPERATOR, USER)):
+        authority.issue(Identity(role, name), tmp_path / role, days=1)
+    return tmp_path

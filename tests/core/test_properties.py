@@ -1,0 +1,126 @@
+"""The architecture's rules, under any order of faults, commands and restarts."""
+
+import contextlib
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from nvl.core import inputs
+from nvl.core.job import JobSpec, JobState, Recovery
+from nvl.core.node import Verdict
+from tests.support.fleet import Fleet
+
+picks = st.lists(st.integers(0, 99), min_size=1, max_size=3)
+
+
+class Operations(RuleBasedStateMachine):
+    @initialize(sizes=st.lists(st.integers(2, 6), min_size=1, max_size=3))
+    def build(self, sizes):
+        self.fleet = Fleet(sizes, probation_seconds=3, keep_slices_seconds=20)
+        self.submitted = 0
+        self.crashed = set()
+
+    def some(self, picks):
+        names = list(self.fleet.nodes)
+        return list(dict.fromkeys(names[pick % len(names)] for pick in picks))
+
+    @rule(
+        size=st.integers(1, 4),
+        slices=st.integers(1, 3),
+        spares=st.integers(0, 2),
+        priority=st.integers(0, 1),
+        recovery=st.sampled_from(Recovery),
+    )
+    def submit(self, size, slices, spares, priority, recovery):
+        self.submitted += 1
+        name, nodes = f"job{self.submitted}", size * slices
+        spec = JobSpec(name, "ana", nodes, ("x",), size, spares, priority, False, recovery, 1)
+        self.fleet.submit(spec)
+
+    @rule(pick=st.integers(0, 99))
+    def cancel(self, pick):
+        with contextlib.suppress(inputs.Refused):
+            self.fleet.put(inputs.Cancel(f"job{pick % (self.submitted + 1)}", "ana"))
+
+    @rule(picks=picks, verdict=st.sampled_from([Verdict.FATAL, *Verdict]))
+    def log(self, picks, verdict):
+        self.fleet.log(self.some(picks), verdict)
+
+    @rule(picks=picks, status=st.sampled_from([0, 1]))
+    def exit(self, picks, status):
+        nodes = [self.fleet.nodes[name] for name in self.some(picks)]
+        self.crashed |= {node.run[0] for node in nodes if node.run and status}
+        self.fleet.exit(self.some(picks), status)
+
+    @rule(picks=picks, action=st.sampled_from(["cut_off", "reconnect", "reboot", "ready"]))
+    def disturb(self, picks, action):
+        getattr(self.fleet, action)(self.some(picks))
+
+    @rule(picks=picks, evict=st.booleans())
+    def drain(self, picks, evict):
+        before = dict(self.fleet.stored)
+        try:
+            self.fleet.put(inputs.Drain((*self.some(picks),), "repair", "sam", evict))
+        except inputs.Refused:
+            assert self.fleet.stored == before
+        else:
+            assert not (evict and any(map(self.fleet.cluster.running_rank, self.some(picks))))
+
+    @rule(picks=picks)
+    def undrain(self, picks):
+        self.fleet.put(inputs.Undrain((*self.some(picks),), "sam", "sam"))
+
+    @rule(seconds=st.sampled_from([1, 3, 16, 61]))
+    def tick(self, seconds):
+        self.fleet.tick(seconds)
+
+    @rule()
+    def restart(self):
+        cluster = self.fleet.cluster
+        calm = {
+            job.id: job.generation
+            for job in cluster.jobs.values()
+            if job.state is JobState.RUNNING
+            and job.id not in cluster.troubles
+            and all(self.fleet.nodes[name].is_reachable for name in job.ranks)
+        }
+        self.fleet.restart(down_seconds=1000)
+        self.fleet.report(self.fleet.nodes)
+        assert {key: self.fleet.cluster.jobs[key].generation for key in calm} == calm
+
+    @invariant()
+    def rules_hold(self):
+        self.fleet.check()
+
+    @invariant()
+    def only_an_application_error_spends_a_retry(self):
+        for job in self.fleet.cluster.jobs.values():
+            if job.retries_used or job.state is JobState.FAILED:
+                assert job.id in self.crashed
+
+    def teardown(self):
+        """Once all is repaired, everything settles and whatever fits runs."""
+        if not hasattr(self, "fleet"):
+            return
+        fleet, names = self.fleet, list(self.fleet.nodes)
+        fleet.reconnect(names)
+        fleet.put(inputs.Undrain((*names,), "sam", "sam"))
+        failed = [name for name in names if fleet.cluster.nodes[name].failure]
+        fleet.reboot(failed)
+        fleet.ready(names)
+        fleet.tick(45)
+        fleet.check()
+        cluster = fleet.cluster
+        assert all(map(cluster.is_schedulable, cluster.nodes.values()))
+        assert not cluster.troubles
+        assert {alert.name for alert in cluster.alerts.values()} <= {"JobFailed"}
+        for job in cluster.pending.values():
+            assert cluster.capacity.slices_that_fit(job.slice_size) < job.slice_count
+        for name, node in fleet.nodes.items():
+            job, rank = cluster.running_rank(name) or (None, None)
+            assert node.run == (job and (job.id, job.launches[rank]))
+
+
+TestOperations = Operations.TestCase
+TestOperations.settings = settings(stateful_step_count=40)

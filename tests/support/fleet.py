@@ -1,0 +1,189 @@
+"""The real core, with a virtual clock, obedient agents, and a store that is a dict."""
+
+import copy
+import hashlib
+from dataclasses import dataclass, field
+
+from nvl.controller import codec
+from nvl.core import inputs
+from nvl.core.cluster import Cluster
+from nvl.core.job import JobState
+from nvl.core.node import Exit, Finding, Gpu, Hardware, Verdict
+from nvl.core.policy import Mode, Policy
+from nvl.core.step import step
+
+START = 1_800_000_000.0
+
+
+@dataclass
+class Node:
+    name: str
+    hardware: Hardware
+    boots: int = 0
+    is_reachable: bool = True
+    not_ready: str = ""
+    logged: list = field(default_factory=list)
+    #: The job id and launch of its latest run.
+    run: tuple | None = None
+    end: Exit | None = None
+    inquiry: int = 0
+    #: A run that is slow to stop.
+    lingers: bool = False
+
+    def report(self):
+        return inputs.Report(
+            self.name,
+            f"boot-{self.boots}",
+            self.hardware,
+            address=self.name,
+            not_ready=self.not_ready,
+            logged=tuple(self.logged),
+            live_jobs=frozenset([self.run[0]] if self.run and not self.end else []),
+            exits=(self.end,) if self.end else (),
+            answered_inquiry=self.inquiry,
+        )
+
+
+class Fleet:
+    def __init__(self, rack_sizes, **settings):
+        names = {f"serial-{n}": f"r{n}" for n in range(1, 100)}
+        self.policy = Policy(**{"mode": Mode.ENFORCE, "rack_names": names, **settings})
+        self.unix, self.serving = START, 0.0
+        self.cluster = Cluster(self.policy, inputs.Instant(self.unix, 0))
+        self.stored, self.events, self.notices = {}, [], []
+        self.nodes = {}
+        for rack, size in enumerate(rack_sizes, 1):
+            for tray in range(size):
+                name = f"r{rack}-n{tray + 1:02}"
+                hardware = Hardware(f"domain-{rack}", False, f"serial-{rack}", tray, gpus=(Gpu(0),))
+                self.nodes[name] = Node(name, hardware)
+        self._submitted = self._lines = 0
+        self.report(self.nodes)
+
+    def put(self, *batch):
+        """Step, then let the agents obey and report until all is quiet. Raises a refusal."""
+        first = None
+        while batch or first is None:
+            changes, refusals = step(self.cluster, batch, inputs.Instant(self.unix, self.serving))
+            first = refusals if first is None else first
+            for (kind, name), record in changes.records.items():
+                self.stored.pop(codec.key(kind, name), None)
+                if record is not None:
+                    self.stored[codec.key(kind, name)] = codec.encode(record)
+            self.events += changes.events
+            self.notices += changes.notices
+            nodes = [self.nodes[name] for name in changes.reassigned]
+            batch = [node.report() for node in nodes if self._obey(node)]
+        for refusal in filter(None, first):
+            raise refusal
+
+    def _obey(self, node):
+        if not node.is_reachable or not self.cluster.contacts[node.name].connected:
+            return False
+        before = copy.copy(node)
+        cursors = self.cluster.nodes[node.name].log_cursors
+        node.logged = [e for e in node.logged if e.sequence > cursors.get(e.boot_id, -1)]
+        wanted = None
+        if running := self.cluster.running_rank(node.name):
+            job, rank = running
+            wanted = job.id, job.launches[rank]
+            if trouble := self.cluster.troubles.get(job.id):
+                node.inquiry = trouble.inquiry or node.inquiry
+        if wanted != node.run and not (node.lingers and node.run and not node.end):
+            node.run, node.end = wanted, None
+        return node != before
+
+    def report(self, names):
+        """As on connecting: a full report each, answered by an assignment."""
+        nodes = [self.nodes[name] for name in names if self.nodes[name].is_reachable]
+        self.put(*(node.report() for node in nodes))
+        self.put(*(node.report() for node in nodes if self._obey(node)))
+
+    def tick(self, seconds):
+        while seconds > 0:
+            passed = min(seconds, 1)
+            seconds -= passed
+            self.unix, self.serving = self.unix + passed, self.serving + passed
+            contacts = self.cluster.contacts
+            talking = [
+                n for n in self.nodes if self.nodes[n].is_reachable and contacts[n].connected
+            ]
+            self.put(*map(inputs.Heartbeat, talking))
+
+    def restart(self, down_seconds=0):
+        """Agents do not reconnect until `report` is called."""
+        self.unix, self.serving = self.unix + down_seconds, 0.0
+        self.cluster = self.reload()
+        self.put()
+
+    def reload(self, contacts=None):
+        now = inputs.Instant(self.unix, self.serving)
+        return Cluster(self.policy, now, codec.decode_core(self.stored), contacts)
+
+    def submit(self, spec):
+        self._submitted += 1
+        job_id = hashlib.sha256(b"%d" % self._submitted).hexdigest()[:32]
+        self.put(inputs.Submit(job_id, spec))
+
+    def log(self, names, verdict=Verdict.FATAL, summary="Xid 79"):
+        for node in map(self.nodes.get, names):
+            self._lines += 1
+            finding = Finding(summary, verdict, summary)
+            node.logged = [*node.logged, inputs.Logged(f"boot-{node.boots}", self._lines, finding)]
+        self.report(names)
+
+    def exit(self, names, status):
+        for node in map(self.nodes.get, names):
+            if node.run and not node.end:
+                node.end = Exit(*node.run, status, self.unix, "last words\n" if status else "")
+        self.report(names)
+
+    def cut_off(self, names):
+        for name in names:
+            self.nodes[name].is_reachable = False
+        self.put(*map(inputs.Disconnected, names))
+
+    def reconnect(self, names):
+        for name in names:
+            self.nodes[name].is_reachable = True
+        self.report(names)
+
+    def reboot(self, names):
+        """They come back with their links still training."""
+        for node in map(self.nodes.get, names):
+            node.boots, node.not_ready = node.boots + 1, "its links are training"
+            if node.run and not node.end:
+                node.end = Exit(*node.run, None, self.unix, "rebooted")
+        self.reconnect(names)
+
+    def ready(self, names):
+        for name in names:
+            self.nodes[name].not_ready = ""
+        self.report(names)
+
+    def check(self):
+        """What must hold after every step."""
+        cluster = self.cluster
+        owned = []
+        for job in cluster.jobs.values():
+            if job.is_finished:
+                continue
+            for part in job.slices.values():
+                owned += [*part.members, *part.spares]
+                assert len(part.members) == job.slice_size
+                assert len(part.spares) <= job.spares_wanted
+                assert {cluster.nodes[n].rack_id for n in part.members + part.spares} == {
+                    part.rack_id
+                }
+                assert all(cluster.nodes[name].in_service for name in part.spares)
+            if job.state is JobState.RUNNING:
+                assert job.ranks == [name for part in job.slices.values() for name in part.members]
+                assert len(job.ranks) == job.spec.nodes
+        assert len(owned) == len(set(owned)), "a node has two owners"
+
+        reloaded = self.reload(cluster.contacts)
+        for part in ("counters", "racks", "nodes", "jobs", "alerts", "seats", "returning"):
+            assert getattr(reloaded, part) == getattr(cluster, part), f"{part} is not as stored"
+        assert reloaded.pending.keys() == cluster.pending.keys()
+        for rack in cluster.racks:
+            assert {*reloaded.capacity.free_nodes(rack)} == {*cluster.capacity.free_nodes(rack)}

@@ -1,0 +1,134 @@
+"""A simulated cluster, driven through the installed `nvlctl` as a person would."""
+
+import json
+import os
+import pwd
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from nvl.cli.output import plain
+from nvl.common.client import ClientConfig, connect
+from nvl.common.config import load_config
+from nvl.proto.v1 import operator_pb2 as pb
+from nvl.sim.cluster import LocalCluster
+from tests.support.waiting import until
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+USER = pwd.getpwuid(os.geteuid()).pw_name
+XID_79 = "NVRM: Xid (PCI:0008:01:00): 79, pid=4242, name=python, GPU has fallen off the bus."
+#: Notes each start in `starts`, and then runs until it is stopped.
+RECORD_AND_SLEEP = (
+    'echo "$NVL_JOB $NVL_GENERATION $NODE_RANK $NVL_NODE $$ $NVL_MEMBERSHIP" >> starts;'
+    "exec sleep 600"
+)
+
+
+def run(program, *arguments, expect=0, env=None, **options):
+    done = subprocess.run(
+        [BIN / program, *arguments],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=180,
+        **options,
+    )
+    assert done.returncode == expect, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def members(job):
+    return [node for part in job["slices"] for node in part["nodes"]]
+
+
+class Start:
+    def __init__(self, line):
+        self.job, generation, rank, self.node, pid, membership = line.split()
+        self.generation, self.rank, self.pid = int(generation), int(rank), int(pid)
+        self.membership = Path(membership)
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self.cluster = LocalCluster(folder)
+        self.config = folder / "nvlctl.toml"
+
+    def up(self, racks, webhook, settings):
+        flags = [f"--set={key}={value}" for key, value in settings.items()]
+        flags += ["--webhook", webhook] if webhook else []
+        return run("nvlctl", "sim", "up", "--racks", str(racks), "--dir", self.folder, *flags)
+
+    def down(self):
+        if self.cluster.folder.manifest.exists():
+            self.cluster.down()
+
+    def nvlctl(self, *arguments, config=None, env=None, **options):
+        env = {"NVLCTL_CONFIG": str(config or self.config), **(env or {})}
+        return run("nvlctl", *arguments, env=env, cwd=self.folder, **options)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.nvlctl(*arguments, "-o", "json", **options).stdout)
+
+    def inject(self, nodes, *fault):
+        return self.json("sim", "inject", nodes, *fault)
+
+    def submit(self, name, nodes, *flags, script=RECORD_AND_SLEEP, **options):
+        flags = ["--name", name, "--nodes", str(nodes), *flags]
+        return self.nvlctl("job", "submit", *flags, "--", "sh", "-c", script, **options)
+
+    def run_job(self, name, nodes, *flags):
+        """Returns the job once each of its members has a process."""
+        self.submit(name, nodes, *flags)
+        self.await_starts(name, 1, nodes)
+        return self.job(name)
+
+    def config_for(self, role, name):
+        address = self.cluster.client_config.controller
+        self.nvlctl("pki", "issue", role, name, "--dir", "pki", "--controller", address, "--force")
+        return self.folder / "pki" / role / name / "nvlctl.toml"
+
+    # Polling goes straight to the API, which is far cheaper than starting a program.
+
+    def call(self, method, request):
+        with connect(load_config(self.config, ClientConfig)) as api:
+            return plain(getattr(api, method)(request))
+
+    def job(self, name):
+        return self.call("GetJob", pb.GetJobRequest(name=name))
+
+    def node(self, name):
+        return self.call("GetNode", pb.GetNodeRequest(name=name))["node"]
+
+    def status(self):
+        return self.call("GetStatus", pb.GetStatusRequest())
+
+    def await_job(self, name, **wanted):
+        until(lambda: self.job(name).items() >= wanted.items())
+        return self.job(name)
+
+    def starts(self, name, generation=None):
+        """The job's processes so far, by generation and rank."""
+        path = self.folder / "starts"
+        starts = map(Start, path.read_text().splitlines() if path.exists() else [])
+        chosen = [s for s in starts if s.job == name and generation in (None, s.generation)]
+        return sorted(chosen, key=lambda start: (start.generation, start.rank))
+
+    def await_starts(self, name, generation, count):
+        until(lambda: len(self.starts(name, generation)) >= count)
+        return self.starts(name, generation)
+
+    def controller_log(self):
+        lines = self.cluster.controller.log.read_text().splitlines()
+        return [json.loads(line) for line in lines if line.startswith("{")]
