@@ -38,6 +38,7 @@ def test_a_sample_loads_as_shipped_and_with_every_line_switched_on(certified, na
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("\n", "  \n\n").rstrip(),
         lambda text: text.replace('mode = "observe"', 'Mode = "OBSERVE"').replace("[tls]", "[TLS]"),
+        lambda text: text.replace(" = ", "\N{NO-BREAK SPACE}= "),
         lambda text: text.replace("rack_names", "rack-names"),
     ],
 )

@@ -14,6 +14,7 @@ from nvl.common.identity import Identity, Role
 from nvl.common.tls import CHANNEL_OPTIONS, TlsConfig
 from nvl.controller.pki import Authority, tls_table
 from nvl.proto.v1 import control_pb2, operator_pb2, telemetry_pb2
+from tests.support.services import write_config
 from tests.support.waiting import until
 
 Code = grpc.StatusCode
@@ -77,6 +78,12 @@ def test_without_a_clients_certificate_from_our_authority_nothing_is_served(lab,
     ):
         with stranger:
             assert outcome(stranger, "ListNodes", b"") == Code.UNAVAILABLE
+
+
+def test_a_controller_from_another_authority_is_explained_in_one_line(lab, certified):
+    config = write_config(certified, "operator", controller=lab.cluster.client_config.controller)
+    (message,) = lab.nvlctl("status", config=config, expect=3).stderr.splitlines()
+    assert "is from another authority" in message
 
 
 def test_a_user_manages_only_their_own_jobs(lab):

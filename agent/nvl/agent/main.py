@@ -17,6 +17,7 @@ from nvl.common import service
 from nvl.common.config import load_config
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.logs import configure_logging
+from nvl.common.tls import silence_grpc
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -75,6 +76,7 @@ def main() -> None:
         else:
             config = load_config(arguments.config, AgentConfig)
             configure_logging(config.log_level)
+            silence_grpc()
             asyncio.run(_serve(config))
     except (NvlError, OSError) as error:
         print(f"nvl-agent: {error}", file=sys.stderr)

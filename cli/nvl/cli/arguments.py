@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from nvl.common import client
+from nvl.common.tls import silence_grpc
 from nvl.proto.v1.operator_pb2_grpc import OperatorStub
 
 Nodes = Annotated[
@@ -38,5 +39,6 @@ def is_utf8(text: str) -> bool:
 
 @contextlib.contextmanager
 def controller() -> Iterator[OperatorStub]:
+    silence_grpc()
     with client.connect(client.find_config()) as api:
         yield api

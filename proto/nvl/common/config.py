@@ -92,12 +92,20 @@ S = TypeVar("S", bound=Section)
 def load_config(path: Path, model: type[S]) -> S:
     text = read_text(path, MAX_CONFIG_BYTES)
     try:
-        table = tomllib.loads(text)
+        table = _parse(text)
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f'{path}: not valid TOML: {error}. Lines look like key = "text"') from None
     except (RecursionError, ValueError):
         raise BadInput(f"{path}: a value is too long or nested too deeply") from None
     return check_config(table, model, source=str(path), folder=path.absolute().parent)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        # Text copied from a web page has no-break spaces, which look like any other.
+        return tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))
 
 
 def check_config(table: Mapping[str, Any], model: type[S], *, source: str, folder: Path) -> S:

@@ -1,5 +1,6 @@
 """The `[tls]` table that every program's config has, and gRPC credentials made from it."""
 
+import os
 import ssl
 from pathlib import Path
 from typing import Self
@@ -24,6 +25,11 @@ CHANNEL_OPTIONS: list[tuple[str, int]] = [
 ]
 
 _FIX = "`nvlctl pki issue` makes a matching set"
+
+
+def silence_grpc() -> None:
+    """For a client, which explains a failed call itself. Call before making a channel."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
 class TlsConfig(Section):
