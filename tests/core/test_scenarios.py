@@ -85,6 +85,16 @@ class Story:
     def do_ready(self, nodes):
         self.fleet.ready(expand(nodes))
 
+    def do_unready(self, node, why):
+        self.fleet.nodes[node].not_ready = why
+        self.fleet.report([node])
+
+    def do_boot_unseen(self, nodes):
+        self.fleet.reboot(expand(nodes), not_ready="")
+
+    def do_impact(self, node):
+        print(self.fleet.cluster.alerts[f"NodeFailed,node={node}"].annotations["impact"])
+
     def do_linger(self, nodes, switch):
         for name in expand(nodes):
             self.fleet.nodes[name].lingers = switch == "on"

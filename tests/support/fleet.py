@@ -148,10 +148,9 @@ class Fleet:
             self.nodes[name].is_reachable = True
         self.report(names)
 
-    def reboot(self, names):
-        """They come back with their links still training."""
+    def reboot(self, names, not_ready="its links are training"):
         for node in map(self.nodes.get, names):
-            node.boots, node.not_ready = node.boots + 1, "its links are training"
+            node.boots, node.not_ready = node.boots + 1, not_ready
             if node.run and not node.end:
                 node.end = Exit(*node.run, None, self.unix, "rebooted")
         self.reconnect(names)
@@ -182,8 +181,9 @@ class Fleet:
         assert len(owned) == len(set(owned)), "a node has two owners"
 
         reloaded = self.reload(cluster.contacts)
-        for part in ("counters", "racks", "nodes", "jobs", "alerts", "seats", "returning"):
+        for part in ("counters", "racks", "nodes", "jobs", "alerts", "seats"):
             assert getattr(reloaded, part) == getattr(cluster, part), f"{part} is not as stored"
+        assert reloaded.returning.keys() == cluster.returning.keys()
         assert reloaded.pending.keys() == cluster.pending.keys()
         for rack in cluster.racks:
             assert {*reloaded.capacity.free_nodes(rack)} == {*cluster.capacity.free_nodes(rack)}

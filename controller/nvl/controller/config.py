@@ -105,7 +105,7 @@ class ControllerConfig(Section):
     probation_seconds: Seconds = Policy.probation_seconds
     degraded_seconds: Seconds = Policy.degraded_seconds
     keep_slices_seconds: Seconds = Policy.keep_slices_seconds
-    stop_grace_seconds: Seconds = 10
+    stop_grace_seconds: Seconds = Policy.stop_grace_seconds
     master_port_first: Annotated[int, Field(ge=1024, le=65535)] = Policy.master_port_first
     master_port_count: Annotated[int, Field(ge=2)] = Policy.master_port_count
     rack_names: dict[str, Annotated[str, AfterValidator(_rack_name)]] = Field(default_factory=dict)

@@ -49,9 +49,8 @@ class _Session:
 
 
 class Control(ControlServicer):
-    def __init__(self, ledger: Ledger, stop_grace_seconds: float) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._stop_grace_seconds = stop_grace_seconds
         self._sessions: dict[str, _Session] = {}
         self._request_ids = itertools.count(1)
 
@@ -122,7 +121,7 @@ class Control(ControlServicer):
             session.assignment = pb.ControllerMessage()
             assignment = session.assignment.assignment
             assignment.stamp.CopyFrom(stamp)
-            assignment.stop_grace_seconds = self._stop_grace_seconds
+            assignment.stop_grace_seconds = cluster.policy.stop_grace_seconds
             assignment.heartbeat_seconds = cluster.policy.silence_seconds / 4
             assignment.acknowledged.update(node.log_cursors)
             assignment.holds.update({owner: hold.reason for owner, hold in node.holds.items()})

@@ -48,7 +48,7 @@ async def serve(config: ControllerConfig) -> None:
         contextlib.closing(SqliteStore(config.state_dir / STORE_FILE)) as store,
     ):
         ledger = Ledger(store, config.policy(), notify=config.webhook is not None)
-        control = Control(ledger, config.stop_grace_seconds)
+        control = Control(ledger)
         telemetry = Telemetry(ledger, config.scale_out.thresholds())
         webhook = Webhook(config.webhook, ledger.outbox) if config.webhook else None
 

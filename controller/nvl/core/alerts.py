@@ -15,14 +15,11 @@ def fire(
     annotations: Mapping[str, str],
 ) -> None:
     firing = cluster.alerts.get(alert_key(name, subject))
-    if firing and (firing.severity, severity) == (Severity.WARNING, Severity.CRITICAL):
-        # Receivers know an alert by its labels, so a new severity is a new alert to them.
-        resolve(cluster, name, subject)
-        firing = None
-    if firing:
+    if firing and (firing.severity, severity) != (Severity.WARNING, Severity.CRITICAL):
         alert = replace(firing, annotations=dict(annotations))
     else:
         alert = Alert(name, dict(subject), severity, dict(annotations), cluster.now.unix)
+        alert = replace(alert, warned_at=firing.starts_at if firing else None)
         cluster.changes.notices.append(alert)
         _log(cluster, "alert_fired", alert, f"{name} fired")
     if alert != firing:
@@ -34,7 +31,12 @@ def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> No
     alert = cluster.alerts.pop(alert_key(name, subject), None)
     if alert:
         cluster.delete(alert)
-        cluster.changes.notices.append(replace(alert, ends_at=cluster.now.unix))
+        ended = replace(alert, ends_at=cluster.now.unix)
+        cluster.changes.notices.append(ended)
+        if alert.warned_at is not None:
+            # Receivers know an alert by its labels, so to them the warning is still firing.
+            warning = replace(ended, severity=Severity.WARNING, starts_at=alert.warned_at)
+            cluster.changes.notices.append(warning)
         _log(cluster, "alert_resolved", alert, f"{name} resolved")
 
 

@@ -58,13 +58,14 @@ class Cluster:
         #: Stored nodes whose agents have not called this controller yet.
         self.unheard: set[str] = set()
         self.troubles: dict[str, Trouble] = {}
-        #: By node, the job that this step took off it.
+        #: By node, a job that left it, and of which this step has news for the node's alerts.
         self.displaced: dict[str, Job] = {}
         self.rack_nodes: dict[str, set[str]] = {}
         self.seats: dict[str, Seat] = {}
         self.capacity = Capacity()
-        #: Nodes in service and running no rank, whose agent is away or stopping an old run.
-        self.returning: set[str] = set()
+        #: Nodes in service and running no rank, whose agent is away or stopping an old run, and
+        #: since when on the serving clock.
+        self.returning: dict[str, float] = {}
         #: Racks whose free nodes are being left for a waiting job instead of becoming spares.
         self.racks_short_of_spares: dict[str, None] = {}
         self.pending: dict[str, Job] = {}
@@ -219,9 +220,9 @@ class Cluster:
         else:
             self.capacity.discard(node.name)
         if node.in_service and not schedulable and (seat is None or seat.rank is None):
-            self.returning.add(node.name)
+            self.returning.setdefault(node.name, self.now.serving)
         else:
-            self.returning.discard(node.name)
+            self.returning.pop(node.name, None)
 
     def node_changed(self, node: Node) -> None:
         """Have the node and the job that owns it looked at again."""

@@ -11,6 +11,7 @@ from nvl.core.node import Hold
 from nvl.core.placement import Draft
 from nvl.core.policy import MAX_NODES, MAX_UNFINISHED_JOBS
 from nvl.core.records import AlertName
+from nvl.core.recovery import unfit_to_restart
 
 DEFAULT_SLICE = 16
 MAX_REASON_LENGTH = 500
@@ -130,7 +131,8 @@ def _plan_eviction(cluster: Cluster, command: Drain) -> list[ladder.Repair]:
     draft = Draft(cluster, avoid=command.nodes)
     repairs = []
     for job_id, nodes in leaving.items():
-        repair = ladder.plan_repair(cluster, draft, cluster.jobs[job_id], nodes)
+        job = cluster.jobs[job_id]
+        repair = ladder.plan_repair(cluster, draft, job, unfit_to_restart(cluster, job) | nodes)
         if not repair.is_whole:
             raise Refused(
                 f"cannot evict {repair.job.name}: its rack has too few spares, and no other has "

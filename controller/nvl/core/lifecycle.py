@@ -29,6 +29,10 @@ def begin_generation(
             if rank not in replaced and (end is None or end.status == 0):
                 launches[rank] = job.launches[rank]
 
+    for name, launch in zip(new, launches, strict=True):
+        if launch > job.generation:
+            cluster.contacts[name].missed_launch = not cluster.contacts[name].connected
+
     cluster.set_slices(job, slices)
     job.generation += 1
     job.state, job.reason, job.ranks, job.launches = JobState.RUNNING, reason, new, launches
@@ -38,14 +42,14 @@ def begin_generation(
     job.history.append(Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery))
     del job.history[:-KEPT_GENERATIONS]
     cluster.pending.pop(job.id, None)
-    cluster.troubles.pop(job.id, None)
+    end_trouble(cluster, job)
     cluster.reassign([*(new[rank] for rank in replaced), *new, *replaced.values()])
 
 
 def requeue(cluster: Cluster, job: Job, kept: Mapping[int, Slice], reason: str) -> None:
     cluster.set_slices(job, kept)
     job.state, job.reason, job.requeued_at = JobState.PENDING, reason, cluster.now.unix
-    cluster.troubles.pop(job.id, None)
+    end_trouble(cluster, job)
     cluster.add_job(job)
     cluster.jobs_to_review.add(job.id)
     cluster.reassign(job.ranks)
@@ -61,13 +65,18 @@ def finish(cluster: Cluster, job: Job, state: JobState, reason: str, actor: str)
     if cluster.pending.pop(job.id, None):
         for rack_id in cluster.racks_short_of_spares:
             cluster.racks_to_review.add(rack_id)
-    cluster.troubles.pop(job.id, None)
+    end_trouble(cluster, job)
     cluster.log(f"job_{state}", f"{job.name} {state}: {reason}", actor=actor, job=job)
     if was_running:
         cluster.reassign(job.ranks)
     cluster.finished[job.id] = None
     while len(cluster.finished) > KEPT_FINISHED_JOBS:
         _forget(cluster, cluster.jobs[next(iter(cluster.finished))])
+
+
+def end_trouble(cluster: Cluster, job: Job) -> None:
+    cluster.troubles.pop(job.id, None)
+    alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})
 
 
 def _forget(cluster: Cluster, job: Job) -> None:

@@ -150,6 +150,8 @@ class Contact:
     #: The jobs that have live processes on the node.
     live_jobs: frozenset[str] = frozenset()
     answered_inquiry: int = 0
+    #: Its member's run was launched while the agent was away, so it cannot have begun yet.
+    missed_launch: bool = False
 
 
 @dataclass(slots=True)

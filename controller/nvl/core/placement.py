@@ -94,6 +94,28 @@ class Draft:
         return self._left[rack_id]
 
 
+def nodes_due(cluster: Cluster) -> Counter[str]:
+    """By rack, how many nodes will be free in a moment. One that is overdue is not counted on."""
+    policy = cluster.policy
+    overdue = cluster.now.serving - policy.stop_grace_seconds - policy.reconnect_seconds
+    return Counter(
+        rack_id
+        for name, since in cluster.returning.items()
+        if since > overdue
+        and name not in cluster.seats
+        and (rack_id := cluster.nodes[name].rack_id)
+    )
+
+
+def fits_soon(cluster: Cluster, job: Job, due: Counter[str]) -> bool:
+    size, gained = job.slice_size, 0
+    for rack_id, count in due.items():
+        free = len(cluster.capacity.free_nodes(rack_id))
+        gained += (free + count) // size - free // size
+    missing = job.slice_count - len(job.slices)
+    return gained > 0 and cluster.capacity.slices_that_fit(size) + gained >= missing
+
+
 def place(cluster: Cluster, job: Job) -> dict[int, Slice] | None:
     """All of a pending job's slices, around any that it has kept. None unless the whole fits."""
     missing = [index for index in range(job.slice_count) if index not in job.slices]

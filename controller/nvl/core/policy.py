@@ -30,6 +30,7 @@ class Policy:
     probation_seconds: float = 600
     degraded_seconds: float = 86400
     keep_slices_seconds: float = 300
+    stop_grace_seconds: float = 10
     master_port_first: int = 29500
     master_port_count: int = 1000
     #: By chassis serial.

@@ -18,6 +18,7 @@ class AlertName(StrEnum):
     NODE_FAILED = "NodeFailed"
     NODE_SILENT = "NodeSilent"
     JOB_FAILED = "JobFailed"
+    JOB_STALLED = "JobStalled"
     PACKET_LOSS = "ScaleOutPacketLoss"
     CONGESTION = "ScaleOutCongestion"
 
@@ -38,6 +39,8 @@ class Alert:
     annotations: dict[str, str]
     starts_at: float
     ends_at: float | None = None
+    #: When it began as a warning, if it has since become critical.
+    warned_at: float | None = None
 
     @property
     def key(self) -> str:

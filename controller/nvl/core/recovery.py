@@ -2,8 +2,8 @@
 
 from nvl.core import alerts, ladder
 from nvl.core.cluster import Cluster, Trouble
-from nvl.core.job import Crash, Job, JobState
-from nvl.core.lifecycle import begin_generation, finish
+from nvl.core.job import Crash, Job, JobState, Recovery
+from nvl.core.lifecycle import begin_generation, end_trouble, finish
 from nvl.core.node import Exit, Verdict
 from nvl.core.placement import Draft
 from nvl.core.policy import Mode
@@ -31,7 +31,7 @@ def review_running(cluster: Cluster, job: Job) -> None:
         if end and end.status is None
     }
     if not (leaving or lost or crashes):
-        cluster.troubles.pop(job.id, None)
+        end_trouble(cluster, job)
         return
     trouble = cluster.troubles.setdefault(job.id, Trouble(cluster.now.serving))
     if leaving or lost:
@@ -44,6 +44,18 @@ def review_running(cluster: Cluster, job: Job) -> None:
         _recover(cluster, job, trouble, dict.fromkeys(unanswered, why), {})
     elif unanswered is not None:
         _blame_application(cluster, job, min(crashes, key=lambda crash: crash.exit.at))
+
+
+def unfit_to_restart(cluster: Cluster, job: Job) -> dict[str, str]:
+    """The members on whose nodes a new generation must not start, and why."""
+    unfit = {}
+    for rank, name in enumerate(job.ranks):
+        end = cluster.exit_of(job, rank)
+        if job.spec.recovery is Recovery.RESTART and end and end.status == 0:
+            end = None
+        if why := _why_leaving(cluster, job, rank, end, confirmed=False):
+            unfit[name] = why
+    return unfit
 
 
 def _why_leaving(
@@ -59,6 +71,8 @@ def _why_leaving(
         return "left its NVLink domain"
     if end and end.status is None and not cluster.is_schedulable(node):
         return end.last_lines
+    if node.not_ready and confirmed:
+        return f"was not ready when a member crashed ({node.not_ready})"
     if node.silent:
         if confirmed:
             return "was silent when a member crashed"
@@ -94,6 +108,15 @@ def _withhold(cluster: Cluster, job: Job, trouble: Trouble, causes: dict[str, st
         cluster.log("recovery_withheld", text, job=job, nodes=causes)
         for name in causes:
             cluster.nodes_to_review.add(name)
+    # A failed or silent node's own alert already says that its job needs a person.
+    if not any(cluster.nodes[name].failure or cluster.nodes[name].silent for name in causes):
+        annotations = {
+            "summary": text,
+            "user": job.spec.user,
+            "action": "Replace the member with `nvlctl node drain --evict`, or cancel the job.",
+        }
+        subject = {"job": job.name}
+        alerts.fire(cluster, AlertName.JOB_STALLED, subject, Severity.CRITICAL, annotations)
 
 
 def _worth_waiting(cluster: Cluster, repair: ladder.Repair, trouble: Trouble) -> bool:
@@ -102,7 +125,7 @@ def _worth_waiting(cluster: Cluster, repair: ladder.Repair, trouble: Trouble) ->
     racks = {job.slices[index].rack_id for index in repair.unswappable}
     if not racks:
         return False
-    returning = {cluster.nodes[name].rack_id for name in cluster.returning - repair.leaving.keys()}
+    returning = {cluster.nodes[n].rack_id for n in cluster.returning if n not in repair.leaving}
     if not (returning & racks if repair.is_whole else returning):
         return False
     remaining = trouble.since + cluster.policy.silence_seconds - cluster.now.serving

@@ -24,7 +24,10 @@ def take_report(cluster: Cluster, report: Report) -> None:
         cluster.log("node_rebooted", f"{node.name} rebooted", nodes=[node.name])
     _take_facts(cluster, node, report)
     racks.locate(cluster, node)
-    _take_exit(cluster, node, report, rebooted=rebooted)
+    # A run that has yet to begin loses nothing by a reboot, provided that it can begin now.
+    unharmed = contact.missed_launch and not report.not_ready
+    contact.missed_launch = False
+    _take_exit(cluster, node, report, rebooted=rebooted and not unharmed)
     for logged in report.logged:
         _take_logged(cluster, node, logged)
     if report.logged:

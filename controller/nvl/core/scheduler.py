@@ -5,7 +5,7 @@ from dataclasses import replace
 from nvl.core.cluster import Cluster
 from nvl.core.job import Job, JobState, Slice
 from nvl.core.lifecycle import begin_generation
-from nvl.core.placement import Draft, place
+from nvl.core.placement import Draft, fits_soon, nodes_due, place
 from nvl.core.waiting import slices_the_fleet_could_hold
 
 
@@ -13,12 +13,24 @@ def schedule(cluster: Cluster) -> None:
     if cluster.unheard and cluster.now.serving < cluster.policy.reconnect_seconds:
         return
     if cluster.queue_changed:
-        for job in sorted(cluster.pending.values(), key=_queue_order):
-            if slices := place(cluster, job):
-                _start(cluster, job, slices)
-        cluster.queue_changed = False
+        cluster.queue_changed = not _work_through_queue(cluster)
     for rack_id in cluster.racks_to_review.take():
         _top_up_spares(cluster, rack_id)
+
+
+def _work_through_queue(cluster: Cluster) -> bool:
+    """Returns whether it reached the end.
+
+    A stopped job's nodes come free one by one. No job may take the first of them from under one
+    that is ahead of it and needs them all.
+    """
+    due = nodes_due(cluster)
+    for job in sorted(cluster.pending.values(), key=_queue_order):
+        if slices := place(cluster, job):
+            _start(cluster, job, slices)
+        elif fits_soon(cluster, job, due):
+            return False
+    return True
 
 
 def _queue_order(job: Job) -> tuple[int, bool, int]:
@@ -29,6 +41,9 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
     names = list(dict.fromkeys(cluster.rack_name(slices[i].rack_id) for i in sorted(slices)))
     racks = ", ".join(names) if len(names) <= 4 else f"{len(names)} racks"
     reason = f"{'placed again' if job.generation else 'placed'} in {racks}"
+    for alert in cluster.alerts.values() if job.generation else ():
+        if "node" in alert.subject and alert.annotations.get("job") == job.name:
+            cluster.displaced[alert.subject["node"]] = job
     begin_generation(cluster, job, slices, reason)
     cluster.log("job_started", f"{job.name} {reason}", job=job, nodes=job.ranks)
     for rack_id in cluster.racks_short_of_spares:

@@ -78,6 +78,6 @@ def _settle(cluster: Cluster) -> None:
             elif job.state is JobState.FAILED:
                 recovery.review_failed(cluster, job)
     scheduler.schedule(cluster)
-    for name in reviewed:
+    for name in reviewed | cluster.displaced:
         health.review_alerts(cluster, cluster.nodes[name])
     cluster.displaced.clear()

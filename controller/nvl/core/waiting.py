@@ -5,6 +5,7 @@ from collections import Counter
 from nvl.core.cluster import Cluster
 from nvl.core.job import Job
 from nvl.core.node import Health, natural
+from nvl.core.placement import fits_soon, nodes_due
 
 
 def slices_the_fleet_could_hold(cluster: Cluster, size: int) -> int:
@@ -35,8 +36,8 @@ def _never_fits(cluster: Cluster, job: Job) -> str:
 def _no_room(cluster: Cluster, job: Job) -> str:
     size, missing = job.slice_size, job.slice_count - len(job.slices)
     fitting = cluster.capacity.slices_that_fit(size)
-    if fitting >= missing:
-        return "waiting for agents to reconnect"
+    if fitting >= missing or fits_soon(cluster, job, nodes_due(cluster)):
+        return "waiting a moment for nodes to reconnect, or to stop an earlier job"
     free, needed = len(cluster.capacity), missing * size
     cause = "too full" if free < needed else "too scattered"
     want = (

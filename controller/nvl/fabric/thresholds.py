@@ -63,7 +63,7 @@ class PortWatch:
         worst = max(counters, key=window.rises.__getitem__)
         lost = window.rises[worst]
         evidence = f"{worst} rose by {lost:,} over {packets:,} packets in {window.seconds:.1f} s"
-        return _Level(lost / packets, self._thresholds.loss_ratio, evidence)
+        return _Level(min(1, lost / packets), self._thresholds.loss_ratio, evidence)
 
     def _stall(self, window: Window) -> _Level | None:
         if "stalled_microseconds" not in window.rises:
