@@ -50,7 +50,7 @@ def start_lab(tmp_path, receiver):
 def lab(tmp_path_factory):
     """One rack for a module's tests, which must leave it as they found it."""
     lab = Lab(tmp_path_factory.mktemp("lab"))
-    lab.up(1, None, {"crash_settle_seconds": 0.2, "stop_grace_seconds": 1})
+    lab.up(1, None, {"crash_settle_seconds": 1, "stop_grace_seconds": 1})
     yield lab
     lab.down()
 

@@ -57,16 +57,20 @@ def test_what_happens_while_the_controller_is_down_is_acted_on_afterwards(start_
 
 def test_down_stops_everything_and_up_carries_on(start_lab):
     lab = start_lab()
-    lab.run_job("run", 1)
+    lab.run_job("run", 6)
+    lab.inject("r001-n18", "--kmsg", XID_79)
+    until(lambda: lab.status()["nodes"]["failed"])
     lab.nvlctl("node", "drain", "r001-n09", "--reason", "firmware")
     assert "already running" in lab.nvlctl("sim", "up", "--racks=1", "--dir=.", expect=1).stderr
     pids = [daemon.process().pid for daemon in (lab.cluster.controller, lab.cluster.agents)]
     lab.nvlctl("sim", "down", "--dir", ".")
-    assert not any(map(is_running, [*pids, lab.starts("run")[0].pid]))
+    assert not any(map(is_running, [*pids, *(start.pid for start in lab.starts("run"))]))
 
     start_lab()
     assert lab.node("r001-n09")["holds"][0]["reason"] == "firmware"
-    lab.await_starts("run", 2, 1)
+    assert lab.status()["nodes"]["schedulable"] == 17
+    lab.await_starts("run", 2, 6)
+    assert lab.job("run")["generation"] == 2
 
 
 def test_a_newer_releases_store_stops_the_controller_untouched(start_lab):

@@ -95,7 +95,7 @@ def test_a_powered_off_node_is_replaced_and_one_silent_for_20_s_is_not(start_lab
 
 
 def test_a_returning_node_stops_its_old_generation(start_lab):
-    lab = start_lab(silence_seconds=3, replace_after_seconds=5)
+    lab = start_lab(silence_seconds=6, replace_after_seconds=8)
     lab.run_job("run", 2, "--spares", "1")
     lab.inject("r001-n02", "--silence")
     lab.await_starts("run", 2, 2)
@@ -114,6 +114,17 @@ def test_a_reboot_replaces_the_member_and_fails_no_node(start_lab, receiver):
     assert "r001-n01 rebooted" in lab.job("run")["reason"]
     until(lambda: lab.status()["nodes"]["healthy"] == 18)
     assert receiver.deliveries == []
+
+
+def test_a_degraded_node_stays_schedulable_and_clearing_it_costs_no_job(start_lab):
+    lab = start_lab()
+    lab.run_job("run", 1)
+    lab.inject("r001-n[01-02]", "--kmsg", "NVRM: Xid (PCI:0008:01:00): 999, never seen before")
+    until(lambda: lab.status()["nodes"]["degraded"] == 2)
+    assert lab.status()["nodes"]["schedulable"] == 18
+    lab.inject("r001-n[01-02]", "--clear")
+    until(lambda: lab.node("r001-n02")["health"] == "healthy")
+    assert [is_running(start.pid) for start in lab.starts("run")] == [True]
 
 
 def test_drain_holds_and_evict_swaps(start_lab):

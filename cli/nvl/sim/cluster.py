@@ -41,13 +41,18 @@ class LocalCluster:
             raise NvlError(
                 f"a cluster is already running in {self.folder.root}; `nvlctl sim down` stops it"
             )
-        site.write(self.folder, racks, webhook, settings)
+        is_probation_long = site.write(self.folder, racks, webhook, settings).probation_seconds > 30
+
+        def is_ready(node: pb.Node) -> bool:
+            is_out = bool(node.holds) or (node.health == pb.HEALTH_FAILED and is_probation_long)
+            return node.schedulable or is_out
+
         try:
             self._kill_jobs()
             self.controller.start()
             self.agents.start()
             self._await_agents()
-            self._await(_all_read, self.controller, self.agents)
+            self._await(lambda nodes: all(map(is_ready, nodes)), self.controller, self.agents)
         except BaseException:
             self.down()
             raise
@@ -137,7 +142,3 @@ class LocalCluster:
 
     def _patience_seconds(self) -> float:
         return 60 + self.racks * TRAYS_PER_RACK // 4
-
-
-def _all_read(nodes: Sequence[pb.Node]) -> bool:
-    return all(node.health != pb.HEALTH_UNKNOWN for node in nodes)

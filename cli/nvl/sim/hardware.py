@@ -8,6 +8,7 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
+from nvl.agent.findings import Verdict
 from nvl.common.files import replace_file
 from nvl.sim.layout import NIC_NAMES
 
@@ -73,8 +74,8 @@ class Hardware:
     #: This boot's latest kernel log records, and how many there have been.
     records: list[str] = field(default_factory=list)
     record_count: int = 0
-    #: A fault has struck that only a reboot ends.
-    needs_reboot: bool = False
+    #: The worst that this boot has logged. Only a reboot ends it.
+    worst: Verdict = Verdict.IGNORE
 
     @classmethod
     def running(cls) -> Self:
@@ -91,7 +92,7 @@ class Hardware:
 
     def boot(self) -> None:
         self.boot_id, self.booted_at, self.is_on = str(uuid.uuid4()), time.monotonic(), True
-        self.records, self.record_count, self.needs_reboot = [], 0, False
+        self.records, self.record_count, self.worst = [], 0, Verdict.IGNORE
         for nic in self.nics.values():
             for ramp in (nic.loss, nic.stall):
                 ramp.total, ramp.since = 0, self.booted_at

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nvl.agent import xid
-from nvl.agent.findings import Verdict
 from nvl.sim.hardware import Hardware
 
 _MAX_RECORD_BYTES = 1024
@@ -28,8 +27,8 @@ def log(hardware: Hardware, texts: Iterable[str]) -> list[str]:
             records.append(
                 f"4,{hardware.record_count},{hardware.uptime_seconds * 1e6:.0f},-;{line}"
             )
-            finding = xid.parse(line)
-            hardware.needs_reboot |= finding is not None and finding.verdict is Verdict.FATAL
+            if finding := xid.parse(line):
+                hardware.worst = max(hardware.worst, finding.verdict)
     hardware.records = (hardware.records + records)[-_KEPT_RECORDS:]
     return records
 

@@ -46,7 +46,9 @@ def stored_racks(folder: SimDir) -> int | None:
         raise BadInput(f"{folder.manifest} is not the simulator's; choose another --dir") from None
 
 
-def write(folder: SimDir, racks: int, webhook: str | None, settings: Sequence[str]) -> None:
+def write(
+    folder: SimDir, racks: int, webhook: str | None, settings: Sequence[str]
+) -> ControllerConfig:
     """The controller's store, and its authority, are kept if the folder already has them."""
     overrides = [_parse_setting(setting) for setting in settings]
     _claim(folder, racks)
@@ -64,13 +66,14 @@ def write(folder: SimDir, racks: int, webhook: str | None, settings: Sequence[st
     table = _controller_table(folder, racks, webhook)
     for path, value in overrides:
         _override(table, path, value)
-    address = check_config(table, ControllerConfig, source="--set", folder=folder.root).listen
+    config = check_config(table, ControllerConfig, source="--set", folder=folder.root)
     _write_toml(folder.controller_config, table)
-    client = {"controller": address, "tls": tls_table(f"{folder.pki}/operator")}
+    client = {"controller": config.listen, "tls": tls_table(f"{folder.pki}/operator")}
     _write_toml(folder.client_config, client | {"sim": {"dir": str(folder.root)}})
     for place in places(racks):
-        _write_node(folder, place, authority, address, sample_seconds(racks))
+        _write_node(folder, place, authority, config.listen, sample_seconds(racks))
     _write_manifest(folder, racks)
+    return config
 
 
 def _claim(folder: SimDir, racks: int) -> None:

@@ -9,6 +9,7 @@ import structlog
 
 from nvl.agent.agent import Agent
 from nvl.agent.config import AgentConfig
+from nvl.agent.findings import Verdict
 from nvl.agent.monitor import Machine
 from nvl.agent.uplink import Uplink
 from nvl.common.config import load_config
@@ -33,7 +34,7 @@ class Tray:
     async def inject(self, fault: Fault) -> bool:
         """Returns whether it lost power. The caller then kills its jobs, and calls `resume`."""
         hardware = self._hardware
-        reboot = fault.reboot or (fault.clear and (hardware.needs_reboot or not hardware.is_on))
+        reboot = fault.reboot or (fault.clear and self._needs_reboot())
         if fault.clear:
             hardware.clear()
         if fault.kmsg and self._agent:
@@ -53,6 +54,13 @@ class Tray:
         if reboot:
             hardware.boot()
         return loses_power
+
+    def _needs_reboot(self) -> bool:
+        """To be rid of its faults. A merely degraded node's job is not sacrificed for that."""
+        if self._agent is None:
+            return True
+        is_busy = any(not run.HasField("end") for run in self._agent.runner.report())
+        return self._hardware.worst >= (Verdict.FATAL if is_busy else Verdict.DEGRADED)
 
     def save(self) -> None:
         save_hardware(self._folder, self._hardware)
