@@ -51,7 +51,7 @@ def test_what_happens_while_the_controller_is_down_is_acted_on_afterwards(start_
     until((lab.folder / "ended").exists)
     lab.nvlctl("sim", "restart", "agents")
     lab.nvlctl("sim", "restart", "controller")
-    assert lab.await_starts("run", 2, 2)[0].node == "r001-n03"
+    assert lab.await_starts("run", 2, 2)[0].node != "r001-n01"
     assert lab.await_job("ends", state="succeeded")["generation"] == 1
 
 

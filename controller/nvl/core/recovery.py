@@ -121,14 +121,18 @@ def _withhold(cluster: Cluster, job: Job, trouble: Trouble, causes: dict[str, st
 
 def _worth_waiting(cluster: Cluster, repair: ladder.Repair, trouble: Trouble) -> bool:
     """A lower rung costs more than a short wait for an agent that is only reconnecting."""
-    job = repair.job
+    job, policy = repair.job, cluster.policy
     racks = {job.slices[index].rack_id for index in repair.unswappable}
-    if not racks:
-        return False
     returning = {cluster.nodes[n].rack_id for n in cluster.returning if n not in repair.leaving}
-    if not (returning & racks if repair.is_whole else returning):
+    broken = [job.slices[cluster.seats[name].slice_index] for name in repair.leaving]
+    if returning & racks if repair.is_whole else returning:
+        deadline = trouble.since + policy.silence_seconds
+    elif any(name in cluster.unheard for part in broken for name in part.spares):
+        # This controller has only just started, and the slice would pass over its own spare.
+        deadline = policy.reconnect_seconds
+    else:
         return False
-    remaining = trouble.since + cluster.policy.silence_seconds - cluster.now.serving
+    remaining = deadline - cluster.now.serving
     return not cluster.has_elapsed(min(remaining, 0.25), cluster.jobs_to_review, job.id)
 
 
