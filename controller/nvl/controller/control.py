@@ -86,7 +86,7 @@ class Control(ControlServicer):
         self._sessions[node] = session
         await self._put(session, report)
         async with self._ledger.reading() as cluster:
-            self.reassign(cluster, [node])
+            self._assign(cluster, node, {})
         log.info("agent_connected", node=node, version=report.agent_version)
 
         async for message in messages:
@@ -109,32 +109,36 @@ class Control(ControlServicer):
                 continue
             return
 
-    def reassign(self, cluster: Cluster, nodes: Iterable[str]) -> None:
-        """`cluster` must be committed state."""
-        ledger = self._ledger
-        stamp = pb.Stamp(epoch=ledger.epoch, term=ledger.term, revision=ledger.revision)
+    async def reassign(self, cluster: Cluster, nodes: Iterable[str]) -> None:
+        """`cluster` must be committed state, and stay as it is until this returns."""
         plans: dict[str, pb.JobPlan] = {}
         for name in nodes:
-            session, node = self._sessions.get(name), cluster.nodes.get(name)
-            if session is None or node is None:
-                continue
-            session.assignment = pb.ControllerMessage()
-            assignment = session.assignment.assignment
-            assignment.stamp.CopyFrom(stamp)
-            assignment.stop_grace_seconds = cluster.policy.stop_grace_seconds
-            assignment.heartbeat_seconds = cluster.policy.silence_seconds / 4
-            assignment.acknowledged.update(node.log_cursors)
-            assignment.holds.update({owner: hold.reason for owner, hold in node.holds.items()})
-            if running := cluster.running_rank(name):
-                job, rank = running
-                if job.id not in plans:
-                    plans[job.id] = _plan(cluster, job)
-                trouble = cluster.troubles.get(job.id)
-                assignment.member.job.CopyFrom(plans[job.id])
-                assignment.member.rank = rank
-                assignment.member.launch = job.launches[rank]
-                assignment.member.inquiry = trouble.inquiry if trouble else 0
-            session.wake.set()
+            self._assign(cluster, name, plans)
+            # The most urgent comes first, and leaves before the next is built.
+            await asyncio.sleep(0)
+
+    def _assign(self, cluster: Cluster, name: str, plans: dict[str, pb.JobPlan]) -> None:
+        session, node, ledger = self._sessions.get(name), cluster.nodes.get(name), self._ledger
+        if session is None or node is None:
+            return
+        session.assignment = pb.ControllerMessage()
+        assignment = session.assignment.assignment
+        stamp = pb.Stamp(epoch=ledger.epoch, term=ledger.term, revision=ledger.revision)
+        assignment.stamp.CopyFrom(stamp)
+        assignment.stop_grace_seconds = cluster.policy.stop_grace_seconds
+        assignment.heartbeat_seconds = cluster.policy.silence_seconds / 4
+        assignment.acknowledged.update(node.log_cursors)
+        assignment.holds.update({owner: hold.reason for owner, hold in node.holds.items()})
+        if running := cluster.running_rank(name):
+            job, rank = running
+            if job.id not in plans:
+                plans[job.id] = _plan(cluster, job)
+            trouble = cluster.troubles.get(job.id)
+            assignment.member.job.CopyFrom(plans[job.id])
+            assignment.member.rank = rank
+            assignment.member.launch = job.launches[rank]
+            assignment.member.inquiry = trouble.inquiry if trouble else 0
+        session.wake.set()
 
     async def read_log(self, node: str, request: pb.LogRequest) -> pb.LogChunk:
         session = self._sessions.get(node)

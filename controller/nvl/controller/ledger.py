@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 import structlog
 
@@ -65,7 +65,7 @@ class Ledger:
         async with self._lock:
             yield self._cluster
 
-    async def run(self, on_reassigned: Callable[[Cluster, Iterable[str]], None]) -> None:
+    async def run(self, on_reassigned: Callable[[Cluster, Iterable[str]], Awaitable[None]]) -> None:
         while True:
             if not self._inbox:
                 await wait_for_event(self._wake, _TICK_SECONDS)
@@ -80,7 +80,7 @@ class Ledger:
                     errors = [refusal or error for refusal in refusals]
                     failed = True
                 else:
-                    on_reassigned(self._cluster, changes.reassigned)
+                    await on_reassigned(self._cluster, changes.reassigned)
                     errors, failed = [*refusals], False
             for (_, answer), outcome in zip(batch, errors, strict=True):
                 _settle(answer, outcome)

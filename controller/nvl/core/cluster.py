@@ -177,8 +177,11 @@ class Cluster:
             )
         )
 
-    def reassign(self, nodes: Iterable[str]) -> None:
-        self.changes.reassigned.update(dict.fromkeys(nodes))
+    def reassign(self, nodes: Iterable[str], *, urgent: bool = False) -> None:
+        if urgent:
+            self.changes.reassigned = dict.fromkeys(nodes) | self.changes.reassigned
+        else:
+            self.changes.reassigned.update(dict.fromkeys(nodes))
 
     def has_elapsed(self, remaining_seconds: float, agenda: Agenda, name: str) -> bool:
         """Whether a wait is over. If not, `name` is reviewed again when it will be."""

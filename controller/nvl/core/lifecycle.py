@@ -43,7 +43,9 @@ def begin_generation(
     del job.history[:-KEPT_GENERATIONS]
     cluster.pending.pop(job.id, None)
     end_trouble(cluster, job)
-    cluster.reassign([*(new[rank] for rank in replaced), *new, *replaced.values()])
+    cluster.reassign([*new, *replaced.values()])
+    if replaced:
+        cluster.reassign([new[rank] for rank in replaced], urgent=True)
 
 
 def requeue(cluster: Cluster, job: Job, kept: Mapping[int, Slice], reason: str) -> None:
