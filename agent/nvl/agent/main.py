@@ -28,15 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Report this node's health to the controller, and run the jobs it assigns.",
         epilog="With no command, it runs as the service.",
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {service.release()}")
-    parser.add_argument(
-        "-c",
-        "--config",
-        type=Path,
-        default=Path("/etc/nvlctl/agent.toml"),
-        metavar="FILE",
-        help="default: %(default)s",
-    )
+    service.add_common_flags(parser, "/etc/nvlctl/agent.toml")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     look = commands.add_parser("probe", help="show what the agent sees here; needs no config")
     look.add_argument("--sysfs", type=Path, default=Path("/sys"), metavar="DIR", help="as /sys")

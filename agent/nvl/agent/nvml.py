@@ -101,7 +101,7 @@ class NvmlReader:
         except pynvml.NVMLError as error:
             self._driver_version = None
             problem = _PROBLEMS.get(error.value, f"NVML failed with code {error.value}")
-            return NvmlReading(now, problem=problem, problem_code=error.value)
+            return NvmlReading(now, problem=problem)
         # What a GPU supports changes as its links train, and after a reset.
         reprobe = now - self._probed_at > 60
         if reprobe:

@@ -10,9 +10,8 @@ from nvl.agent.findings import Verdict
 from nvl.agent.kmsg import KernelLog
 from nvl.agent.readings import GPU_COLUMNS, MISSING, GpuReading, NvmlReading
 from nvl.agent.sysfs import Sysfs
+from nvl.common.tables import LINK_UP
 from nvl.common.text import printable
-
-_LINK_UP = (1, 2)
 
 
 def describe(nvml: NvmlReading, sysfs: Sysfs, kernel_log: Path) -> dict[str, Any]:
@@ -53,7 +52,7 @@ def _gpu(gpu: GpuReading, nvml: NvmlReading) -> dict[str, Any]:
         | {name: None if row[link] == MISSING else row[link] for name, row in gpu.links.items()}
         for link in range(gpu.identity.link_count)
     ]
-    up = sum(link.get("state") in _LINK_UP for link in links)
+    up = sum(link.get("state") in LINK_UP for link in links)
     identity = dataclasses.asdict(gpu.identity)
     return {
         **{name: None if value == "" else value for name, value in identity.items()},

@@ -87,4 +87,3 @@ class NvmlReading:
     gpus: list[GpuReading] = field(default_factory=list)
     #: Why NVML as a whole could not be read.
     problem: str = ""
-    problem_code: int | None = None

@@ -24,8 +24,7 @@ app = group("Submit, watch and cancel jobs.")
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A job's name or id.")]
 
 # These describe the submitter's machine, and would mislead on a node.
-_NOT_INHERITED = {"CUDA_VISIBLE_DEVICES", "HOSTNAME", "NOTIFY_SOCKET", "OLDPWD", "PWD"}
-_UNFINISHED = (pb.JOB_STATE_PENDING, pb.JOB_STATE_RUNNING)
+_NOT_INHERITED = {"CUDA_VISIBLE_DEVICES", "HOSTNAME", "NOTIFY_SOCKET", "OLDPWD"}
 
 
 @app.command(
@@ -130,7 +129,7 @@ def _environment(additions: list[str]) -> dict[str, str]:
 
 def _wait(api: OperatorStub, job: pb.Job) -> pb.Job:
     request, last = pb.GetJobRequest(name=job.id), ""
-    while job.state in _UNFINISHED:
+    while not job.HasField("finished_at"):
         if (text := job_views.sentence(plain(job))) != last:
             note(last := text)
         time.sleep(POLL_SECONDS)

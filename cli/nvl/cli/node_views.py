@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from nvl.cli.output import Data, fields, heading, line, state, table
+from nvl.common.tables import LINK_UP
 
-_LINK_UP = (1, 2)
 _PORT_STATES = {1: "DOWN", 2: "INIT", 3: "ARMED", 4: "ACTIVE"}
 _ERROR_SIGNS = ("err", "discards", "recover", "downed", "retrans")
 
@@ -69,7 +69,7 @@ def _gpus(node: Data) -> None:
     for gpu in node["hardware"]["gpus"]:
         values = readings.get(str(gpu["index"]), {})
         links = [r for r in node["link_readings"] if r["name"].startswith(f"{gpu['index']}/")]
-        up = sum(link["values"].get("state") in _LINK_UP for link in links)
+        up = sum(link["values"].get("state") in LINK_UP for link in links)
         rows.append(
             (
                 gpu["index"],

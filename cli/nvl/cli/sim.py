@@ -65,7 +65,7 @@ def up(
     except ValueError as error:
         raise BadInput(f"--webhook: {error}") from None
     cluster = _cluster(folder)
-    had_cluster = bool(site.stored_racks(cluster.folder))
+    had_cluster = bool(cluster.folder.stored_racks())
     cluster.up(racks, webhook, settings or [])
     if had_cluster:
         note(f"{folder} held a cluster before; its jobs, holds and events carry on.")

@@ -25,13 +25,6 @@ class LocalCluster:
         self.agents = Daemon(folder.root, "agents", ["nvl.sim.host", str(folder.root)])
 
     @property
-    def racks(self) -> int:
-        racks = site.stored_racks(self.folder)
-        if racks is None:
-            raise BadInput(f"{self.folder.root} holds no simulated cluster")
-        return racks
-
-    @property
     def client_config(self) -> ClientConfig:
         return load_config(self.folder.client_config, ClientConfig)
 
@@ -82,7 +75,7 @@ class LocalCluster:
 
     def inject(self, nodes: Sequence[str], fault: Fault) -> float:
         """Returns the Unix time at which the fault struck."""
-        known = [place.name for place in places(self.racks)]
+        known = [place.name for place in places(self.folder.racks)]
         if unknown := sorted(set(nodes).difference(known)):
             raise BadInput(f"there is no node {unknown[0]}; they are {known[0]} to {known[-1]}")
         if unknown := sorted(set(fault.nics).difference(NIC_NAMES)):
@@ -101,11 +94,13 @@ class LocalCluster:
             ) from None
 
     def _kill_jobs(self) -> None:
-        kill_runs([self.folder.nodes / place.name / "state" for place in places(self.racks)])
+        kill_runs([self.folder.nodes / place.name / "state" for place in places(self.folder.racks)])
 
     def _await_agents(self) -> None:
         """Until each node that can has connected."""
-        trays = {p.name: load_hardware(self.folder.nodes / p.name) for p in places(self.racks)}
+        trays = {
+            p.name: load_hardware(self.folder.nodes / p.name) for p in places(self.folder.racks)
+        }
         expected = {name for name, tray in trays.items() if tray.is_on and not tray.is_cut_off}
 
         def all_there(nodes: Sequence[pb.Node]) -> bool:
@@ -137,8 +132,8 @@ class LocalCluster:
                 with contextlib.suppress(Unreachable):
                     if is_ready(api.ListNodes(pb.ListNodesRequest()).nodes):
                         return
-                time.sleep(0.1 + self.racks / 100)
+                time.sleep(0.1 + self.folder.racks / 100)
         raise NvlError(f"the cluster was not ready in {seconds:g} s; see {self.folder.root}/*.log")
 
     def _patience_seconds(self) -> float:
-        return 60 + self.racks * TRAYS_PER_RACK // 4
+        return 60 + self.folder.racks * TRAYS_PER_RACK // 4

@@ -44,9 +44,8 @@ class Host:
 
 
 async def serve(folder: SimDir) -> None:
-    racks = json.loads(folder.manifest.read_bytes())["racks"]
     async with asyncio.TaskGroup() as tasks:
-        trays = [Tray(place, folder.nodes / place.name, tasks) for place in places(racks)]
+        trays = [Tray(place, folder.nodes / place.name, tasks) for place in places(folder.racks)]
         with folder.socket_path() as path:
             for tray in trays:
                 await tray.resume()

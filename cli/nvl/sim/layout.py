@@ -1,10 +1,14 @@
 """The simulated cluster's shape, and where its files are."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from nvl.common.errors import BadInput
+from nvl.common.files import replace_file
 
 TRAYS_PER_RACK = 18
 MAX_RACKS = 256
@@ -55,6 +59,27 @@ class SimDir:
         self.controller_config = self.root / "controller.toml"
         self.pki = self.root / "pki"
         self.nodes = self.root / "nodes"
+
+    @property
+    def racks(self) -> int:
+        racks = self.stored_racks()
+        if racks is None:
+            raise BadInput(f"{self.root} holds no simulated cluster")
+        return racks
+
+    def stored_racks(self) -> int | None:
+        """None if no simulated cluster has been here."""
+        try:
+            return int(json.loads(self.manifest.read_bytes())["racks"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise BadInput(
+                f"{self.manifest} is not the simulator's; choose another --dir"
+            ) from None
+
+    def store_racks(self, racks: int) -> None:
+        replace_file(self.manifest, json.dumps({"racks": racks}).encode(), mode=0o644)
 
     @contextlib.contextmanager
     def socket_path(self) -> Iterator[str]:

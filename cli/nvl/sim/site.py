@@ -1,7 +1,6 @@
 """Writing a simulated site's certificates and config files."""
 
 import base64
-import json
 import os
 import pwd
 import random
@@ -36,16 +35,6 @@ def sample_seconds(racks: int) -> float:
     return 1 if racks <= FULL_RATE_RACKS else min(30, racks / 4)
 
 
-def stored_racks(folder: SimDir) -> int | None:
-    """None if no simulated cluster has been here."""
-    try:
-        return int(json.loads(folder.manifest.read_bytes())["racks"])
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (ValueError, KeyError, TypeError):
-        raise BadInput(f"{folder.manifest} is not the simulator's; choose another --dir") from None
-
-
 def write(
     folder: SimDir, racks: int, webhook: str | None, settings: Sequence[str]
 ) -> ControllerConfig:
@@ -72,19 +61,19 @@ def write(
     _write_toml(folder.client_config, client | {"sim": {"dir": str(folder.root)}})
     for place in places(racks):
         _write_node(folder, place, authority, config.listen, sample_seconds(racks))
-    _write_manifest(folder, racks)
+    folder.store_racks(racks)
     return config
 
 
 def _claim(folder: SimDir, racks: int) -> None:
-    before = stored_racks(folder)
+    before = folder.stored_racks()
     if before is None:
         ours = (folder.client_config, folder.controller_config, folder.pki, folder.nodes)
         if taken := next((path for path in ours if path.exists()), None):
             raise BadInput(f"{taken} exists and is not the simulator's; choose another --dir")
         try:
             folder.root.mkdir(parents=True, exist_ok=True)
-            _write_manifest(folder, 0)
+            folder.store_racks(0)
         except OSError as error:
             raise BadInput(f"--dir: cannot use {folder.root}: {error.strerror}") from None
     elif racks < before:
@@ -92,10 +81,6 @@ def _claim(folder: SimDir, racks: int) -> None:
             f"{folder.root} holds a cluster of {before} racks, which cannot shrink; "
             "choose another --dir"
         )
-
-
-def _write_manifest(folder: SimDir, racks: int) -> None:
-    replace_file(folder.manifest, json.dumps({"racks": racks}).encode(), mode=0o644)
 
 
 def _controller_table(folder: SimDir, racks: int, webhook: str | None) -> dict[str, Any]:

@@ -47,9 +47,11 @@ class Tray:
         hardware.is_cut_off |= fault.silence
         loses_power = reboot or fault.power_off
         if hardware.is_cut_off or loses_power:
-            self._connected = await _stop(self._connected)
+            await _stop(self._connected)
+            self._connected = None
         if loses_power:
-            self._agent, self._running = None, await _stop(self._running)
+            await _stop(self._running)
+            self._agent = self._running = None
             hardware.is_on = False
         if reboot:
             hardware.boot()
@@ -87,8 +89,7 @@ class Tray:
         return task
 
 
-async def _stop(task: asyncio.Task[None] | None) -> asyncio.Task[None] | None:
+async def _stop(task: asyncio.Task[None] | None) -> None:
     if task:
         task.cancel()
         await asyncio.wait([task])
-    return None

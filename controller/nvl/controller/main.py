@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import sys
-from pathlib import Path
 
 from nvl.common import service
 from nvl.common.config import load_config
@@ -18,15 +17,7 @@ def main() -> None:
         prog="nvl-controller",
         description="Keep the topology of NVL72 racks, place jobs, and replace failed nodes.",
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {service.release()}")
-    parser.add_argument(
-        "-c",
-        "--config",
-        type=Path,
-        default=Path("/etc/nvlctl/controller.toml"),
-        metavar="FILE",
-        help="default: %(default)s",
-    )
+    service.add_common_flags(parser, "/etc/nvlctl/controller.toml")
     arguments = parser.parse_args()
     try:
         config = load_config(arguments.config, ControllerConfig)

@@ -18,8 +18,8 @@ def fire(
     if firing and (firing.severity, severity) != (Severity.WARNING, Severity.CRITICAL):
         alert = replace(firing, annotations=dict(annotations))
     else:
-        alert = Alert(name, dict(subject), severity, dict(annotations), cluster.now.unix)
-        alert = replace(alert, warned_at=firing.starts_at if firing else None)
+        now, warned_at = cluster.now.unix, firing.starts_at if firing else None
+        alert = Alert(name, dict(subject), severity, dict(annotations), now, warned_at=warned_at)
         cluster.changes.notices.append(alert)
         _log(cluster, "alert_fired", alert, f"{name} fired")
     if alert != firing:

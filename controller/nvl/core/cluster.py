@@ -196,6 +196,12 @@ class Cluster:
             self.pending[job.id] = job
             self.queue_changed = True
 
+    def leave_queue(self, job: Job) -> None:
+        """Free nodes that were being left for it may now become spares."""
+        if self.pending.pop(job.id, None):
+            for rack_id in self.racks_short_of_spares:
+                self.racks_to_review.add(rack_id)
+
     def set_slices(self, job: Job, slices: Mapping[int, Slice]) -> None:
         """The only way in which nodes change hands."""
         before = _seats(job)

@@ -41,7 +41,7 @@ def begin_generation(
     job.requeued_at = None
     job.history.append(Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery))
     del job.history[:-KEPT_GENERATIONS]
-    cluster.pending.pop(job.id, None)
+    cluster.leave_queue(job)
     end_trouble(cluster, job)
     cluster.reassign([*new, *replaced.values()])
     if replaced:
@@ -64,9 +64,7 @@ def finish(cluster: Cluster, job: Job, state: JobState, reason: str, actor: str)
     job.slices, job.state, job.reason, job.finished_at = last, state, reason, cluster.now.unix
     # Environments hold secrets, and this one is not needed again.
     job.spec = replace(job.spec, environment={})
-    if cluster.pending.pop(job.id, None):
-        for rack_id in cluster.racks_short_of_spares:
-            cluster.racks_to_review.add(rack_id)
+    cluster.leave_queue(job)
     end_trouble(cluster, job)
     cluster.log(f"job_{state}", f"{job.name} {state}: {reason}", actor=actor, job=job)
     if was_running:

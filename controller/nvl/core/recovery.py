@@ -125,7 +125,9 @@ def _worth_waiting(cluster: Cluster, repair: ladder.Repair, trouble: Trouble) ->
     racks = {job.slices[index].rack_id for index in repair.unswappable}
     returning = {cluster.nodes[n].rack_id for n in cluster.returning if n not in repair.leaving}
     broken = [job.slices[cluster.seats[name].slice_index] for name in repair.leaving]
-    if returning & racks if repair.is_whole else returning:
+    # A return to the slice's rack could spare a move; one anywhere could spare a requeue.
+    helpful = returning & racks if repair.is_whole else returning
+    if helpful:
         deadline = trouble.since + policy.silence_seconds
     elif any(name in cluster.unheard for part in broken for name in part.spares):
         # This controller has only just started, and the slice would pass over its own spare.

@@ -41,13 +41,13 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
     names = list(dict.fromkeys(cluster.rack_name(slices[i].rack_id) for i in sorted(slices)))
     racks = ", ".join(names) if len(names) <= 4 else f"{len(names)} racks"
     reason = f"{'placed again' if job.generation else 'placed'} in {racks}"
-    for alert in cluster.alerts.values() if job.generation else ():
-        if "node" in alert.subject and alert.annotations.get("job") == job.name:
-            cluster.displaced[alert.subject["node"]] = job
+    if job.generation:
+        # The alerts of the nodes that it lost still say that it is waiting.
+        for alert in cluster.alerts.values():
+            if "node" in alert.subject and alert.annotations.get("job") == job.name:
+                cluster.displaced[alert.subject["node"]] = job
     begin_generation(cluster, job, slices, reason)
     cluster.log("job_started", f"{job.name} {reason}", job=job, nodes=job.ranks)
-    for rack_id in cluster.racks_short_of_spares:
-        cluster.racks_to_review.add(rack_id)
 
 
 def release_unfit_spares(cluster: Cluster, job: Job) -> None:

@@ -1,5 +1,6 @@
 """Living as a systemd service: readiness, the watchdog, a clean stop, one copy at a time."""
 
+import argparse
 import asyncio
 import contextlib
 import fcntl
@@ -17,6 +18,18 @@ from nvl.common.errors import NvlError
 
 def release() -> str:
     return metadata.version("nvlctl")
+
+
+def add_common_flags(parser: argparse.ArgumentParser, default_config: str) -> None:
+    parser.add_argument("--version", action="version", version=f"%(prog)s {release()}")
+    parser.add_argument(
+        "-c",
+        "--config",
+        type=Path,
+        default=Path(default_config),
+        metavar="FILE",
+        help="default: %(default)s",
+    )
 
 
 def notify(message: str) -> None:

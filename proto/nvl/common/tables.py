@@ -10,6 +10,9 @@ MISSING = 2**64 - 1
 #: The counter is stuck at its maximum.
 BLIND = 2**64 - 2
 
+#: The values of a link's `state` in which it works: active, and asleep.
+LINK_UP = (1, 2)
+
 MAX_ROWS = 1024
 MAX_COLUMNS = 64
 _MAX_NAME_LENGTH = 64
