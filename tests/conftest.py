@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from nvl.common.identity import Identity, Role
-from nvl.controller.pki import Authority
+from nvl.pki.authority import Authority
 from nvl.sim.receiver import Receiver
 from tests.support import servers
 from tests.support.lab import USER, Lab
@@ -85,7 +85,7 @@ def alertmanager(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The slow folders go first, so that no worker is left with a long file at the end."""
-    order = {"trainer": 0, "e2e": 1, "site": 2}
+    order = {"trainer": 0, "e2e": 1, "integrations": 2}
     items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
 
 

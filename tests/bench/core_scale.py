@@ -5,11 +5,11 @@ import time
 import tracemalloc
 from dataclasses import replace
 
-from nvl.core import inputs
-from nvl.core.cluster import Cluster
-from nvl.core.job import JobSpec
-from nvl.core.node import Finding, Gpu, Hardware, Verdict
-from nvl.core.policy import Mode, Policy
+from nvl.core.state import inputs
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import JobSpec
+from nvl.core.state.node import Finding, Gpu, Hardware, Verdict
+from nvl.core.state.policy import Mode, Policy
 from nvl.core.step import step, step_to_rest
 from tests.bench.comparison import compare, pair
 from tests.bench.printing import row

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nvl.cli.fabric_files import read_wiring
-from nvl.fabric.cabling import Adapter, Cabling
-from nvl.fabric.rails import infer_rails
+from nvl.cli.files.cabling import read_wiring
+from nvl.scaleout.cabling.leaves import Adapter, Cabling
+from nvl.scaleout.cabling.rails import infer_rails
 from tests.support.fabric import AT, Fabric, racks
 from tests.support.traffic import DAY, Workload
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from nvl.common.identity import Identity, Role
 from nvl.common.logs import configure_logging
-from nvl.controller.cabling_pieces import pieces
-from nvl.controller.cabling_store import CablingStore
-from nvl.controller.fabric import Fabric
-from nvl.controller.ledger import Ledger
-from nvl.controller.scale_out import ScaleOut
-from nvl.controller.sqlite_store import SqliteStore
-from nvl.controller.telemetry import Telemetry
-from nvl.core.inputs import Pause, Report
-from nvl.core.node import Hardware, Nic
-from nvl.core.policy import Policy
-from nvl.fabric.thresholds import Thresholds
+from nvl.controller.agents.scale_out import ScaleOut
+from nvl.controller.agents.telemetry import Telemetry
+from nvl.controller.api.cabling_pieces import pieces
+from nvl.controller.api.fabric import Fabric
+from nvl.controller.store.cabling import CablingStore
+from nvl.controller.store.sqlite import SqliteStore
+from nvl.controller.store.writer import Ledger
+from nvl.core.state.inputs import Pause, Report
+from nvl.core.state.node import Hardware, Nic
+from nvl.core.state.policy import Policy
+from nvl.scaleout.detection.thresholds import Thresholds
 from tests.support.fabric import racks
 
 

@@ -11,8 +11,8 @@ import grpc
 
 from nvl.common.service import raise_open_file_limit
 from nvl.common.tls import TlsConfig
-from nvl.controller.gate import SERVER_OPTIONS
-from nvl.controller.pki import tls_table
+from nvl.controller.rpc.interceptor import SERVER_OPTIONS
+from nvl.pki.authority import tls_table
 
 REPORT, WATCH = "/Floor/Report", "/Floor/Watch"
 

@@ -8,12 +8,12 @@ import time
 
 import psutil
 
-from nvl.agent import rdma
-from nvl.cli.output import plain
+from nvl.agent.nics import rdma
+from nvl.cli.render.output import plain
 from nvl.client import Client, ClientConfig
 from nvl.common.config import load_config
 from nvl.common.identity import Identity, Role
-from nvl.controller.pki import Authority
+from nvl.pki.authority import Authority
 from nvl.proto.v1.operator_pb2 import GetNodeRequest
 from nvl.sim.site import free_port
 from tests.bench.comparison import Pair, compare

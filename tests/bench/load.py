@@ -21,7 +21,7 @@ from nvl.common.logs import configure_logging
 from nvl.common.service import raise_open_file_limit, run_together
 from nvl.common.tables import BLIND, pack
 from nvl.common.tls import CHANNEL_OPTIONS, TlsConfig, silence_grpc
-from nvl.controller.pki import Authority, tls_table
+from nvl.pki.authority import Authority, tls_table
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1 import hardware_pb2, telemetry_pb2
 from nvl.proto.v1.control_pb2_grpc import ControlStub

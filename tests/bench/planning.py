@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from nvl.core.packing.search import Search, solve
+from nvl.core.scheduling.packing.search import Search, solve
 from tests.bench.comparison import Pair, contest, pair, table
 from tests.bench.printing import row
-from tests.planning import clusters
+from tests.support import packing_problems
 
 ORTOOLS = "ortools==9.15.6755"
 SLICE_STEPS, LIMIT_SECONDS = 2000, 10
@@ -31,10 +31,10 @@ def met(is_met):
 
 def against_exhaustive(count):
     equal = proven = impossible = 0
-    for problem in map(clusters.small, range(count)):
-        outcome, least = solve(problem), clusters.exhaustive(problem)
+    for problem in map(packing_problems.small, range(count)):
+        outcome, least = solve(problem), packing_problems.exhaustive(problem)
         if outcome.plan:
-            clusters.check(problem, outcome.plan)
+            packing_problems.check(problem, outcome.plan)
             equal += least is not None and math.isclose(outcome.plan.cost, least)
         else:
             equal += least is None
@@ -75,7 +75,7 @@ def play(solver, problem, to_proof):
         outcome = search.advance(SLICE_STEPS)
         slices.append(time.process_time() - start)
     if outcome.plan:
-        clusters.check(problem, outcome.plan)
+        packing_problems.check(problem, outcome.plan)
     ours = outcome.plan.cost if outcome.plan else math.inf
     question = dataclasses.asdict(problem), -1 if to_proof else ours
     print(json.dumps(question), file=solver.stdin, flush=True)
@@ -89,10 +89,10 @@ def play(solver, problem, to_proof):
 
 def _whole_run(size, to_proof):
     command = [cp_sat_python(), Path(__file__).with_name("cp_sat.py"), str(LIMIT_SECONDS)]
-    kinds = [*itertools.product(range(2), clusters.MIXES, LOADS, (False, True))]
+    kinds = [*itertools.product(range(2), packing_problems.MIXES, LOADS, (False, True))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as p:
         return [
-            play(p, clusters.large(FIRST_SEED + seed, mix, *load, weighted), to_proof)
+            play(p, packing_problems.large(FIRST_SEED + seed, mix, *load, weighted), to_proof)
             for seed, mix, load, weighted in kinds[: size.scaled(len(kinds))]
         ]
 

@@ -8,11 +8,12 @@ import time
 from array import array
 from pathlib import Path
 
-from nvl.agent import nvml, ports
+from nvl.agent.gpus import nvml
+from nvl.agent.nics import counters
 from nvl.common.identity import Identity, Role
 from nvl.common.logs import configure_logging
 from nvl.common.tables import Table
-from nvl.controller.pki import Authority
+from nvl.pki.authority import Authority
 from nvl.sim.site import free_port
 from tests.support.rig import Rig
 
@@ -54,7 +55,7 @@ async def _measure(folder, per_link):
         [18] * _RACKS, metrics={"listen": address, "per_link": per_link}, budget_nodes=999
     )
     links = _table([f"{gpu}/{link}" for gpu in range(4) for link in range(18)], nvml.LINK_FIELDS)
-    nics = _table([f"mlx5_{rail}" for rail in range(4)], ports.COLUMNS)
+    nics = _table([f"mlx5_{rail}" for rail in range(4)], counters.COLUMNS)
     for name in rig.nodes:
         rig.tables |= {(name, "links"): links, (name, "ports"): nics}
     for number in range(_RACKS):

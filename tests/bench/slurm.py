@@ -13,8 +13,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from nvl.client import Client
-from nvl.core.inputs import Submit
-from nvl.core.job import JobSpec, JobState
+from nvl.core.state.inputs import Submit
+from nvl.core.state.job import JobSpec, JobState
 from nvl.core.step import step_to_rest
 from nvl.proto.v1 import operator_pb2 as pb
 from tests.bench import core_scale, fleet

@@ -4,11 +4,12 @@ import re
 
 import pytest
 
-from nvl.cli import overview, rack_map, topology
-from nvl.cli.output import plain
-from nvl.controller import views
-from nvl.core.inputs import Drain
-from nvl.core.job import JobSpec
+from nvl.cli.commands import overview, topology
+from nvl.cli.render import rack_map
+from nvl.cli.render.output import plain
+from nvl.controller.api import views
+from nvl.core.state.inputs import Drain
+from nvl.core.state.job import JobSpec
 from nvl.proto.v1 import operator_pb2 as pb
 from tests.support.fleet import Fleet, topology_of
 

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvl.cli import screen
-from nvl.cli.output import plain
-from nvl.cli.top_views import METRICS, Page, Position, frame
+from nvl.cli.render import screen
+from nvl.cli.render.output import plain
+from nvl.cli.render.top_views import METRICS, Page, Position, frame
 from nvl.common.identity import Identity, Role
-from nvl.controller import views
-from nvl.core.job import JobSpec
+from nvl.controller.api import views
+from nvl.core.state.job import JobSpec
 from tests.support.fleet import Fleet
 from tests.support.rig import NASTY
 

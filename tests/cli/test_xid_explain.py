@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvl.cli.xid import findings
+from nvl.cli.commands.xid import findings
 from tests.support.kernel_lines import HARMLESS, LOST_AT_PROBE, WITHOUT_XID, published_cases
 from tests.support.lab import XID_79, run
 

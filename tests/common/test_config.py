@@ -5,7 +5,7 @@ import pytest
 from nvl.agent.config import AgentConfig
 from nvl.common.config import load_config
 from nvl.common.errors import BadInput
-from nvl.controller.config import ControllerConfig
+from nvl.controller.config.controller import ControllerConfig
 from tests.support.lab import ROOT
 
 SAMPLE = (ROOT / "systemd/controller.toml").read_text()

@@ -7,9 +7,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from nvl.core import inputs, trays
-from nvl.core.job import JobSpec, JobState, Recovery
-from nvl.core.node import Finding, Scope, Verdict
+from nvl.core.nodes import failure_history
+from nvl.core.state import inputs
+from nvl.core.state.job import JobSpec, JobState, Recovery
+from nvl.core.state.node import Finding, Scope, Verdict
 from tests.support.fleet import Fleet
 
 picks = st.lists(st.integers(0, 99), min_size=1, max_size=3)
@@ -153,7 +154,9 @@ class Operations(RuleBasedStateMachine):
         fleet.reboot([name for name in names if fleet.cluster.nodes[name].health != "healthy"])
         fleet.ready(names)
         barred = [
-            name for name in names if trays.barred_for(fleet.cluster, fleet.cluster.nodes[name])
+            name
+            for name in names
+            if failure_history.barred_for(fleet.cluster, fleet.cluster.nodes[name])
         ]
         fleet.put(inputs.ClearNodes((*barred,), "sam"), inputs.Resume("sam"))
         fleet.tick(45)

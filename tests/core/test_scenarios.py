@@ -12,15 +12,16 @@ from pathlib import Path
 
 import pytest
 
-from nvl.cli import job_views, node_views, rack_map
-from nvl.cli.output import plain
+from nvl.cli.render import job_views, node_views, rack_map
+from nvl.cli.render.output import plain
 from nvl.common.hostlist import compress, expand
 from nvl.common.identity import Identity, Role
-from nvl.controller import assignments, views
-from nvl.core import inputs
-from nvl.core.job import JobSpec, Recovery
-from nvl.core.node import Finding, Remedy, Scope, TaskKind, Verdict
-from nvl.core.policy import Mode, Quota
+from nvl.controller.agents import assignments
+from nvl.controller.api import views
+from nvl.core.state import inputs
+from nvl.core.state.job import JobSpec, Recovery
+from nvl.core.state.node import Finding, Remedy, Scope, TaskKind, Verdict
+from nvl.core.state.policy import Mode, Quota
 from nvl.proto.v1.control_pb2 import Assignment
 from tests.support.fleet import PCIS, START, Fleet, topology_of
 from tests.support.port_steps import PortSteps

@@ -7,8 +7,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
 
-from nvl.core import inputs, shards
-from nvl.core.job import JobSpec, Recovery
+from nvl.core.jobs import shards
+from nvl.core.state import inputs
+from nvl.core.state.job import JobSpec, Recovery
 from tests.core.test_properties import Operations, picks
 from tests.support.fleet import PCIS, Fleet, Work
 

@@ -12,8 +12,8 @@ from nvl.cli.main import assemble
 from nvl.common.client import ClientConfig
 from nvl.common.config import Section
 from nvl.common.tls import TlsConfig
-from nvl.controller.config import ControllerConfig
-from nvl.controller.worker_config import WorkerConfig
+from nvl.controller.config.controller import ControllerConfig
+from nvl.controller.config.worker import WorkerConfig
 
 DOCS = Path(__file__).parents[2] / "docs"
 FILES = [

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from nvl.common.identity import Identity, Role
 from nvl.common.tls import CHANNEL_OPTIONS, TlsConfig
-from nvl.controller.pki import Authority, tls_table
+from nvl.pki.authority import Authority, tls_table
 from nvl.proto import v1
 from nvl.proto.v1 import control_pb2, telemetry_pb2
 from tests.support.services import write_config

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from nvl.common.identity import Identity, Role
-from nvl.controller.pki import Authority
+from nvl.pki.authority import Authority
 from nvl.sim.processes import kill_runs
 from tests.support.hosts import hosts
 from tests.support.lab import BIN, USER, is_running, run

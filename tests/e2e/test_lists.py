@@ -2,8 +2,8 @@
 
 import pytest
 
-from nvl.cli import job_views
-from nvl.cli.output import plain
+from nvl.cli.render import job_views
+from nvl.cli.render.output import plain
 from nvl.client import Client
 from nvl.proto.v1 import operator_pb2 as pb
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nvl.client import Client
-from nvl.core.policy import KEPT_FINISHED_JOBS
+from nvl.core.state.policy import KEPT_FINISHED_JOBS
 from nvl.proto.v1 import operator_pb2 as pb
 from tests.support.lab import BIN, members
 from tests.support.waiting import until

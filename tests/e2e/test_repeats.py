@@ -11,14 +11,14 @@ from aetcd import rpc
 from nvl.client import Client
 from nvl.common.config import check_config
 from nvl.common.tls import CHANNEL_OPTIONS, TlsConfig
-from nvl.controller.etcd_config import EtcdConfig
-from nvl.controller.pki import tls_table
+from nvl.controller.config.etcd import EtcdConfig
+from nvl.pki.authority import tls_table
 from nvl.proto.v1 import access_pb2, alerting_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1.access_pb2_grpc import AccessStub
 from nvl.proto.v1.alerting_pb2_grpc import AlertingStub
 from nvl.proto.v1.operator_pb2_grpc import OperatorStub
-from tests.controller.test_store_contract import raw
+from tests.controller.store.test_store_contract import raw
 from tests.support.ports import free_port
 from tests.support.quorum import Loopback, Quorum, etcd_cluster, rewrite
 from tests.support.waiting import until

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from nvl.common.identity import Identity, Role
-from nvl.controller.pki import Authority
+from nvl.pki.authority import Authority
 from tests.support.lab import BIN, USER
 from tests.support.ports import free_port
 from tests.support.services import service, write_config

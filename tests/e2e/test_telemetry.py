@@ -8,7 +8,7 @@ import time
 import psutil
 
 from nvl.common.identity import Role
-from nvl.controller.relay import TelemetryWorkers
+from nvl.controller.agents.relay import TelemetryWorkers
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1 import telemetry_pb2
 from tests.e2e.test_access import METHODS, channel_as

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from nvl.cli.checkups import is_next_to
+from nvl.cli.commands.doctor_checks import is_next_to
 from tests.support.lab import BIN, run
 from tests.support.ports import free_port
 from tests.support.recordings import play, recording

@@ -13,21 +13,21 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nvl.agent import launch
 from nvl.agent.config import AgentConfig, GpusConfig, JobsConfig
 from nvl.agent.findings import Finding, Scope, Verdict
-from nvl.agent.gpu_watch import GpuWatch
-from nvl.agent.journal import Journal
-from nvl.agent.power import Boost
-from nvl.agent.run import Run, RunRecord
-from nvl.agent.runner import GpuUsers, Runner
-from nvl.controller import codec
-from nvl.controller.cabling_store import CablingStore
-from nvl.controller.outbox import Notification
-from nvl.controller.sqlite_store import SqliteStore
-from nvl.core import inputs
-from nvl.core.job import JobSpec
-from nvl.core.records import Changes
+from nvl.agent.gpus.power import Boost
+from nvl.agent.gpus.watch import GpuWatch
+from nvl.agent.health.journal import Journal
+from nvl.agent.runs import launch
+from nvl.agent.runs.run import Run, RunRecord
+from nvl.agent.runs.runner import GpuUsers, Runner
+from nvl.controller.store import codec
+from nvl.controller.store.cabling import CablingStore
+from nvl.controller.store.outbox import Notification
+from nvl.controller.store.sqlite import SqliteStore
+from nvl.core.state import inputs
+from nvl.core.state.job import JobSpec
+from nvl.core.state.records import Changes
 from nvl.proto import v1
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.sim.gpus import SimulatedGpus, SimulatedPower

@@ -7,18 +7,18 @@ import shutil
 import sqlite3
 
 from nvl.agent.config import AgentConfig, GpusConfig, JobsConfig
-from nvl.agent.gpu_watch import GpuWatch
-from nvl.agent.journal import Journal
-from nvl.agent.power import Boost
-from nvl.agent.run import Run
-from nvl.agent.runner import GpuUsers, Runner
-from nvl.controller import codec
-from nvl.controller.cabling_store import CablingStore
-from nvl.controller.ledger import Ledger
-from nvl.controller.outbox import Notification
-from nvl.controller.sqlite_store import SqliteStore
-from nvl.core.policy import Policy
-from nvl.core.records import Event
+from nvl.agent.gpus.power import Boost
+from nvl.agent.gpus.watch import GpuWatch
+from nvl.agent.health.journal import Journal
+from nvl.agent.runs.run import Run
+from nvl.agent.runs.runner import GpuUsers, Runner
+from nvl.controller.store import codec
+from nvl.controller.store.cabling import CablingStore
+from nvl.controller.store.outbox import Notification
+from nvl.controller.store.sqlite import SqliteStore
+from nvl.controller.store.writer import Ledger
+from nvl.core.state.policy import Policy
+from nvl.core.state.records import Event
 from nvl.proto.v1.control_pb2 import LogRequest
 from nvl.sim.gpus import SimulatedPower
 from nvl.sim.hardware import Hardware

@@ -4,7 +4,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from nvl.cli import plan
+from nvl.cli.commands import plan
 from nvl.common.errors import BadInput
 
 

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from nvl.cli.chart import Axis, line_chart
+from nvl.cli.render.chart import Axis, line_chart
 
 
 def test_the_published_usable_nodes(planner):

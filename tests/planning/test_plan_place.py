@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
-from nvl.cli.overview import as_sketch
-from nvl.controller.snapshot import snapshot as take_snapshot
-from nvl.core.job import JobSpec
-from nvl.core.node import Verdict
-from nvl.core.waiting import why_waiting
+from nvl.cli.commands.overview import as_sketch
+from nvl.controller.api.snapshot import snapshot as take_snapshot
+from nvl.core.scheduling.explain import why_waiting
+from nvl.core.state.job import JobSpec
+from nvl.core.state.node import Verdict
 from nvl.proto.v1.operator_pb2 import Snapshot
 from tests.support.fleet import Fleet
 

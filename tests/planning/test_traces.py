@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvl.common.errors import BadInput
-from nvl.sim.fault_trace import DAY_SECONDS, read_faults
-from nvl.sim.job_trace import read_jobs
-from nvl.sim.sheets import describe
+from nvl.planning.traces.faults import DAY_SECONDS, read_faults
+from nvl.planning.traces.jobs import read_jobs
+from nvl.planning.traces.sheets import describe
 
 HEADER = "job_id,submission_time,duration,num_gpu\n"
 SACCT = "JobID|JobName|Submit|Elapsed|AllocTRES\n"

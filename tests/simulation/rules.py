@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from nvl.core.job import JobState
-from nvl.core.policy import KEPT_FINDINGS, KEPT_GENERATIONS
+from nvl.core.state.job import JobState
+from nvl.core.state.policy import KEPT_FINDINGS, KEPT_GENERATIONS
 
 _RECOVERIES = {"member_swapped", "slice_moved", "job_requeued", "job_restarted"}
 _INDEXES = ("members", "spares", "claims", "planned", "preemptible", "reduced", "silent")

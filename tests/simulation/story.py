@@ -2,9 +2,9 @@
 
 import hashlib
 
-from nvl.controller.backup_file import Backup
-from nvl.core import inputs
-from nvl.core.job import JobSpec, Recovery
+from nvl.controller.store.backup_file import Backup
+from nvl.core.state import inputs
+from nvl.core.state.job import JobSpec, Recovery
 from nvl.proto.v1 import hardware_pb2 as hw
 from tests.simulation.world import World
 

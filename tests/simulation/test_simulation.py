@@ -5,9 +5,12 @@ import textwrap
 
 import pytest
 
-from nvl.agent import reconcile
-from nvl.controller import restoring
-from nvl.core import commands, drains, lifecycle, reach, recovery, reports, restoration
+from nvl.agent.runs import reconcile
+from nvl.controller.store import restore
+from nvl.core.handlers import agent_reports, job_commands
+from nvl.core.jobs import lifecycle
+from nvl.core.nodes import unreachable
+from nvl.core.recovery import after_restore, drains, recovery
 from tests.simulation.__main__ import failure
 from tests.simulation.story import Story
 
@@ -23,12 +26,12 @@ BUGS = {
     ),
     "a hold is not stored": ((drains.drain, "cluster.save(node)", "pass"), "hold|as stored"),
     "a repeated submission makes a new job": (
-        (commands.submit, "cluster.jobs.get(command.job_id)", "None"),
+        (job_commands.submit, "cluster.jobs.get(command.job_id)", "None"),
         "cancel|twice|two owners|runs again|is held",
     ),
     "an application's Xid fails its node": (
         (
-            reports._overridden,
+            agent_reports._overridden,
             "if verdict else finding",
             "if verdict else replace(finding, verdict=Verdict.FATAL)",
         ),
@@ -39,7 +42,7 @@ BUGS = {
         "for no reason",
     ),
     "a reboot is taken for a crash": (
-        (reports._take_exit, "*run, None,", "*run, 1,"),
+        (agent_reports._take_exit, "*run, None,", "*run, 1,"),
         "pays for a fault",
     ),
     "a pause stops nothing": (
@@ -47,16 +50,16 @@ BUGS = {
         "while braked",
     ),
     "a job that is cut off is started again": (
-        (reach.cut_off, "return unknown", "return []"),
+        (unreachable.cut_off, "return unknown", "return []"),
         "second copy",
     ),
     "a restore trusts a backup over the store that came after it": (
-        (restoring.restored, "_descends(live, ", "_descends(live := {}, "),
+        (restore.restored, "_descends(live, ", "_descends(live := {}, "),
         "is lost|undone|not as told|no store was lost",
     ),
     "a job that may have run waits as before": (
         (
-            restoration._conclude,
+            after_restore._conclude,
             "has_run = _has_run_since(job, found)",
             "has_run, runs = False, {}",
         ),

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nvl.agent import reconcile
+from nvl.agent.runs import reconcile
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1 import hardware_pb2 as hw
 

@@ -5,13 +5,14 @@ import itertools
 import random
 from dataclasses import replace
 
-from nvl.controller import assignments, codec
-from nvl.controller.intake import read_report
-from nvl.controller.restoring import restored
-from nvl.core import inputs
-from nvl.core.cluster import Cluster
-from nvl.core.node import Hardware
-from nvl.core.policy import Mode, Policy
+from nvl.controller.agents import assignments
+from nvl.controller.agents.intake import read_report
+from nvl.controller.store import codec
+from nvl.controller.store.restore import restored
+from nvl.core.state import inputs
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.node import Hardware
+from nvl.core.state.policy import Mode, Policy
 from nvl.core.step import step
 from nvl.proto.v1 import control_pb2 as pb
 from tests.simulation.rules import Rules

@@ -5,13 +5,13 @@ from collections import defaultdict
 
 import numpy as np
 
-from nvl.agent import rdma
-from nvl.agent.ports import COLUMNS, ERROR_COLUMNS
+from nvl.agent.nics import rdma
+from nvl.agent.nics.counters import COLUMNS, ERROR_COLUMNS
 from nvl.common.tables import BLIND, MISSING, Table
-from nvl.core.records import Alert
-from nvl.fabric.cabling import Adapter, Cable, CableIndex, Cabling, Leaf
-from nvl.fabric.detector import Detector
-from nvl.fabric.thresholds import Thresholds
+from nvl.core.state.records import Alert
+from nvl.scaleout.cabling.leaves import Adapter, Cable, CableIndex, Cabling, Leaf
+from nvl.scaleout.detection.detector import Detector
+from nvl.scaleout.detection.thresholds import Thresholds
 from nvl.sim.layout import NIC_NAMES, places
 
 RATE = 50e9

@@ -5,15 +5,27 @@ import hashlib
 import itertools
 from dataclasses import dataclass, field, replace
 
-from nvl.controller import assignments, codec, views
-from nvl.controller.backup_file import Backup
-from nvl.controller.restoring import restored
-from nvl.core import inputs
-from nvl.core.cluster import Cluster
-from nvl.core.job import JobState
-from nvl.core.node import Census, Exit, Finding, Gpu, Hardware, Scope, Sighting, Verdict, natural
-from nvl.core.policy import Mode, Policy
-from nvl.core.pulse import Phase, Pulse, Training
+from nvl.controller.agents import assignments
+from nvl.controller.api import views
+from nvl.controller.store import codec
+from nvl.controller.store.backup_file import Backup
+from nvl.controller.store.restore import restored
+from nvl.core.state import inputs
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import JobState
+from nvl.core.state.node import (
+    Census,
+    Exit,
+    Finding,
+    Gpu,
+    Hardware,
+    Scope,
+    Sighting,
+    Verdict,
+    natural,
+)
+from nvl.core.state.policy import Mode, Policy
+from nvl.core.state.progress import Phase, Pulse, Training
 from nvl.core.step import step
 from nvl.proto.v1.control_pb2 import Assignment
 from nvl.proto.v1.operator_pb2 import Topology

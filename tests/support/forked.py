@@ -66,7 +66,7 @@ def _become(program, descriptors):
 
 
 def _serve():
-    import nvl.controller.config
+    import nvl.controller.config.controller
     import nvl.sim.cluster  # noqa: F401
     from nvl.cli import main
 

@@ -1,6 +1,6 @@
 import json
 
-from nvl.agent.xid import without_prefix
+from nvl.agent.kernel.xid import without_prefix
 
 PREFIXES = [
     "",

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from nvl.cli.output import plain
+from nvl.cli.render.output import plain
 from nvl.client import Client
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.sim.cluster import LocalCluster

@@ -5,10 +5,10 @@ import contextlib
 from dataclasses import replace
 
 from nvl.common.hostlist import expand
-from nvl.controller.scale_out import ScaleOut
-from nvl.core.node import Nic
-from nvl.fabric.cabling import Adapter, Cable, Cabling, Leaf
-from nvl.fabric.thresholds import Thresholds
+from nvl.controller.agents.scale_out import ScaleOut
+from nvl.core.state.node import Nic
+from nvl.scaleout.cabling.leaves import Adapter, Cable, Cabling, Leaf
+from nvl.scaleout.detection.thresholds import Thresholds
 from tests.support.fabric import AT, RATE, Fabric
 
 RAILS = range(4)

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from nvl.common.errors import Unreachable
 from nvl.common.identity import Identity, Role
 from nvl.common.tls import CHANNEL_OPTIONS, LEADER_SERVICE
-from nvl.controller.pki import Authority, tls_table
+from nvl.pki.authority import Authority, tls_table
 from nvl.sim import site
 from tests.support import servers
 from tests.support.lab import BIN, Lab

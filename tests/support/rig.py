@@ -5,14 +5,14 @@ import contextlib
 import uuid
 
 from nvl.common.config import check_config
-from nvl.controller.config import ControllerConfig
-from nvl.controller.integrations import Integrations
-from nvl.controller.ledger import Ledger
-from nvl.controller.pki import tls_table
-from nvl.controller.sqlite_store import SqliteStore
-from nvl.core import inputs
-from nvl.core.job import JobSpec
-from nvl.core.node import Finding, Hardware, Verdict
+from nvl.controller.config.controller import ControllerConfig
+from nvl.controller.integrations.tasks import Integrations
+from nvl.controller.store.sqlite import SqliteStore
+from nvl.controller.store.writer import Ledger
+from nvl.core.state import inputs
+from nvl.core.state.job import JobSpec
+from nvl.core.state.node import Finding, Hardware, Verdict
+from nvl.pki.authority import tls_table
 from tests.support.fleet import Node
 
 #: All that must stay text.

@@ -9,7 +9,7 @@ import uuid
 
 import tomli_w
 
-from nvl.controller.pki import tls_table
+from nvl.pki.authority import tls_table
 from tests.support.lab import BIN
 
 

@@ -1,8 +1,8 @@
 """The steps of a story that back the store up, lose it and bring it back."""
 
 from nvl.common.hostlist import expand
-from nvl.core import inputs
-from nvl.core.node import Finding, Verdict
+from nvl.core.state import inputs
+from nvl.core.state.node import Finding, Verdict
 
 
 class StoreSteps:

@@ -1,12 +1,13 @@
 """The steps of a story that concern training."""
 
-from nvl.cli import training_views
-from nvl.cli.output import plain
+from nvl.cli.render import training_views
+from nvl.cli.render.output import plain
 from nvl.common.errors import NvlError
 from nvl.common.hostlist import expand
 from nvl.common.identity import Identity, Role
-from nvl.controller import views
-from nvl.core import inputs, progress
+from nvl.controller.api import views
+from nvl.core.jobs import progress
+from nvl.core.state import inputs
 from tests.support.fleet import PCIS, Work
 
 

@@ -8,12 +8,12 @@ import itertools
 from dataclasses import replace
 
 from nvl.agent.config import GpusConfig
-from nvl.agent.gpu_watch import GpuWatch
-from nvl.agent.journal import Journal
-from nvl.agent.nvml import NvmlReader
-from nvl.controller.intake import read_report
-from nvl.core import inputs
-from nvl.core.node import Gpu, Hardware
+from nvl.agent.gpus.nvml import NvmlReader
+from nvl.agent.gpus.watch import GpuWatch
+from nvl.agent.health.journal import Journal
+from nvl.controller.agents.intake import read_report
+from nvl.core.state import inputs
+from nvl.core.state.node import Gpu, Hardware
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.sim import gpu_faults
 from nvl.sim.gpus import SimulatedNvml

@@ -5,15 +5,15 @@ import time
 
 import structlog
 
-from nvl.agent import reconcile
 from nvl.agent.config import AgentConfig
-from nvl.agent.imex import Imex
-from nvl.agent.monitor import Machine, Monitor
-from nvl.agent.power import Boost
+from nvl.agent.gpus.power import Boost
+from nvl.agent.health.monitor import Machine, Monitor
+from nvl.agent.imex.daemon import Imex
 from nvl.agent.repair import Repairs
-from nvl.agent.run import Run
-from nvl.agent.runner import GpuUsers, Runner
-from nvl.agent.traffic import TrafficWatch
+from nvl.agent.runs import reconcile
+from nvl.agent.runs.run import Run
+from nvl.agent.runs.runner import GpuUsers, Runner
+from nvl.agent.runs.traffic import TrafficWatch
 from nvl.common.service import run_together
 from nvl.proto.v1 import control_pb2 as pb
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from nvl.agent import probe
 from nvl.agent.agent import Agent
 from nvl.agent.config import AgentConfig, GpusConfig, short_host_name
-from nvl.agent.gpu_source import NvmlProcess, read_once
-from nvl.agent.monitor import Machine
-from nvl.agent.sysfs import SysfsFolder
-from nvl.agent.uplink import Uplink
+from nvl.agent.connection.uplink import Uplink
+from nvl.agent.gpus.source import NvmlProcess, read_once
+from nvl.agent.health.monitor import Machine
+from nvl.agent.nics.sysfs import SysfsFolder
 from nvl.common import service
 from nvl.common.config import as_list, load_config
 from nvl.common.errors import BadInput

@@ -5,26 +5,27 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from nvl.agent import gpu_health, port_roles, rdma
 from nvl.agent.findings import Verdict
-from nvl.agent.kmsg import KernelLog
+from nvl.agent.gpus.health import judge
+from nvl.agent.gpus.readings import GPU_COLUMNS, MISSING, GpuReading, NvmlReading
+from nvl.agent.kernel.kmsg import KernelLog
+from nvl.agent.nics import rdma, roles
+from nvl.agent.nics.sysfs import Sysfs
 from nvl.agent.port_config import PortsConfig
-from nvl.agent.readings import GPU_COLUMNS, MISSING, GpuReading, NvmlReading
-from nvl.agent.sysfs import Sysfs
 from nvl.common.codes import Code
 from nvl.common.tables import LINK_UP
 from nvl.common.text import printable
 
 
 def describe(nvml: NvmlReading, sysfs: Sysfs, kernel_log: Path) -> dict[str, Any]:
-    health = gpu_health.judge(nvml, expected_gpus=None)
+    health = judge(nvml, expected_gpus=None)
     problems = [health.not_ready] if health.not_ready else []
     problems += [f"{finding.summary}: {finding.evidence}" for finding in health.conditions]
     try:
         KernelLog(kernel_log).close()
     except OSError as error:
         problems.append(f"cannot read {kernel_log} ({error.strerror}), so Xids would go unseen")
-    ports = [_port(sysfs, port) for port in port_roles.find_ports(sysfs, PortsConfig())]
+    ports = [_port(sysfs, port) for port in roles.find_ports(sysfs, PortsConfig())]
     problems += [
         f"{port['device']} port {port['port']} is blind in {', '.join(port['saturated'])}: "
         "stuck at all ones"
@@ -46,7 +47,7 @@ def describe(nvml: NvmlReading, sysfs: Sysfs, kernel_log: Path) -> dict[str, Any
 
 
 def _gpu(gpu: GpuReading, nvml: NvmlReading) -> dict[str, Any]:
-    alone = gpu_health.judge(dataclasses.replace(nvml, gpus=[gpu]), expected_gpus=None)
+    alone = judge(dataclasses.replace(nvml, gpus=[gpu]), expected_gpus=None)
     worst = max((finding.verdict for finding in alone.conditions), default=Verdict.IGNORE)
     if worst is Verdict.FATAL:
         health = "failed"

@@ -11,9 +11,9 @@ from collections.abc import Callable
 import structlog
 
 from nvl.agent.config import COMMAND_PATH, AgentConfig
-from nvl.agent.launch import MEMBERSHIP_VARIABLE
-from nvl.agent.monitor import Monitor
-from nvl.agent.run import Run, RunRecord
+from nvl.agent.health.monitor import Monitor
+from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE
+from nvl.agent.runs.run import Run, RunRecord
 from nvl.proto.v1 import control_pb2 as pb
 
 log = structlog.get_logger()

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from nvl.cli import durations
-from nvl.cli.output import note
+from nvl.cli.render.output import note
 from nvl.client import Client
 from nvl.common.tls import silence_grpc
 

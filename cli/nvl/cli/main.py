@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from nvl.cli.arguments import group, is_utf8
-from nvl.cli.output import note
+from nvl.cli.render.output import note
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.service import release
 
@@ -50,7 +50,7 @@ def _options(
 
 def demo() -> None:
     """Take a short tour on simulated racks. Needs no config, and cleans up after itself."""
-    from nvl.cli import demo
+    from nvl.cli.commands import demo
 
     demo.run()
 
@@ -62,7 +62,7 @@ def assemble(first_word: str = "") -> typer.Typer:
     app.command()(demo)
     modules = _COMMANDS | {name: (name,) for name in _GROUPS}
     for name in [name for name, words in modules.items() if first_word in words] or modules:
-        part = importlib.import_module(f"nvl.cli.{name}").app
+        part = importlib.import_module(f"nvl.cli.commands.{name}").app
         app.add_typer(part, name=name) if name in _GROUPS else app.add_typer(part)
     return app
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from nvl.client import Client, ClientConfig
 from nvl.common.config import load_config
 from nvl.common.errors import BadInput, NvlError, Unreachable
-from nvl.controller.cabling_pieces import pieces
-from nvl.core.standing import BARRED, FENCED, SLURMS
+from nvl.controller.api.cabling_pieces import pieces
+from nvl.core.nodes.explain import BARRED, FENCED, SLURMS
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 from nvl.sim import site

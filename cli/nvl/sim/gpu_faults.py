@@ -1,7 +1,7 @@
 """What faults do to a tray's GPUs, and what the driver then writes to the kernel log."""
 
-from nvl.agent import xid
 from nvl.agent.findings import Verdict
+from nvl.agent.kernel import xid
 from nvl.sim.hardware import Fault, GpuState, Hardware
 from nvl.sim.layout import GPU_ADDRESSES
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import pynvml
 
-from nvl.agent.nvml import (
+from nvl.agent.gpus.nvml import (
     GPU_FIELDS,
     LINK_COUNT_FIELD,
     LINK_FIELDS,
     LINK_STATE_FIELD,
     NvmlReader,
 )
-from nvl.agent.nvml_power import Limit, apply_limits
-from nvl.agent.readings import FabricState, NvmlCode, NvmlReading
+from nvl.agent.gpus.nvml_power import Limit, apply_limits
+from nvl.agent.gpus.readings import FabricState, NvmlCode, NvmlReading
 from nvl.sim.hardware import Hardware
 from nvl.sim.layout import GPU_ADDRESSES, LINKS_PER_GPU, NvmlTrouble, Place
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nvl.agent import xid
+from nvl.agent.kernel import xid
 from nvl.sim.hardware import Hardware
 
 _MAX_RECORD_BYTES = 1024

@@ -4,7 +4,7 @@ import errno
 import functools
 from collections.abc import Callable
 
-from nvl.agent import rdma
+from nvl.agent.nics import rdma
 from nvl.sim.hardware import Hardware, NicState
 from nvl.sim.layout import NIC_NAMES, Place
 

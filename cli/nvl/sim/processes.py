@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from nvl.agent.starter import SUPERVISOR
+from nvl.agent.runs.starter import SUPERVISOR
 from nvl.common.errors import NvlError
 from nvl.common.files import replace_file
 
@@ -70,7 +70,7 @@ def kill_runs(state_dirs: Collection[Path]) -> None:
         process
         for process in psutil.process_iter(["cmdline"])
         if len(command := process.info["cmdline"] or []) == 5
-        and Path(command[3]).parts[-3:] == Path(SUPERVISOR).parts[-3:]
+        and Path(command[3]).name == Path(SUPERVISOR).name
         and Path(command[4]).parent in folders
     ]
     # A stopped supervisor still inherits orphans, so none of its processes can slip away.

@@ -20,9 +20,9 @@ from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
 from nvl.common.hostlist import compress
 from nvl.common.identity import Identity, Role
-from nvl.controller.config import ControllerConfig
-from nvl.controller.pki import Authority, tls_table
-from nvl.fabric.cabling import Cable, Cabling, Leaf
+from nvl.controller.config.controller import ControllerConfig
+from nvl.pki.authority import Authority, tls_table
+from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf
 from nvl.sim.hardware import Hardware, save_hardware
 from nvl.sim.layout import AGENT_CONFIG, GPU_ADDRESSES, NIC_NAMES, Place, SimDir, places
 

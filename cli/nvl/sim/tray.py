@@ -9,9 +9,9 @@ import structlog
 
 from nvl.agent.agent import Agent
 from nvl.agent.config import AgentConfig
+from nvl.agent.connection.uplink import Uplink
 from nvl.agent.findings import Verdict
-from nvl.agent.monitor import JOURNAL_FILE, Machine
-from nvl.agent.uplink import Uplink
+from nvl.agent.health.monitor import JOURNAL_FILE, Machine
 from nvl.common.config import load_config
 from nvl.sim import gpu_faults, kernel
 from nvl.sim.gpus import SimulatedGpus, SimulatedPower

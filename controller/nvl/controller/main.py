@@ -6,8 +6,8 @@ import signal
 
 from nvl.common import service
 from nvl.common.logs import configure_logging
+from nvl.controller.config.settings import Settings
 from nvl.controller.server import serve
-from nvl.controller.settings import Settings
 
 
 def main() -> None:

@@ -12,13 +12,13 @@ from grpc_reflection.v1alpha import reflection
 
 from nvl.common import service
 from nvl.common.errors import NvlError
-from nvl.controller.config import ControllerConfig
-from nvl.controller.gate import ALLOWED, SERVER_OPTIONS, Gate
-from nvl.controller.hall import Hall
-from nvl.controller.settings import Settings
-from nvl.controller.sqlite_store import SqliteStore
-from nvl.controller.store import Deposed, Store
-from nvl.controller.store_notes import StoreNotes
+from nvl.controller.config.controller import ControllerConfig
+from nvl.controller.config.settings import Settings
+from nvl.controller.rpc.interceptor import ALLOWED, SERVER_OPTIONS, Gate
+from nvl.controller.rpc.term_services import Hall
+from nvl.controller.store.interface import Deposed, Store
+from nvl.controller.store.local_notes import StoreNotes
+from nvl.controller.store.sqlite import SqliteStore
 from nvl.controller.term import Term
 
 log = structlog.get_logger()
@@ -61,7 +61,7 @@ def _open_store(
 ) -> contextlib.AbstractContextManager[Store]:
     if config.etcd is None:
         return contextlib.closing(SqliteStore(config.state_dir / STORE_FILE, notes.latest_turn))
-    from nvl.controller.etcd_store import EtcdStore
+    from nvl.controller.store.etcd import EtcdStore
 
     name = f"{socket.gethostname()}:{config.listen.rpartition(':')[2]}"
     return contextlib.nullcontext(EtcdStore(config.etcd, name, latest=notes.latest_turn))

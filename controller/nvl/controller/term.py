@@ -4,26 +4,26 @@ import asyncio
 from typing import Any, Self, cast
 
 from nvl.common.service import run_together
-from nvl.controller import expiry
-from nvl.controller.access import Access
-from nvl.controller.alerting import Alerting
-from nvl.controller.backups import Backups
-from nvl.controller.cabling_store import CablingStore
-from nvl.controller.control import Control
-from nvl.controller.enrolment import Enrolment
-from nvl.controller.event_log import EventLog
-from nvl.controller.fabric import Fabric
-from nvl.controller.hall import Hall
-from nvl.controller.integrations import Integrations
-from nvl.controller.ledger import Ledger
-from nvl.controller.operator import Operator
-from nvl.controller.relay import Relay, TelemetryWorkers
-from nvl.controller.scale_out import ScaleOut
-from nvl.controller.settings import Settings
-from nvl.controller.store import Deposed, Store, Turn
-from nvl.controller.store_notes import StoreNotes
-from nvl.controller.switches import Switches
-from nvl.controller.telemetry import Telemetry
+from nvl.controller.agents.control import Control
+from nvl.controller.agents.relay import Relay, TelemetryWorkers
+from nvl.controller.agents.scale_out import ScaleOut
+from nvl.controller.agents.telemetry import Telemetry
+from nvl.controller.api import certificate_expiry
+from nvl.controller.api.access import Access
+from nvl.controller.api.alerting import Alerting
+from nvl.controller.api.backups import Backups
+from nvl.controller.api.enrolment import Enrolment
+from nvl.controller.api.fabric import Fabric
+from nvl.controller.api.operator import Operator
+from nvl.controller.config.settings import Settings
+from nvl.controller.integrations.switches.collector import Switches
+from nvl.controller.integrations.tasks import Integrations
+from nvl.controller.rpc.term_services import Hall
+from nvl.controller.store.cabling import CablingStore
+from nvl.controller.store.event_log import EventLog
+from nvl.controller.store.interface import Deposed, Store, Turn
+from nvl.controller.store.local_notes import StoreNotes
+from nvl.controller.store.writer import Ledger
 from nvl.proto.v1 import (
     access_pb2_grpc,
     alerting_pb2_grpc,
@@ -105,7 +105,7 @@ class Term:
             self._switches.run(),
             self._scale_out.run(),
             self._backups.run(),
-            expiry.watch(self._ledger, self._access, self._settings),
+            certificate_expiry.watch(self._ledger, self._access, self._settings),
             self._follow_settings(),
         )
 

@@ -3,79 +3,80 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nvl.core import (
+from nvl.core.alerts import alerts, brakes, silences
+from nvl.core.handlers import (
     access,
-    alerts,
-    brakes,
-    chosen_last,
-    comeback,
-    commands,
-    crashes,
-    deferral,
-    defrag,
-    diagnosis,
-    drains,
+    agent_reports,
     facility,
+    job_commands,
+    node_commands,
+    repeated_calls,
+)
+from nvl.core.jobs import progress
+from nvl.core.nodes import (
+    chosen_last,
+    deferred_faults,
     health,
     imex,
-    inputs,
-    inventory,
     node_alerts,
-    notices,
-    plans,
-    progress,
+    nvlink_blame,
+    outside_scheduler,
     rack_alerts,
     racks,
-    receipts,
-    recovery,
-    reports,
-    restoration,
-    rollback,
+    return_to_service,
     scale_out,
-    scheduler,
-    silences,
-    slurm,
-    spares,
-    upkeep,
 )
-from nvl.core.agenda import Agenda
-from nvl.core.cluster import Cluster
-from nvl.core.job import Job, JobState
-from nvl.core.pulse import Pulse
-from nvl.core.records import Changes, Event
+from nvl.core.recovery import (
+    after_restore,
+    crashes,
+    drains,
+    planned_changes,
+    recovery,
+    stale_store,
+    stop_warnings,
+)
+from nvl.core.scheduling import defrag, moves, scheduler, spares
+from nvl.core.state import inputs
+from nvl.core.state.agenda import Agenda
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, JobState
+from nvl.core.state.progress import Pulse
+from nvl.core.state.records import Changes, Event
 
 _TAKERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
-    inputs.Heartbeat: lambda cluster, item: reports.heard(cluster, item.node),
-    inputs.Report: reports.take_report,
+    inputs.Heartbeat: lambda cluster, item: agent_reports.heard(cluster, item.node),
+    inputs.Report: agent_reports.take_report,
     Pulse: progress.take_pulse,
-    inputs.Disconnected: lambda cluster, item: reports.disconnected(cluster, item.node),
-    inputs.SwitchReport: diagnosis.take_switch_report,
+    inputs.Disconnected: lambda cluster, item: agent_reports.disconnected(cluster, item.node),
+    inputs.SwitchReport: nvlink_blame.take_switch_report,
     inputs.ScaleOutFault: scale_out.take_fault,
     inputs.ScaleOutFaultEnded: scale_out.take_end,
     inputs.CablingImported: scale_out.take_import,
-    inputs.Submit: commands.submit,
-    inputs.Cancel: commands.cancel,
-    inputs.Update: commands.update,
-    inputs.Release: commands.release,
-    inputs.Checkpointed: commands.take_checkpoint,
+    inputs.Submit: job_commands.submit,
+    inputs.Cancel: job_commands.cancel,
+    inputs.Update: job_commands.update,
+    inputs.Release: job_commands.release,
+    inputs.Checkpointed: job_commands.take_checkpoint,
     inputs.Drain: drains.drain,
     inputs.Undrain: drains.undrain,
-    inputs.MarkDown: inventory.mark_down,
-    inputs.ClearNodes: inventory.clear_nodes,
-    inputs.RemoveNodes: inventory.remove_nodes,
-    inputs.RenameRack: inventory.rename_rack,
-    inputs.RemoveRack: inventory.remove_rack,
+    inputs.MarkDown: node_commands.mark_down,
+    inputs.ClearNodes: node_commands.clear_nodes,
+    inputs.RemoveNodes: node_commands.remove_nodes,
+    inputs.RenameRack: node_commands.rename_rack,
+    inputs.RemoveRack: node_commands.remove_rack,
     inputs.CreateToken: access.create_token,
     inputs.Enrol: access.enrol,
     inputs.Revoke: access.revoke,
     inputs.RecallRevocations: access.recall,
     inputs.CallersSeen: access.take_callers,
-    inputs.Once: lambda cluster, item: receipts.once(cluster, item, _TAKERS[type(item.command)]),
+    inputs.Once: lambda cluster, item: repeated_calls.once(
+        cluster, item, _TAKERS[type(item.command)]
+    ),
     inputs.Pause: brakes.pause,
     inputs.Resume: brakes.resume,
     inputs.FacilitySignal: facility.take_signal,
-    inputs.SlurmReport: slurm.take_report,
-    inputs.SlurmWritten: slurm.take_written,
+    inputs.SlurmReport: outside_scheduler.take_report,
+    inputs.SlurmWritten: outside_scheduler.take_written,
     inputs.AddSilence: silences.add,
     inputs.EndSilence: silences.end,
     inputs.RaiseAlert: lambda cluster, item: alerts.fire(
@@ -113,7 +114,7 @@ def step(cluster: Cluster, batch: Sequence[inputs.Input], now: inputs.Instant) -
         # A step that may have work to hand out does not stop to search.
         defrag.advance(cluster)
     facility.review(cluster)
-    restoration.review(cluster)
+    after_restore.review(cluster)
     _settle(cluster)
     silences.review(cluster)
     changes, cluster.changes = cluster.changes, Changes()
@@ -169,16 +170,16 @@ def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None])
     for rack in filter(None, map(cluster.racks.get, cluster.fabrics_to_review.take())):
         rack_ids[rack.id] = None
         imex.review(cluster, rack)
-        diagnosis.review_fabric(cluster, rack)
+        nvlink_blame.review_fabric(cluster, rack)
     for node in filter(None, map(cluster.nodes.get, cluster.nodes_to_review.take())):
         nodes[node.name] = None
         health.notice_silence(cluster, node)
         health.forget_old_findings(cluster, node)
-        deferral.review(cluster, node)
+        deferred_faults.review(cluster, node)
         scale_out.review(cluster, node)
-        comeback.review(cluster, node)
+        return_to_service.review(cluster, node)
         chosen_last.review(cluster, node)
-        upkeep.notice(cluster, node)
+        planned_changes.notice(cluster, node)
     jobs = filter(None, map(cluster.jobs.get, cluster.jobs_to_review.take()))
     for job in sorted(jobs, key=lambda job: (job.spec.preemptible, -job.spec.priority, job.number)):
         _review_job(cluster, job)
@@ -194,7 +195,7 @@ def _review_job(cluster: Cluster, job: Job) -> None:
         spares.keep_within_quota(cluster, job)
         _review_running(cluster, job)
     elif job.id in cluster.unrecorded:
-        rollback.review_unrecorded(cluster, job)
+        stale_store.review_unrecorded(cluster, job)
     elif job.state is JobState.PENDING:
         scheduler.review_kept_slices(cluster, job)
     elif job.state is JobState.FAILED:
@@ -209,14 +210,14 @@ def _review_running(cluster: Cluster, job: Job) -> None:
         if not cluster.has_elapsed(min(remaining, 0.25), cluster.jobs_to_review, job.id):
             return
     if job.warned_at is not None:
-        plans.review_warned(cluster, job, job.warned_at)
+        moves.review_warned(cluster, job, job.warned_at)
         return
-    for stage in (recovery.notice_success, drains.review_deadlines, notices.review):
+    for stage in (recovery.notice_success, drains.review_deadlines, stop_warnings.review):
         if job.state is JobState.RUNNING:
             stage(cluster, job)
     if job.state is JobState.RUNNING and not job.notice:
         recovery.review_running(cluster, job)
-        upkeep.review(cluster, job)
+        planned_changes.review(cluster, job)
 
 
 def _review_alerts(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None]) -> None:

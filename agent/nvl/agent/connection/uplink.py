@@ -1,0 +1,138 @@
+"""The agent's connection to the controller, made again with jitter whenever it breaks."""
+
+import asyncio
+import random
+import time
+
+import grpc
+import structlog
+
+from nvl.agent.agent import Agent
+from nvl.agent.connection.address import member_address
+from nvl.agent.connection.publisher import Publisher
+from nvl.common import renewal
+from nvl.common.controllers import Controllers, dial
+from nvl.common.errors import NvlError
+from nvl.common.service import release, run_together, wait_for_event
+from nvl.proto.v1 import control_pb2 as pb
+from nvl.proto.v1.control_pb2_grpc import ControlStub
+
+log = structlog.get_logger()
+
+_FIRST_WAIT_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 3
+_FIRST_READINGS_SECONDS = 8
+# What a write raises once its call has ended. The call's status says why.
+_CALL_ENDED = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
+
+_Call = grpc.aio.StreamStreamCall[pb.AgentMessage, pb.ControllerMessage]
+
+
+class Uplink:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._config = agent.config
+        self._version = release()
+        self._heartbeat_seconds = 1.0
+        self._address = agent.config.controller[0]
+        self._is_attached = False
+        # A call takes one write at a time.
+        self._writing = asyncio.Lock()
+
+    async def run(self) -> None:
+        await self._agent.monitor.first_readings(_FIRST_READINGS_SECONDS)
+        wait, last_cause = _FIRST_WAIT_SECONDS, ""
+        while True:
+            began, cause = time.monotonic(), "the stream has ended"
+            try:
+                await self._connect()
+            except grpc.aio.AioRpcError as error:
+                cause = f"{error.code().name}: {error.details()}"
+            except (OSError, NvlError) as error:
+                cause = str(error)
+            if self._is_attached or cause != last_cause:
+                log.warning("controller_lost", controller=self._address, cause=cause)
+            if self._is_attached and time.monotonic() - began > _LONGEST_WAIT_SECONDS:
+                wait = _FIRST_WAIT_SECONDS
+            self._is_attached, last_cause = False, cause
+            self._agent.lose_controller()
+            await asyncio.sleep(wait * random.uniform(0.5, 1))
+            wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
+
+    async def _connect(self) -> None:
+        """New channels each time: they read the certificate and look the names up afresh."""
+        config, material = self._config, self._config.tls.read()
+        credentials = grpc.ssl_channel_credentials(*material)
+        async with dial(config.controller, credentials) as controllers:
+            await run_together(
+                self._attach(controllers, credentials), renewal.until_replaced(config.tls, material)
+            )
+
+    async def _attach(self, controllers: Controllers, credentials: grpc.ChannelCredentials) -> None:
+        config = self._config
+        self._address = await controllers.leader()
+        channel = controllers.channels[self._address]
+        hello = pb.Hello(
+            node=config.node,
+            version=self._version,
+            address=await member_address(config, self._address),
+            wants_rack=bool(config.imex.nodes_file),
+        )
+        call = ControlStub(channel).Attach()
+        publisher = Publisher(config, self._agent.monitor, channel, credentials)
+        await run_together(
+            self._report(call, hello),
+            self._obey(call, publisher),
+            publisher.run(),
+            controllers.until_succeeded(self._address),
+            renewal.until_renewed(config.tls, channel, config.send_seconds),
+        )
+
+    async def _send(self, call: _Call, message: pb.AgentMessage) -> None:
+        async with self._writing:
+            message.sent_at = time.time()
+            try:
+                await call.write(message)
+            except _CALL_ENDED:
+                # `_obey` is about to raise the call's own status, which tells more.
+                await asyncio.sleep(1)
+                raise ConnectionError("the stream broke") from None
+
+    async def _report(self, call: _Call, hello: pb.Hello) -> None:
+        agent = self._agent
+        last_report, last_hardware, last_news, sent_at = None, None, None, 0.0
+        # This controller may have lost its records, and could give the node work on one report.
+        agent.monitor.journal.retell()
+        while True:
+            report, hardware = agent.report(), agent.monitor.hardware()
+            message = pb.AgentMessage()
+            if (report, hardware) != (last_report, last_hardware):
+                message.report.CopyFrom(report)
+                if last_report is None:
+                    message.report.hello.CopyFrom(hello)
+                if hardware != last_hardware:
+                    message.report.hardware.CopyFrom(hardware)
+                last_report, last_hardware = report, hardware
+            is_due = time.monotonic() >= sent_at + self._heartbeat_seconds
+            if message.HasField("report") or is_due or agent.news() != last_news:
+                sent_at, last_news = time.monotonic(), agent.news()
+                if progress := agent.progress():
+                    message.progress.CopyFrom(progress)
+                await self._send(call, message)
+            await wait_for_event(
+                agent.changed, sent_at + self._heartbeat_seconds - time.monotonic()
+            )
+
+    async def _obey(self, call: _Call, publisher: Publisher) -> None:
+        async for message in call:
+            if not self._is_attached:
+                self._is_attached = True
+                log.info("controller_attached", controller=self._address)
+            if message.HasField("assignment"):
+                self._heartbeat_seconds = max(0.1, message.assignment.heartbeat_seconds)
+                self._agent.assign(message.assignment)
+            elif message.HasField("telemetry_address"):
+                publisher.send_to(message.telemetry_address)
+            elif message.HasField("log_request"):
+                chunk = self._agent.runner.read_log(message.log_request)
+                await self._send(call, pb.AgentMessage(log_chunk=chunk))

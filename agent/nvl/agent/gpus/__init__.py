@@ -1,0 +1,1 @@
+"""Reading GPUs and their NVLinks through NVML, and judging the readings."""

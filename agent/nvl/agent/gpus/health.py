@@ -1,0 +1,255 @@
+"""What a series of NVML readings means: the node's place, its faults, and its readiness.
+
+What is a fault on a running node is normal on one that is starting. So from the agent's start, and
+whenever the driver or the fabric starts again, the node is only held back, until it reads clean or
+its time to train has run out.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from nvl.agent.config import GpusConfig
+from nvl.agent.findings import Finding, Scope, Verdict
+from nvl.agent.gpus import symptoms
+from nvl.agent.gpus.readings import (
+    MEMORY_CALL,
+    RECOVERY_CALL,
+    FabricState,
+    GpuReading,
+    NvmlCode,
+    NvmlReading,
+)
+from nvl.common.codes import Code
+from nvl.common.tables import LINK_UP
+
+_FABRIC_CALL = "nvmlDeviceGetGpuFabricInfoV"
+# A limitation counts once it has lasted the first, and ends when it has been gone for the second.
+_LIMITED_SECONDS, _UNLIMITED_SECONDS = 10, 60
+_MISSING_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class GpuHealth:
+    conditions: tuple[Finding, ...] = ()
+    not_ready: str = ""
+    domain: str = ""
+    standalone: bool = False
+
+
+@dataclass
+class Seen:
+    """What this machine has been seen to have, and so should. Its fields are the stored format."""
+
+    gpu_count: int = 0
+    #: By GPU, the links that have been up.
+    links: dict[str, list[int]] = field(default_factory=dict)
+
+
+@dataclass
+class _Spell:
+    finding: Finding
+    first: float
+    last: float
+
+
+class GpuJudge:
+    def __init__(self, config: GpusConfig, seen: Seen) -> None:
+        self._config = config
+        self.seen = seen
+        self._is_settled = self._is_overdue = False
+        self._unsettled_at: float | None = None
+        self._hung_at: float | None = None
+        self._missing_at: float | None = None
+        self._spells: dict[tuple[str, str], _Spell] = {}
+        self._conditions: tuple[Finding, ...] = ()
+
+    @property
+    def is_settled(self) -> bool:
+        """It has read clean since it last started."""
+        return self._is_settled
+
+    def unsettle(self) -> None:
+        self._is_settled, self._is_overdue, self._unsettled_at = False, False, None
+
+    def forget(self) -> None:
+        """The hardware has been seen to, so what can no longer be read is not taken to hold."""
+        self._conditions = ()
+
+    def take(self, reading: NvmlReading, *, is_busy: bool = False) -> GpuHealth:
+        """While a job runs, a node that is slow to start is not failed for that alone."""
+        if self._config.expected == 0 and not reading.gpus:
+            return GpuHealth(standalone=True)
+        now, answering = reading.read_at_seconds, [gpu for gpu in reading.gpus if gpu.values]
+        certain = [finding for gpu in reading.gpus for finding in symptoms.faults(gpu)]
+        certain += self._out_of_sight(answering, certain)
+        starting = [*_driver_faults(reading)]
+        shown = [*starting, *self._symptoms(reading, answering)]
+        if self._is_settled and (starting or any(map(symptoms.is_joining, answering))):
+            self.unsettle()
+        if self._unsettled_at is None:
+            self._unsettled_at = now
+        if not shown and not any(finding.verdict is Verdict.FATAL for finding in certain):
+            self._settle(answering)
+
+        self._is_overdue |= (
+            now - self._unsettled_at >= self._config.training_seconds and not is_busy
+        )
+        counted = shown if self._is_settled or self._is_overdue else _behind(certain, shown)
+        counted = self._unless_just_missing(counted, now)
+        if reading.problem:
+            # Not being able to look is no evidence that a fault has gone.
+            certain = [f for f in self._conditions if f.code not in _DRIVER_CODES]
+        else:
+            certain += self._lasting(answering, now)
+            for gpu in answering:
+                certain += symptoms.blind_spots(gpu, needs_links=self._needs_links(gpu))
+        hung = self._hung(reading)
+        self._conditions = (*certain, *(hung or counted))
+
+        # The GPUs that still answer speak for the node's place.
+        domains = {_domain(gpu) for gpu in answering}
+        agreed = domains.pop() if len(domains) == 1 else None
+        not_ready = next((f.summary for f in shown if f not in counted or f in starting), "")
+        if not not_ready and any(map(symptoms.lacks_partition, answering)):
+            not_ready = "its GPUs are in no NVLink partition"
+        if agreed is None and not (not_ready or counted):
+            not_ready = "its GPUs are not all in one NVLink domain"
+        return GpuHealth(self._conditions, not_ready, agreed or "", standalone=agreed == "")
+
+    def _out_of_sight(self, gpus: list[GpuReading], present: list[Finding]) -> list[Finding]:
+        """The last reading's faults that this one could not look for."""
+        if not self._conditions:
+            return []
+        unseen = {(code, gpu.identity.pci) for gpu in gpus for code in _unseen_codes(gpu)}
+        unseen -= {(finding.code, finding.pci) for finding in present}
+        return [finding for finding in self._conditions if (finding.code, finding.pci) in unseen]
+
+    def _needs_links(self, gpu: GpuReading) -> bool:
+        if self._config.links is not None:
+            return self._config.links > 0
+        return symptoms.is_on_fabric(gpu) or bool(self.seen.links.get(gpu.key))
+
+    def _symptoms(self, reading: NvmlReading, answering: list[GpuReading]) -> Iterator[Finding]:
+        expected = self._config.expected or self.seen.gpu_count
+        if not reading.problem and len(reading.gpus) < (expected or 1):
+            summary = f"NVML shows {len(reading.gpus)} GPUs, and {expected or 'some'} are expected"
+            present = ", ".join(gpu.identity.pci for gpu in reading.gpus) or "none"
+            action = "Reboot the node, then reseat the tray. `nvlctl node clear` accepts a removal."
+            code, evidence = Code.GPU_MISSING.value, f"present: {present}"
+            yield Finding(code, Verdict.FATAL, summary, "", evidence, action, remedy="reboot")
+        on_fabric = [gpu for gpu in answering if symptoms.is_on_fabric(gpu)]
+        most_links = max((gpu.identity.link_count for gpu in on_fabric), default=0)
+        for gpu in answering:
+            yield from symptoms.fabric_faults(gpu)
+            yield from self._link_faults(gpu, most_links)
+
+    def _link_faults(self, gpu: GpuReading, most_links: int) -> Iterable[Finding]:
+        """Against the config; else all, on a switched fabric; else those that have been up."""
+        states, seen = gpu.links.get("state", ()), self.seen.links.get(gpu.key, [])
+        if (wanted := self._config.links) is not None:
+            is_enough = len(states) - states.count(0) >= wanted
+            return symptoms.link_faults(gpu, wanted, range(len(states)) if is_enough else ())
+        if symptoms.is_on_fabric(gpu):
+            return symptoms.link_faults(gpu, max(most_links, len(seen)), ())
+        return symptoms.link_faults(gpu, len(seen), set(range(len(states))).difference(seen))
+
+    def _settle(self, gpus: list[GpuReading]) -> None:
+        if self._is_settled and self.seen.gpu_count:
+            return
+        self._is_settled = True
+        self.seen.gpu_count = len(gpus)
+        self.seen.links = {
+            gpu.key: self.seen.links.get(gpu.key, [])
+            if symptoms.are_links_unreadable(gpu)
+            else [n for n, state in enumerate(gpu.links["state"]) if state in LINK_UP]
+            for gpu in gpus
+        }
+
+    def _unless_just_missing(self, findings: list[Finding], now: float) -> list[Finding]:
+        """The controller lets no fabric finding count before it has lasted. Nor must this one."""
+        others = [finding for finding in findings if finding.code != Code.GPU_MISSING]
+        if len(others) == len(findings):
+            self._missing_at = None
+        elif self._missing_at is None:
+            self._missing_at = now
+        return (
+            others if self._missing_at and now - self._missing_at < _MISSING_SECONDS else findings
+        )
+
+    def _lasting(self, gpus: list[GpuReading], now: float) -> list[Finding]:
+        for gpu in gpus:
+            for finding in symptoms.limitations(gpu):
+                key = (finding.code, finding.pci)
+                self._spells.setdefault(key, _Spell(finding, now, now)).last = now
+        lasting = []
+        for key, spell in list(self._spells.items()):
+            counts = spell.last - spell.first >= _LIMITED_SECONDS
+            if now - spell.last > (_UNLIMITED_SECONDS if counts else 0):
+                del self._spells[key]
+            elif counts:
+                lasting.append(spell.finding)
+        return lasting
+
+    def _hung(self, reading: NvmlReading) -> list[Finding]:
+        """A job cannot outlive its driver for long, so this counts even while one runs."""
+        if reading.problem_code != NvmlCode.TIMEOUT:
+            self._hung_at = None
+            return []
+        if self._hung_at is None:
+            self._hung_at = reading.read_at_seconds
+        is_stuck = reading.read_at_seconds - self._hung_at >= self._config.hung_seconds
+        return [*_driver_faults(reading)] if is_stuck else []
+
+
+def _unseen_codes(gpu: GpuReading) -> Iterator[str]:
+    if RECOVERY_CALL in gpu.errors:
+        yield Code.RECOVERY_ACTION
+    if MEMORY_CALL in gpu.errors:
+        yield from (c for c in (Code.REMAP_FAILED, Code.REMAP_PENDING) if c not in gpu.values)
+    if symptoms.are_links_unreadable(gpu) and 0 not in gpu.links.get("state", ()):
+        yield Code.LINK_DOWN
+
+
+def _behind(certain: list[Finding], shown: list[Finding]) -> list[Finding]:
+    """Without the fabric's symptoms beside it, a GPU's request for a reset would blame its node."""
+    asks = any((f.scope, f.verdict) == (Scope.RECOVERY, Verdict.FATAL) for f in certain)
+    return [finding for finding in shown if asks and finding.scope is Scope.FABRIC]
+
+
+def judge(reading: NvmlReading, expected_gpus: int | None) -> GpuHealth:
+    """What one reading says by itself, as to an agent that has just started."""
+    return GpuJudge(GpusConfig(expected=expected_gpus), Seen()).take(reading)
+
+
+_DRIVER_PROBLEMS: dict[int, Code] = {
+    NvmlCode.TIMEOUT: Code.DRIVER_HUNG,
+    NvmlCode.DRIVER_MISMATCH: Code.DRIVER_MISMATCH,
+}
+_DRIVER_CODES = {*_DRIVER_PROBLEMS.values(), Code.DRIVER_UNUSABLE}
+
+
+def _driver_faults(reading: NvmlReading) -> Iterator[Finding]:
+    """NVML, or a GPU, gives no answer."""
+    action = "Reboot the node. If this repeats, check the driver's installation."
+    if reading.problem:
+        code = _DRIVER_PROBLEMS.get(reading.problem_code, Code.DRIVER_UNUSABLE).value
+        yield Finding(code, Verdict.FATAL, reading.problem, "", "", action, remedy="reboot")
+    for gpu in reading.gpus:
+        if not gpu.values:
+            codes = ", ".join(map(str, sorted(set(gpu.errors.values())))) or "none"
+            what, evidence = f"does not answer NVML (code {codes})", ", ".join(sorted(gpu.errors))
+            yield symptoms.finding(
+                gpu, Code.GPU_UNREADABLE, Verdict.FATAL, what, evidence, action, remedy="reboot"
+            )
+
+
+def _domain(gpu: GpuReading) -> str | None:
+    """Empty for no multi-node fabric, and None while that cannot be told."""
+    fabric = gpu.fabric
+    if fabric is None:
+        return None if _FABRIC_CALL in gpu.errors else ""
+    if fabric.state == FabricState.UNSUPPORTED:
+        return ""
+    if fabric.state != FabricState.COMPLETED or fabric.status:
+        return None
+    return f"{fabric.cluster_uuid}.{fabric.clique}" if fabric.cluster_uuid else ""

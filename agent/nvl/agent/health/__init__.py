@@ -1,0 +1,1 @@
+"""The node's health as a whole, from its kernel log, GPUs and NICs."""

@@ -1,0 +1,1 @@
+"""IMEX, through which GPUs on different nodes share memory."""

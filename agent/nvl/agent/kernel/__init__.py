@@ -1,0 +1,1 @@
+"""Reading the kernel log, and naming the Xids and other faults in it."""

@@ -1,0 +1,1 @@
+"""Reading the scale-out NICs: which ports there are, and their counters."""

@@ -1,0 +1,223 @@
+"""One run on this node: starting its supervisor, adopting it, and learning how it ended."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from nvl.agent import state
+from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE, REPORT_SOCKET
+from nvl.agent.runs.output import RunOutput
+from nvl.agent.runs.processes import kill_strays
+from nvl.agent.runs.starter import Starter
+from nvl.agent.runs.worker_reports import Workers
+from nvl.common.files import replace_file
+from nvl.proto.v1 import control_pb2
+
+_LAST_LINES, _LAST_BYTES = 20, 4096
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """Its fields are the stored format."""
+
+    #: Rises with each run on this node.
+    number: int
+    job_id: str
+    #: 0 while it only stands by.
+    launch: int
+    epoch: int
+    boot_id: str
+    #: The processes that were on the GPUs before it began.
+    gpu_users: Sequence[int] = ()
+    #: Its own, if its job has one.
+    grace_seconds: float | None = None
+    #: For a controller that has lost its record of the job.
+    job_name: str = ""
+    user: str = ""
+    job_number: int = 0
+    nodes: int = 0
+
+
+class Run:
+    def __init__(self, folder: Path, record: RunRecord) -> None:
+        self.folder = folder
+        self.record = record
+        self.end: control_pb2.RunEnd | None = None
+        self.is_stopping = self._has_file = False
+        #: By any agent. After either, its exit status says nothing of whether its work is done.
+        self.was_stopped = self.was_warned = False
+        #: Whether its warning stands. None until this agent has told the supervisor either way.
+        self._is_warned: bool | None = None
+        #: The latest in its membership file.
+        self.generation = record.launch
+        #: The epoch and term of the controller that had it started, if this agent started it.
+        self.started_for: tuple[int, int] | None = None
+        #: From its start until NVML shows that it has left nothing on the GPUs.
+        self.holds_gpus = False
+        #: Why its prolog or epilog has said that the node must take no work.
+        self.unfitness = ""
+        # The supervisor is the FIFO's only reader, so our end shows an error once it is gone.
+        self._control: int | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        #: If it is a job's. What they last said outlasts the run.
+        self.workers: Workers | None = None
+
+    @classmethod
+    def adopt(cls, folder: Path, boot_id: str, on_end: Callable[[], None]) -> Self | None:
+        """None for a run that was being prepared when the agent died, and never began."""
+        stored = state.load(folder / "run.json")
+        if stored is None:
+            return None
+        known = {field.name for field in dataclasses.fields(RunRecord)}
+        run = cls(folder, RunRecord(**{name: stored[name] for name in known & stored.keys()}))
+        run.holds_gpus = run.record.boot_id == boot_id and not (folder / "released").exists()
+        run.was_stopped = (folder / "stopped").exists()
+        run.was_warned = (folder / "warned").exists()
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            run.generation = json.loads(run.membership_path.read_bytes())["generation"]
+        try:
+            run._follow(on_end)
+        except OSError:
+            if not (folder / "exit").exists():
+                return None
+            run._conclude(rebooted=run.record.boot_id != boot_id)
+        return run
+
+    @property
+    def membership_path(self) -> Path:
+        return self.folder / "membership.json"
+
+    def write_membership(self, content: bytes) -> None:
+        replace_file(self.membership_path, content, mode=0o644)
+
+    def listen(self, on_news: Callable[[], None]) -> None:
+        """A run that cannot report is still a run."""
+        with contextlib.suppress(OSError):
+            self.workers = Workers(self.folder / REPORT_SOCKET, on_news)
+
+    def promote(self, launch: int, membership: bytes) -> None:
+        """On record first, so that no later agent takes a member's run for a standby."""
+        record = dataclasses.replace(self.record, launch=launch)
+        state.save(self.folder / "run.json", dataclasses.asdict(record))
+        self.record = record
+        self.write_membership(membership)
+
+    def start(
+        self,
+        membership: bytes,
+        spec: dict[str, Any],
+        on_end: Callable[[], None],
+        on_news: Callable[[], None] | None = None,
+        starter: Starter | None = None,
+    ) -> None:
+        self.folder.mkdir()
+        self.folder.chmod(0o711)
+        if on_news:
+            self.listen(on_news)
+            spec = spec | {"gifts": [str(self.folder / REPORT_SOCKET)]}
+        self.write_membership(membership)
+        os.mkfifo(self.folder / "control", 0o600)
+        state.save(self.folder / "run.json", dataclasses.asdict(self.record))
+        starter = starter or Starter(self.folder.parent)
+        with open(self.folder / "control", "r+b", buffering=0) as control:
+            self._child = starter.process
+            starter.give(spec | {"folder": str(self.folder)}, control.fileno())
+            self._follow(on_end)
+        self.holds_gpus = True
+
+    def release_gpus(self) -> None:
+        self.holds_gpus = False
+        self._note("released")
+
+    def forget_unfitness(self) -> None:
+        self.unfitness = ""
+        with contextlib.suppress(OSError):
+            (self.folder / "unfit").unlink()
+
+    def stop(self, grace_seconds: float) -> None:
+        if not self.is_stopping:
+            self.is_stopping = self.was_stopped = True
+            self._note("stopped")
+            # A standby has nothing to save, and the node is wanted.
+            own = self.record.grace_seconds if self.record.launch else 0
+            self._tell(f"stop {grace_seconds if own is None else own}")
+
+    def warn(self, number: int) -> None:
+        """The supervisor heeds no second warning, from any agent, until the first is withdrawn."""
+        if not self._is_warned:
+            self._is_warned = self.was_warned = True
+            self._note("warned")
+            self._tell(f"warn {number}")
+
+    def withdraw_warning(self) -> None:
+        if self.was_warned and self._is_warned is not False:
+            self._is_warned = False
+            self._tell("withdraw")
+
+    def copy_to(self, path: str) -> None:
+        """For a run that began as a standby. The supervisor heeds only the first path."""
+        if path and not self._has_file:
+            self._has_file = True
+            # No longer path can be opened, and the order must arrive in one piece.
+            self._tell(f"copy {path[:4096].encode().hex()}")
+
+    def _note(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / name).touch()
+
+    def _tell(self, order: str) -> None:
+        if self._control is not None:
+            with contextlib.suppress(BrokenPipeError, BlockingIOError):
+                os.write(self._control, f"{order}\n".encode())
+
+    def let_go(self) -> None:
+        """Stop following the run. Its processes carry on."""
+        if self.workers:
+            self.workers.close()
+        if self._control is not None:
+            asyncio.get_running_loop().remove_reader(self._control)
+            os.close(self._control)
+            self._control = None
+
+    def _follow(self, on_end: Callable[[], None]) -> None:
+        """Raises OSError if the supervisor is gone."""
+
+        def ended() -> None:
+            self.let_go()
+            if self._child:
+                self._child.wait()
+            self._conclude(rebooted=False)
+            on_end()
+
+        self._control = os.open(self.folder / "control", os.O_WRONLY | os.O_NONBLOCK)
+        asyncio.get_running_loop().add_reader(self._control, ended)
+
+    def _conclude(self, *, rebooted: bool) -> None:
+        try:
+            status_text, at_text = (self.folder / "exit").read_text().split()
+            status, at, note = int(status_text), float(at_text), ""
+        except (OSError, ValueError):
+            if rebooted:
+                self.end = control_pb2.RunEnd(at=time.time(), last_lines="rebooted")
+                return
+            kill_strays(str(self.folder), MEMBERSHIP_VARIABLE)
+            status, at = -signal.SIGKILL, time.time()
+            note = "nvl-agent: the run's supervisor was killed, so the run was too\n"
+        with contextlib.suppress(OSError):
+            hook = (self.folder / "unfit").read_text()
+            self.unfitness = f"a job's {hook} found it unfit; `nvlctl node clear` returns it"
+            if hook == "prolog":
+                self.end = control_pb2.RunEnd(at=at, last_lines="was found unfit by the prolog")
+                return
+        last_lines = RunOutput(self.folder).last_lines(_LAST_LINES, _LAST_BYTES) if status else ""
+        self.end = control_pb2.RunEnd(status=status, at=at, last_lines=last_lines + note)
+        self.end.not_started = (self.folder / "unstarted").exists()

@@ -1,0 +1,267 @@
+"""The parent of one run. It outlives the agent, and ends only when every process of the run has.
+
+It starts as `python -I -S supervisor.py RUNS_FOLDER`, and so imports only what is built in and
+quick. Its input is a socket, on which come two descriptors: a marshalled dict's, and the control
+FIFO's. A run's folder holds:
+
+    control    a FIFO that this process reads; the line `stop GRACE_SECONDS` stops the run,
+               `warn SIGNAL` warns it, once until `withdraw`, and `copy PATH_IN_HEX` names a
+               standby's output file
+    output.N   the run's output from byte N on; only the last two such files are kept
+    copy       how much of that has gone to the job's own file
+    unstarted  there if the command never began
+    report     the agent's socket for the run's own reports, which is given to the job's user
+    released   the agent's note that the run has left nothing on the GPUs
+    stopped    the agent's note that it has stopped the run
+    warned     the agent's note that it has warned the run
+    unfit      `prolog` or `epilog`, if that has said that the node must take no work
+    exit       blank from the start, and `STATUS UNIX_TIME` once all is over
+
+A newer agent adopts an older supervisor, so these only ever gain features.
+"""
+
+import _socket
+import contextlib
+import marshal
+import os
+import select
+import signal
+import sys
+import time
+
+if __name__ == "__main__":
+    sys.path.append(__file__.rsplit("/", 4)[0])
+
+from nvl.agent.runs import processes, spawn
+from nvl.agent.runs.output_copy import Copier
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_PR_SET_CHILD_SUBREAPER = 36
+_EXIT_FILE_BYTES = 64
+_UNFIT, _PROLOG_FAILED = 99, 125
+_LOOK_AGAIN_MS = 200
+
+
+class Output:
+    """Drops what cannot be written: a full disk must not stop a job."""
+
+    def __init__(self, folder: str, limit_bytes: int, copier: Copier) -> None:
+        self.copier = copier
+        self._folder = folder
+        self._file_bytes = limit_bytes // 2
+        self._files: list[str] = []
+        self._descriptor = -1
+        self._offset = 0
+        self._room = 0
+        self._is_empty = False
+
+    def write(self, data: bytes) -> None:
+        self.copier.write(data)
+        written = 0
+        with contextlib.suppress(OSError):
+            if self._room <= 0:
+                self._begin_file()
+            written = os.write(self._descriptor, data)
+            self._is_empty = False
+        self._offset += len(data)
+        self._room -= written
+        if written < len(data):
+            # The next file's name shows readers what is missing.
+            self._room = 0
+            with contextlib.suppress(OSError):
+                self._begin_file()
+
+    def _begin_file(self) -> None:
+        path = f"{self._folder}/output.{self._offset}"
+        if self._is_empty:
+            os.rename(self._files[-1], path)
+            self._files[-1], self._room = path, self._file_bytes
+            return
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor, self._room, self._is_empty = descriptor, self._file_bytes, True
+        self._files.append(path)
+        if len(self._files) > 2:
+            os.unlink(self._files.pop(0))
+
+
+class Supervisor:
+    """Sees one command out. With no `control`, it takes no orders."""
+
+    def __init__(
+        self, spec: "dict[str, Any]", output: Output, control: int | None, mark: int
+    ) -> None:
+        self._grace_seconds: float = spec["grace_seconds"]
+        self._output = output
+        self._control = control
+        self._kill_at: float | None = None
+        self._limit_seconds: float | None = spec.get("limit_seconds")
+        self.was_stopped = False
+        self._warned: set[int] | None = None
+        self._end: tuple[int, float] | None = None
+
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        # The write end stays open here too, so that the pipe never reads as ended.
+        self._pipe, sink = os.pipe()
+        self._failure, failure = os.pipe()
+        self._leader = os.fork()
+        if self._leader == 0:
+            os.dup2(sink, 1)
+            os.dup2(sink, 2)
+            spawn.become_job(spec, mark, failure)
+        os.close(failure)
+        os.set_blocking(self._pipe, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGALRM):
+            signal.signal(number, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, self._limit_seconds or 0)
+
+    def run(self) -> tuple[int, float]:
+        """The command's exit status, and when it ended."""
+        while self._reap():
+            if self._end and not self._is_saving():
+                self._stop(self._grace_seconds)
+            timeout_ms: float | None = _LOOK_AGAIN_MS if self._end else None
+            if self._kill_at is not None:
+                timeout_ms = max(50, (self._kill_at - time.monotonic()) * 1000)
+                if time.monotonic() >= self._kill_at:
+                    processes.send(processes.descendants(), signal.SIGKILL)
+            self._wait(timeout_ms)
+        with contextlib.suppress(BlockingIOError):
+            for _ in range(64):
+                self._output.write(os.read(self._pipe, 65536))
+        assert self._end
+        return self._end
+
+    def has_begun(self) -> bool:
+        """Whether the command was run. Ask once, after its end."""
+        return not os.read(self._failure, 1)
+
+    def _is_saving(self) -> bool:
+        """A wrapper may end at once when it is warned, while its children take their time."""
+        return bool(self._warned and self._warned.intersection(processes.descendants()))
+
+    def _wait(self, timeout_ms: float | None) -> None:
+        poll, copier = select.poll(), self._output.copier
+        if is_behind := copier.is_behind:
+            timeout_ms = min(timeout_ms or _LOOK_AGAIN_MS, _LOOK_AGAIN_MS)
+        for descriptor in (None if is_behind else self._pipe, self._signals, self._control):
+            if descriptor is not None:
+                poll.register(descriptor, select.POLLIN)
+        if (to_copier := copier.descriptor) is not None:
+            poll.register(to_copier, select.POLLOUT)
+        for descriptor, _ in poll.poll(timeout_ms):
+            if descriptor == to_copier:
+                copier.send()
+            else:
+                self._handle(descriptor, os.read(descriptor, 65536))
+
+    def _handle(self, descriptor: int, data: bytes) -> None:
+        if descriptor == self._pipe:
+            self._output.write(data)
+        elif descriptor == self._control:
+            for verb, _, argument in (line.partition(b" ") for line in data.splitlines()):
+                self.was_stopped |= verb in (b"stop", b"warn")
+                if verb == b"stop":
+                    self._stop(float(argument))
+                elif verb == b"warn" and self._warned is None:
+                    self._warned = {*processes.to_warn(int(argument))}
+                    processes.send(sorted(self._warned), int(argument))
+                elif verb == b"withdraw":
+                    self._warned = None
+                elif verb == b"copy":
+                    self._output.copier.name(bytes.fromhex(argument.decode()).decode())
+        elif signal.SIGALRM in data and self._end is None:
+            self._output.write(b"nvl-agent: stopped after %d s\n" % round(self._limit_seconds or 0))
+            # However it takes the news, it has not done its work.
+            self._end = -signal.SIGALRM, time.time()
+        elif signal.SIGTERM in data:
+            self.was_stopped = True
+            self._stop(self._grace_seconds)
+
+    def _reap(self) -> bool:
+        """Whether any process is left. As a subreaper, we inherit those that daemonise."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._leader and self._end is None:
+                    self._end = os.waitstatus_to_exitcode(ended[1]), time.time()
+        except ChildProcessError:
+            return False
+        return True
+
+    def _stop(self, grace_seconds: float) -> None:
+        if self._kill_at is None:
+            processes.send(processes.descendants(), signal.SIGTERM, signal.SIGCONT)
+        deadline = time.monotonic() + grace_seconds
+        self._kill_at = min(deadline, self._kill_at or deadline)
+
+
+def run_with_hooks(spec: "dict[str, Any]", output: Output, control: int) -> tuple[int, float]:
+    """The epilog runs whatever came before it, and only its deadline stops it."""
+    folder, mark = spec["folder"], processes.mark_of(spec["folder"])
+
+    def note(name: str, text: str = "") -> None:
+        with contextlib.suppress(OSError), open(f"{folder}/{name}", "x") as file:
+            file.write(text)
+
+    def hook(name: str, orders: int | None, more: dict[str, str]) -> bool:
+        if name not in spec:
+            return True
+        own = spec[name] | {"grace_seconds": 1, "environment": spec[name]["environment"] | more}
+        supervisor = Supervisor(own, output, orders, mark)
+        status, _ = supervisor.run()
+        if supervisor.was_stopped:
+            # Its checks were killed under it, so its status says nothing about the node.
+            return False
+        if status:
+            output.write(f"nvl-agent: the site's {name} failed with status {status}\n".encode())
+        if status == _UNFIT:
+            note("unfit", name)
+        elif status and name == "prolog":
+            note("unstarted")
+        return not status
+
+    is_ready = hook("prolog", control, {})
+    # The file is open only between the hooks, which may mount and unmount its file system.
+    output.copier.allow()
+    if is_ready:
+        supervisor = Supervisor(spec, output, control, mark)
+        end = supervisor.run()
+        if not supervisor.has_begun():
+            note("unstarted")
+    else:
+        end = _PROLOG_FAILED, time.time()
+    output.copier.finish()
+    hook("epilog", None, {"NVL_EXIT_STATUS": str(end[0])})
+    return end
+
+
+def main() -> None:
+    copier = Copier()
+    spawn.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    agent = _socket.socket(fileno=0)
+    _, rights, *_ = agent.recvmsg(1, _socket.CMSG_SPACE(8), _socket.MSG_CMSG_CLOEXEC)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), agent.detach())
+    if not rights:
+        return
+    spec_file, control = memoryview(rights[0][2]).cast("i")
+    with open(spec_file, "rb") as file:
+        spec = marshal.loads(file.read())
+    folder = spec["folder"]
+    # Its space is claimed now, so that the status can be written even if the disk fills.
+    exit_file = os.open(f"{folder}/exit", os.O_WRONLY | os.O_CREAT, 0o600)
+    os.write(exit_file, b" " * _EXIT_FILE_BYTES)
+
+    copier.prepare(spec)
+    output = Output(folder, spec["output_limit_bytes"], copier)
+    status, ended_at = run_with_hooks(spec, output, control)
+    os.pwrite(exit_file, f"{status} {ended_at}".encode(), 0)
+    os.fdatasync(exit_file)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""`nvlctl events`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from nvl.cli.arguments import connect, examples
+from nvl.cli.render.output import Data, Format, Output, emit, line, moment, plain, table
+from nvl.common.config import as_list
+
+app = typer.Typer()
+
+
+@app.command(
+    epilog=examples(
+        "nvlctl events --node r001-n07",
+        "nvlctl events --follow --kind node_failed,member_swapped -o json",
+    )
+)
+def events(
+    job: Annotated[str, typer.Option(metavar="NAME", help="Only those about this job.")] = "",
+    node: Annotated[str, typer.Option(metavar="NAME", help="Only those about this node.")] = "",
+    rack: Annotated[str, typer.Option(metavar="NAME", help="Only those about its nodes.")] = "",
+    kind: Annotated[
+        list[str] | None, typer.Option(metavar="KINDS", help="Only these, such as node_failed.")
+    ] = None,
+    actor: Annotated[
+        str, typer.Option(metavar="NAME", help="Only what this person, or controller, did.")
+    ] = "",
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=2**31, help="The latest so many; 0 for all. Default: 1,000, or 10 with -f."
+        ),
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on printing them. JSON is then one a line.")
+    ] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show what has changed: who did it, why and when."""
+    kinds = [word.strip().lower() for word in as_list(",".join(kind or ()))]
+    limit = (10 if follow else 1000) if limit is None else limit
+    with connect() as client:
+        found = client.events(
+            follow=follow, limit=limit, job=job, node=node, rack=rack, kinds=kinds, actor=actor
+        )
+        if not follow:
+            emit(output, [*map(plain, found)], _draw)
+            return
+        for event in map(plain, found):
+            if output is Format.JSON:
+                print(json.dumps(event), flush=True)
+            else:
+                line("{}  {:<10}  {:<16}  {}".format(*_row(event)))
+
+
+def _row(event: Data) -> tuple[object, ...]:
+    return moment(event["at"]), event["actor"], event["kind"], event["message"]
+
+
+def _draw(entries: list[Data]) -> None:
+    table(["TIME", "WHO", "EVENT", "WHAT AND WHY"], map(_row, entries))

@@ -1,0 +1,112 @@
+"""`nvlctl incident`: one cause's story, fit to paste into a repair ticket."""
+
+from typing import Annotated
+
+import typer
+
+from nvl.cli.arguments import connect, examples, group
+from nvl.cli.render.output import (
+    Data,
+    Format,
+    Output,
+    age,
+    emit,
+    fields,
+    heading,
+    line,
+    moment,
+    plain,
+    state,
+    table,
+)
+from nvl.common.hostlist import compress
+from nvl.proto.v1 import operator_pb2 as pb
+
+app = group("See what went wrong with hardware, and what was done about it.")
+
+_NOTES = {
+    "summary": "What",
+    "rack": "Rack",
+    "evidence": "Evidence",
+    "repeats": "Repeats",
+    "switches": "Switches",
+    "related": "Related",
+    "impact": "Impact",
+    "action": "Next step",
+    "runbook_url": "Runbook",
+}
+
+
+@app.command("list", epilog=examples("nvlctl incident list"))
+def list_incidents(output: Output = Format.TABLE) -> None:
+    """List open incidents and recently closed ones, oldest first."""
+    with connect() as client:
+        incidents = client.incidents()
+    emit(output, [plain(incident) for incident in incidents], _listing)
+
+
+@app.command(epilog=examples("nvlctl incident show 17", "nvlctl incident show r001-n07"))
+def show(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="[NUMBER|NODE|RACK]",
+            help="A node or rack means its latest. Default: the latest.",
+        ),
+    ] = "",
+    output: Output = Format.TABLE,
+) -> None:
+    """Show an incident: the evidence, the parts, the timeline and the next step."""
+    with connect() as client:
+        incident = client.operator.GetIncident(pb.GetIncidentRequest(name=name))
+    emit(output, plain(incident), _in_full)
+
+
+def _state(incident: Data) -> object:
+    return state("resolved" if incident["closed_at"] else incident["labels"]["severity"])
+
+
+def _listing(incidents: list[Data]) -> None:
+    table(
+        ["INCIDENT", "ALERT", "STATE", "OPENED", "LASTED", "SUMMARY"],
+        [
+            (
+                incident["number"],
+                incident["labels"]["alertname"],
+                _state(incident),
+                moment(incident["opened_at"]),
+                age(incident["opened_at"], incident["closed_at"]),
+                incident["annotations"].get("summary"),
+            )
+            for incident in incidents
+        ],
+    )
+
+
+def _in_full(incident: Data) -> None:
+    fields(
+        ("Incident", f"{incident['number']}, {incident['labels']['alertname']}"),
+        ("State", _state(incident)),
+        ("Opened", moment(incident["opened_at"])),
+        ("Closed", moment(incident["closed_at"])),
+        *((label, incident["annotations"].get(name)) for name, label in _NOTES.items()),
+    )
+    heading("Parts")
+    columns = ("node", "chassis_serial", "slot", "tray", "serial", "driver_version")
+    if rows := [[part[name] for name in columns] for part in incident["parts"] if part["node"]]:
+        table(["NODE", "CHASSIS", "SLOT", "TRAY", "BOARD SERIALS", "DRIVER"], rows, "  ")
+    for part in (part for part in incident["parts"] if part["name"]):
+        chassis = f", in chassis {part['chassis_serial']}" * bool(part["chassis_serial"])
+        line(f"  {part['name']}{chassis}")
+        line(f"  Shared by {compress(incident['nodes'])}, which are not to blame.")
+    for gpu in filter(None, (part["gpu"] for part in incident["parts"])):
+        where = f"at PCI {gpu['pci']}, on board {gpu['serial'] or 'unknown'}"
+        line(f"  GPU {gpu['index']}: {gpu['name']} {where}, {gpu['uuid']}")
+    heading("Timeline")
+    entries: list[tuple[object, ...]] = []
+    for event in incident["timeline"]:
+        entries.append((moment(event["at"]), event["actor"], event["message"]))
+        entries += [(" ", " ", f"  | {text}") for text in event["evidence"].splitlines()]
+    table([], entries, "  ")
+    if incident["left_out"]:
+        line(f"  And {incident['left_out']:,} more; `nvlctl events` has them.")

@@ -1,0 +1,242 @@
+"""`nvlctl pki`: the authority and its certificates."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import tomli_w
+import typer
+
+from nvl.cli.arguments import Nodes, connect, duration, examples, group
+from nvl.cli.render.output import (
+    Data,
+    Format,
+    Output,
+    emit,
+    fields,
+    line,
+    moment,
+    note,
+    plain,
+    state,
+    table,
+)
+from nvl.common.config import as_list, with_port
+from nvl.common.errors import BadInput, NvlError
+from nvl.common.files import replace_file
+from nvl.common.hostlist import compress, expand
+from nvl.common.identity import Identity, Role
+from nvl.proto.v1 import access_pb2 as pb
+from nvl.proto.v1.access_pb2_grpc import AccessStub
+
+app = group("Make the certificate authority, and issue, list, renew and revoke certificates.")
+
+Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The authority's folder.")]
+
+
+@app.command(epilog=examples("nvlctl pki init --dir pki"))
+def init(folder: Folder, output: Output = Format.TABLE) -> None:
+    """Make a new authority. Whoever can read its key controls the cluster."""
+    from nvl.pki.authority import Authority
+
+    made = {"dir": str(folder), "fingerprint": Authority.create(folder).fingerprint}
+    emit(output, made, lambda _: fields(("Authority", folder), ("SHA-256", made["fingerprint"])))
+
+
+@app.command(
+    epilog=examples(
+        "nvlctl pki issue controller ctl1 --dir pki --host ctl1.example --host 10.0.0.5",
+        "nvlctl pki issue agent r001-n[01-18] --dir pki",
+        "nvlctl pki issue operator alice --dir pki --controller ctl1.example --out alice",
+    )
+)
+def issue(
+    role: Annotated[
+        Role, typer.Argument(case_sensitive=False, metavar="ROLE", help=", ".join(Role))
+    ],
+    names: Annotated[
+        str, typer.Argument(metavar="NAMES", help="Nodes or Unix users, as a hostlist.")
+    ],
+    folder: Folder,
+    host: Annotated[
+        list[str] | None,
+        typer.Option(help="A name or address that the controller is called by. Default: NAMES."),
+    ] = None,
+    controller: Annotated[
+        str | None, typer.Option(metavar="HOSTS", help="Also write a person's nvlctl.toml.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write one name's files here, and no key under DIR."),
+    ] = None,
+    days: Annotated[int, typer.Option(min=1, max=3650, help="How long it is valid.")] = 365,
+    force: Annotated[bool, typer.Option("--force", help="Replace earlier certificates.")] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Write ca.crt, tls.crt and tls.key to DIR/ROLE/NAME, for each name."""
+    from nvl.pki.authority import Authority, check_name, note_issued, tls_table
+    from nvl.pki.certificates import life_of
+
+    if host and role is not Role.CONTROLLER:
+        raise BadInput("--host is only for the role controller")
+    if controller and role in (Role.CONTROLLER, Role.AGENT):
+        raise BadInput("--controller is only for the roles of people")
+    try:
+        addresses = [with_port(address) for address in as_list(controller or "")]
+        client = addresses and {"controller": addresses, "tls": tls_table(".")}
+    except ValueError as error:
+        raise BadInput(f"--controller: {error}") from None
+    authority = Authority.load(folder)
+    targets = {name: out or folder / role / name for name in expand(names)}
+    if out and len(targets) > 1:
+        raise BadInput("--out takes one name's files; issue them one at a time")
+    if out and (out / "ca.key").exists():
+        raise BadInput(f"--out: {out} holds an authority; choose a folder of their own")
+    for name, target in targets.items():
+        check_name(name)
+        if (target / "tls.key").exists() and not force:
+            raise NvlError(f"{target} already holds a certificate; --force replaces it")
+    issued, lives = [], {}
+    for name, target in targets.items():
+        who = Identity(role, name)
+        certificate = authority.issue(who, target, days=days, hosts=host or (), durable=True)
+        lives[who.key] = life_of(certificate)
+        if client:
+            config = tomli_w.dumps(client).encode()
+            replace_file(target / "nvlctl.toml", config, mode=0o644, durable=True)
+        expires = f"{certificate.not_valid_after_utc:%Y-%m-%dT%H:%M:%SZ}"
+        issued.append({"role": role, "name": name, "expires_at": expires, "dir": str(target)})
+    try:
+        note_issued(folder, lives)
+    except OSError as error:
+        note(f"`nvlctl pki list` will lack these until they call: {folder}: {error.strerror}")
+    emit(output, issued, _draw_issued)
+    if not out and output is Format.TABLE:
+        note("Move each folder to its holder: whoever can read a copy can act as them.")
+
+
+def _draw_issued(issued: list[Data]) -> None:
+    table(["ROLE", "NAME", "EXPIRES", "FOLDER"], [list(entry.values()) for entry in issued])
+
+
+@app.command("list", epilog=examples("nvlctl pki list", "nvlctl pki list --dir pki -o json"))
+def list_holders(
+    folder: Annotated[
+        Path | None,
+        typer.Option(
+            "--dir", metavar="DIR", help="An authority that the controller does not have."
+        ),
+    ] = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """List who has access, in which role and until when, and who has been revoked."""
+    if folder and not (folder / "ca.crt").exists():
+        raise BadInput(f"{folder} holds no authority; `nvlctl pki init` makes one")
+    with connect() as client:
+        listed = [*AccessStub(client.channel).ListHolders(pb.ListHoldersRequest()).holders]
+    if folder := folder or (client.config.sim.dir / "pki" if client.config.sim else None):
+        listed = _with_issued(listed, folder)
+    emit(output, [*map(plain, listed)], _draw_holders)
+
+
+def _with_issued(listed: list[pb.Holder], folder: Path) -> list[pb.Holder]:
+    from nvl.controller.api import access_views
+    from nvl.core.state.records import Holder
+    from nvl.pki.authority import issued
+
+    views = {f"{view.role}/{view.name}": view for view in listed}
+    for key, life in issued(folder).items():
+        view = views.get(key) or pb.Holder()
+        # The controller's times come in whole milliseconds.
+        revoked_at, seen_at = (t.ToMilliseconds() / 1e3 for t in (view.revoked_at, view.issued_at))
+        if life.issued_at > seen_at + 1e-3:
+            stored = {key: Holder(key, revoked_at=revoked_at or None)}
+            (views[key],) = access_views.holders(stored, {key: life}, time.time())
+            views[key].has_called = view.has_called and view.state == views[key].state
+    return [views[key] for key in sorted(views)]
+
+
+def _draw_holders(holders: list[Data]) -> None:
+    """Agents that are alike share a row, under the first of their ends."""
+    groups: dict[object, list[Data]] = {}
+    for each in holders:
+        alike = each["role"] == Role.AGENT and (each["state"], each["has_called"])
+        groups.setdefault(alike or (each["role"], each["name"]), []).append(each)
+    rows = [
+        (
+            same[0]["role"],
+            compress([each["name"] for each in same]),
+            state(same[0]["state"]),
+            "yes" if same[0]["has_called"] else "no",
+            moment(min(filter(None, (each["expires_at"] for each in same)), default=None)),
+            moment(max(filter(None, (each["revoked_at"] for each in same)), default=None)),
+        )
+        for same in groups.values()
+    ]
+    table(["ROLE", "NAME", "STATE", "HAS CALLED", "EXPIRES", "LAST REVOKED"], rows)
+
+
+@app.command(epilog=examples("nvlctl pki token r001-n[01-18] --lasts 30m"))
+def token(
+    nodes: Nodes,
+    lasts: Annotated[float | None, duration("--lasts", "Default: an hour.")] = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Make a token with which each of these nodes can run `nvl-agent enrol` once."""
+    request = pb.CreateTokenRequest(nodes=expand(nodes), seconds=3600 if lasts is None else lasts)
+    with connect() as client:
+        made = plain(AccessStub(client.channel).CreateToken(request))
+    shown = ("Token", made["token"]), ("Fingerprint", made["fingerprint"])
+    emit(output, made, lambda _: fields(*shown, ("Expires", moment(made["expires_at"]))))
+
+
+@app.command(epilog=examples("nvlctl pki revoke agent r001-n07", "nvlctl pki revoke user mallory"))
+def revoke(
+    role: Annotated[Role, typer.Argument(case_sensitive=False, metavar="ROLE")],
+    names: Annotated[str, typer.Argument(metavar="NAMES", help="As a hostlist.")],
+    output: Output = Format.TABLE,
+) -> None:
+    """Shut out every certificate issued to these names so far, and hold their waiting jobs."""
+    revoked = expand(names)
+    with connect() as client:
+        done = plain(AccessStub(client.channel).Revoke(pb.RevokeRequest(role=role, names=revoked)))
+    emit(output, {"role": role, "names": revoked, **done}, _draw_revoked)
+    if unknown := [each for each in done["revocations"] if not each["known"]]:
+        near = dict.fromkeys(key.replace("/", " ") for each in unknown for key in each["near"])
+        raise NvlError(
+            f"the controller has never seen the {role} {compress(_names(unknown))}, and has "
+            "recorded the revocation all the same; "
+            + (f"it knows the {', the '.join(near)}" if near else "`nvlctl pki list` has the names")
+        )
+
+
+def _names(revocations: list[Data]) -> list[str]:
+    return [each["name"] for each in revocations]
+
+
+def _draw_revoked(done: Data) -> None:
+    every = done["revocations"]
+    # A controller of the release before says nothing of them.
+    if known := _names([each for each in every if each["known"]]) if every else done["names"]:
+        line(f"Revoked the {done['role']} {compress(known)}.")
+    if connected := _names([each for each in every if each["was_connected"]]):
+        line(f"Ended the open calls of {compress(connected)}.")
+    for field, what in (
+        ("held_jobs", "Held until `nvlctl job release` or `nvlctl job cancel`"),
+        ("running_jobs", "Left running"),
+    ):
+        if jobs := dict.fromkeys(job for each in every for job in each[field]):
+            line(f"{what}: {', '.join(jobs)}.")
+    for each in every:
+        if each["other_roles"]:
+            line(f"{each['name']} still has access as {' and '.join(each['other_roles'])}.")
+
+
+@app.command(epilog=examples("nvlctl pki renew"))
+def renew(output: Output = Format.TABLE) -> None:
+    """Replace your own certificate with a later one. Agents and controllers do so themselves."""
+    with connect() as client:
+        answer = AccessStub(client.channel).Renew(pb.RenewRequest(now=True))
+    replace_file(client.config.tls.cert, answer.certificate, mode=0o644, durable=True)
+    until = plain(answer)["expires_at"]
+    emit(output, {"expires_at": until}, lambda _: line(f"Renewed until {moment(until)}."))

@@ -1,0 +1,9 @@
+"""`nvlctl plan`: questions that need no controller."""
+
+from nvl.cli.arguments import group
+from nvl.cli.commands import plan_capacity, plan_network, plan_place
+
+app = group("Plan offline: placement, usable capacity and the network.")
+app.add_typer(plan_place.app)
+app.add_typer(plan_capacity.app)
+app.add_typer(plan_network.app)

@@ -1,0 +1,223 @@
+"""`nvlctl sim`: a local cluster on simulated hardware. The simulator is imported only when used."""
+
+import math
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from nvl.cli.arguments import Nodes, examples, group
+from nvl.cli.render.output import Format, Output, count, emit, line, note
+from nvl.common.client import CONFIG_VARIABLE, find_config
+from nvl.common.errors import BadInput
+from nvl.common.hostlist import expand
+from nvl.sim.layout import (
+    GPU_ADDRESSES,
+    LINKS_PER_GPU,
+    MAX_RACKS,
+    NIC_NAMES,
+    TRAYS_PER_RACK,
+    NvmlTrouble,
+    SwitchTrouble,
+)
+
+if TYPE_CHECKING:
+    from nvl.sim.cluster import LocalCluster
+
+app = group("Run a real controller and real agents on simulated hardware.")
+
+Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="Holds the cluster's files.")]
+
+
+class Part(StrEnum):
+    CONTROLLER = "controller"
+    AGENTS = "agents"
+
+
+def _cluster(folder: Path | None = None) -> "LocalCluster":
+    """By default, the one that the client's config names."""
+    from nvl.sim.cluster import LocalCluster
+
+    if folder is None:
+        sim = find_config().sim
+        if sim is None:
+            raise BadInput(f"the config is no simulator's; set {CONFIG_VARIABLE}=DIR/nvlctl.toml")
+        folder = sim.dir
+    return LocalCluster(folder)
+
+
+@app.command(
+    epilog=examples(
+        "nvlctl sim up --racks 3 --dir lab && export NVLCTL_CONFIG=lab/nvlctl.toml",
+        "nvlctl sim up --racks 1 --dir lab --set mode=observe --webhook http://127.0.0.1:9000",
+    )
+)
+def up(
+    racks: Annotated[int, typer.Option(min=1, max=MAX_RACKS, help="Of 18 nodes each.")],
+    folder: Folder,
+    webhook: Annotated[str | None, typer.Option(metavar="URL", help="Post alerts here.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a controller setting."),
+    ] = None,
+    switches: Annotated[
+        bool, typer.Option("--switches", help="Also serve the switch trays, and poll them.")
+    ] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Start a cluster in the background, and wait until its nodes are ready."""
+    from nvl.controller.config.http import check_url
+    from nvl.sim import site
+
+    try:
+        webhook = webhook if webhook is None else check_url(webhook)
+    except ValueError as error:
+        raise BadInput(f"--webhook: {error}") from None
+    cluster = _cluster(folder)
+    had_cluster = bool(cluster.folder.stored_racks())
+    cluster.up(racks, webhook, settings or [], switches=switches)
+    if had_cluster:
+        note(f"{folder} held a cluster before; its jobs, holds and events carry on.")
+    if racks > site.FULL_RATE_RACKS:
+        seconds = site.sample_seconds(racks)
+        note(f"At this size agents sample every {seconds:g} s. Kernel log lines arrive at once.")
+    config, nodes = str(cluster.folder.client_config), racks * TRAYS_PER_RACK
+    note(f"Ready: {nodes:,} nodes in {count(racks, 'rack')}.")
+    emit(
+        output,
+        {"config": config, "racks": racks, "nodes": nodes},
+        lambda _: line(f"export {CONFIG_VARIABLE}={shlex.quote(config)}"),
+    )
+
+
+@app.command(epilog=examples("nvlctl sim down --dir lab"))
+def down(folder: Folder, output: Output = Format.TABLE) -> None:
+    """Stop every process, jobs included. DIR stays."""
+    cluster = _cluster(folder)
+    cluster.down()
+    emit(output, {"dir": str(cluster.folder.root)}, lambda _: note("Stopped."))
+
+
+def _link(summary: str) -> Any:
+    return typer.Option(metavar="N", min=0, max=LINKS_PER_GPU - 1, help=summary)
+
+
+def _share(value: float | None) -> float | None:
+    if value is not None and (math.isnan(value) or not 0 <= value <= 1):
+        raise typer.BadParameter("give a share from 0 to 1, such as 0.001 for 0.1%")
+    return value
+
+
+@app.command(
+    epilog=examples(
+        "nvlctl sim inject r001-n03 --kmsg 'NVRM: Xid (PCI:0008:01:00): 79, GPU has fallen off'",
+        "nvlctl sim inject r001-n01 --switch-chip 5",
+        "nvlctl sim inject r002-n05 --nic-loss 0.001 --nic mlx5_2",
+        "nvlctl sim inject r001-n[01-18] --clear",
+    )
+)
+def inject(
+    nodes: Nodes,
+    kmsg: Annotated[
+        list[str] | None, typer.Option(metavar="LINE", help="The kernel logs this line.")
+    ] = None,
+    gpu: Annotated[
+        int, typer.Option(min=0, max=len(GPU_ADDRESSES) - 1, help="The GPU for the next seven.")
+    ] = 0,
+    gpu_lost: Annotated[bool, typer.Option("--gpu-lost", help="It falls off the bus.")] = False,
+    link_down: Annotated[int | None, _link("This NVLink of it fails.")] = None,
+    link_degrading: Annotated[int | None, _link("This NVLink of it keeps recovering.")] = None,
+    recovery_action: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, max=5, help="It asks for this recovery action."),
+    ] = None,
+    access_timeout: Annotated[
+        bool, typer.Option("--access-timeout", help="It is recovering from an access timeout.")
+    ] = False,
+    nvml_fails: Annotated[
+        NvmlTrouble | None,
+        typer.Option(case_sensitive=False, help="NVML fails to give these fields of it."),
+    ] = None,
+    gpu_reset: Annotated[bool, typer.Option("--gpu-reset", help="It is reset.")] = False,
+    switch_chip: Annotated[int | None, _link("This chip of the node's rack dies.")] = None,
+    switch_trouble: Annotated[
+        SwitchTrouble | None,
+        typer.Option(case_sensitive=False, help="Strikes the first switch tray of its rack."),
+    ] = None,
+    nic_loss: Annotated[
+        float | None,
+        typer.Option(metavar="RATIO", callback=_share, help="This share of packets is lost."),
+    ] = None,
+    nic_stall: Annotated[
+        float | None,
+        typer.Option(metavar="FRACTION", callback=_share, help="Wait for credit this much."),
+    ] = None,
+    nic: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this NIC. Default: all.")
+    ] = None,
+    idle: Annotated[bool, typer.Option("--idle", help="NVLink and NIC traffic stops.")] = False,
+    silence: Annotated[
+        bool, typer.Option("--silence", help="The agent cannot reach the controller.")
+    ] = False,
+    power_off: Annotated[
+        bool, typer.Option("--power-off", help="The agent and its jobs die.")
+    ] = False,
+    reboot: Annotated[bool, typer.Option("--reboot", help="The node boots again.")] = False,
+    first_install: Annotated[
+        bool,
+        typer.Option("--first-install", help="The faults strike before an agent has ever run."),
+    ] = False,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Faults end. A failed or powered-off node reboots.")
+    ] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Make simulated hardware fail, or recover."""
+    from nvl.sim.hardware import Fault
+    from nvl.sim.mending import inject_and_mend
+
+    fault = Fault(
+        clear=clear,
+        kmsg=tuple(kmsg or ()),
+        gpu=gpu,
+        gpu_lost=gpu_lost,
+        link_down=link_down,
+        link_degrading=link_degrading,
+        recovery_action=recovery_action,
+        access_timeout=access_timeout,
+        nvml_fails=nvml_fails,
+        gpu_reset=gpu_reset,
+        switch_chip=switch_chip,
+        switch_trouble=switch_trouble,
+        nics=tuple(nic or NIC_NAMES),
+        nic_loss=nic_loss,
+        nic_stall=nic_stall,
+        idle=idle,
+        silence=silence,
+        power_off=power_off,
+        reboot=reboot,
+        first_install=first_install,
+    )
+    if nic and nic_loss is None and nic_stall is None:
+        raise BadInput("--nic goes with --nic-loss or --nic-stall")
+    if fault == Fault(gpu=gpu):
+        raise BadInput("name a fault, such as --power-off; --help lists them")
+    names = expand(nodes)
+    injected = {"injected_at": inject_and_mend(_cluster(), names, fault)}
+    emit(output, injected, lambda _: line(f"Injected into {count(len(set(names)), 'node')}."))
+
+
+@app.command(epilog=examples("nvlctl sim restart controller"))
+def restart(
+    part: Annotated[Part, typer.Argument(metavar="controller|agents", case_sensitive=False)],
+    output: Output = Format.TABLE,
+) -> None:
+    """Kill with SIGKILL, start again from the state on disk, and wait for the agents."""
+    cluster = _cluster()
+    if part is Part.CONTROLLER:
+        cluster.restart_controller()
+    else:
+        cluster.restart_agents()
+    emit(output, {"restarted": part}, lambda _: note(f"Restarted the {part}."))

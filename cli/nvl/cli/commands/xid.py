@@ -1,0 +1,131 @@
+"""`nvlctl xid explain`: what the agent would make of a pasted log."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import json
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Annotated, cast
+
+import typer
+
+from nvl.agent.findings import Finding, Scope, Verdict
+from nvl.agent.kernel.xid import Scanner
+from nvl.cli.arguments import examples, group
+from nvl.cli.files import saved_logs
+from nvl.cli.render.output import Data, Format, Output, count, line, note, state, table
+from nvl.common.errors import BadInput
+
+app = group("Explain hardware errors in a kernel log, with no controller.")
+
+_MAX_KINDS = 1000
+
+
+@app.command(epilog=examples("dmesg | nvlctl xid explain", "nvlctl xid explain kern.log -o json"))
+def explain(
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="dmesg, journal or kmsg text, or JSON. Default: standard input."),
+    ] = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Name each GPU, NVLink, NIC, PCIe and memory error in a kernel log, and say what to do."""
+    is_stdin = file is None or str(file) == "-"
+    if is_stdin and sys.stdin is None:
+        raise BadInput("standard input is closed; name a file, or pipe a log in")
+    try:
+        with (
+            contextlib.nullcontext(sys.stdin.buffer) if is_stdin else open(file or "", "rb") as raw
+        ):
+            found = findings(_text(cast("io.BufferedReader", raw)))
+            if output is Format.JSON:
+                _print_json(found)
+            else:
+                _print_summary(found)
+    except BrokenPipeError:
+        raise
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BadInput(f"cannot read {'standard input' if is_stdin else file}: {cause}") from None
+
+
+def _text(raw: io.BufferedReader) -> IO[str]:
+    data = (
+        cast("io.BufferedReader", gzip.GzipFile(fileobj=raw))
+        if raw.peek(3)[:3] == b"\x1f\x8b\x08"
+        else raw
+    )
+    is_wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8", errors="replace")
+
+
+def findings(text: IO[str]) -> Iterator[tuple[int, Finding]]:
+    """Each with its line's number."""
+    scanner = Scanner()
+    for number, message in saved_logs.messages(text):
+        if finding := scanner.take(message):
+            yield number, finding
+
+
+def _entry(number: int, finding: Finding) -> Data:
+    kind, _, code = finding.code.rpartition("_")
+    return {
+        "kind": kind if code.isdigit() else finding.code,
+        "code": int(code) if code.isdigit() else None,
+        "pci": finding.pci,
+        "verdict": finding.verdict.name.lower(),
+        "drains": finding.drains,
+        "action": finding.action,
+        "summary": finding.summary,
+        "links": finding.links,
+        "line": number,
+    }
+
+
+def _print_json(found: Iterable[tuple[int, Finding]]) -> None:
+    """As they come, so that a log of any length takes the same memory."""
+    separator = "[\n"
+    for number, finding in found:
+        sys.stdout.write(f"{separator}  {json.dumps(_entry(number, finding))}")
+        separator = ",\n"
+    print("[]" if separator == "[\n" else "\n]")
+
+
+def _print_summary(found: Iterable[tuple[int, Finding]]) -> None:
+    """A row for each different finding. Past the bound, only the worst kinds are kept apart."""
+    rows: dict[tuple[str, str, Verdict], tuple[int, int, Finding]] = {}
+    others = 0
+    for number, finding in found:
+        key = finding.summary, finding.pci, finding.verdict
+        room = _MAX_KINDS * (2 if finding.verdict is Verdict.FATAL else 1)
+        if key in rows or len(rows) < room:
+            first, lines, _ = rows.get(key, (number, 0, finding))
+            rows[key] = first, lines + 1, finding
+        else:
+            others += 1
+    if not rows:
+        note("It holds no Xid, SXid, lost GPU or other hardware error.")
+        return
+    table(
+        ["LINE", "TIMES", "PCI", "VERDICT", "WHAT"],
+        [
+            (n, times, f.pci or "-", state(f.verdict.name.lower()), f.summary)
+            for n, times, f in rows.values()
+        ],
+    )
+    if others:
+        line(f"And {count(others, 'line')} of other kinds; -o json lists every one.")
+    # The first of the worst is likeliest to be the cause. A request for a reset only follows one.
+    worst = max(
+        (f for _, _, f in rows.values()), key=lambda f: (f.verdict, f.scope is not Scope.RECOVERY)
+    )
+    line()
+    where = f" on {worst.pci}" if worst.pci else ""
+    line(f"What to do, for {worst.summary}{where}:")
+    line(f"  {worst.action}")
+    if (worst.scope, worst.verdict) == (Scope.FABRIC, Verdict.FATAL):
+        line("  If other nodes of the rack logged the same link, check its switch instead.")

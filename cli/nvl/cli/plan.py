@@ -1,9 +1,0 @@
-"""`nvlctl plan`: questions that need no controller."""
-
-from nvl.cli import plan_capacity, plan_network, plan_place
-from nvl.cli.arguments import group
-
-app = group("Plan offline: placement, usable capacity and the network.")
-app.add_typer(plan_place.app)
-app.add_typer(plan_capacity.app)
-app.add_typer(plan_network.app)

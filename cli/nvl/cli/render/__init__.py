@@ -1,0 +1,1 @@
+"""Drawing the controller's answers: tables, charts and screens."""

@@ -1,0 +1,155 @@
+"""Jobs, drawn for people."""
+
+import shlex
+
+from nvl.cli.durations import spell
+from nvl.cli.render import training_views
+from nvl.cli.render.output import (
+    Data,
+    Styled,
+    age,
+    count,
+    fields,
+    heading,
+    line,
+    moment,
+    state,
+    table,
+)
+from nvl.common import output_files
+from nvl.common.hostlist import compress
+
+_UNRECORDED = "The store has no record of it. It can be cancelled, but not recovered."
+
+
+def sentence(job: Data) -> str:
+    return f"{job['name']} {job['state']}: {job['reason']}"
+
+
+def in_brief(job: Data) -> None:
+    line(job["name"], " ", _state(job), ": ", job["reason"])
+    if job["unreached"]:
+        line(_unreached(job))
+
+
+def _state(job: Data) -> Styled:
+    marks = [mark for mark in ("held", "unrecorded", "unreached") if job[mark]]
+    return Styled(",".join([job["state"], *marks]), "yellow") if marks else state(job["state"])
+
+
+def _unreached(job: Data) -> str:
+    nodes = compress(job["unreached"])
+    return f"Could not reach {nodes}. It may run on there until the node returns."
+
+
+def list_order(job: Data) -> tuple[int, int]:
+    """For a stable sort of jobs that come oldest first."""
+    if job["finished_at"]:
+        return 0, 0
+    if job["state"] == "running":
+        return 1, 0
+    return (2, job["queue_position"]) if job["queue_position"] else (3, -job["priority"])
+
+
+def listing(jobs: list[Data]) -> None:
+    table(
+        ["NAME", "USER", "STATE", "NODES", "GENERATION", "TIME", "PRIORITY", "ID", "REASON"],
+        [
+            (
+                job["name"],
+                job["user"],
+                _state(job),
+                job["nodes"],
+                job["generation"],
+                age(job["started_at"] or job["submitted_at"], job["finished_at"]),
+                job["priority"],
+                job["id"],
+                job["reason"] + (f". {_unreached(job)}" if job["unreached"] else ""),
+            )
+            for job in jobs
+        ],
+    )
+
+
+def in_full(job: Data) -> None:
+    if job["state"] == "failed" and job["failure"]:
+        _failure(job["failure"])
+    limit = job["time_limit_seconds"]
+    shape = f"{job['nodes']} in slices of {job['slice_size']}"
+    fields(
+        ("Job", job["name"]),
+        ("Id", job["id"]),
+        ("State", state(job["state"])),
+        ("Reason", job["reason"]),
+        ("Held", f"until `nvlctl job release {job['name']}`" if job["held"] else None),
+        ("Unrecorded", _UNRECORDED if job["unrecorded"] else None),
+        ("Unreached", _unreached(job) if job["unreached"] else None),
+        ("Generation", job["generation"]),
+        ("User", job["user"]),
+        ("Nodes", f"{shape}, each wanting {count(job['spares_wanted'], 'spare')}"),
+        ("Priority", job["priority"]),
+        ("GPUs", job["gpus"] or None),
+        ("Recovery", job["recovery"] + ", degradable" * job["degradable"]),
+        (
+            "Gives way",
+            "preemptible" if job["preemptible"] else "restartable" if job["restartable"] else None,
+        ),
+        ("Time", f"{spell(job['ran_seconds'])} of {spell(limit)}" if limit else None),
+        ("Retries", f"{job['retries_used']} of {job['retries']} used" if job["retries"] else None),
+        ("Command", shlex.join(job["command"])),
+        ("Image", job["image"]),
+        ("Directory", job["directory"]),
+        ("Output", _output(job)),
+        ("Submitted", moment(job["submitted_at"])),
+        ("Started", moment(job["started_at"])),
+        ("Finished", moment(job["finished_at"])),
+    )
+    if job["slices"]:
+        line()
+        slices(job)
+    training_views.draw(job)
+    if len(job["history"]) > 1:
+        heading("Generations")
+        table([], [(g["generation"], moment(g["at"]), g["reason"]) for g in job["history"]])
+
+
+def _output(job: Data) -> str | None:
+    if not job["directory"]:
+        return None
+    pattern = output_files.settle(job["output_pattern"], job["directory"], job["nodes"])
+    if job["output_pattern"]:
+        return pattern
+    return pattern.replace("%x", job["name"]).replace("%j", job["id"])
+
+
+def slices(job: Data, indent: str = "") -> None:
+    def spares(part: Data) -> str:
+        return compress(part["spares"]) + (
+            f" (lent: {compress(part['lent'])})" if part["lent"] else ""
+        )
+
+    rows = [(part["rack"], compress(part["nodes"]), spares(part)) for part in job["slices"]]
+    table(["RACK", "MEMBERS IN RANK ORDER", "SPARES"], rows, indent)
+
+
+def preview(job: Data) -> None:
+    would(job["events"])
+    line()
+    line(job["name"], " would be ", state(job["state"]), ": ", job["reason"])
+    if job["slices"]:
+        slices(job)
+
+
+def would(events: list[Data]) -> None:
+    line("Nothing was changed. This would happen:")
+    for event in events:
+        line("  ", event["message"])
+
+
+def _failure(failure: Data) -> None:
+    status = failure["status"]
+    how = f"exit status {status}" if status > 0 else f"signal {-status}"
+    line(Styled(f"Rank {failure['rank']} on {failure['node']} failed first: {how}", "red", True))
+    for text in failure["last_lines"].splitlines():
+        line("  | ", text)
+    line()

@@ -1,0 +1,146 @@
+"""Nodes, drawn for people. A dash is a value that could not be read, never a zero."""
+
+from collections.abc import Iterable
+
+from nvl.cli.render.output import Data, fields, heading, line, state, table
+from nvl.cli.render.rack_map import is_spare
+from nvl.common.hostlist import compress
+from nvl.common.tables import LINK_UP
+
+_PORT_STATES = {1: "DOWN", 2: "INIT", 3: "ARMED", 4: "ACTIVE", 5: "ACTIVE_DEFER"}
+_ERROR_SIGNS = ("err", "discards", "recover", "downed", "retrans")
+
+
+def listing(nodes: list[Data]) -> None:
+    table(
+        ["NODE", "RACK", "HEALTH", "SCHEDULABLE", "JOB", "RANK", "REASON"],
+        [
+            (
+                node["name"],
+                node["rack"],
+                state(node["health"]),
+                "yes" if node["schedulable"] else "no",
+                node["job"],
+                _seat(node),
+                _why(node),
+            )
+            for node in nodes
+        ],
+    )
+
+
+def _why(node: Data) -> str:
+    notes = (("lent to", node["lent_to"]), ("kept for", node["kept_for"]))
+    return "; ".join(filter(None, [node["reason"], *(f"{how} {job}" for how, job in notes if job)]))
+
+
+def removed(view: Data) -> None:
+    line(f"Removed {compress(view['nodes'])}.")
+
+
+def _seat(node: Data) -> object:
+    return "spare" if is_spare(node) else node["rank"]
+
+
+def in_full(node: Data) -> None:
+    hardware = node["hardware"]
+    place = (
+        f"tray {hardware['tray']}, slot {hardware['slot']}, chassis {hardware['chassis_serial']}"
+    )
+    rank = "a member" if node["rank"] is None else f"rank {node['rank']}"
+    seat = "spare" if is_spare(node) else rank
+    fields(
+        ("Node", node["name"]),
+        ("Health", state(node["health"])),
+        ("Schedulable", "yes" if node["schedulable"] else "no"),
+        ("Reason", _why(node)),
+        ("Job", node["job"] and f"{node['job']}, {seat}"),
+        ("Rack", node["rack"]),
+        ("Position", place if hardware["chassis_serial"] else None),
+        ("Serial", node["serial"]),
+        ("Failures", f"{node['recent_failures']} lately" if node["recent_failures"] else None),
+        ("Address", node["address"]),
+        ("Driver", hardware["driver_version"]),
+        ("Agent", node["agent_version"]),
+    )
+    if node["findings"]:
+        heading("Findings")
+    for finding in node["findings"]:
+        where = f" on {finding['pci']}" if finding["pci"] else ""
+        lines = node["line_counts"].get(f"{finding['code']} {finding['pci']}")
+        often = f" ({lines:,} lines)" if lines else ""
+        line(state(finding["verdict"]), f": {finding['summary']}{where}{often}")
+        table([], [("evidence", finding["evidence"]), ("next step", finding["action"])], "  ")
+    if hardware["gpus"]:
+        line()
+        _gpus(node)
+    if hardware["nics"]:
+        line()
+        _nics(node)
+
+
+def _links_up(links: list[Data], link_count: int) -> str:
+    states = [link["values"]["state"] for link in links if "state" in link["values"]]
+    up = f"{sum(state in LINK_UP for state in states)} of {link_count} up"
+    unread = link_count - len(states)
+    return "unreadable" if not states else f"{up}, {unread} unreadable" if unread else up
+
+
+def _gpus(node: Data) -> None:
+    readings = {reading["name"]: reading["values"] for reading in node["gpu_readings"]}
+    rows = []
+    for gpu in node["hardware"]["gpus"]:
+        values = readings.get(str(gpu["index"]), {})
+        links = [r for r in node["link_readings"] if r["name"].startswith(f"{gpu['index']}/")]
+        rows.append(
+            (
+                gpu["index"],
+                gpu["name"],
+                gpu["pci"],
+                gpu["serial"],
+                _scaled(values.get("temperature_celsius"), 1, "C"),
+                _scaled(values.get("power_milliwatts"), 1e3, "W"),
+                _links_up(links, gpu["link_count"]) if links else None,
+                _scaled(_total(links, "tx_bytes_per_second"), 1e9, "GB/s"),
+                _scaled(_total(links, "recoveries_last_day"), 1, ""),
+                _scaled(_total(links, "errors_last_day"), 1, ""),
+            )
+        )
+    headers = ["GPU", "NAME", "PCI", "SERIAL", "TEMP", "POWER", "NVLINKS", "SENDING"]
+    table([*headers, "RECOVERIES/DAY", "ERRORS/DAY"], rows)
+
+
+def _nics(node: Data) -> None:
+    readings = {reading["name"]: reading for reading in node["port_readings"]}
+    rows = []
+    for nic in node["hardware"]["nics"]:
+        reading = readings.get(nic["name"], {"values": {}, "blind": []})
+        values = reading["values"]
+        rates = ("rate_bytes_per_second", "tx_bytes_per_second", "rx_bytes_per_second")
+        rows.append(
+            (
+                nic["name"],
+                nic["link_layer"],
+                _PORT_STATES.get(values.get("state")),
+                *(_scaled(values.get(rate), 1e9 / 8, "Gb/s") for rate in rates),
+                _errors(reading),
+            )
+        )
+    table(["NIC", "LAYER", "STATE", "RATE", "SENDING", "RECEIVING", "ERRORS"], rows)
+
+
+def _total(readings: Iterable[Data], column: str) -> float | None:
+    values = [reading["values"][column] for reading in readings if column in reading["values"]]
+    return sum(values) if values else None
+
+
+def _errors(reading: Data) -> str | None:
+    values = reading["values"]
+    counters = sorted(name for name in values if any(sign in name for sign in _ERROR_SIGNS))
+    parts = [f"{name} {values[name]:,.0f}" for name in counters if values[name]]
+    parts += [f"{name} blind" for name in reading["blind"]]
+    return ", ".join(parts) or ("none" if counters else None)
+
+
+def _scaled(value: float | None, unit: float, symbol: str) -> str | None:
+    return None if value is None else f"{value / unit:.0f} {symbol}".rstrip()

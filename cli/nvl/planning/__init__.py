@@ -1,0 +1,1 @@
+"""Questions that need no live cluster: `nvlctl plan` and `nvlctl replay`."""

@@ -1,0 +1,1 @@
+"""Formulas for a design's capacity and network."""

@@ -1,0 +1,1 @@
+"""Playing traces through the real core."""

@@ -1,0 +1,67 @@
+"""What a replay is given: faults dealt to nodes, and jobs shaped by the policy under test."""
+
+import random
+from dataclasses import dataclass, replace
+
+from nvl.core.state.job import JobSpec
+from nvl.planning.replay.policies import Tactic
+from nvl.planning.replay.progress import Costs
+from nvl.planning.traces.faults import FaultTrace, Outage
+from nvl.planning.traces.jobs import TracedJob
+from nvl.sim.layout import TRAYS_PER_RACK, places
+
+FILLER = JobSpec("", "replay", 1, ("run",), priority=-1, preemptible=True)
+
+
+@dataclass(frozen=True)
+class Setup:
+    racks: int
+    slice_size: int
+    tactic: Tactic
+    costs: Costs
+    probation_seconds: float
+    #: None keeps the queue full of one-slice jobs.
+    jobs: list[TracedJob] | None = None
+    gpus_per_node: int = 4
+    filler: bool = False
+    spares: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.tactic.value
+
+    @property
+    def has_filler(self) -> bool:
+        """Without a job trace, nothing else could borrow."""
+        return self.filler or (self.tactic is Tactic.LENDING and self.jobs is None)
+
+    def nodes_for(self, job: TracedJob) -> int:
+        return -(-job.gpus // self.gpus_per_node)
+
+    def spec(self, nodes: int) -> JobSpec:
+        """A job of several slices, or of whole racks, is rounded up to them."""
+        spec = JobSpec("", "replay", nodes, ("run",), spares=self.spares)
+        if self.tactic is Tactic.BLIND:
+            return replace(spec, slice_size=1, spares=0)
+        whole = self.tactic is Tactic.RACKS
+        size = TRAYS_PER_RACK if whole else min(nodes, self.slice_size)
+        return replace(
+            spec,
+            nodes=-(-nodes // size) * size,
+            slice_size=size,
+            spares=0 if whole else self.spares,
+            restartable=self.tactic in (Tactic.DEFRAG, Tactic.LENDING),
+            preemptible=self.tactic is Tactic.LENDING and nodes == 1,
+        )
+
+
+def deal(trace: FaultTrace, racks: int, seed: int) -> dict[str, list[Outage]]:
+    """By node. Ids that are node names keep their place. Those past the last node are left out."""
+    names = [place.name for place in places(racks)]
+    dealt = {name: trace.outages[name] for name in names if name in trace.outages}
+    vacant = [name for name in names if name not in dealt]
+    others = [outages for name, outages in trace.outages.items() if name not in dealt]
+    rng = random.Random(seed)
+    rng.shuffle(vacant)
+    rng.shuffle(others)
+    return dealt | dict(zip(vacant, others, strict=False))

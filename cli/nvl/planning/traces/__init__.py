@@ -1,0 +1,1 @@
+"""Reading recorded faults and jobs."""

@@ -1,0 +1,203 @@
+"""Rows of a trace: CSV as spreadsheets save it, and an account of those that cannot be read."""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nvl.common.errors import BadInput
+from nvl.planning.documents import plain_key
+
+MAX_BYTES = 64 * 2**20
+#: No time or count in a trace is larger. As seconds it is over 300 years.
+MAX_NUMBER = 1e10
+HEADER_WITHIN_LINES = 50
+
+#: By column, the other names that it goes by.
+Columns = Mapping[str, Collection[str]]
+#: By its first line, each row's cells, or what is wrong with it.
+_Records = Iterator[tuple[int, list[str] | str]]
+
+_SACCT_FREE_TEXT = re.compile("JobName|Constraints|.*Comment|SubmitLine|WorkDir|Extra|Std.*")
+_SPACES = re.compile("[ '\u2019](?=[0-9]{3})")
+_TOTALS = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?[0-9])([1-9][0-9]{{0,2}}([{group}][0-9]{{2,3}})*[{group}][0-9]{{3}}"
+        rf"|[0-9]*)([{mark}][0-9]*)?([eE][+-]?[0-9]+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+
+
+class Unreadable(Exception):
+    """One row is of no use. The message says why."""
+
+
+class Skipped(NamedTuple):
+    place: str
+    cause: str
+
+
+def describe(skipped: Sequence[Skipped], most: int = 5) -> str:
+    """How many rows were skipped, and which. Empty if none was."""
+    if not skipped:
+        return ""
+    named = "; ".join(f"{place}: {cause}" for place, cause in skipped[:most])
+    more = f"; and {len(skipped) - most:,} more" if len(skipped) > most else ""
+    return f"skipped {len(skipped):,} unreadable row{'s' * (len(skipped) > 1)}: {named}{more}"
+
+
+@dataclass
+class Sheet:
+    columns: Columns
+    #: Each row's place, and its cells by column.
+    rows: list[tuple[str, dict[str, str]]] = field(default_factory=list)
+    #: The decimal mark. Empty while the file gives no sign of it.
+    mark: str = "."
+
+    def settle_mark(self, numeric: Collection[str]) -> None:
+        """Go by the cells that can be read only one way, such as 0,5 and 1,234,567."""
+        votes = dict.fromkeys(_NUMBERS, 0)
+        for _, cells in self.rows:
+            for text in (cells.get(column, "") for column in numeric):
+                if not text.isdecimal() and len(marks := _marks(_tidy(text))) == 1:
+                    votes[marks[0]] += 1
+        if votes["."] != votes[","]:
+            self.mark = max(votes, key=lambda mark: votes[mark])
+
+    def number(self, place: str, cells: Mapping[str, str], column: str) -> float:
+        written = text = cell(cells, column)
+        if not (text.isascii() and text.isdecimal()):
+            text = _tidy(text)
+            marks = _marks(text)
+            if not self.mark and len(marks) == 2 and re.search("[.,]", text):
+                raise BadInput(
+                    f"{place}: the {column} {text} may have decimals or thousands; save the file "
+                    "without thousands separators, and with commas between cells"
+                )
+            mark = self.mark or (marks or ["."])[0]
+            if mark not in marks:
+                raise Unreadable(f"{column} {written[:40]!r} is not a number")
+            text = text.replace("," if mark == "." else ".", "").replace(",", ".")
+        if not 0 <= (value := float(text)) <= MAX_NUMBER:
+            raise Unreadable(
+                f"{column} {written[:40]} is {'negative' if value < 0 else 'too large'}"
+            )
+        return value
+
+
+def cell(cells: Mapping[str, str], column: str) -> str:
+    if "" in cells:
+        raise Unreadable(cells[""])
+    if not (text := cells.get(column, "")):
+        raise Unreadable(f"it has no {column}")
+    return text
+
+
+def _tidy(number: str) -> str:
+    return _SPACES.sub("", unicodedata.normalize("NFKC", number)).replace("\u2212", "-")
+
+
+def _marks(text: str) -> list[str]:
+    return [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(text)]
+
+
+def canonical(name: str, columns: Columns) -> str | None:
+    return _column(plain_key(name), columns)
+
+
+def _column(key: str, columns: Columns) -> str | None:
+    return next((column for column, others in columns.items() if key in (column, *others)), None)
+
+
+def read_sheet(
+    text: str, *forms: Columns, optional: Columns | None = None, wanted: str = ""
+) -> Sheet:
+    """The rows below the first line that names every column of one of the forms.
+
+    `wanted` is how a refusal names the forms, by default in full.
+    """
+    known = {key for form in forms for column in form for key in (column, *form[column])}
+    lines, nearest = text.split("\n"), (1, "is it saved as CSV, with its header?")
+    for number, line in enumerate(lines[:HEADER_WITHIN_LINES], 1):
+        for delimiter in ",;\t|":
+            header = _split(line[:10_000], delimiter)
+            keys = [*map(plain_key, header)]
+            present = known.intersection(keys)
+            for columns in forms:
+                lacks = [c for c in columns if present.isdisjoint((c, *columns[c]))]
+                if not lacks:
+                    names = [_column(key, {**(optional or {}), **columns}) for key in keys]
+                    if twice := next((c for c in columns if names.count(c) > 1), None):
+                        raise BadInput(f"line {number}: two columns could be the {twice}")
+                    if delimiter == "|" and {"JobID", "JobIDRaw"} & {*line.split("|")}:
+                        records = _sacct(lines, number, header, names)
+                    else:
+                        records = _quoted(lines, number, delimiter, len(header))
+                    rows = [*_rows(records, header, names)]
+                    return Sheet(columns, rows, "" if delimiter == ";" else ".")
+                if (has := len(columns) - len(lacks)) > nearest[0]:
+                    nearest = has, f"line {number} has nothing for {' or '.join(lacks)}"
+    wanted = wanted or " or ".join(",".join(columns) for columns in forms)
+    raise BadInput(f"found no header with the columns {wanted}; {nearest[1]}")
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    return [text.strip() for text in next(reader, [])]
+
+
+def _sacct(lines: list[str], first: int, header: list[str], names: list[str | None]) -> _Records:
+    """sacct quotes nothing, so a quote in a job's name is text, and a | there shifts its cells."""
+    free = [at for at, name in enumerate(header) if _SACCT_FREE_TEXT.fullmatch(name)]
+    can_realign = bool(free) and not any(names[free[0] : free[-1]])
+    for number, line in enumerate(lines[first:], first + 1):
+        cells = line.split("|")
+        if can_realign and (extra := len(cells) - len(header)) > 0:
+            del cells[free[0] : free[0] + extra]
+        is_whole = len(cells) == len(header) or not line.strip()
+        yield number, cells if is_whole else _miscounted(len(cells), len(header))
+
+
+def _quoted(lines: list[str], first: int, delimiter: str, width: int) -> _Records:
+    """A cell may run over a few lines, but a stray quote costs only its own row."""
+    at = first
+    while at < len(lines):
+        ahead = (f"{line}\n" for line in lines[at : at + 10])
+        reader = csv.reader(ahead, delimiter=delimiter, skipinitialspace=True, strict=True)
+        record: list[str] | str
+        try:
+            record = next(reader)
+        except csv.Error as error:
+            record = f"it is not valid CSV ({error})"
+        taken = lines[at : at + reader.line_num]
+        # If each line is a row in itself, two stray quotes have paired up.
+        if len(taken) > 1 and all(x.count(delimiter) >= width - 1 for x in taken if x.strip()):
+            record = "a quote opens there and is not closed"
+        yield at + 1, record
+        at += 1 if isinstance(record, str) else len(taken)
+
+
+def _miscounted(cells: int, width: int) -> str:
+    return f"it has {cells} cells, and the header has {width}"
+
+
+def _rows(
+    records: _Records, header: list[str], names: list[str | None]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """A broken row has only the cell "", which says what is wrong with it."""
+    for number, record in records:
+        place = f"line {number}"
+        if isinstance(record, str):
+            yield place, {"": record}
+            continue
+        cells = [text.rstrip("\0").strip() for text in record]
+        if any(cells[len(header) :]):
+            yield place, {"": _miscounted(len(cells), len(header))}
+        elif cells and _TOTALS.fullmatch(cells[0]):
+            yield place, {"": "it is a total"}
+        elif any(cells) and cells != header:
+            yield place, {name: text for name, text in zip(names, cells, strict=False) if name}

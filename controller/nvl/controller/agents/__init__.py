@@ -1,0 +1,1 @@
+"""The services that agents and telemetry workers call."""

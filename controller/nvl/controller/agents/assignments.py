@@ -1,0 +1,101 @@
+"""What each agent is told, from committed state."""
+
+from nvl.controller.agents.intake import finding_to_proto
+from nvl.core.jobs import progress, shards
+from nvl.core.nodes import imex
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, JobState
+from nvl.proto.v1 import control_pb2 as pb
+
+
+def describe(
+    assignment: pb.Assignment, cluster: Cluster, name: str, plans: dict[str, pb.JobPlan]
+) -> None:
+    """All but its stamp and rack. `plans` keeps what a job's members share, by its id."""
+    node = cluster.nodes[name]
+    assignment.stop_grace_seconds = cluster.policy.stop_grace_seconds
+    assignment.heartbeat_seconds = cluster.policy.silence_seconds / 4
+    assignment.acknowledged.update(node.log_cursors)
+    for owner, hold in node.owned_holds:
+        assignment.holds[owner] = "; ".join(
+            filter(None, [assignment.holds.get(owner), hold.reason])
+        )
+    assignment.is_spare = name in cluster.spares
+    assignment.cleared = node.cleared
+    assignment.master_port_first = cluster.policy.master_port_first
+    assignment.master_port_count = cluster.policy.master_port_count
+    assignment.wants_census = bool(cluster.unconfirmed)
+    live = filter(None, map(cluster.jobs.get, cluster.contacts[name].live_jobs))
+    assignment.known_jobs.extend(job.id for job in live if _is_answered_for(job))
+    if task := node.task:
+        assignment.task.id = task.id
+        assignment.task.kind = pb.TaskKind.Value(f"TASK_KIND_{task.kind.name}")
+        assignment.task.seconds = task.deadline - cluster.now.unix
+        if node.failure:
+            assignment.task.cause.CopyFrom(finding_to_proto(node.failure.cause.finding))
+    running = cluster.running_rank(name)
+    if job := running[0] if running else progress.standby_for(cluster, name):
+        if job.id not in plans:
+            plans[job.id] = _plan(cluster, job)
+        (assignment.member.job if running else assignment.standby).CopyFrom(plans[job.id])
+    if running:
+        _describe_member(cluster, assignment.member, *running)
+
+
+def _is_answered_for(job: Job) -> bool:
+    """To name a job to an agent has its unwanted runs stopped."""
+    return job.state is JobState.CANCELLED if job.is_unrecorded else not job.is_unconfirmed
+
+
+def _describe_member(cluster: Cluster, member: pb.Member, job: Job, rank: int) -> None:
+    trouble, policy = cluster.troubles.get(job.id), cluster.policy
+    member.rank, member.launch = rank, job.launches[rank]
+    member.inquiry = trouble.inquiry if trouble else 0
+    if job.warned_at is not None or (job.notice and rank in job.notice.ranks):
+        member.warning = job.spec.warning_signal or policy.warning_signal
+    if job.spec.degradable and policy.power_boost_watts:
+        member.may_boost = True
+        member.boost_watts.update(shards.boost_watts(cluster, job, job.ranks[rank]))
+
+
+def rack_peers(cluster: Cluster, rack_id: str) -> pb.RackPeers:
+    """Of the whole rack, whatever its partitions."""
+    rack = cluster.racks[rack_id]
+    nodes = cluster.nodes_in(rack.name)
+    addresses = [node.address for node in nodes]
+    return pb.RackPeers(
+        addresses=addresses,
+        is_busy=any(imex.may_be_in_use(cluster, node) for node in nodes),
+        removed=[address for address in rack.past_addresses if address not in addresses],
+    )
+
+
+def _plan(cluster: Cluster, job: Job) -> pb.JobPlan:
+    plan = pb.JobPlan(
+        id=job.id,
+        name=job.name,
+        user=job.spec.user,
+        command=job.spec.command,
+        directory=job.spec.directory,
+        environment=job.spec.environment,
+        generation=job.generation,
+        master_addr=job.master_addr,
+        master_port=job.master_port,
+        checkpoint_request=job.checkpoint_request,
+        image=job.spec.image,
+        output_pattern=job.spec.output_pattern,
+        umask=job.spec.umask,
+        number=job.number,
+    )
+    if job.spec.preemptible:
+        policy = cluster.policy
+        plan.stop_grace_seconds = min(policy.stop_grace_seconds, policy.yield_seconds)
+    for name in job.ranks:
+        plan.members.add(node=name, gpus=shards.gpus_of(cluster, job, name))
+    if sharding := job.sharding:
+        plan.gpus_per_node, plan.tensor_parallel = sharding.gpus_per_node, sharding.tensor_parallel
+        for replica in shards.replicas(cluster, job):
+            plan.replicas.add(slots=replica.slots, share=replica.share)
+    else:
+        plan.gpus_per_node = max((gpu + 1 for peer in plan.members for gpu in peer.gpus), default=0)
+    return plan

@@ -1,0 +1,251 @@
+"""Checking an agent's report and turning it into the core's terms, and findings back again."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sized
+
+from nvl.common.text import shorten
+from nvl.core.state import inputs
+from nvl.core.state.node import (
+    Census,
+    Exit,
+    Finding,
+    Gpu,
+    Hardware,
+    Nic,
+    Remedy,
+    Scope,
+    Sighting,
+    TaskKind,
+    Verdict,
+)
+from nvl.core.state.policy import MAX_NODES, MAX_SECONDS
+from nvl.core.state.progress import Phase, Pulse, Training
+from nvl.proto.v1 import control_pb2, hardware_pb2
+
+_MAX_ITEMS = 256
+#: The numbers that follow one must still fit their field.
+_MAX_NUMBER = 2**31
+_MAX_NAME = 128
+_MAX_TEXT = 1024
+_MAX_LAST_LINES = 4096
+_HOST = re.compile(r"[A-Za-z0-9_.:%-]{1,253}")
+
+_VERDICTS = {
+    hardware_pb2.VERDICT_IGNORE: Verdict.IGNORE,
+    hardware_pb2.VERDICT_APP_FAULT: Verdict.APP_FAULT,
+    hardware_pb2.VERDICT_DEGRADED: Verdict.DEGRADED,
+    hardware_pb2.VERDICT_FATAL: Verdict.FATAL,
+}
+_SCOPES = {
+    hardware_pb2.SCOPE_LOCAL: Scope.LOCAL,
+    hardware_pb2.SCOPE_FABRIC: Scope.FABRIC,
+    hardware_pb2.SCOPE_RECOVERY: Scope.RECOVERY,
+}
+_PHASES = {phase.value: phase for phase in Phase}
+_TASKS = {
+    control_pb2.TASK_KIND_REMEDIATION: TaskKind.REMEDIATION,
+    control_pb2.TASK_KIND_BURN_IN: TaskKind.BURN_IN,
+}
+
+
+def read_report(
+    message: control_pb2.Report,
+    hello: control_pb2.Hello,
+    last_hardware: Hardware,
+    clock_ahead_seconds: float = 0,
+) -> inputs.Report:
+    """Raises `Invalid` for what no agent would send. Long prose is cut, not refused."""
+    if not message.boot_id:
+        raise inputs.Invalid("the report has no boot id")
+    if not _HOST.fullmatch(hello.address):
+        raise inputs.Invalid(f"the address {hello.address[:80]!r} is no host name or IP address")
+    _count(
+        "findings or runs", message.conditions, message.logged, message.runs, message.census.runs
+    )
+    _count("counts of lines", message.line_counts)
+    return inputs.Report(
+        node=hello.node,
+        boot_id=_name(message.boot_id),
+        hardware=_hardware(message.hardware) if message.HasField("hardware") else last_hardware,
+        address=hello.address,
+        agent_version=_name(hello.version),
+        not_ready=shorten(message.not_ready, _MAX_TEXT),
+        conditions=tuple(map(_finding, message.conditions)),
+        logged=tuple(
+            inputs.Logged(_name(entry.boot_id), entry.sequence, _finding(entry.finding))
+            for entry in message.logged
+        ),
+        live_jobs=frozenset(
+            _name(run.job_id) for run in message.runs if run.holds_gpus or not run.HasField("end")
+        ),
+        exits=tuple(_exit(run, clock_ahead_seconds) for run in message.runs if run.HasField("end")),
+        answered_inquiry=message.answered_inquiry,
+        line_counts={_name(key): count for key, count in message.line_counts.items()},
+        cleared=min(message.cleared, _MAX_NUMBER) if message.HasField("cleared") else None,
+        tasks=frozenset(_TASKS[kind] for kind in message.tasks if kind in _TASKS),
+        task_end=_task_end(message.task_end) if message.HasField("task_end") else None,
+        gpus_in_use=message.gpus_in_use,
+        census=_census(message.census, clock_ahead_seconds) if message.HasField("census") else None,
+        runs=tuple(map(_run, message.runs)),
+        imex_running=message.imex_running if message.HasField("imex_running") else None,
+        port_taken=_port_taken(message.port_taken) if message.HasField("port_taken") else None,
+    )
+
+
+def _run(message: control_pb2.Run) -> inputs.Run:
+    return inputs.Run(
+        _name(message.job_id),
+        min(message.launch, _MAX_NUMBER),
+        min(message.generation, _MAX_NUMBER),
+        _name(message.job_name),
+        _name(message.user),
+        min(message.job_number, _MAX_NUMBER),
+        min(message.nodes, MAX_NODES),
+        message.was_stopped,
+        message.was_warned,
+    )
+
+
+def _port_taken(message: control_pb2.PortTaken) -> tuple[str, int, int]:
+    return _name(message.job_id), message.generation, message.free_port
+
+
+def _census(message: control_pb2.Census, clock_ahead_seconds: float) -> Census:
+    """One run for each job, or a node could be given two of its ranks."""
+    since = message.complete_since - clock_ahead_seconds
+    is_whole = message.HasField("complete_since") and math.isfinite(since)
+    runs = {seen.run.job_id: _sighting(seen, is_whole=is_whole) for seen in message.runs}
+    return Census(runs, since if is_whole else math.inf)
+
+
+def _sighting(message: control_pb2.Sighting, *, is_whole: bool) -> Sighting:
+    """An agent that does not say how far back its records go does not record warnings either."""
+    run = message.run
+    return Sighting(
+        _name(run.job_id),
+        run.launch,
+        min(message.generation, _MAX_NUMBER),
+        message.rank,
+        tuple(message.gpus[:_MAX_ITEMS]),
+        message.master_addr if _HOST.fullmatch(message.master_addr) else "",
+        message.master_port,
+        _exit(run) if run.HasField("end") else None,
+        was_warned=run.was_warned or (run.HasField("end") and not is_whole),
+        was_stopped=run.was_stopped,
+    )
+
+
+def read_pulse(node: str, message: control_pb2.Progress) -> Pulse:
+    """A job's own processes are behind these figures, so odd ones are tamed and not refused."""
+    return Pulse(
+        node,
+        _name(message.job_id),
+        message.launch,
+        _training(message.training) if message.HasField("training") else None,
+        _amount(message.idle_seconds) if message.HasField("idle_seconds") else None,
+        _amount(message.longest_idle_seconds),
+        _amount(message.power_limit_watts),
+        _amount(message.most_power_watts),
+        shorten(message.problem, 200),
+    )
+
+
+def _training(message: control_pb2.Training) -> Training:
+    has, percentiles = message.HasField, message.step_seconds
+    return Training(
+        _PHASES.get(message.phase, Phase.JOINING),
+        message.generation,
+        message.step,
+        _amount(message.working_seconds) if has("working_seconds") else None,
+        message.is_continued,
+        min(message.tensor_parallel, MAX_NODES) or 1,
+        message.is_per_gpu,
+        tuple(message.lost[:_MAX_ITEMS]),
+        _amount(message.checkpoint_age_seconds) if has("checkpoint_age_seconds") else None,
+        message.checkpoint_request,
+        _amount(message.saving_seconds),
+        tuple(map(_amount, percentiles)) if len(percentiles) == 3 else (),
+        _amount(message.busy_seconds),
+        min(_amount(message.communication_share), 1),
+        message.slowest_gpu if has("slowest_gpu") else None,
+    )
+
+
+def _amount(value: float) -> float:
+    return min(value, MAX_SECONDS) if value > 0 else 0
+
+
+def finding_to_proto(finding: Finding) -> hardware_pb2.Finding:
+    fields = dataclasses.asdict(finding)
+    del fields["is_deferred"]
+    fields["verdict"], fields["scope"] = (
+        f"VERDICT_{finding.verdict.name}",
+        f"SCOPE_{finding.scope.name}",
+    )
+    return hardware_pb2.Finding(**fields)
+
+
+def _task_end(message: control_pb2.TaskEnd) -> inputs.TaskEnd:
+    return inputs.TaskEnd(
+        message.id, shorten(message.problem, 200), message.last_lines[-_MAX_TEXT:]
+    )
+
+
+def _hardware(message: hardware_pb2.Hardware) -> Hardware:
+    _count("GPUs or NICs", message.gpus, message.nics)
+    return Hardware(
+        domain=_name(message.domain),
+        standalone=message.standalone,
+        chassis_serial=_name(message.chassis_serial),
+        tray=message.tray if message.HasField("tray") else None,
+        slot=message.slot if message.HasField("slot") else None,
+        driver_version=_name(message.driver_version),
+        gpus=tuple(map(_gpu, message.gpus)),
+        nics=tuple(
+            Nic(*map(_name, (n.name, n.guid, n.link_layer, n.interface))) for n in message.nics
+        ),
+    )
+
+
+def _gpu(message: hardware_pb2.Gpu) -> Gpu:
+    uuid, name, pci, serial = map(_name, (message.uuid, message.name, message.pci, message.serial))
+    return Gpu(message.index, uuid, name, pci, serial, min(message.link_count, _MAX_ITEMS))
+
+
+def _finding(message: hardware_pb2.Finding) -> Finding:
+    return Finding(
+        code=_name(message.code),
+        # A newer agent's verdict that this release does not know must not fail a node.
+        verdict=_VERDICTS.get(message.verdict, Verdict.DEGRADED),
+        summary=shorten(message.summary, 200),
+        pci=_name(message.pci),
+        evidence=shorten(message.evidence, _MAX_TEXT),
+        action=shorten(message.action, _MAX_TEXT),
+        scope=_SCOPES.get(message.scope, Scope.LOCAL),
+        links=tuple(message.links[:_MAX_ITEMS]),
+        remedy=Remedy(message.remedy) if message.remedy in list(Remedy) else Remedy.NONE,
+        drains=message.drains,
+    )
+
+
+def _exit(run: control_pb2.Run, clock_ahead_seconds: float = 0) -> Exit:
+    if not math.isfinite(run.end.at):
+        raise inputs.Invalid("a run's end has no usable time")
+    status = run.end.status if run.end.HasField("status") else None
+    last_lines = run.end.last_lines[-_MAX_LAST_LINES:]
+    at = run.end.at - clock_ahead_seconds
+    job_id, user = _name(run.job_id), _name(run.user)
+    return Exit(job_id, run.launch, status, at, last_lines, run.end.not_started, user)
+
+
+def _name(text: str) -> str:
+    if len(text) > _MAX_NAME or not text.isprintable():
+        raise inputs.Invalid(f"{text[:40]!r} is unprintable or over {_MAX_NAME} characters")
+    return text
+
+
+def _count(what: str, *lists: Sized) -> None:
+    if any(len(items) > _MAX_ITEMS for items in lists):
+        raise inputs.Invalid(f"the report has more than {_MAX_ITEMS} {what}")

@@ -1,0 +1,85 @@
+"""The Backups service."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import NoReturn
+
+import structlog
+
+from nvl.common.errors import BadInput
+from nvl.controller.rpc.interceptor import Context, caller
+from nvl.controller.store import backup_file
+from nvl.controller.store.interface import Deposed, Store, StoreError
+from nvl.controller.store.restore import restored
+from nvl.controller.store.writer import Ledger
+from nvl.core.state.inputs import Invalid
+from nvl.proto.v1 import backups_pb2 as pb
+from nvl.proto.v1.backups_pb2_grpc import BackupsServicer
+
+log = structlog.get_logger()
+
+
+class Backups(BackupsServicer):
+    def __init__(self, ledger: Ledger, store: Store) -> None:
+        self._ledger, self._store = ledger, store
+        self._restores = asyncio.Queue[
+            tuple[backup_file.Backup, str, asyncio.Future[pb.RestoreResponse]]
+        ](1)
+        # An upload that waits its turn takes no memory.
+        self._one_restore = asyncio.Lock()
+
+    async def Backup(self, _: pb.BackupRequest, context: Context) -> AsyncIterator[pb.BackupPiece]:
+        backup = backup_file.Backup(time.time(), await self._store.dump())
+        pieces = backup_file.pack(backup)
+        while piece := await asyncio.to_thread(next, pieces, b""):
+            yield pb.BackupPiece(data=piece)
+        log.info("backup_made", actor=caller(context).name, records=len(backup.records))
+
+    async def Restore(
+        self, pieces: AsyncIterator[pb.BackupPiece], context: Context
+    ) -> pb.RestoreResponse:
+        loop = asyncio.get_running_loop()
+
+        async def receive() -> pb.BackupPiece | None:
+            return await anext(pieces, None)
+
+        def received() -> Iterator[bytes]:
+            while piece := asyncio.run_coroutine_threadsafe(receive(), loop).result():
+                yield piece.data
+
+        try:
+            async with self._one_restore:
+                known = await self._store.dump()
+                backup = await asyncio.to_thread(backup_file.unpack, received(), known)
+                outcome = asyncio.Future[pb.RestoreResponse]()
+                await self._restores.put((backup, caller(context).name, outcome))
+                return await asyncio.shield(outcome)
+        except BadInput as error:
+            raise Invalid(str(error)) from None
+
+    async def run(self) -> NoReturn:
+        """Here and not in the call, which its caller could cancel halfway."""
+        while True:
+            await self._restore(*await self._restores.get())
+
+    async def _restore(
+        self, backup: backup_file.Backup, actor: str, outcome: asyncio.Future[pb.RestoreResponse]
+    ) -> None:
+        # No commit may fall between the reading of the live store and its replacement.
+        async with self._ledger.reading():
+            try:
+                live = await self._store.dump()
+                records, answer = await asyncio.to_thread(restored, backup, live, actor)
+                await self._store.replace(records)
+            except (BadInput, StoreError) as error:
+                outcome.set_exception(error)
+                return
+            except Deposed as error:
+                # As a refusal, so that `nvlctl` does not fill etcd over and over.
+                outcome.set_exception(StoreError(f"the restore was cut short: {error}"))
+            else:
+                outcome.set_result(answer)
+            # The answer must leave before the term's calls are ended.
+            await asyncio.sleep(0.1)
+            raise Deposed("it is loading a restored store")

@@ -1,0 +1,199 @@
+"""The Operator service's calls about jobs."""
+
+import functools
+from collections.abc import Sequence
+
+from nvl.common import output_files
+from nvl.controller.agents.control import Control
+from nvl.controller.agents.telemetry import Telemetry
+from nvl.controller.api import training_views, views
+from nvl.controller.rpc.interceptor import Context, Forbidden, caller
+from nvl.controller.store import receipts
+from nvl.controller.store.writer import Ledger
+from nvl.core.state import inputs
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, JobSpec, JobState, Recovery
+from nvl.core.state.policy import KEPT_GENERATIONS
+from nvl.proto.v1 import control_pb2
+from nvl.proto.v1 import operator_pb2 as pb
+
+_RECOVERIES = {
+    pb.RECOVERY_UNSPECIFIED: Recovery.RESTART,
+    pb.RECOVERY_RESTART: Recovery.RESTART,
+    pb.RECOVERY_IN_PLACE: Recovery.IN_PLACE,
+}
+
+
+class JobCalls:
+    _ledger: Ledger
+    _control: Control
+    _telemetry: Telemetry
+
+    async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
+        submit = _submission(request, context)
+        await self._ledger.apply(submit)
+        return await self.GetJob(pb.GetJobRequest(name=submit.job_id), context)
+
+    async def PreviewSubmit(self, request: pb.SubmitJobRequest, context: Context) -> pb.Preview:
+        submit = _submission(request, context)
+        cluster, events = await self._ledger.rehearse(submit)
+        job = views.job_in_full(cluster, cluster.job(submit.job_id), caller(context))
+        return pb.Preview(events=map(views.event, events), job=job)
+
+    async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
+        async with self._ledger.reading() as cluster:
+            job_id, now = _own_job(cluster, request.name, context).id, cluster.now.unix
+        if request.checkpointed:
+            await self._ledger.apply(inputs.Checkpointed(job_id, now))
+        update = inputs.Update(
+            job_id,
+            caller(context).name,
+            request.restartable if request.HasField("restartable") else None,
+            request.priority if request.HasField("priority") else None,
+            request.time_limit_seconds if request.HasField("time_limit_seconds") else None,
+            views.is_operator(caller(context)),
+        )
+        await self._ledger.apply(update)
+        return await self.GetJob(pb.GetJobRequest(name=job_id), context)
+
+    async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
+        async with self._ledger.reading() as cluster:
+            view = views.job_in_full(cluster, cluster.job(request.name), caller(context))
+        if view.steps.HasField("slowest"):
+            slowest = view.steps.slowest
+            gpus = self._telemetry.readings(slowest.node, "gpus")
+            slowest.evidence.extend(training_views.throttling(gpus))
+        return view
+
+    async def CancelJob(self, request: pb.CancelJobRequest, context: Context) -> pb.Job:
+        async with self._ledger.reading() as cluster:
+            job_id = _own_job(cluster, request.name, context).id
+        await self._ledger.apply(inputs.Cancel(job_id, caller(context).name))
+        return await self.GetJob(pb.GetJobRequest(name=job_id), context)
+
+    async def ReleaseJob(self, request: pb.ReleaseJobRequest, context: Context) -> pb.Job:
+        async with self._ledger.reading() as cluster:
+            job_id = _own_job(cluster, request.name, context).id
+        await self._ledger.apply(inputs.Release(job_id, caller(context).name))
+        return await self.GetJob(pb.GetJobRequest(name=job_id), context)
+
+    async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
+        async with self._ledger.reading() as cluster:
+            job = _own_job(cluster, request.name, context)
+            generation = request.generation or job.generation
+            node = _node_that_ran(job, request.rank, generation)
+            launch = job.launches[request.rank] if generation == job.generation else 0
+            may_yet_start = job.state is JobState.RUNNING and generation == job.generation
+            launches = _possible_launches(job, request.rank, generation)
+            is_silent = node in cluster.nodes and cluster.nodes[node].silent
+        asked = control_pb2.LogRequest(
+            job_id=job.id,
+            user=job.spec.user,
+            generation=generation,
+            offset=request.offset,
+            tail_lines=request.tail_lines if request.HasField("tail_lines") else None,
+        )
+        try:
+            if is_silent:
+                raise inputs.Refused(f"the output is on {node}, which is silent")
+            chunk = await self._control.read_log(node, asked)
+            # A lower launch is an earlier run of the job.
+            if chunk.launch < max(launch, 1):
+                if may_yet_start:
+                    return pb.ReadLogResponse(node=node)
+                raise inputs.Refused(f"the output is gone from {node}, or the rank never started")
+        except inputs.Refused as error:
+            if not request.reads_files:
+                raise
+            files = _files(job, request.rank, node, launches)
+            return pb.ReadLogResponse(node=node, unavailable=str(error), files=files)
+        return pb.ReadLogResponse(
+            node=node,
+            launch=chunk.launch,
+            data=chunk.data,
+            offset=chunk.offset,
+            complete=chunk.complete,
+            kept_from=chunk.kept_from,
+            copy=chunk.copy if chunk.HasField("copy") else None,
+            files=_files(job, request.rank, node, [chunk.launch]),
+        )
+
+
+def _submission(request: pb.SubmitJobRequest, context: Context) -> inputs.Submit:
+    if request.recovery not in _RECOVERIES:
+        raise inputs.Invalid("this controller does not know that kind of recovery")
+    spec = JobSpec(
+        name=request.name,
+        user=caller(context).name,
+        nodes=request.nodes,
+        command=tuple(request.command),
+        slice_size=request.slice_size if request.HasField("slice_size") else None,
+        spares=request.spares if request.HasField("spares") else None,
+        priority=request.priority,
+        restartable=request.restartable,
+        recovery=_RECOVERIES[request.recovery],
+        retries=request.retries,
+        directory=request.directory or "/",
+        environment=dict(request.environment),
+        preemptible=request.preemptible,
+        time_limit_seconds=request.time_limit_seconds
+        if request.HasField("time_limit_seconds")
+        else None,
+        warning_signal=request.warning_signal,
+        degradable=request.degradable,
+        tensor_parallel=request.tensor_parallel if request.HasField("tensor_parallel") else None,
+        warm_spares=request.warm_spares,
+        image=request.image,
+        output_pattern=request.output_pattern
+        and output_files.settle(request.output_pattern, request.directory, request.nodes),
+        umask=request.umask if request.HasField("umask") else None,
+    )
+    job_id = request.id or receipts.unique("job")[:16].hex()
+    return inputs.Submit(job_id, spec, views.is_operator(caller(context)))
+
+
+def _own_job(cluster: Cluster, name: str, context: Context) -> Job:
+    job = cluster.job(name)
+    if not views.may_manage(caller(context), job):
+        raise Forbidden(f"{job.name} belongs to {job.spec.user}; ask them or an operator")
+    return job
+
+
+def _node_that_ran(job: Job, rank: int, generation: int) -> str:
+    if job.is_unrecorded:
+        raise inputs.Refused(
+            f"the store has no record of {job.name}; by default, its output is in a folder "
+            f"nvl-{job.name}-* under its directory"
+        )
+    if rank >= job.spec.nodes:
+        raise inputs.Invalid(f"{job.name} has no rank {rank}; its last is {job.spec.nodes - 1}")
+    if not job.history:
+        raise inputs.Refused(f"{job.name} has not started, so it has no output")
+    node = job.node_at(rank, generation)
+    if node is None:
+        known = f"{job.history[0].number} to {job.generation}"
+        raise inputs.NotFound(f"{job.name} has no generation {generation} on record; try {known}")
+    return node
+
+
+def _possible_launches(job: Job, rank: int, generation: int) -> Sequence[int]:
+    """The generations at which the rank's process of this one may have started, latest first."""
+    if job.launches[rank] <= generation:
+        return [job.launches[rank]]
+    if job.spec.recovery is Recovery.RESTART:
+        return [generation]
+    arrivals = (g.number for g in job.history if g.number <= generation and rank in g.replaced)
+    return range(generation, max(arrivals, default=1) - 1, -1)[:KEPT_GENERATIONS]
+
+
+def _files(job: Job, rank: int, node: str, launches: Sequence[int]) -> list[pb.OutputFile]:
+    spec = job.spec
+    pattern = output_files.settle(spec.output_pattern, spec.directory, spec.nodes)
+    path_of = functools.partial(
+        output_files.path_of, pattern, spec.directory, name=job.name, id=job.id, user=spec.user
+    )
+    return [
+        pb.OutputFile(path=path, launch=launch, is_shared=output_files.is_shared(pattern))
+        for launch in launches
+        if (path := path_of(node=node, rank=rank, launch=launch))
+    ]

@@ -1,0 +1,160 @@
+"""The Operator service's lists, which come in pages."""
+
+import asyncio
+import bisect
+from collections.abc import Callable, MutableSequence
+from itertools import islice, takewhile
+from typing import Final, TypeVar
+
+from google.protobuf.message import Message
+
+from nvl.controller.api import views
+from nvl.controller.rpc.interceptor import Context, caller
+from nvl.controller.store.writer import Ledger
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job
+from nvl.core.state.node import natural
+from nvl.proto.v1 import operator_pb2 as pb
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+_PAGE_BYTES = 1 << 20
+#: Half of what a client accepts.
+_UNPAGED_DETAIL_BYTES = 32 << 20
+_LAUNCH_FIELDS: Final = ("command", "directory", "image", "output_pattern")
+
+_Request = (
+    pb.ListJobsRequest
+    | pb.ListNodesRequest
+    | pb.GetTopologyRequest
+    | pb.ListAlertsRequest
+    | pb.ListIncidentsRequest
+    | pb.ListEventsRequest
+)
+
+
+class ListCalls:
+    _ledger: Ledger
+
+    async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
+        reader, answer, size = caller(context), pb.ListJobsResponse(), 0
+        async with self._ledger.reading() as cluster:
+            jobs = [j for j in cluster.jobs.values() if not (request.unfinished and j.is_finished)]
+            positions = {job.id: number for number, job in enumerate(cluster.pending, 1)}
+
+        def add(cluster: Cluster, job: Job) -> int:
+            nonlocal size
+            if (latest := cluster.jobs.get(job.id)) is None:
+                return 0
+            view = views.job_summary(cluster, latest, reader)
+            if job.id in positions and view.state == pb.JOB_STATE_PENDING:
+                view.queue_position = positions[job.id]
+            if request.brief or size > _UNPAGED_DETAIL_BYTES:
+                for field in _LAUNCH_FIELDS:
+                    view.ClearField(field)
+            answer.jobs.append(view)
+            size += (own := view.ByteSize())
+            return own
+
+        placed = {f"{job.number:020} {job.id}": job for job in jobs}
+        answer.next_page_token = await self._page(request, placed, add)
+        return answer
+
+    async def ListNodes(
+        self, request: pb.ListNodesRequest, context: Context
+    ) -> pb.ListNodesResponse:
+        token = request.page_token if request.HasField("page_token") else None
+        view = await self.GetTopology(pb.GetTopologyRequest(page_token=token), context)
+        placed = [node for rack in view.racks for node in rack.nodes]
+        return pb.ListNodesResponse(
+            nodes=[*placed, *view.unplaced], next_page_token=view.next_page_token
+        )
+
+    async def GetTopology(self, request: pb.GetTopologyRequest, _: Context) -> pb.Topology:
+        answer = pb.Topology()
+        async with self._ledger.reading() as cluster:
+            racks = {f"{natural(n)} {n}": rack.id for n, rack in cluster.racks_by_name().items()}
+
+        def add(cluster: Cluster, rack_id: str) -> int:
+            rack = cluster.racks.get(rack_id)
+            return _append(answer.racks, views.rack_summary(cluster, rack)) if rack else 0
+
+        answer.next_page_token = await self._page(request, racks, add, per_turn=1)
+        if not answer.next_page_token:
+            async with self._ledger.reading() as cluster:
+                answer.unplaced.extend(views.unplaced(cluster))
+        return answer
+
+    async def ListIncidents(
+        self, request: pb.ListIncidentsRequest, _: Context
+    ) -> pb.ListIncidentsResponse:
+        answer = pb.ListIncidentsResponse()
+        async with self._ledger.reading() as cluster:
+            placed = {f"{number:020}": each for number, each in cluster.incidents.all.items()}
+        answer.next_page_token = await self._page(
+            request, placed, lambda _, each: _append(answer.incidents, views.incident_summary(each))
+        )
+        return answer
+
+    async def ListAlerts(self, request: pb.ListAlertsRequest, _: Context) -> pb.ListAlertsResponse:
+        answer = pb.ListAlertsResponse()
+        async with self._ledger.reading() as cluster:
+            placed = {
+                f"{each.starts_at:020.6f} {key}": each for key, each in cluster.alerts.items()
+            }
+        answer.next_page_token = await self._page(
+            request, placed, lambda _, each: _append(answer.alerts, views.alert(each))
+        )
+        return answer
+
+    async def ListEvents(self, request: pb.ListEventsRequest, _: Context) -> pb.ListEventsResponse:
+        racked = None
+        if request.rack:
+            async with self._ledger.reading() as cluster:
+                racked = {node.name for node in cluster.nodes_in(request.rack)}
+        newer = takewhile(lambda e: e.sequence > request.after, reversed(self._ledger.events))
+        job, node, actor, kinds = request.job, request.node, request.actor, {*request.kinds}
+        chosen = (
+            event
+            for event in newer
+            if job in ("", event.job)
+            and actor in ("", event.actor)
+            and (not node or node in event.nodes)
+            and (not kinds or event.kind in kinds)
+            and (not racked or not racked.isdisjoint(event.nodes))
+        )
+        limit = None if request.page_token else request.limit or None
+        placed = {f"{event.sequence:020}": event for event in islice(chosen, limit)}
+        answer = pb.ListEventsResponse(latest=self._ledger.last_event)
+        answer.next_page_token = await self._page(
+            request, placed, lambda _, each: _append(answer.events, views.event(each)), per_turn=100
+        )
+        return answer
+
+    async def _page(
+        self,
+        request: _Request,
+        placed: dict[str, T],
+        add: Callable[[Cluster, T], int],
+        per_turn: int = 18,
+    ) -> str:
+        """Add a page's items, in the order of their keys. `add` returns the bytes that one took.
+
+        A token is the last key that was sent, so a change between pages repeats and skips nothing.
+        """
+        keys, size = sorted(placed), 0
+        for start in range(bisect.bisect_right(keys, request.page_token), len(keys), per_turn):
+            async with self._ledger.reading() as cluster:
+                for key in keys[start : start + per_turn]:
+                    size += add(cluster, placed[key])
+                    if size >= _PAGE_BYTES and request.HasField("page_token"):
+                        return "" if key == keys[-1] else key
+            # A swap may be waiting.
+            await asyncio.sleep(0)
+        return ""
+
+
+def _append(items: MutableSequence[M], item: M) -> int:
+    items.append(item)
+    return item.ByteSize()

@@ -1,0 +1,70 @@
+"""The Operator service, and its calls about the cluster as a whole. `gate` has checked the role."""
+
+from nvl.common.service import release
+from nvl.controller.agents.control import Control
+from nvl.controller.agents.telemetry import Telemetry
+from nvl.controller.api import views
+from nvl.controller.api.job_calls import JobCalls
+from nvl.controller.api.list_calls import ListCalls
+from nvl.controller.api.node_calls import NodeCalls
+from nvl.controller.api.snapshot import snapshot
+from nvl.controller.config.settings import Settings
+from nvl.controller.integrations.switches.collector import Switches
+from nvl.controller.integrations.tasks import Integrations
+from nvl.controller.rpc.interceptor import Context, caller
+from nvl.controller.store.interface import Store
+from nvl.controller.store.local_notes import StoreNotes
+from nvl.controller.store.writer import Ledger
+from nvl.core.state import inputs
+from nvl.proto.v1 import operator_pb2 as pb
+from nvl.proto.v1.operator_pb2_grpc import OperatorServicer
+
+
+class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
+    def __init__(
+        self,
+        ledger: Ledger,
+        control: Control,
+        telemetry: Telemetry,
+        switches: Switches,
+        integrations: Integrations,
+        settings: Settings,
+    ) -> None:
+        self._ledger = ledger
+        self._control = control
+        self._telemetry = telemetry
+        self._switches = switches
+        self._integrations = integrations
+        self._settings = settings
+        #: Other parts that may have a problem to tell of.
+        self.troubled: list[Store | StoreNotes] = []
+
+    async def GetStatus(self, _: pb.GetStatusRequest, _context: Context) -> pb.Status:
+        async with self._ledger.reading() as cluster:
+            view = views.status(cluster)
+        view.version = release()
+        view.telemetry_workers.extend(sorted(self._control.workers.streams))
+        view.telemetry_shed = self._telemetry.shed
+        view.now.GetCurrentTime()
+        view.receivers.extend(self._ledger.outbox.routes)
+        view.undelivered = len(self._ledger.outbox)
+        problems = (self._ledger.problem, *self._integrations.problems, *self._settings.problems)
+        view.problems.extend(filter(None, (*problems, self._switches.problem)))
+        view.problems.extend(part.problem for part in self.troubled if part.problem)
+        return view
+
+    async def GetSnapshot(self, _: pb.GetSnapshotRequest, _context: Context) -> pb.Snapshot:
+        async with self._ledger.reading() as cluster:
+            return snapshot(cluster)
+
+    async def GetIncident(self, request: pb.GetIncidentRequest, _: Context) -> pb.Incident:
+        async with self._ledger.reading() as cluster:
+            return views.incident_in_full(cluster.incidents.find(request.name))
+
+    async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.Status:
+        await self._ledger.apply(inputs.Pause(request.reason, caller(context).name))
+        return await self.GetStatus(pb.GetStatusRequest(), context)
+
+    async def Resume(self, _: pb.ResumeRequest, context: Context) -> pb.Status:
+        await self._ledger.apply(inputs.Resume(caller(context).name))
+        return await self.GetStatus(pb.GetStatusRequest(), context)

@@ -1,0 +1,296 @@
+"""The core's state, as the Operator API shows it."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from nvl.common.hostlist import compress
+from nvl.common.identity import Identity, Role
+from nvl.common.tables import LINK_UP
+from nvl.controller.agents.intake import finding_to_proto
+from nvl.controller.api import training_views
+from nvl.controller.integrations.receivers.payload import fingerprint
+from nvl.core.alerts import brakes
+from nvl.core.handlers import facility
+from nvl.core.nodes import explain, failure_history, nvlink_blame, outside_scheduler, unreachable
+from nvl.core.scheduling import spares
+from nvl.core.scheduling.explain import why_waiting
+from nvl.core.scheduling.placement import by_rack
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, JobState, Slice
+from nvl.core.state.node import Health, Node, Rack, Verdict, natural
+from nvl.core.state.records import Alert, Event, Incident
+from nvl.proto.v1 import hardware_pb2
+from nvl.proto.v1 import operator_pb2 as pb
+
+
+def is_operator(identity: Identity) -> bool:
+    return identity.role in (Role.OPERATOR, Role.ADMIN)
+
+
+def may_manage(identity: Identity, job: Job) -> bool:
+    return is_operator(identity) or (identity.role is Role.USER and identity.name == job.spec.user)
+
+
+def job_summary(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
+    spec = job.spec
+    view = pb.Job(
+        name=job.name,
+        state=pb.JobState.Value(f"JOB_STATE_{job.shown_state.name}"),
+        reason=why_waiting(cluster, job) if job.state is JobState.PENDING else job.reason,
+        generation=job.generation,
+        slices=[
+            pb.Slice(
+                rack=_rack_of(cluster, part),
+                nodes=part.members,
+                spares=part.spares,
+                lent=[n for n in part.spares if n in cluster.members],
+            )
+            for part in job.slices.values()
+        ],
+        id=job.id,
+        user=spec.user,
+        nodes=spec.nodes,
+        slice_size=job.slice_size,
+        spares_wanted=job.spares_wanted,
+        priority=spec.priority,
+        restartable=spec.restartable,
+        recovery=pb.Recovery.Value(f"RECOVERY_{spec.recovery.name}"),
+        retries=spec.retries,
+        retries_used=job.retries_used,
+        submitted_at=timestamp(job.submitted_at),
+        started_at=timestamp(job.started_at),
+        finished_at=timestamp(job.finished_at),
+        preemptible=spec.preemptible,
+        time_limit_seconds=spec.time_limit_seconds,
+        ran_seconds=round(job.seconds_run(cluster.now.unix), 3),
+        saved_at=timestamp(job.saved_at),
+        degradable=spec.degradable,
+        warm_spares=spec.warm_spares,
+        held=job.is_held and not job.is_finished,
+        unrecorded=job.is_unrecorded,
+        unreached=unreachable.unreached(cluster, job) if job.is_finished else (),
+    )
+    found = (name for name in sorted(job.unrecorded_runs, key=natural) if name in cluster.nodes)
+    for rack_id, names in by_rack(cluster, found).items():
+        view.slices.add(rack=cluster.rack_name(rack_id), nodes=names)
+    if trouble := cluster.troubles.get(job.id):
+        view.reason = trouble.withheld or trouble.backing_off or view.reason
+    if may_manage(reader, job) and not job.is_unrecorded:
+        view.command.extend(spec.command)
+        view.directory, view.image = spec.directory, spec.image
+        view.output_pattern = spec.output_pattern
+    return view
+
+
+def _rack_of(cluster: Cluster, part: Slice) -> str:
+    """An ended job's NVLink domain may be gone, although its rack is not."""
+    node = cluster.nodes.get(part.members[0])
+    is_gone = part.rack_id not in cluster.racks
+    return cluster.rack_name(node.rack_id if is_gone and node and node.rack_id else part.rack_id)
+
+
+def job_in_full(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
+    view = job_summary(cluster, job, reader)
+    for generation in job.history:
+        view.history.add(
+            generation=generation.number, at=timestamp(generation.at), reason=generation.reason
+        )
+    training_views.fill(cluster, job, view, with_output=may_manage(reader, job))
+    if crash := job.crash:
+        failure = pb.JobFailure(
+            rank=crash.rank,
+            node=crash.node,
+            generation=crash.generation,
+            status=crash.exit.status or 0,
+            last_lines=crash.exit.last_lines if may_manage(reader, job) else "",
+        )
+        view.failure.CopyFrom(failure)
+    return view
+
+
+def node_summary(cluster: Cluster, node: Node) -> pb.Node:
+    seat = cluster.spares.get(node.name) or cluster.members.get(node.name)
+    owner = cluster.jobs[seat.job_id] if seat else cluster.unseated_job(node.name)
+    occupant, claimant = cluster.occupant(node.name), cluster.claims.get(node.name)
+    return pb.Node(
+        name=node.name,
+        rack=cluster.rack_name(node.rack_id) if node.rack_id else None,
+        health=pb.Health.Value(f"HEALTH_{node.health.name}"),
+        schedulable=cluster.is_schedulable(node),
+        job=owner.name if owner else None,
+        rank=seat.rank if seat else None,
+        holds=[
+            pb.Hold(
+                owner=holder,
+                reason=hold.reason,
+                since=timestamp(hold.since),
+                deadline=timestamp(hold.deadline),
+                at_checkpoint=hold.at_checkpoint,
+            )
+            for holder, hold in node.owned_holds
+        ],
+        reason=explain.why_unschedulable(cluster, node),
+        tray=node.hardware.tray,
+        domain=node.hardware.domain,
+        chosen_last=bool(node.chosen_last),
+        connected=cluster.contacts[node.name].connected,
+        lent_to=occupant.name if occupant and occupant is not owner else None,
+        kept_for=claimant.name if claimant else None,
+        busy=bool(
+            cluster.running_rank(node.name)
+            or (cluster.contacts[node.name].live_jobs and not node.silent)
+        ),
+    )
+
+
+def node_in_full(cluster: Cluster, node: Node) -> pb.GetNodeResponse:
+    causes = [node.failure.cause.finding] if node.failure else []
+    findings = [f for f in causes + node.findings if f.verdict is not Verdict.IGNORE]
+    return pb.GetNodeResponse(
+        node=node_summary(cluster, node),
+        hardware=hardware_pb2.Hardware(**dataclasses.asdict(node.hardware)),
+        findings=map(finding_to_proto, dict.fromkeys(findings)),
+        address=node.address,
+        boot_id=node.boot_id,
+        agent_version=node.agent_version,
+        serial=node.serial,
+        recent_failures=failure_history.recent_failures(cluster, node),
+        line_counts=node.line_counts,
+    )
+
+
+def rack_summary(cluster: Cluster, rack: Rack) -> pb.Rack:
+    nodes = cluster.nodes_in(rack.name)
+    return pb.Rack(
+        name=rack.name,
+        id=rack.id,
+        nodes=[node_summary(cluster, node) for node in nodes],
+        gpus=sum(len(node.hardware.gpus) for node in nodes),
+        links=sum(gpu.link_count for node in nodes for gpu in node.hardware.gpus),
+        nics=sum(len(node.hardware.nics) for node in nodes),
+        fault=nvlink_blame.describe(rack.fault.links) if rack.fault else "",
+    )
+
+
+def gpu_links(node: Node, readings: Iterable[pb.Reading]) -> Iterator[pb.GpuLinks]:
+    by_name = {reading.name: reading.values for reading in readings}
+    for gpu in node.hardware.gpus:
+        view = pb.GpuLinks(node=node.name, index=gpu.index)
+        for number in range(gpu.link_count):
+            values: Mapping[str, float] = by_name.get(f"{gpu.index}/{number}", {})
+            errors = [values[c] for c in ("recoveries_last_day", "errors_last_day") if c in values]
+            view.links.add(
+                up=values["state"] in LINK_UP if "state" in values else None,
+                errors=min(int(sum(errors)), 2**32 - 1) if errors else None,
+                tx_bytes_per_second=values.get("tx_bytes_per_second"),
+            )
+        yield view
+
+
+def unplaced(cluster: Cluster) -> list[pb.Node]:
+    names = [name for name, node in cluster.nodes.items() if node.rack_id is None]
+    return [node_summary(cluster, cluster.nodes[name]) for name in sorted(names, key=natural)]
+
+
+def status(cluster: Cluster) -> pb.Status:
+    nodes, unrecorded = cluster.nodes.values(), cluster.unrecorded
+    unseated = (node.name for node in nodes if cluster.seat(node.name) is None)
+    return pb.Status(
+        mode=cluster.policy.mode,
+        racks=len(cluster.racks_by_name()),
+        nodes={
+            "total": len(nodes),
+            **_tally(Health, (node.health for node in nodes)),
+            "schedulable": sum(map(cluster.is_schedulable, nodes)),
+            "held": sum(bool(node.holds) for node in nodes),
+            "members": len(cluster.members) + sum(map(bool, map(cluster.unseated_job, unseated))),
+            "spares": len(cluster.spares),
+            "lent": len(cluster.spares.keys() & cluster.members.keys()),
+            "kept": sum(
+                cluster.seat(name) is None and cluster.is_schedulable(cluster.nodes[name])
+                for name in cluster.claims
+            ),
+            "free": len(cluster.capacity),
+        },
+        jobs=_tally(JobState, (j.state for j in cluster.jobs.values() if j.id not in unrecorded))
+        | ({"unrecorded": len(unrecorded)} if unrecorded else {}),
+        alerts_firing=len(cluster.alerts),
+        withheld=[*_withheld(cluster)],
+        paused=cluster.brakes.paused,
+        halted=cluster.brakes.is_halted,
+        budget_spent=len(brakes.spent(cluster)),
+        budget=brakes.limit(cluster),
+        without_spares=[
+            pb.BareSlice(
+                job=job.name, slice=index, rack=cluster.rack_name(job.slices[index].rack_id)
+            )
+            for job in cluster.jobs.values()
+            for index in spares.bare_slices(cluster, job)
+        ],
+    )
+
+
+def _withheld(cluster: Cluster) -> Iterator[str]:
+    yield from (trouble.withheld for trouble in cluster.troubles.values() if trouble.withheld)
+    yield from facility.withheld(cluster)
+    for what, names in outside_scheduler.withheld(cluster).items():
+        yield what.format(compress(names))
+    if cluster.hunt and cluster.hunt.is_withheld:
+        yield cluster.hunt.verdict
+    waiting = [name for name in cluster.awaiting_repair if cluster.nodes[name].awaits_reset]
+    if waiting and (stopped := brakes.why_stopped(cluster)):
+        yield f"remediation of {compress(sorted(waiting, key=natural))} is withheld {stopped}"
+
+
+def incident_summary(incident: Incident) -> pb.Incident:
+    alert = incident.alert
+    return pb.Incident(
+        number=incident.number,
+        labels=alert.labels,
+        annotations=alert.annotations,
+        opened_at=timestamp(alert.warned_at or alert.starts_at),
+        closed_at=timestamp(alert.ends_at),
+    )
+
+
+def incident_in_full(incident: Incident) -> pb.Incident:
+    view = incident_summary(incident)
+    view.parts.extend(pb.Part(**dataclasses.asdict(part)) for part in incident.parts)
+    view.timeline.extend(map(event, incident.timeline))
+    view.nodes.extend(incident.nodes)
+    view.left_out = incident.left_out
+    return view
+
+
+def alert(firing: Alert) -> pb.Alert:
+    return pb.Alert(
+        labels=firing.labels,
+        annotations=firing.annotations | ({"silenced": "true"} if firing.is_silenced else {}),
+        starts_at=timestamp(firing.starts_at),
+        fingerprint=fingerprint(firing.labels),
+    )
+
+
+def event(entry: Event) -> pb.Event:
+    return pb.Event(
+        sequence=entry.sequence,
+        at=timestamp(entry.at),
+        actor=entry.actor,
+        kind=entry.kind,
+        message=entry.message,
+        evidence=entry.evidence,
+        job=entry.job,
+        nodes=entry.nodes,
+    )
+
+
+def _tally(kinds: Iterable[str], items: Iterable[str]) -> dict[str, int]:
+    counts = Counter(items)
+    return {str(kind): counts[kind] for kind in kinds}
+
+
+def timestamp(unix: float | None) -> Timestamp | None:
+    return None if unix is None else Timestamp(seconds=int(unix), nanos=int(unix % 1 * 1e3) * 10**6)

@@ -1,0 +1,1 @@
+"""The config files of the controller and its telemetry workers."""

@@ -1,0 +1,49 @@
+"""The `[metrics]` table of the controller's config. docs/configuration.md is made from it."""
+
+import re
+import ssl
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, model_validator
+
+from nvl.common.config import ReadableFile, Section, with_port
+from nvl.controller.config.http import load_certificate
+
+PORT = 9472
+
+
+def _address(text: str) -> str:
+    return with_port(text if re.search(r":[0-9]+\s*$", text) else f"{text.strip()}:{PORT}")
+
+
+class MetricsConfig(Section):
+    #: The address to serve it on.
+    listen: Annotated[str, AfterValidator(_address)] = f"127.0.0.1:{PORT}"
+    #: Adds series for each NVLink and port.
+    per_link: bool = False
+    #: Turns TLS on.
+    cert_file: ReadableFile | None = None
+    #: That certificate's key.
+    key_file: ReadableFile | None = None
+    #: Scrapers must show a certificate from this authority.
+    client_ca_file: ReadableFile | None = None
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        self.ssl_context()
+        return self
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        if not (self.cert_file or self.key_file or self.client_ca_file):
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        load_certificate(context, self.cert_file, self.key_file)
+        if self.client_ca_file:
+            context.verify_mode = ssl.CERT_REQUIRED
+            try:
+                context.load_verify_locations(self.client_ca_file)
+            except ssl.SSLError:
+                raise ValueError(
+                    f"client_ca_file {self.client_ca_file} holds no PEM certificate"
+                ) from None
+        return context

@@ -1,0 +1,79 @@
+"""The `[switches]` table of the controller's config. docs/configuration.md is made from it."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from nvl.common.config import ReadableFile, Seconds, Section
+from nvl.common.errors import BadInput
+from nvl.common.hostlist import expand
+from nvl.common.text import read_text
+from nvl.controller.config.http import check_url, verifying_context
+
+HOST = "{host}"
+_MAX_TRAYS = 64
+
+
+def _template(url: str) -> str:
+    if HOST not in url:
+        raise ValueError(f"write {HOST} where a tray's name belongs, as in https://{HOST}.example")
+    check_url(url.replace(HOST, "host"))
+    return url.strip().rstrip("/")
+
+
+def _encrypted(url: str) -> str:
+    if not url.lower().startswith("https://"):
+        raise ValueError("it must start with https://, since the login is sent to it")
+    return url
+
+
+def hosts(hostlist: object) -> object:
+    if isinstance(hostlist, list) and all(isinstance(host, str) for host in hostlist):
+        hostlist = ",".join(hostlist)
+    try:
+        return expand(hostlist) if isinstance(hostlist, str) else hostlist
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+
+
+Template = Annotated[str, AfterValidator(_template)]
+Trays = Annotated[tuple[str, ...], BeforeValidator(hosts), Field(max_length=_MAX_TRAYS)]
+
+
+class SwitchesConfig(Section):
+    #: A table of hostlists by rack name: its switch trays, in the order of their chips.
+    racks: dict[str, Trays]
+    #: Holds `USER:PASSWORD` for NVUE.
+    credentials_file: ReadableFile
+    #: The authorities to trust, by default the system's. Verification cannot be turned off.
+    ca_file: ReadableFile | None = None
+    #: Where a tray serves NVUE.
+    nvue_url: Annotated[Template, AfterValidator(_encrypted)] = f"https://{HOST}"
+    #: Where it serves NMX-T, if that is to be read. One tray of each rack is asked.
+    nmxt_url: Template | None = None
+    #: Between a rack's polls.
+    poll_seconds: Annotated[Seconds, Field(ge=0.1)] = 60
+    #: For one request.
+    timeout_seconds: Annotated[Seconds, Field(gt=0)] = 30
+    #: How many switch chips a tray has.
+    chips_per_tray: Annotated[int, Field(gt=0, le=8)] = 2
+    #: How many NVLink ports each has.
+    ports_per_chip: Annotated[int, Field(gt=0, le=1024)] = 72
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        self.login()
+        verifying_context(self.ca_file)
+        return self
+
+    def login(self) -> str:
+        """As USER:PASSWORD. Raises ValueError."""
+        try:
+            login = read_text(self.credentials_file, 4096).strip()
+        except BadInput as error:
+            raise ValueError(str(error)) from None
+        if not all(login.partition(":")) or "\n" in login:
+            raise ValueError(
+                f"credentials_file {self.credentials_file} must hold one line, USER:PASSWORD"
+            )
+        return login

@@ -1,0 +1,1 @@
+"""Links with a site's other systems. Each runs, waits and fails on its own."""

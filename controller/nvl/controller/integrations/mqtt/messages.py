@@ -1,0 +1,73 @@
+"""What is published. Topics are made of checked names alone, and all other text is in JSON."""
+
+import json
+from typing import NamedTuple
+
+from nvl.controller.integrations.receivers.payload import rfc3339, webhook_entry
+from nvl.controller.store.outbox import Notification
+from nvl.controller.store.paced_reads import survey
+from nvl.controller.store.writer import Ledger
+from nvl.core.nodes import explain, nvlink_blame
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.node import Node, Rack
+from nvl.core.state.records import Event
+
+# A rack's default name holds a serial number, which is whatever its agents said.
+_ESCAPES = str.maketrans({mark: f"%{ord(mark):02X}" for mark in "%/#+"})
+
+
+class Message(NamedTuple):
+    #: Below the prefix.
+    topic: str
+    payload: str
+
+
+def event(entry: Event) -> Message:
+    fields = ("sequence", "actor", "kind", "message", "evidence", "job", "nodes")
+    body = {"at": rfc3339(entry.at), **{name: getattr(entry, name) for name in fields}}
+    return Message(f"events/{entry.kind}", json.dumps(body))
+
+
+def alert(notification: Notification) -> Message:
+    body = {"id": notification.id, **webhook_entry(notification.alert)}
+    return Message(f"alerts/{notification.alert.name}", json.dumps(body))
+
+
+async def state(ledger: Ledger) -> dict[str, str]:
+    """By topic, all that should be retained."""
+    retained: dict[str, str] = {}
+    await survey(ledger, lambda c: c.nodes, lambda c, node: retained.update([_node(c, node)]))
+    await survey(ledger, Cluster.racks_by_name, lambda c, r: retained.update([_rack(c, r)]), 4)
+    return retained
+
+
+def _level(name: str) -> str:
+    return "".join(c if c.isprintable() else "_" for c in name.translate(_ESCAPES))
+
+
+def _node(cluster: Cluster, node: Node) -> Message:
+    job = cluster.lender(node.name) or cluster.occupant(node.name)
+    body = {
+        "name": node.name,
+        "rack": cluster.rack_name(node.rack_id) if node.rack_id else None,
+        "health": node.health,
+        "schedulable": cluster.is_schedulable(node),
+        "job": job.name if job else None,
+        "holds": [{"owner": owner, "reason": hold.reason} for owner, hold in node.owned_holds],
+        "reason": explain.why_unschedulable(cluster, node),
+    }
+    return Message(f"nodes/{_level(node.name)}", json.dumps(body))
+
+
+def _rack(cluster: Cluster, rack: Rack) -> Message:
+    nodes = cluster.nodes_in(rack.name)
+    body = {
+        "name": rack.name,
+        "nodes": len(nodes),
+        "schedulable": sum(map(cluster.is_schedulable, nodes)),
+        "failed": sum(node.failure is not None for node in nodes),
+        "busy": sum(cluster.running_rank(node.name) is not None for node in nodes),
+        "fault": nvlink_blame.describe(rack.fault.links) if rack.fault else None,
+        "alarms": [a.signal for a in cluster.site.alarms.values() if a.rack == rack.name],
+    }
+    return Message(f"racks/{_level(rack.name)}", json.dumps(body))

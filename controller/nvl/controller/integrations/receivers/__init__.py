@@ -1,0 +1,1 @@
+"""Sending alerts to webhooks, Alertmanager and Slack."""

@@ -1,0 +1,182 @@
+"""Keeping the core told of Slurm's nodes, and Slurm of what the core has decided.
+
+Nothing is queued: each round works out afresh what is due, so whatever failed is tried again.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import structlog
+
+from nvl.common.hostlist import compress
+from nvl.common.text import shorten
+from nvl.controller.config.slurm import SlurmConfig
+from nvl.controller.integrations.slurm.commands import Commands, SlurmError
+from nvl.controller.store.interface import StoreError
+from nvl.controller.store.paced_reads import survey
+from nvl.controller.store.writer import Ledger
+from nvl.core.nodes import outside_scheduler
+from nvl.core.nodes.outside_scheduler import Order, Verb
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.inputs import SlurmReport, SlurmWritten
+from nvl.core.state.node import Node, natural
+
+log = structlog.get_logger()
+
+_LOOK_SECONDS = 0.2
+_NODES_PER_REPORT = 64
+_NODES_PER_COMMAND = 256
+_TAKING_OUT = (Verb.DRAIN, Verb.FAIL)
+
+
+class SlurmLink:
+    def __init__(self, config: SlurmConfig, ledger: Ledger) -> None:
+        self._config, self._ledger = config, ledger
+        self._commands = Commands(config)
+        #: What has been tried since the last poll, and is not tried again before the next.
+        self._tried: set[tuple[Order, str]] = set()
+        self._seen_event = 0
+        self._failure = self._mismatch = ""
+
+    @property
+    def problem(self) -> str:
+        return self._failure or self._mismatch
+
+    async def run(self) -> None:
+        while True:
+            next_poll = time.monotonic() + self._config.poll_seconds
+            try:
+                await self._poll()
+                self._note(await self._carry_out())
+                while time.monotonic() < next_poll:
+                    # An event may be a fault, which must not wait for the next poll.
+                    if await self._news(next_poll) and (failure := await self._carry_out()):
+                        self._note(failure)
+            except SlurmError as error:
+                self._note(str(error))
+                await asyncio.sleep(min(self._config.poll_seconds, 10))
+            except StoreError:
+                continue
+            await asyncio.sleep(0.05)
+
+    def _note(self, cause: str) -> None:
+        failure = f"the link with Slurm is failing: {cause}" if cause else ""
+        if failure and failure != self._failure:
+            log.warning("slurm_failed", cause=cause)
+        self._failure = failure
+
+    async def _news(self, deadline: float) -> bool:
+        while time.monotonic() < deadline:
+            await asyncio.sleep(min(_LOOK_SECONDS, deadline - time.monotonic()))
+            if self._ledger.last_event != self._seen_event:
+                return True
+        return False
+
+    async def _poll(self) -> None:
+        seen = await self._commands.nodes()
+        async with self._ledger.reading() as cluster:
+            names = list(cluster.nodes)
+        for start in range(0, len(names), _NODES_PER_REPORT):
+            some = names[start : start + _NODES_PER_REPORT]
+            await self._ledger.apply(SlurmReport({name: seen.get(name) for name in some}))
+        self._tried.clear()
+        self._mismatch = await self._compare({*names} - seen.keys())
+
+    async def _compare(self, unknown: set[str]) -> str:
+        """Where the config and Slurm disagree on whose a node is."""
+        shared: list[str] = []
+        lost: list[str] = []
+
+        def look(cluster: Cluster, node: Node) -> None:
+            if outside_scheduler.would_also_place(cluster, node):
+                shared.append(node.name)
+            elif node.is_slurms and node.name in unknown:
+                lost.append(node.name)
+
+        await survey(self._ledger, lambda c: c.nodes, look, 64)
+        async with self._ledger.reading() as cluster:
+            absent = {*self._config.nvlctl_racks} - {rack.label for rack in cluster.racks.values()}
+        sentences = (
+            (
+                shared,
+                "Slurm can place jobs on {}, and so can nvlctl; drain or remove them in Slurm",
+            ),
+            (
+                lost,
+                "Slurm does not know {}, so no scheduler has them; names must be the same in both",
+            ),
+            (absent, "slurm.nvlctl_racks names {}, and there is no such rack"),
+        )
+        return ". ".join(text.format(_spell(names)) for names, text in sentences if names)
+
+    async def _carry_out(self) -> str:
+        """Returns the first failure. An order that fails holds up no other."""
+        self._seen_event = self._ledger.last_event
+        orders: defaultdict[Order, list[str]] = defaultdict(list)
+
+        def look(cluster: Cluster, node: Node) -> None:
+            if (order := outside_scheduler.allowed(cluster, node)) and (
+                order,
+                node.name,
+            ) not in self._tried:
+                self._tried.add((order, node.name))
+                orders[order].append(node.name)
+
+        await survey(self._ledger, lambda c: c.nodes, look, 64)
+        failures = []
+        for order in sorted(orders, key=lambda order: order.verb not in _TAKING_OUT):
+            names = sorted(orders[order], key=natural)
+            for start in range(0, len(names), _NODES_PER_COMMAND):
+                try:
+                    await self._obey(order, names[start : start + _NODES_PER_COMMAND])
+                except SlurmError as error:
+                    failures.append(f"{error}, on trying to {order.verb} {_spell(names)}")
+        return failures[0] if failures else ""
+
+    async def _obey(self, order: Order, names: Sequence[str]) -> None:
+        """Slurm has no conditional update, so it is asked again at the last moment."""
+        await self._refresh(names)
+        async with self._ledger.reading() as cluster:
+            names = [*outside_scheduler.still_due(cluster, order, names)]
+        if not names:
+            return
+        if order.verb in _TAKING_OUT:
+            await self._commands.drain(names, order.reason, order.verb.upper())
+            await self._record(
+                "drained", names, f"{_spell(names)} drained in Slurm: {order.reason}"
+            )
+        elif order.verb is Verb.RESUME:
+            await self._commands.resume(names)
+            await self._record("resumed", names, f"{_spell(names)} resumed in Slurm")
+        else:
+            await self._requeue(order, names)
+        await self._refresh(names)
+
+    async def _requeue(self, order: Order, names: Sequence[str]) -> None:
+        refusals = []
+        for job in await self._commands.requeueable_jobs(names):
+            async with self._ledger.reading() as cluster:
+                if [*outside_scheduler.still_due(cluster, order, names)] != names:
+                    break
+            try:
+                await self._commands.requeue(job)
+            except SlurmError as error:
+                refusals.append(error)
+            else:
+                message = f"Slurm's job {job} requeued, off {_spell(names)}: {order.reason}"
+                await self._record("requeued", names, message)
+        if refusals:
+            raise refusals[0]
+
+    async def _refresh(self, names: Sequence[str]) -> None:
+        seen = await self._commands.nodes(names)
+        await self._ledger.apply(SlurmReport({name: seen.get(name) for name in names}))
+
+    async def _record(self, what: str, names: Iterable[str], message: str) -> None:
+        await self._ledger.apply(SlurmWritten(what, (*names,), message))
+
+
+def _spell(names: Iterable[str]) -> str:
+    return shorten(compress(sorted(names, key=natural)), 200)

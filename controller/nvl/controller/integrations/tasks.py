@@ -1,0 +1,102 @@
+"""The controller's links with a site's other systems. Each runs, waits and fails on its own."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import structlog
+
+from nvl.common.service import run_together
+from nvl.controller.config.controller import ControllerConfig
+from nvl.controller.config.receivers import MQTT
+from nvl.controller.integrations.metrics.exporter import Exporter
+from nvl.controller.integrations.metrics.links import Tables
+from nvl.controller.integrations.metrics.page import Metric, Page, labels
+from nvl.controller.integrations.mqtt.bridge import Bridge
+from nvl.controller.integrations.receivers.delivery import Receiver
+from nvl.controller.integrations.slurm.bridge import SlurmLink
+from nvl.controller.store.outbox import WEBHOOK, Route
+from nvl.controller.store.writer import Ledger
+
+log = structlog.get_logger()
+
+UP = Metric("nvl_integration_up", "0 while `nvlctl status` has a problem to tell of it.")
+WAITING = Metric("nvl_undelivered_notifications", "Alerts that wait for a receiver.")
+SHED = Metric("nvl_telemetry_shed_total", "Times that an agent was told to hold counters back.")
+LOST = Metric("nvl_dropped_notifications_total", "Alerts that a receiver will never get.")
+
+
+class Integration(Protocol):
+    """What it must not lose is in the store, so it can be cancelled at any moment and made anew."""
+
+    @property
+    def problem(self) -> str:
+        """For `nvlctl status`. Empty while all is well."""
+
+    async def run(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Unusable:
+    problem: str
+
+    async def run(self) -> None:
+        await asyncio.Event().wait()
+
+
+class Integrations:
+    def __init__(
+        self, config: ControllerConfig, ledger: Ledger, tables: Tables, shed: Callable[[], int]
+    ) -> None:
+        self._ledger, self._tables, self._shed = ledger, tables, shed
+        self._parts: dict[str, Integration] = {}
+        self.configure(config)
+
+    def configure(self, config: ControllerConfig) -> None:
+        """To change the config, cancel `run`, call this, and run it again."""
+        ledger = self._ledger
+        wanted = {WEBHOOK: config.webhook.as_receiver()} if config.webhook else {}
+        wanted |= config.receivers
+        routes: dict[str, Route] = {name: table.wants for name, table in wanted.items()}
+        makers: dict[str, Callable[[], Integration]] = {
+            f"receiver/{name}": partial(Receiver, name, table, ledger)
+            for name, table in wanted.items()
+        }
+        if metrics := config.metrics:
+            makers["metrics"] = partial(Exporter, metrics, ledger, self._tables, self._describe)
+        if config.mqtt:
+            makers[MQTT] = partial(Bridge, config.mqtt, ledger, config.state_dir)
+            routes[MQTT] = lambda _: True
+        if config.slurm:
+            makers["slurm"] = partial(SlurmLink, config.slurm, ledger)
+        parts = {name: self._made(name, make) for name, make in makers.items()}
+        self.receivers = {p.name: p for p in parts.values() if isinstance(p, Receiver)}
+        self._parts, ledger.outbox.routes = parts, routes
+
+    def _made(self, name: str, make: Callable[[], Integration]) -> Integration:
+        """Its secrets are read again now, and may have gone since the config was checked."""
+        try:
+            return make()
+        except (ValueError, OSError) as error:
+            log.error("integration_not_remade", integration=name, cause=str(error))
+            return self._parts.get(name) or _Unusable(f"{name} is off until a reload: {error}")
+
+    @property
+    def problems(self) -> list[str]:
+        return [part.problem for part in self._parts.values() if part.problem]
+
+    async def run(self) -> None:
+        await run_together(asyncio.Event().wait(), *(part.run() for part in self._parts.values()))
+
+    def _describe(self, page: Page) -> None:
+        page.add(SHED, self._shed())
+        for name, part in self._parts.items():
+            page.add(UP, not part.problem, labels(integration=name))
+            if isinstance(part, Bridge):
+                part.describe(page)
+        for name in self._ledger.outbox.routes:
+            queue = self._ledger.outbox.queues[name]
+            page.add(WAITING, len(queue), labels(receiver=name))
+            page.add(LOST, queue.lost, labels(receiver=name))

@@ -1,0 +1,1 @@
+"""What every gRPC call passes through: authentication, rate limits and the end of a term."""

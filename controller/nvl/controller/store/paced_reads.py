@@ -1,0 +1,30 @@
+"""Looking at a whole fleet in short turns, so that a swap never waits long behind the reader."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from nvl.controller.store.writer import Ledger
+from nvl.core.state.cluster import Cluster
+
+T = TypeVar("T")
+
+_PER_TURN = 18
+
+
+async def survey(
+    ledger: Ledger,
+    index: Callable[[Cluster], Mapping[str, T]],
+    look: Callable[[Cluster, T], object],
+    per_turn: int = _PER_TURN,
+) -> None:
+    """Steps happen in between, so what is seen is of no single moment."""
+    async with ledger.reading() as cluster:
+        keys = list(index(cluster))
+    for start in range(0, len(keys), per_turn):
+        async with ledger.reading() as cluster:
+            records = index(cluster)
+            for key in keys[start : start + per_turn]:
+                if key in records:
+                    look(cluster, records[key])
+        await asyncio.sleep(0)

@@ -1,0 +1,203 @@
+"""The single writer: feeds inputs to the core, commits its changes, and only then lets them out."""
+
+import asyncio
+import contextlib
+import copy
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+
+import structlog
+
+from nvl.common.service import wait_for_event
+from nvl.controller.store import codec, receipts
+from nvl.controller.store.interface import Store, StoreError
+from nvl.controller.store.outbox import Notification, Outbox, OutboxChange
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.inputs import Heartbeat, Input, Instant
+from nvl.core.state.policy import KEPT_EVENTS, Policy
+from nvl.core.state.progress import Pulse
+from nvl.core.state.records import Changes, Event
+from nvl.core.step import step, step_to_rest
+
+log = structlog.get_logger()
+
+_MAX_BATCH = 256
+_TICK_SECONDS = 0.1
+# A longer gap between steps means that this process was frozen or swamped, and deaf.
+_MAX_SERVING_GAP_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+_ANSWER_SECONDS = 0.001
+
+#: Sends agents some of what they are owed, from committed state. Returns whether more is left.
+Sender = Callable[[Cluster, Changes], Awaitable[bool]]
+
+_Letter = tuple[Input, asyncio.Future[None] | None]
+
+
+class Ledger:
+    def __init__(self, store: Store, policy: Policy, *, notify: bool) -> None:
+        self._store = store
+        self._notify = notify
+        self._stored = store.load()
+        self._cluster = Cluster(policy, Instant(time.time(), 0), codec.decode_core(self._stored))
+        self.events = deque(codec.decode_all(Event, self._stored), KEPT_EVENTS)
+        self.outbox = Outbox(codec.decode_all(Notification, self._stored))
+        self.epoch, self.term = store.begin_term()
+        self.revision = 0
+        #: Why the last commit failed, until one succeeds.
+        self.problem = ""
+        #: Each is shown every committed step, and must be quick.
+        self.watchers: list[Callable[[Cluster, Changes], None]] = []
+
+        # Every caller waits for its answer, so the inbox holds at most one input for each.
+        self._inbox: deque[_Letter] = deque()
+        self._mentioned: dict[tuple[type, str], Input] = {}
+        self._wake = asyncio.Event()
+        self._lock = asyncio.Lock()
+        self._rehearsal = asyncio.Lock()
+        self._stepped_at = time.monotonic()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._inbox)
+
+    @property
+    def stored(self) -> Mapping[str, bytes]:
+        """Every committed record. It stands still only within `reading`."""
+        return self._stored
+
+    @property
+    def last_event(self) -> int:
+        return self.events[-1].sequence if self.events else 0
+
+    async def apply(self, item: Input) -> None:
+        """Returns once the input's effects are durable. Raises `Refused` or `StoreError`."""
+        answer = asyncio.get_running_loop().create_future()
+        self._inbox.append((receipts.once(item), answer))
+        self._wake.set()
+        await answer
+
+    def post(self, item: Input) -> None:
+        """For an input that is never stored, and so cannot fail."""
+        self._inbox.append((item, None))
+        self._wake.set()
+
+    def mention(self, item: Heartbeat | Pulse, *, is_urgent: bool = False) -> None:
+        """It goes first in the next step, unless its node has said the like again by then."""
+        self._mentioned[type(item), item.node] = item
+        if is_urgent:
+            self._wake.set()
+
+    @contextlib.asynccontextmanager
+    async def reading(self) -> AsyncIterator[Cluster]:
+        """The committed state. Await nothing while holding it."""
+        async with self._lock:
+            yield self._cluster
+
+    async def reconfigure(self, policy: Policy) -> None:
+        """Everything is looked at again, as after a restart, but no agent has to reconnect."""
+        async with self._lock:
+            self._rebuild(policy)
+
+    async def rehearse(self, item: Input) -> tuple[Cluster, list[Event]]:
+        """What the input would do, to a copy. That is made in a thread, since it takes a while."""
+        async with self._rehearsal:
+            async with self.reading() as live:
+                stored, policy, now, start = dict(self._stored), live.policy, live.now, live.start
+                contacts = {name: copy.copy(contact) for name, contact in live.contacts.items()}
+
+            def play() -> tuple[Cluster, list[Event]]:
+                cluster = Cluster(policy, now, codec.decode_core(stored), contacts, start)
+                step_to_rest(cluster, [], now)
+                return cluster, step_to_rest(cluster, [item], now)
+
+            return await asyncio.to_thread(play)
+
+    async def run(self, send_owed: Sender) -> None:
+        is_more_owed = False
+        while True:
+            if not (self._inbox or self._cluster.has_more_to_do or is_more_owed):
+                await wait_for_event(self._wake, _TICK_SECONDS)
+            self._wake.clear()
+            mentioned, self._mentioned = self._mentioned, {}
+            batch: list[_Letter] = [(item, None) for item in mentioned.values()]
+            batch += [self._inbox.popleft() for _ in range(min(len(self._inbox), _MAX_BATCH))]
+            async with self._lock:
+                changes, refusals = step(self._cluster, [item for item, _ in batch], self._now())
+                try:
+                    await self._commit(changes)
+                    failure = None
+                except StoreError as error:
+                    self._roll_back(failure := error)
+            # Only this loop changes a cluster, so readers need not wait for what follows.
+            cluster = self._cluster
+            for (_, answer), refusal in zip(batch, refusals, strict=True):
+                _settle(answer, refusal or failure)
+            if failure:
+                while await send_owed(cluster, Changes()):
+                    pass
+                await asyncio.sleep(_RETRY_SECONDS)
+                # Heartbeats queue up meanwhile, so this pause must not count as their silence.
+                self._stepped_at = time.monotonic()
+                continue
+            for watch in self.watchers:
+                watch(cluster, changes)
+            if changes.reassigned and not changes.is_urgent:
+                # Unless a job stands still, a caller's answer leaves before its nodes are told.
+                await asyncio.sleep(_ANSWER_SECONDS)
+            is_more_owed = await send_owed(cluster, changes)
+            await asyncio.sleep(0)
+
+    def _now(self) -> Instant:
+        last, self._stepped_at = self._stepped_at, time.monotonic()
+        served = min(self._stepped_at - last, _MAX_SERVING_GAP_SECONDS)
+        return Instant(time.time(), self._cluster.now.serving + served)
+
+    async def _commit(self, changes: Changes) -> None:
+        mail = self.outbox.plan(changes.notices if self._notify else [])
+        records = _encode(changes, mail)
+        if records:
+            await self._store.commit(records)
+            if self.problem:
+                log.info("store_recovered")
+                self.problem = ""
+        for key, value in records.items():
+            if value is None:
+                self._stored.pop(key, None)
+            else:
+                self._stored[key] = value
+        self.revision += 1
+        self.events.extend(changes.events)
+        self.outbox.apply(mail)
+        if mail.dropped:
+            log.warning("notifications_dropped", count=len(mail.dropped), cause="outbox full")
+
+    def _roll_back(self, error: StoreError) -> None:
+        if not self.problem:
+            log.error("store_failed", cause=str(error))
+        self.problem = str(error)
+        self._rebuild(self._cluster.policy)
+
+    def _rebuild(self, policy: Policy) -> None:
+        old, records = self._cluster, codec.decode_core(self._stored)
+        self._cluster = Cluster(policy, old.now, records, old.contacts, old.start)
+        self._cluster.reassign(self._cluster.nodes)
+
+
+def _encode(changes: Changes, mail: OutboxChange) -> dict[str, bytes | None]:
+    records = codec.encode_changes(changes)
+    for notification in mail.added:
+        records[codec.key(Notification, notification.sequence)] = codec.encode(notification)
+    for sequence in mail.removed + mail.dropped:
+        records[codec.key(Notification, sequence)] = None
+    return records
+
+
+def _settle(answer: asyncio.Future[None] | None, error: Exception | None) -> None:
+    if answer is None or answer.done():
+        return
+    if error:
+        answer.set_exception(error)
+    else:
+        answer.set_result(None)

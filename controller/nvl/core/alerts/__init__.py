@@ -1,0 +1,1 @@
+"""Alerts, the silences that mute them, and the brakes on automation."""

@@ -1,0 +1,131 @@
+"""Firing and resolving alerts. Firing one that already fires tells nobody twice."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from nvl.core.alerts import silences
+from nvl.core.state import incidents
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.node import Node
+from nvl.core.state.records import Alert, AlertName, Incident, Part, Severity, alert_key
+
+_MAX_PARTS = 36
+
+
+def fire(
+    cluster: Cluster,
+    name: AlertName,
+    subject: Mapping[str, str],
+    severity: Severity,
+    annotations: Mapping[str, str],
+    *,
+    nodes: Sequence[Node] = (),
+    pci: str = "",
+    shared_part: str = "",
+) -> None:
+    """An alert that concerns `nodes` is an incident.
+
+    It blames `shared_part`, if there is one, and otherwise the nodes, and their GPU at `pci`.
+    """
+    key = alert_key(name, subject)
+    firing, incident = cluster.alerts.get(key), cluster.incidents.open.get(key)
+    notes = {**annotations, "runbook_url": f"{cluster.policy.runbook_url}#{name.lower()}"}
+    if incident or nodes:
+        notes["incident"] = str(incident.number if incident else cluster.counters.incident + 1)
+    is_news = not firing or (firing.severity, severity) == (Severity.WARNING, Severity.CRITICAL)
+    if firing and not is_news:
+        alert = replace(firing, annotations=notes)
+    else:
+        now, warned_at = cluster.now.unix, firing.starts_at if firing else None
+        rack = firing.rack if firing else _rack_of(cluster, subject, nodes)
+        alert = Alert(name, dict(subject), severity, notes, now, warned_at=warned_at, rack=rack)
+        alert = silences.muffle(cluster, alert, firing)
+    if alert == firing:
+        return
+    cluster.alerts[key] = alert
+    cluster.save(alert)
+    if incident:
+        incident.alert = alert
+        if shared_part and incident.sharers:
+            incident.parts = [_shared_part(shared_part, nodes)]
+        cluster.save(incident)
+    elif shared_part:
+        sharers = [node.name for node in nodes[:_MAX_PARTS]]
+        _open_incident(cluster, alert, [_shared_part(shared_part, nodes)], sharers)
+    elif nodes:
+        _open_incident(cluster, alert, [_part(node, pci) for node in nodes[:_MAX_PARTS]], [])
+    if is_news:
+        cluster.changes.notices.append(alert)
+        _log(cluster, "alert_fired", alert, f"{name} fired")
+
+
+def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> None:
+    alert = cluster.alerts.pop(alert_key(name, subject), None)
+    if alert is None:
+        return
+    cluster.delete(alert)
+    ended = replace(alert, ends_at=cluster.now.unix)
+    cluster.changes.notices.append(ended)
+    if alert.warned_at is not None:
+        # Receivers know an alert by its labels, so to them the warning is still firing.
+        warning = replace(ended, severity=Severity.WARNING, starts_at=alert.warned_at)
+        cluster.changes.notices.append(warning)
+    _log(cluster, "alert_resolved", alert, f"{name} resolved")
+    if incident := cluster.incidents.open.get(alert.key):
+        incident.alert = ended
+        cluster.save(incident)
+        for old in cluster.incidents.close(incident):
+            cluster.delete(old)
+
+
+def earlier_notes(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> dict[str, str]:
+    firing = cluster.alerts.get(alert_key(name, subject))
+    return dict(firing.annotations) if firing else {}
+
+
+def is_firing(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> bool:
+    return alert_key(name, subject) in cluster.alerts
+
+
+def _rack_of(cluster: Cluster, subject: Mapping[str, str], nodes: Sequence[Node]) -> str:
+    """The one rack within which the alert lies, unless its subject names it."""
+    if "rack" in subject:
+        return ""
+    rack_ids = {node.rack_id for node in nodes}
+    if node := cluster.nodes.get(subject.get("node", "")):
+        rack_ids = {node.rack_id}
+    elif job := cluster.latest_by_name.get(subject.get("job", "")):
+        rack_ids = {part.rack_id for part in job.slices.values()}
+    names = {cluster.rack_name(rack_id) if rack_id else "" for rack_id in rack_ids}
+    return names.pop() if len(names) == 1 else ""
+
+
+def _open_incident(cluster: Cluster, alert: Alert, parts: list[Part], sharers: list[str]) -> None:
+    cluster.counters.incident += 1
+    cluster.save(cluster.counters)
+    incident = Incident(cluster.counters.incident, alert, parts, sharers=sharers)
+    cluster.incidents.begin(incident, cluster.now.unix - cluster.policy.coincidence_seconds)
+    cluster.save(incident)
+
+
+def _part(node: Node, pci: str) -> Part:
+    hardware = node.hardware
+    gpu = next((gpu for gpu in hardware.gpus if pci and gpu.pci == pci), None)
+    place = hardware.chassis_serial, hardware.tray, hardware.slot
+    return Part(node.name, node.serial, *place, hardware.driver_version, gpu)
+
+
+def _shared_part(name: str, nodes: Sequence[Node]) -> Part:
+    serials = {node.hardware.chassis_serial for node in nodes}
+    return Part("", "", serials.pop() if len(serials) == 1 else "", None, None, "", None, name)
+
+
+def _log(cluster: Cluster, kind: str, alert: Alert, what: str) -> None:
+    cluster.log(
+        kind,
+        f"{what}: {alert.annotations.get('summary', '')}",
+        job=cluster.latest_by_name.get(alert.subject.get("job", "")),
+        nodes=[alert.subject["node"]] if "node" in alert.subject else [],
+    )
+    if "node" not in alert.subject and (incident := cluster.incidents.open.get(alert.key)):
+        incidents.append(incident, cluster.changes.events[-1])

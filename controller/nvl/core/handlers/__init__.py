@@ -1,0 +1,1 @@
+"""Where inputs come in: people's commands, agents' reports and a facility's signals."""

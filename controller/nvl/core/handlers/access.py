@@ -1,0 +1,191 @@
+"""Which names have called or been enrolled, with which tokens, and which are revoked."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from nvl.core.jobs.lifecycle import leave_plan
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.inputs import (
+    CallersSeen,
+    CreateToken,
+    Enrol,
+    Invalid,
+    RecallRevocations,
+    Refused,
+    Revoke,
+)
+from nvl.core.state.job import Job, JobState
+from nvl.core.state.records import CONTROLLER, Holder, Token
+
+MAX_TOKENS = 1000
+MAX_TOKEN_NODES = 4096
+MAX_TOKEN_SECONDS = 7 * 86400
+_MAX_HOLDERS = 200_000
+#: The roles that may submit jobs.
+_SUBMITTERS = ("user", "operator", "admin")
+
+
+def create_token(cluster: Cluster, command: CreateToken) -> None:
+    if not 1 <= len(command.nodes) <= MAX_TOKEN_NODES:
+        raise Invalid(f"a token is for 1 to {MAX_TOKEN_NODES:,} nodes")
+    if not 1 <= command.seconds <= MAX_TOKEN_SECONDS:
+        raise Invalid("a token lasts from a second to a week")
+    for name in () if command.is_by_admin else command.nodes:
+        if holder_of(cluster, "agent", name).was_live:
+            raise Refused(
+                f"{name} was live when it was revoked, and whoever takes its name gets its jobs; "
+                "have an admin make this token"
+            )
+    now = cluster.now.unix
+    expired = [token for token in cluster.tokens.values() if token.expires_at <= now]
+    if len(cluster.tokens) - len(expired) >= MAX_TOKENS:
+        raise Refused(f"{MAX_TOKENS:,} tokens are still valid; make one for many nodes")
+    for token in expired:
+        cluster.delete(cluster.tokens.pop(token.digest))
+    token = Token(command.digest, command.nodes, now, now + command.seconds, command.actor)
+    cluster.tokens[token.digest] = token
+    cluster.save(token)
+    message = f"a token for {len(token.nodes):,} nodes was made, valid for {command.seconds:,.0f} s"
+    cluster.log("token_made", message, actor=command.actor)
+
+
+def enrol(cluster: Cluster, command: Enrol) -> None:
+    """The same key may ask again, since the answer can be lost."""
+    name, token = command.node, cluster.tokens.get(command.token_digest)
+    if token is None or token.expires_at <= cluster.now.unix:
+        raise Refused("the token is wrong or has expired; `nvlctl pki token` makes one")
+    if name not in token.nodes:
+        raise Refused(f"the token is not for {name}")
+    makers = (holder_of(cluster, role, token.actor) for role in ("operator", "admin"))
+    if any(token.made_at <= (maker.revoked_at or 0) for maker in makers):
+        raise Refused(f"{token.actor} made this token, and has been revoked; make a new one")
+    holder = holder_of(cluster, "agent", name)
+    if token.made_at <= (holder.revoked_at or 0):
+        raise Refused(f"{name} was revoked after this token was made; make a new one")
+    if holder.key_digest == command.key_digest:
+        return
+    is_certified = name in cluster.nodes and (
+        holder.revoked_at is None or cluster.contacts[name].connected
+    )
+    if holder.key_digest or is_certified:
+        raise Refused(
+            f"{name} is already enrolled; `nvlctl pki revoke agent {name}` frees the name"
+        )
+    _keep(cluster, replace(holder, key_digest=command.key_digest, was_live=False))
+    evidence = f"from {command.peer}, with the key {command.key_digest[:16]}"
+    cluster.log(
+        "node_enrolled", f"{name} enrolled", actor=token.actor, evidence=evidence, nodes=[name]
+    )
+
+
+def revoke(cluster: Cluster, command: Revoke) -> None:
+    if len(cluster.holders) + len(command.names) > _MAX_HOLDERS:
+        raise Refused(f"at most {_MAX_HOLDERS:,} names can be on record")
+    jobs = unfinished_jobs(cluster, command.names)
+    for name in dict.fromkeys(command.names):
+        holder = holder_of(cluster, command.role, name)
+        nodes = [name] if command.role == "agent" else []
+        was_live = holder.was_live or any(_is_live(cluster, node) for node in nodes)
+        holder = replace(
+            holder,
+            key_digest="",
+            revoked_at=max(cluster.now.unix, holder.revoked_at or 0, holder.issued_at or 0),
+            jobs=(),
+            was_live=was_live and not command.is_by_admin,
+        )
+        _keep(cluster, holder)
+        message = f"the certificates of the {command.role} {name} are revoked"
+        cluster.log("certificate_revoked", message, actor=command.actor, nodes=nodes)
+        _hold_jobs(cluster, holder, jobs[name], command.actor)
+
+
+def recall(cluster: Cluster, news: RecallRevocations) -> None:
+    """A restore can also bring back jobs that a revocation has yet to deal with."""
+    for identity, at in news.revoked_at.items():
+        holder = cluster.holders.get(identity) or Holder(identity)
+        if at > (holder.revoked_at or 0):
+            _keep(cluster, replace(holder, key_digest="", revoked_at=at, jobs=()))
+            message = f"the store had lost the revocation of {identity}, which still holds"
+            cluster.log("certificate_revoked", message)
+    revoked = [(h.identity.partition("/")[2], h) for h in cluster.holders.values() if h.revoked_at]
+    jobs = unfinished_jobs(cluster, (name for name, _ in revoked))
+    for name, holder in revoked:
+        _hold_jobs(cluster, holder, jobs[name], CONTROLLER)
+
+
+def take_callers(cluster: Cluster, news: CallersSeen) -> None:
+    for identity, (issued_at, expires_at) in news.lives.items():
+        old = cluster.holders.get(identity)
+        new = merged(old or Holder(identity), Holder(identity, "", None, issued_at, expires_at))
+        if new != old and (old or len(cluster.holders) < _MAX_HOLDERS):
+            _keep(cluster, new)
+
+
+def merged(one: Holder, other: Holder) -> Holder:
+    """All that two records of one name know. A revocation voids what was known before it."""
+    old, new = sorted((one, other), key=lambda holder: holder.revoked_at or 0)
+    if old.revoked_at == new.revoked_at:
+        jobs, was_live = (*dict.fromkeys(old.jobs + new.jobs),), old.was_live or new.was_live
+        key_digest = new.key_digest or old.key_digest
+        new = replace(new, key_digest=key_digest, jobs=jobs, was_live=was_live)
+    seen = [holder for holder in (old, new) if holder.issued_at is not None]
+    seen = [h for h in seen if (h.issued_at or 0) > (new.revoked_at or 0)] or seen
+    return replace(
+        new,
+        issued_at=max((holder.issued_at or 0 for holder in seen), default=None),
+        expires_at=max((holder.expires_at or 0 for holder in seen), default=None),
+    )
+
+
+def holder_of(cluster: Cluster, role: str, name: str) -> Holder:
+    return cluster.holders.get(f"{role}/{name}") or Holder(f"{role}/{name}")
+
+
+def is_revoked(holder: Holder) -> bool:
+    """As far as is known: it may have a later certificate that it has not used."""
+    is_later = holder.key_digest or (holder.issued_at or 0) > (holder.revoked_at or 0)
+    return holder.revoked_at is not None and not is_later
+
+
+def has_access(holder: Holder, now: float) -> bool:
+    return (holder.expires_at or 0) > now and not is_revoked(holder)
+
+
+def unfinished_jobs(cluster: Cluster, users: Iterable[str]) -> dict[str, list[Job]]:
+    jobs: dict[str, list[Job]] = {user: [] for user in users}
+    for job in cluster.jobs.values():
+        if job.spec.user in jobs and not job.is_finished:
+            jobs[job.spec.user].append(job)
+    return jobs
+
+
+def _is_live(cluster: Cluster, name: str) -> bool:
+    if name not in cluster.nodes:
+        return False
+    return cluster.contacts[name].connected or name in cluster.unheard or bool(cluster.seat(name))
+
+
+def _hold_jobs(cluster: Cluster, holder: Holder, jobs: Iterable[Job], actor: str) -> None:
+    """Held and not cancelled, since it may be only a laptop that was lost."""
+    role, _, name = holder.identity.partition("/")
+    dealt_with, until = {*holder.jobs}, holder.revoked_at or 0
+    due = [job for job in jobs if job.submitted_at <= until and job.id not in dealt_with]
+    if not due or role not in _SUBMITTERS:
+        return
+    _keep(cluster, replace(holder, jobs=(*holder.jobs, *(job.id for job in due))))
+    others = (holder_of(cluster, other, name) for other in _SUBMITTERS if other != role)
+    if any(has_access(other, cluster.now.unix) for other in others):
+        return
+    for job in due:
+        if job.state is JobState.PENDING and not (job.is_held or job.is_unrecorded):
+            leave_plan(cluster, job)
+            cluster.leave_queue(job)
+            job.is_held = True
+            job.reason = f"held, since {name} was revoked; `nvlctl job release` lets it run"
+            cluster.set_slices(job, {})
+            cluster.log("job_held", f"{job.name} is {job.reason}", actor=actor, job=job)
+
+
+def _keep(cluster: Cluster, holder: Holder) -> None:
+    cluster.holders[holder.identity] = holder
+    cluster.save(holder)

@@ -1,0 +1,255 @@
+"""Taking in what agents say."""
+
+from dataclasses import replace
+
+from nvl.core.handlers import node_commands
+from nvl.core.nodes import (
+    chosen_last,
+    deferred_faults,
+    failure_history,
+    health,
+    imex,
+    nvlink_blame,
+    racks,
+    return_to_service,
+)
+from nvl.core.recovery import stale_store
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.inputs import Logged, Refused, Report
+from nvl.core.state.node import Contact, Exit, Failure, Finding, Node, Noted, Scope, Verdict
+from nvl.core.state.policy import KEPT_FINDINGS, KEPT_LOG_CURSORS, MAX_NODES
+
+_GPU_RESET = "gpu_reset"
+
+
+def take_report(cluster: Cluster, report: Report) -> None:
+    node = cluster.nodes.get(report.node) or _join(cluster, report)
+    contact = cluster.contacts[node.name]
+    last_heard = contact.heard_at
+    heard(cluster, node.name)
+    before = _standing(cluster, node), contact.answered_inquiry
+    contact.connected = True
+    contact.live_jobs = report.live_jobs
+    contact.answered_inquiry = report.answered_inquiry
+    contact.tasks, contact.gpus_in_use = report.tasks, report.gpus_in_use
+    contact.census, contact.port_taken = report.census, report.port_taken
+    seen = _seen_of_fabric(cluster, node)
+    contact.imex_running = report.imex_running
+    stale_store.take_runs(cluster, report)
+    if report.cleared is not None and report.cleared < node.cleared:
+        report = replace(report, conditions=(), not_ready=node_commands.REREADING)
+    elif (report.cleared or 0) > node.cleared:
+        # The store has gone back to a time before a person cleared the node.
+        node_commands.forget_faults(cluster, node)
+
+    rebooted = report.boot_id != node.boot_id
+    if rebooted:
+        chosen_last.note_reboot(cluster, node, last_heard)
+        _take_reboot(cluster, node)
+    _take_facts(cluster, node, report)
+    racks.locate(cluster, node)
+    _take_serial(cluster, node)
+    # A run that has yet to begin loses nothing by a reboot, provided that it can begin now.
+    unharmed = contact.missed_launch and not report.not_ready
+    contact.missed_launch = False
+    _take_exit(cluster, node, report, rebooted=rebooted and not unharmed)
+    for logged in report.logged:
+        _take_logged(cluster, node, logged)
+    if report.logged:
+        cluster.reassign([node.name])
+    if report.task_end:
+        nvlink_blame.judge_node(cluster, node)
+        return_to_service.end_task(cluster, node, report.task_end)
+    nvlink_blame.judge_node(cluster, node)
+    if node.rack_id and seen != _seen_of_fabric(cluster, node):
+        cluster.fabrics_to_review.add(node.rack_id)
+
+    # Most reports only say that a run has started. They must not cost a look at the whole job.
+    if before != (_standing(cluster, node), contact.answered_inquiry):
+        cluster.node_changed(node)
+    else:
+        cluster.reindex(node)
+        cluster.nodes_to_review.add(node.name)
+
+
+def heard(cluster: Cluster, name: str) -> None:
+    node = cluster.nodes.get(name)
+    if node is None:
+        return
+    cluster.contacts[name].heard_at = cluster.now.serving
+    cluster.unheard.discard(name)
+    if node.silent:
+        node.silent = node.is_counted_lost = False
+        node.silent_with, node.marked_down = [], ""
+        cluster.contacts[name].returned_at = cluster.now.serving
+        cluster.silent.discard(name)
+        cluster.save(node)
+        cluster.log("node_heard", f"{name} is in contact again", nodes=[name])
+        cluster.node_changed(node)
+        if node.rack_id:
+            cluster.fabrics_to_review.add(node.rack_id)
+
+
+def disconnected(cluster: Cluster, name: str) -> None:
+    if name in cluster.nodes:
+        cluster.contacts[name].connected = False
+        cluster.reindex(cluster.nodes[name])
+        # Its neighbours can no longer be told that their rack is idle.
+        cluster.reassign([name])
+        if (running := cluster.running_rank(name)) and running[0].reports_steps:
+            # Another member may already have reported it lost.
+            cluster.jobs_to_review.add(running[0].id)
+
+
+def _standing(cluster: Cluster, node: Node) -> object:
+    """All that the node's job goes by."""
+    port_taken = cluster.contacts[node.name].port_taken
+    return node.health, node.rack_id, node.exit, cluster.is_schedulable(node), port_taken
+
+
+def _seen_of_fabric(cluster: Cluster, node: Node) -> object:
+    """All that the review of its rack goes by."""
+    is_waking, has_imex = (
+        node.is_fenced and node.not_ready,
+        cluster.contacts[node.name].imex_running,
+    )
+    return node.rack_id, node.conditions, [*node.logged], is_waking, has_imex
+
+
+def _join(cluster: Cluster, report: Report) -> Node:
+    if len(cluster.nodes) >= MAX_NODES:
+        raise Refused(f"the cluster already has its limit of {MAX_NODES:,} nodes")
+    node = cluster.nodes[report.node] = Node(report.node, boot_id=report.boot_id)
+    cluster.contacts[node.name] = Contact(cluster.now.serving)
+    cluster.save(node)
+    cluster.log("node_joined", f"{node.name} joined", nodes=[node.name])
+    return node
+
+
+def _take_reboot(cluster: Cluster, node: Node) -> None:
+    node.logged, node.suspect_since, node.failed_jobs = [], None, {}
+    cluster.log("node_rebooted", f"{node.name} rebooted", nodes=[node.name])
+    return_to_service.take_reboot(cluster, node)
+
+
+def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
+    hardware = report.hardware
+    if not hardware.gpus and report.not_ready:
+        # The driver cannot be read just now: what it last said is still the best description.
+        hardware = replace(node.hardware, nics=hardware.nics)
+    conditions = tuple(_weighed(cluster, node, finding) for finding in report.conditions)
+    known = {finding.key for finding in node.conditions}
+    for finding in conditions:
+        if finding.verdict is not Verdict.FATAL and finding.key not in known:
+            health.log_finding(cluster, node, finding)
+    if node.rack_id and report.address != node.address:
+        imex.drop_address(cluster, cluster.rack_name(node.rack_id), node.address)
+    facts = {
+        "boot_id": report.boot_id,
+        "hardware": hardware,
+        "address": report.address,
+        "agent_version": report.agent_version,
+        "not_ready": report.not_ready or imex.problem(cluster, node),
+        "conditions": conditions,
+        "line_counts": dict(report.line_counts),
+        "cleared": max(node.cleared, report.cleared or 0),
+    }
+    for name, value in facts.items():
+        if getattr(node, name) != value:
+            setattr(node, name, value)
+            cluster.save(node)
+
+
+def _overridden(cluster: Cluster, finding: Finding) -> Finding:
+    """A site's verdict is the whole of what the finding does."""
+    verdict = cluster.policy.verdicts.get(finding.code)
+    return replace(finding, verdict=verdict, drains=False) if verdict else finding
+
+
+def _weighed(cluster: Cluster, node: Node, finding: Finding) -> Finding:
+    return deferred_faults.weigh(cluster, node, _overridden(cluster, finding))
+
+
+def _take_serial(cluster: Cluster, node: Node) -> None:
+    """A lost board must not pass for a repair, nor a faulty new tray for the old one."""
+    is_whole = not (node.not_ready or any(f.verdict is Verdict.FATAL for f in node.conditions))
+    is_told = (
+        is_whole or not node.serial or failure_history.shares_no_part(node.hardware, node.serial)
+    )
+    serial = failure_history.serial_of(node.hardware) if is_told else ""
+    if serial in ("", node.serial):
+        return
+    earlier, node.serial = node.serial, serial
+    cluster.save(node)
+    if earlier:
+        message = f"{node.name} is another tray now"
+        health.note(cluster, node, "tray_replaced", message, f"{earlier} -> {serial}")
+    if (cause := failure_history.barred_for(cluster, node)) and not node.failure:
+        node.failure = Failure(Noted(cause, cluster.now.unix), boot_id="")
+        message = f"{node.name} has a tray that failed too often under another name"
+        health.note(cluster, node, "node_failed", message, cause.evidence)
+
+
+def _take_exit(cluster: Cluster, node: Node, report: Report, *, rebooted: bool) -> None:
+    running = cluster.running_rank(node.name)
+    if running is None:
+        return
+    job, rank = running
+    run = (job.id, job.launches[rank])
+    end = cluster.exit_of(job, rank)
+    end = end or next((e for e in report.exits if e.is_of(*run, job.spec.user)), None)
+    if rebooted and (end is None or end.status != 0):
+        # Whatever status a shutdown left behind is not the application's.
+        end = Exit(*run, None, cluster.now.unix, "rebooted", user=job.spec.user)
+    warning = job.withdrawn
+    if end and end.status == 0 and warning and rank in warning.ranks and end.at < warning.until:
+        end = replace(end, status=None, last_lines="left after a warning that was withdrawn")
+    if end and end != node.exit:
+        node.exit = end
+        cluster.save(node)
+
+
+def _take_logged(cluster: Cluster, node: Node, logged: Logged) -> None:
+    if logged.sequence <= node.log_cursors.get(logged.stream, -1):
+        return
+    node.log_cursors[logged.stream] = logged.sequence
+    while len(node.log_cursors) > KEPT_LOG_CURSORS:
+        del node.log_cursors[next(iter(node.log_cursors))]
+    cluster.save(node)
+
+    given, finding = logged.finding, _overridden(cluster, logged.finding)
+    if logged.boot_id != node.boot_id:
+        # The reboot has mended it. A link may have fallen only because the rack was going down.
+        if finding.verdict is Verdict.FATAL and finding.scope is Scope.LOCAL:
+            health.fail(cluster, node, finding, logged.boot_id)
+        else:
+            health.log_finding(cluster, node, finding)
+    elif given.code == _GPU_RESET:
+        return_to_service.take_reset(cluster, node, given.pci)
+    elif (given.scope, given.verdict) == (Scope.RECOVERY, Verdict.IGNORE):
+        # The GPU has withdrawn a request. One that failed the node still takes a reset to undo.
+        withdrawn = (given.code, given.pci, Verdict.DEGRADED, ())
+        node.logged = [noted for noted in node.logged if noted.finding.key != withdrawn]
+    else:
+        _keep(cluster, node, deferred_faults.weigh(cluster, node, finding))
+
+
+def _keep(cluster: Cluster, node: Node, finding: Finding) -> None:
+    others = [noted for noted in node.logged if noted.finding.key != finding.key]
+    is_repeat = len(others) < len(node.logged)
+    # A fatal one is logged as its node's failure or its rack's, unless the node has one already.
+    if not is_repeat and (finding.verdict is not Verdict.FATAL or _is_further(node)):
+        health.log_finding(cluster, node, finding)
+    if is_repeat and finding.verdict is Verdict.FATAL:
+        return
+    node.logged = [*others, Noted(finding, cluster.now.unix)]
+    if len(node.logged) > KEPT_FINDINGS:
+        node.logged.remove(min(reversed(node.logged), key=_gravity))
+
+
+def _gravity(noted: Noted) -> tuple[int, bool]:
+    return list(Verdict).index(noted.finding.verdict), noted.finding.drains
+
+
+def _is_further(node: Node) -> bool:
+    return node.failure is not None and node.awaits_reset and not node.failure.is_shared

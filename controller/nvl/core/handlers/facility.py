@@ -1,0 +1,133 @@
+"""A facility's signals, such as a coolant leak: each holds or empties a rack, within the budget."""
+
+from collections.abc import Iterator
+
+from nvl.core.alerts import alerts, brakes
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.inputs import FacilitySignal, NotFound, Refused
+from nvl.core.state.node import Hold, Node
+from nvl.core.state.records import AlertName, Severity
+from nvl.core.state.site import Alarm, Response
+
+MAX_ALARMS = 256
+
+
+def take_signal(cluster: Cluster, signal: FacilitySignal) -> None:
+    """Sensors repeat themselves, and only a change counts."""
+    alarms, key = cluster.site.alarms, f"{signal.signal}/{signal.rack}"
+    response = cluster.policy.signals.get(signal.signal)
+    if response is None:
+        raise NotFound(f"no signal is named {signal.signal}")
+    if key in alarms:
+        if not signal.is_on:
+            _end(cluster, key, "has cleared", lifts=not response.latches)
+        return
+    nodes = cluster.nodes_in(signal.rack)
+    if not signal.is_on:
+        return
+    if len(alarms) >= MAX_ALARMS:
+        raise Refused(f"{MAX_ALARMS:,} alarms are on already")
+    alarm = alarms[key] = Alarm(signal.signal, signal.rack, signal.evidence)
+    cluster.save(cluster.site)
+    message = f"{alarm.signal} in {alarm.rack}"
+    cluster.log("facility_alarm", message, actor=_owner(alarm), evidence=alarm.evidence)
+    brakes.charge(cluster, [node for node in nodes if not node.failure])
+    _respond(cluster, alarm, response)
+
+
+def review(cluster: Cluster) -> None:
+    """Make the holds that were withheld, and those of nodes that have joined a rack since."""
+    for key, alarm in list(cluster.site.alarms.items()):
+        if alarm.signal not in cluster.policy.signals:
+            _end(cluster, key, "is no longer in the config", lifts=False)
+    if not brakes.why_stopped(cluster):
+        for alarm in _unanswered(cluster):
+            _respond(cluster, alarm, cluster.policy.signals[alarm.signal])
+
+
+def withheld(cluster: Cluster) -> Iterator[str]:
+    if stopped := brakes.why_stopped(cluster):
+        for alarm in _unanswered(cluster):
+            yield _withholding(alarm, cluster.policy.signals[alarm.signal], stopped)
+
+
+def _unanswered(cluster: Cluster) -> list[Alarm]:
+    if not cluster.site.alarms:
+        return []
+    nodes: dict[str, list[str]] = {}
+    for rack in cluster.racks.values():
+        nodes.setdefault(rack.name, []).extend(cluster.rack_nodes[rack.id])
+    return [
+        alarm
+        for alarm in cluster.site.alarms.values()
+        if alarm.signal in cluster.policy.signals
+        and not alarm.held.issuperset(nodes.get(alarm.rack, ()))
+    ]
+
+
+def _withholding(alarm: Alarm, response: Response, stopped: str) -> str:
+    what = "evacuation" if response.evacuates else "a hold"
+    return f"{what} of {alarm.rack} for {alarm.signal} is withheld {stopped}"
+
+
+def _respond(cluster: Cluster, alarm: Alarm, response: Response) -> None:
+    action = "Find the cause in the facility's own system."
+    if stopped := brakes.why_stopped(cluster):
+        impact = _withholding(alarm, response, stopped)
+        action += f" `nvlctl node drain --rack {alarm.rack} --deadline 0` empties the rack."
+    else:
+        impact = "The rack takes no new work" + ", and is being emptied" * response.evacuates
+        nodes = cluster.nodes_in(alarm.rack)
+        _hold(cluster, alarm, response, [node for node in nodes if node.name not in alarm.held])
+    notes = {
+        "summary": f"the facility signals {alarm.signal} in {alarm.rack}",
+        "evidence": alarm.evidence,
+        "impact": impact,
+        "action": action,
+    }
+    alerts.fire(cluster, AlertName.FACILITY, _subject(alarm), Severity.CRITICAL, notes)
+
+
+def _hold(cluster: Cluster, alarm: Alarm, response: Response, nodes: list[Node]) -> None:
+    """A deadline that has come takes work off a node, and requeues what has nowhere to go."""
+    now, names = cluster.now.unix, [node.name for node in nodes]
+    hold = Hold(f"{alarm.signal} in {alarm.rack}", now, now if response.evacuates else None)
+    for node in nodes:
+        node.holds[_owner(alarm)] = hold
+        cluster.save(node)
+        cluster.node_changed(node)
+    alarm.held.update(names)
+    cluster.save(cluster.site)
+    cluster.reassign(names)
+    how = "evacuated" if response.evacuates else "held"
+    message = f"{len(names)} nodes of {alarm.rack} {how}: {alarm.signal}"
+    cluster.log(f"rack_{how}", message, actor=_owner(alarm), evidence=alarm.evidence, nodes=names)
+
+
+def _end(cluster: Cluster, key: str, how: str, *, lifts: bool) -> None:
+    alarm = cluster.site.alarms.pop(key)
+    cluster.save(cluster.site)
+    owner = _owner(alarm)
+    held = [
+        node
+        for name in sorted(alarm.held)
+        if (node := cluster.nodes.get(name)) and owner in node.holds
+    ]
+    for node in held if lifts else ():
+        del node.holds[owner]
+        cluster.save(node)
+        cluster.node_changed(node)
+        cluster.reassign([node.name])
+    fate = "are lifted" if lifts else f"stay until `nvlctl node undrain --owner {owner}`"
+    message = f"{alarm.signal} in {alarm.rack} {how}" + f"; its holds {fate}" * bool(held)
+    cluster.log("facility_cleared", message, actor=owner, nodes=[node.name for node in held])
+    alerts.resolve(cluster, AlertName.FACILITY, _subject(alarm))
+
+
+def _owner(alarm: Alarm) -> str:
+    """No person's name has a colon."""
+    return f"facility:{alarm.signal}"
+
+
+def _subject(alarm: Alarm) -> dict[str, str]:
+    return {"rack": alarm.rack, "signal": alarm.signal}

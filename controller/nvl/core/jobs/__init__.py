@@ -1,0 +1,1 @@
+"""One job's life: its generations, its progress and its GPUs."""

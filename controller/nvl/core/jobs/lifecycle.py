@@ -1,0 +1,193 @@
+"""A job's changes of state: a new generation, back to the queue, and the end."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
+from nvl.core.alerts import alerts
+from nvl.core.jobs import progress, shards
+from nvl.core.nodes import unreachable
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.goodput import Cause
+from nvl.core.state.job import Generation, Job, JobState, Recovery, Slice, members_of
+from nvl.core.state.policy import KEPT_FINISHED_JOBS, KEPT_GENERATIONS
+from nvl.core.state.records import AlertName
+
+
+def begin_generation(
+    cluster: Cluster,
+    job: Job,
+    slices: Mapping[int, Slice],
+    reason: str,
+    *,
+    is_recovery: bool = False,
+    cause: Cause = Cause.START_UP,
+    kept_gpus: Mapping[str, tuple[int, ...]] | None = None,
+    port: int | None = None,
+) -> None:
+    """Run the job on these slices. In a recovery, an in-place job's survivors are left running.
+
+    Without `kept_gpus`, members that are reduced stay so. With `port`, the last generation could
+    not meet on its own, so the runs that began for it begin again.
+    """
+    old = job.ranks
+    new = members_of(slices)
+    replaced = {rank: name for rank, name in enumerate(old) if name != new[rank]}
+    given = job.kept_gpus if kept_gpus is None else kept_gpus
+    kept = {name: given[name] for name in new if name in given}
+    launches = [job.generation + 1] * len(new)
+    if is_recovery and job.spec.recovery is Recovery.IN_PLACE and job.warned_at is None:
+        afresh = {*replaced, *(job.notice.ranks if job.notice else ())}
+        if port:
+            afresh |= {rank for rank, at in enumerate(job.launches) if at == job.generation}
+        for rank, name in enumerate(new):
+            if rank not in afresh and _runs_on(cluster, job, rank, kept.get(name)):
+                launches[rank] = job.launches[rank]
+        survivors = (rank for rank, launch in enumerate(launches) if launch <= job.generation)
+        if any(progress.has_left_loop(cluster, job, rank) for rank in survivors):
+            launches = [job.generation + 1] * len(new)
+            reason += "; all restart, since the training loop had ended"
+    end_notice(cluster, job)
+    if job.withdrawn:
+        staying = tuple(rank for rank in job.withdrawn.ranks if launches[rank] <= job.generation)
+        job.withdrawn = replace(job.withdrawn, ranks=staying) if staying else None
+    job.goodput.stop(cause, progress.worked_until(cluster, job))
+    job.goodput.resume(cluster.now.unix, is_undone=min(launches) > job.generation)
+
+    for name, launch in zip(new, launches, strict=True):
+        if launch > job.generation:
+            cluster.contacts[name].missed_launch = not cluster.contacts[name].connected
+
+    job.generation += 1
+    if min(launches) == job.generation:
+        job.saved_at = cluster.now.unix
+    job.running_since, job.warned_at = job.running_since or cluster.now.unix, None
+    job.state, job.reason, job.ranks, job.launches = JobState.RUNNING, reason, new, launches
+    job.kept_gpus, job.checkpoint_request = kept, 0
+    cluster.set_slices(job, slices)
+    job.sharding = shards.settle(cluster, job) if job.spec.degradable else None
+    job.master_addr, job.master_port = cluster.nodes[new[0]].address, _next_port(cluster, port)
+    job.started_at = job.started_at or cluster.now.unix
+    job.requeued_at = None
+    job.history.append(Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery))
+    del job.history[:-KEPT_GENERATIONS]
+    cluster.leave_queue(job)
+    end_trouble(cluster, job)
+    cluster.reassign([*new, *replaced.values()])
+    if replaced:
+        cluster.reassign([new[rank] for rank in replaced], urgent=True)
+    progress.reassign_standbys(cluster, job)
+
+
+def _runs_on(cluster: Cluster, job: Job, rank: int, kept: tuple[int, ...] | None) -> bool:
+    """A process cannot change its CUDA_VISIBLE_DEVICES, unless it has one for each GPU under it."""
+    if end := cluster.exit_of(job, rank):
+        return end.status == 0
+    training = progress.training_of(cluster, job, rank)
+    return kept == job.kept_gpus.get(job.ranks[rank]) or bool(training and training.is_per_gpu)
+
+
+def requeue(
+    cluster: Cluster, job: Job, kept: Mapping[int, Slice], reason: str, *, goes_first: bool = True
+) -> None:
+    """It spends no retry. `goes_first` puts it ahead of others of its priority."""
+    cause = Cause.FAULTS if job.warned_at is None else Cause.MOVES
+    _stop_clock(cluster, job, cause if goes_first else Cause.PREEMPTION)
+    job.state, job.reason, job.kept_gpus = JobState.PENDING, reason, {}
+    job.requeued_at = cluster.now.unix if goes_first else None
+    if kept or not job.destination:
+        leave_plan(cluster, job)
+    cluster.set_slices(job, kept)
+    end_trouble(cluster, job)
+    cluster.add_job(job)
+    cluster.jobs_to_review.add(job.id)
+    cluster.reassign(job.ranks)
+    progress.reassign_standbys(cluster, job)
+
+
+def leave_plan(cluster: Cluster, job: Job) -> None:
+    """Let go of its destination. It no longer has to leave."""
+    if job.id in cluster.planned:
+        job.leaves_for = ""
+        cluster.set_destination(job, {})
+        cluster.queue_changed = True
+
+
+def end_notice(cluster: Cluster, job: Job) -> None:
+    """The nodes that were kept for its warned ranks are let go."""
+    if job.notice:
+        job.notice = None
+        cluster.save(job)
+        if not (job.leaves_for or job.is_promised):
+            leave_plan(cluster, job)
+
+
+def _stop_clock(cluster: Cluster, job: Job, cause: Cause) -> None:
+    end_notice(cluster, job)
+    job.goodput.stop(cause, progress.worked_until(cluster, job))
+    job.checkpoint_request = job.stalled_generation = 0
+    job.ran_seconds = job.seconds_run(cluster.now.unix)
+    job.running_since = job.warned_at = None
+    job.yields_to = []
+
+
+def finish(cluster: Cluster, job: Job, state: JobState, reason: str, actor: str) -> None:
+    was_running = job.state is JobState.RUNNING
+    last = {i: replace(part, spares=()) for i, part in job.slices.items()} if was_running else {}
+    _stop_clock(cluster, job, Cause.ENDING)
+    leave_plan(cluster, job)
+    job.state, job.reason, job.finished_at = state, reason, cluster.now.unix
+    cluster.set_slices(job, {})
+    job.slices = last
+    for rack in job.bare_racks:
+        alerts.resolve(cluster, AlertName.SPARES_EXHAUSTED, {"job": job.name, "rack": rack})
+    job.bare_racks = []
+    # Environments hold secrets, and this one is not needed again.
+    job.spec = replace(job.spec, environment={})
+    cluster.leave_queue(job)
+    end_trouble(cluster, job)
+    cluster.log(f"job_{state}", f"{job.name} {state}: {reason}", actor=actor, job=job)
+    cluster.reassign(job.ranks if was_running else job.unrecorded_runs)
+    for rack_id in cluster.racks_short_of_spares:
+        cluster.racks_to_review.add(rack_id)
+    for name in unreachable.unreached(cluster, job):
+        cluster.nodes_to_review.add(name)
+    cluster.finished[job.id] = None
+    # An agent stops only a run whose job is named to it, so such a job is kept until it can be.
+    ended = map(cluster.jobs.__getitem__, cluster.finished)
+    over = (old for old in ended if not (old.is_unconfirmed or unreachable.unreached(cluster, old)))
+    for old in [*islice(over, max(0, len(cluster.finished) - KEPT_FINISHED_JOBS))]:
+        _forget(cluster, old)
+
+
+def end_trouble(cluster: Cluster, job: Job) -> None:
+    if cluster.troubles.pop(job.id, None):
+        # Once calm, it can be moved for a waiting job.
+        cluster.queue_changed = True
+    if not job.stalled_generation:
+        alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})
+
+
+def _forget(cluster: Cluster, job: Job) -> None:
+    del cluster.finished[job.id], cluster.jobs[job.id]
+    cluster.delete(job)
+    if cluster.latest_by_name.get(job.name) is job:
+        alerts.resolve(cluster, AlertName.JOB_FAILED, {"job": job.name})
+        del cluster.latest_by_name[job.name]
+
+
+def _next_port(cluster: Cluster, wanted: int | None) -> int:
+    """Each generation meets on a fresh port, out of reach of the last one's stragglers."""
+    policy = cluster.policy
+    skipped = (wanted - policy.master_port_first - cluster.counters.port - 1) if wanted else 0
+    cluster.counters.port += 1 + skipped % policy.master_port_count
+    cluster.save(cluster.counters)
+    return policy.master_port_first + cluster.counters.port % policy.master_port_count
+
+
+def restart(
+    cluster: Cluster, job: Job, reason: str, cause: Cause, *, is_recovery: bool = False
+) -> None:
+    begin_generation(cluster, job, job.slices, reason, is_recovery=is_recovery, cause=cause)
+    cluster.log("job_restarted", f"{job.name} {reason}", job=job)
+    cluster.jobs_to_review.add(job.id)

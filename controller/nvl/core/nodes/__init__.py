@@ -1,0 +1,1 @@
+"""Nodes and racks: health, blame, and the return to service."""

@@ -1,0 +1,86 @@
+"""Nodes with a poor record and no hardware finding. They stay in service, and are chosen last."""
+
+from collections.abc import Iterable
+
+from nvl.core.nodes import failure_history, health
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job
+from nvl.core.state.node import Node
+from nvl.core.state.transient import Outage
+
+_JOBS_IN_A_ROW = 3
+_REBOOTS = 3
+#: So many nodes that go quiet within so long of each other have one cause, which is not in them.
+_TOGETHER_NODES, _TOGETHER_SECONDS = 3, 5
+
+
+def note_failed_first(cluster: Cluster, node: Node, job: Job) -> None:
+    latest = [*(node.failed_jobs | {job.id: cluster.now.unix}).items()][-_JOBS_IN_A_ROW:]
+    _set_failed_jobs(cluster, node, dict(latest))
+
+
+def pardon_job(cluster: Cluster, names: Iterable[str], job: Job) -> None:
+    """It fails wherever it runs."""
+    for node in filter(None, map(cluster.nodes.get, names)):
+        _set_failed_jobs(
+            cluster, node, {k: at for k, at in node.failed_jobs.items() if k != job.id}
+        )
+
+
+def note_success(cluster: Cluster, names: Iterable[str]) -> None:
+    for name in names:
+        _set_failed_jobs(cluster, cluster.nodes[name], {})
+
+
+def _set_failed_jobs(cluster: Cluster, node: Node, jobs: dict[str, float]) -> None:
+    if jobs != node.failed_jobs:
+        node.failed_jobs = jobs
+        cluster.save(node)
+        review(cluster, node)
+
+
+def note_reboot(cluster: Cluster, node: Node, last_heard: float) -> None:
+    """Call before the node's record shows the reboot. `last_heard` is on the serving clock."""
+    is_out = node.failure or node.holds or node.is_fenced or node.owes_burn_in
+    if is_out or node.draining_for or node.fatal_findings:
+        return
+    together = [o for o in cluster.outages if abs(o.began - last_heard) <= _TOGETHER_SECONDS]
+    cluster.outages.append(Outage(node.name, last_heard, cluster.now.unix))
+    if len({node.name, *(outage.node for outage in together)}) < _TOGETHER_NODES:
+        failure_history.count_reboot(cluster, node)
+        return
+    for outage in together:
+        if other := cluster.nodes.get(outage.node):
+            failure_history.pardon_reboot(cluster, other, outage.counted_at)
+
+
+def review(cluster: Cluster, node: Node) -> None:
+    why = "; ".join(filter(None, [_for_jobs(cluster, node), _for_reboots(cluster, node)]))
+    if why != node.chosen_last:
+        was_last, node.chosen_last = node.chosen_last, why
+        if why and was_last:
+            cluster.save(node)
+        elif why:
+            health.note(cluster, node, "node_chosen_last", f"{node.name} is chosen last: {why}")
+        else:
+            health.note(cluster, node, "node_trusted", f"{node.name} is no longer chosen last")
+
+
+def _for_jobs(cluster: Cluster, node: Node) -> str:
+    if len(node.failed_jobs) < _JOBS_IN_A_ROW:
+        return ""
+    remaining = max(node.failed_jobs.values()) + cluster.policy.degraded_seconds - cluster.now.unix
+    if cluster.has_elapsed(remaining, cluster.nodes_to_review, node.name):
+        return ""
+    return f"{_JOBS_IN_A_ROW} jobs in a row failed first on it"
+
+
+def _for_reboots(cluster: Cluster, node: Node) -> str:
+    times, window = (
+        failure_history.recent_reboots(cluster, node),
+        cluster.policy.failure_window_seconds,
+    )
+    if len(times) < _REBOOTS:
+        return ""
+    cluster.has_elapsed(times[0] + window - cluster.now.unix, cluster.nodes_to_review, node.name)
+    return f"it has had {len(times)} unplanned reboots in {window / 86400:.3g} days"

@@ -1,0 +1,90 @@
+"""A node's way out of service: failure and silence."""
+
+from nvl.core.alerts import brakes
+from nvl.core.nodes import failure_history
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.node import Failure, Finding, Node, Noted, Scope, Verdict
+
+_KINDS = {
+    Verdict.APP_FAULT: "application_fault",
+    Verdict.DEGRADED: "node_degraded",
+    Verdict.FATAL: "fault_reported",
+}
+
+_RECONNECT_SECONDS_EACH = 0.02
+
+
+def fail(cluster: Cluster, node: Node, finding: Finding, boot_id: str) -> None:
+    """Blame the node itself. Until it has had a reset, further faults are the same failure."""
+    earlier = node.failure
+    is_same = earlier and (node.awaits_reset or earlier.boot_id == boot_id != node.boot_id)
+    if earlier and is_same and not earlier.is_shared:
+        return
+    node.failure, node.owes_burn_in = Failure(Noted(finding, cluster.now.unix), boot_id), False
+    failure_history.count_failure(cluster, node, finding)
+    note(cluster, node, "node_failed", f"{node.name} failed: {finding}", finding.evidence)
+    if not (earlier or node.is_fenced):
+        brakes.charge(cluster, [node])
+
+
+def note(cluster: Cluster, node: Node, kind: str, message: str, evidence: str = "") -> None:
+    """Store a change to the node, log it, and have its consequences drawn."""
+    cluster.save(node)
+    cluster.node_changed(node)
+    cluster.log(
+        kind, message, evidence=evidence, job=cluster.occupant(node.name), nodes=[node.name]
+    )
+
+
+def log_finding(cluster: Cluster, node: Node, finding: Finding) -> None:
+    # In a rack whose fabric has failed, every GPU has something to say of it.
+    if finding.verdict in _KINDS and not (node.is_fenced and finding.scope is Scope.FABRIC):
+        cluster.log(
+            _KINDS[finding.verdict],
+            f"{node.name}: {finding}",
+            evidence=finding.evidence,
+            job=cluster.occupant(node.name),
+            nodes=[node.name],
+        )
+
+
+def notice_silence(cluster: Cluster, node: Node) -> None:
+    policy, agenda = cluster.policy, cluster.nodes_to_review
+    quiet = cluster.now.serving - cluster.contacts[node.name].heard_at
+    patience = policy.silence_seconds
+    if node.name in cluster.unheard:
+        # A large fleet cannot all reconnect to a new controller within that.
+        queueing = len(cluster.nodes) * _RECONNECT_SECONDS_EACH
+        patience = max(patience, min(queueing, policy.replace_after_seconds))
+    if not node.silent and cluster.has_elapsed(patience - quiet, agenda, node.name):
+        fall_silent(cluster, node)
+        message = f"{node.name} has been silent for {patience:g} s"
+        note(cluster, node, "node_silent", f"{message} and gets no new work")
+    if node.silent and cluster.has_elapsed(policy.replace_after_seconds - quiet, agenda, node.name):
+        brakes.charge_lost(cluster, node)
+
+
+def fall_silent(cluster: Cluster, node: Node) -> None:
+    contact = cluster.contacts[node.name]
+    node.silent, node.silent_with = True, cluster.with_own_job(node.name, contact.live_jobs)
+    contact.live_jobs = frozenset(node.silent_with)
+    cluster.silent.add(node.name)
+    cluster.unheard.discard(node.name)
+    if node.is_fenced and node.rack_id:
+        cluster.fabrics_to_review.add(node.rack_id)
+
+
+def forget_old_findings(cluster: Cluster, node: Node) -> None:
+    """Log lines have no end of their own. All lapse but those that call for a reset."""
+    expired = cluster.now.unix - cluster.policy.degraded_seconds
+    kept = [
+        noted
+        for noted in node.logged
+        if noted.finding.verdict is Verdict.FATAL
+        or noted.finding.drains
+        or not cluster.has_elapsed(noted.at - expired, cluster.nodes_to_review, node.name)
+    ]
+    if len(kept) != len(node.logged):
+        node.logged = kept
+        cluster.save(node)
+        cluster.node_changed(node)

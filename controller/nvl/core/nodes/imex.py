@@ -1,0 +1,43 @@
+"""IMEX, which lets a rack's GPUs share memory: who lacks it, and what its list of nodes needs."""
+
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.node import Node, Rack
+
+NOT_RUNNING = "its IMEX daemon is not running, though its rack's are"
+_KEPT_ADDRESSES = 72
+
+
+def problem(cluster: Cluster, node: Node) -> str:
+    """A site that runs none, or one for each job, has no fault."""
+    if cluster.contacts[node.name].imex_running is not False or node.rack_id is None:
+        return ""
+    told = [cluster.contacts[name].imex_running for name in cluster.rack_nodes[node.rack_id]]
+    return NOT_RUNNING if told.count(True) >= told.count(False) else ""
+
+
+def review(cluster: Cluster, rack: Rack) -> None:
+    for node in map(cluster.nodes.__getitem__, sorted(cluster.rack_nodes[rack.id])):
+        is_told = cluster.contacts[node.name].imex_running is not None
+        if is_told and node.not_ready in ("", NOT_RUNNING):
+            before, node.not_ready = node.not_ready, problem(cluster, node)
+            if node.not_ready != before:
+                cluster.save(node)
+                cluster.node_changed(node)
+
+
+def drop_address(cluster: Cluster, rack_name: str, address: str) -> None:
+    for rack in cluster.domains(rack_name) if address else ():
+        others = [past for past in rack.past_addresses if past != address]
+        rack.past_addresses = [*others, address][-_KEPT_ADDRESSES:]
+        cluster.save(rack)
+        cluster.reassign(sorted(cluster.rack_nodes[rack.id]))
+
+
+def may_be_in_use(cluster: Cluster, node: Node) -> bool:
+    """A node that cannot say counts as in use, unless it is expected to be off."""
+    contact = cluster.contacts[node.name]
+    if cluster.running_rank(node.name):
+        return True
+    if contact.connected and not node.silent:
+        return bool(contact.live_jobs) or contact.gpus_in_use
+    return not (node.marked_down or node.failure or node.holds)

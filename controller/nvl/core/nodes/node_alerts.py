@@ -1,0 +1,119 @@
+"""`NodeFailed`, `NodeDraining` and `NodeSilent`. They follow recovery, to say what was done."""
+
+from nvl.core.alerts import alerts
+from nvl.core.nodes import explain, failure_history, unreachable
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, JobState
+from nvl.core.state.node import Failure, Node, Scope, Verdict
+from nvl.core.state.records import AlertName, Severity
+
+# The driver ends a victim's work with this Xid, which names no link.
+_CLEAN_UP = "xid_45"
+
+
+def review(cluster: Cluster, node: Node) -> None:
+    subject, failure = {"node": node.name}, node.failure
+    if failure and not failure.is_shared:
+        _fire(cluster, AlertName.NODE_FAILED, node, _failure_notes(cluster, node, failure))
+    else:
+        alerts.resolve(cluster, AlertName.NODE_FAILED, subject)
+    if (finding := node.draining_for) and not (failure or node.is_fenced):
+        summary = f"{node.name} takes no new work: {finding}"
+        notes = {"summary": summary, "evidence": finding.evidence, "action": finding.action}
+        _fire(cluster, AlertName.NODE_DRAINING, node, notes)
+    else:
+        alerts.resolve(cluster, AlertName.NODE_DRAINING, subject)
+    if not node.silent or node.marked_down:
+        alerts.resolve(cluster, AlertName.NODE_SILENT, subject)
+    elif is_expected(cluster, node) and not _is_in_dark_rack(cluster, node):
+        annotations = {
+            "summary": f"{node.name} has stopped reporting",
+            "action": "Check the node's power and network, and `systemctl status nvl-agent`.",
+        }
+        _fire(cluster, AlertName.NODE_SILENT, node, annotations)
+
+
+def is_expected(cluster: Cluster, node: Node) -> bool:
+    """A node that is being repaired, or is drained and empty, may well go quiet."""
+    if node.marked_down or (node.failure and not node.failure.is_shared):
+        return False
+    is_empty = not (cluster.running_rank(node.name) or cluster.contacts[node.name].live_jobs)
+    return not (node.is_fenced or (node.holds and is_empty))
+
+
+def _is_in_dark_rack(cluster: Cluster, node: Node) -> bool:
+    subject = {"rack": cluster.rack_name(node.rack_id or "")}
+    return alerts.is_firing(cluster, AlertName.NODE_SILENT, subject)
+
+
+def _failure_notes(cluster: Cluster, node: Node, failure: Failure) -> dict[str, str]:
+    cause = failure.cause.finding
+    notes = {
+        "summary": f"{node.name} failed: {cause}",
+        "evidence": cause.evidence,
+        "action": cause.action,
+    }
+    if failure_history.barred_for(cluster, node):
+        notes["action"] = f"Have it repaired: {explain.way_back(cluster, node)}."
+    if (count := node.line_counts.get(f"{cause.code} {cause.pci}", 0)) > 1:
+        notes["repeats"] = f"The kernel logged {count:,} such lines."
+    if echoes := _echoes(cluster, node, failure):
+        notes["related"] = echoes
+    return notes
+
+
+def _echoes(cluster: Cluster, node: Node, failure: Failure) -> str:
+    """One bad link makes GPUs all over its rack log errors, for which nobody is blamed."""
+    cause, window = failure.cause, cluster.policy.coincidence_seconds
+    is_fresh = cluster.now.unix - cause.at <= window
+    if node.rack_id is None or cause.finding.scope is not Scope.FABRIC or not is_fresh:
+        return ""
+    gpus = {
+        (name, noted.finding.pci)
+        for name in cluster.rack_nodes[node.rack_id] - {node.name}
+        for noted in cluster.nodes[name].logged
+        if noted.finding.verdict is not Verdict.FATAL
+        and (noted.finding.scope is Scope.FABRIC or noted.finding.code == _CLEAN_UP)
+        and cause.at - noted.at <= window
+    }
+    if not gpus:
+        return ""
+    where = f"{len(gpus)} GPUs of {len({name for name, _ in gpus})} other nodes"
+    return f"{where} logged non-fatal errors at the time. They are not to blame."
+
+
+def impact(cluster: Cluster, node: Node) -> tuple[Job, str, bool] | None:
+    """The job that the node's trouble touches, what became of it, and whether it needs a person."""
+    if running := cluster.running_rank(node.name):
+        job = running[0]
+        trouble = cluster.troubles.get(job.id)
+        withheld = trouble.withheld if trouble else ""
+        # A halt has paged already, once for all of its nodes.
+        needs_person = bool(withheld) and not cluster.brakes.is_halted
+        kept = job.kept_gpus.get(node.name)
+        stays = f"goes on with {len(kept)} of its GPUs" if kept else "still has a rank here"
+        return job, withheld or f"{job.name} {stays}", needs_person
+    if left := cluster.displaced.get(node.name):
+        return (
+            left,
+            f"{left.name}: {left.reason}",
+            left.state is JobState.PENDING and not left.spec.preemptible,
+        )
+    for job in filter(None, map(cluster.jobs.get, node.silent_with)):
+        if job.state is JobState.PENDING and (unheard := unreachable.cut_off(cluster, job)):
+            return job, f"{job.name} waits: {unreachable.explain(unheard)}", True
+    return None
+
+
+def _fire(cluster: Cluster, name: AlertName, node: Node, annotations: dict[str, str]) -> None:
+    subject, severity = {"node": node.name}, Severity.WARNING
+    annotations = alerts.earlier_notes(cluster, name, subject) | annotations
+    if node.rack_id:
+        annotations["rack"] = cluster.rack_name(node.rack_id)
+    if touched := impact(cluster, node):
+        job, text, needs_person = touched
+        annotations |= {"job": job.name, "impact": text}
+        severity = Severity.CRITICAL if needs_person else severity
+    cause = node.failure.cause.finding if node.failure else node.draining_for
+    pci = cause.pci if cause else ""
+    alerts.fire(cluster, name, subject, severity, annotations, nodes=[node], pci=pci)

@@ -1,0 +1,154 @@
+"""A failed node's way back: a reboot or reset, probation on clean readings, and a burn-in."""
+
+from nvl.core.alerts import brakes
+from nvl.core.nodes import failure_history, health, outside_scheduler
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.inputs import TaskEnd
+from nvl.core.state.node import Failure, Finding, Node, Remedy, Task, TaskKind, Verdict
+
+# The agent ends a command at its deadline. The controller waits this much longer to hear of it.
+_REPORT_SECONDS = 30
+
+
+def review(cluster: Cluster, node: Node) -> None:
+    cluster.awaiting_repair.pop(node.name, None)
+    if node.task and node.name in cluster.unheard:
+        # It may have ended in good time, while no controller was there to hear of it.
+        return
+    if node.task:
+        remaining = node.task.deadline + _REPORT_SECONDS - cluster.now.unix
+        if not cluster.has_elapsed(remaining, cluster.nodes_to_review, node.name):
+            return
+        end_task(cluster, node, TaskEnd(node.task.id, "had not done its work by its deadline"))
+    failure = node.failure
+    if failure is None:
+        if node.owes_burn_in:
+            _serve_burn_in(cluster, node)
+        return
+    is_barred = failure_history.barred_for(cluster, node) is not None
+    is_unwell = node.awaits_reset or node.not_ready or node.silent or node.first(Verdict.FATAL)
+    clean = not (is_barred or is_unwell)
+    if clean != (failure.clean_since is not None):
+        failure.clean_since = cluster.now.unix if clean else None
+        cluster.save(node)
+    if clean:
+        _serve_probation(cluster, node, failure)
+    elif node.awaits_reset and failure.cause.finding.remedy and not (is_barred or node.is_fenced):
+        _take_turn(cluster, node, TaskKind.REMEDIATION)
+
+
+def _serve_probation(cluster: Cluster, node: Node, failure: Failure) -> None:
+    # The agent's next report brings the node back here.
+    if failure.clean_since is None or not cluster.contacts[node.name].connected:
+        return
+    seconds = cluster.policy.probation_seconds
+    remaining = failure.clean_since + seconds - cluster.now.unix
+    if not cluster.has_elapsed(remaining, cluster.nodes_to_review, node.name):
+        return
+    if not _take_turn(cluster, node, TaskKind.BURN_IN):
+        how = "was reset" if failure.boot_id == node.boot_id else "rebooted"
+        node.failure = None
+        message = f"{node.name} is back in service: it {how} and read clean for {seconds:g} s"
+        health.note(cluster, node, "node_returned", message)
+
+
+def _serve_burn_in(cluster: Cluster, node: Node) -> None:
+    """For a node that a person has cleared."""
+    is_read = cluster.contacts[node.name].connected and not (node.not_ready or node.silent)
+    if is_read and not node.fatal_findings and not _take_turn(cluster, node, TaskKind.BURN_IN):
+        node.owes_burn_in = False
+        cluster.save(node)
+        cluster.node_changed(node)
+
+
+def _take_turn(cluster: Cluster, node: Node, kind: TaskKind) -> bool:
+    """Start the command, or queue for it. Returns False if there is none left to run."""
+    if (node.failure and kind in node.failure.tried) or kind not in cluster.contacts[
+        node.name
+    ].tasks:
+        return False
+    if why_not_now(cluster, node):
+        cluster.awaiting_repair[node.name] = None
+        return True
+    policy = cluster.policy
+    seconds = policy.burn_in_seconds if kind is TaskKind.BURN_IN else policy.remediation_seconds
+    cluster.counters.task += 1
+    node.task = Task(cluster.counters.task, kind, cluster.now.unix + seconds)
+    cluster.repairing.add(node.name)
+    cluster.reassign([node.name])
+    health.note(cluster, node, "repair_started", f"{node.name} is running its {kind} command")
+    return True
+
+
+def why_not_now(cluster: Cluster, node: Node) -> str:
+    """Why a command that is due does not start."""
+    contact = cluster.contacts[node.name]
+    if node.awaits_reset and (stopped := brakes.why_stopped(cluster)):
+        return f"is withheld {stopped}"
+    if node.holds:
+        return "waits for its holds to be lifted"
+    if not contact.connected:
+        return "waits for its agent"
+    if cluster.running_rank(node.name) or contact.live_jobs or contact.gpus_in_use:
+        return "waits for the node to be empty"
+    if node.is_slurms and not outside_scheduler.has_emptied(contact.slurm):
+        return "waits for Slurm to drain and empty the node"
+    if len(cluster.repairing) >= cluster.policy.repairs_at_once:
+        return "waits for other nodes' to end"
+    return ""
+
+
+def drop_task(cluster: Cluster, node: Node) -> None:
+    if node.task:
+        node.task = None
+        cluster.repairing.discard(node.name)
+        cluster.save(node)
+        cluster.reassign([node.name])
+        for name in cluster.awaiting_repair:
+            cluster.nodes_to_review.add(name)
+
+
+def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:
+    task, failure = node.task, node.failure
+    if task is None or task.id != end.id:
+        return
+    is_remediation = task.kind is TaskKind.REMEDIATION
+    remedy = failure.cause.finding.remedy if failure else Remedy.NONE
+    if is_remediation and not end.problem and remedy is Remedy.REBOOT:
+        # A reboot command returns before the node goes down. It keeps its turn until then.
+        return
+    drop_task(cluster, node)
+    what = f"its {task.kind} command {end.problem or 'succeeded'}"
+    node.owes_burn_in = False
+    health.note(cluster, node, "repair_ended", f"{node.name}: {what}", end.last_lines)
+    if failure and is_remediation and not end.problem:
+        node.logged, failure.was_reset = [], True
+    elif end.problem and not is_remediation:
+        action = "Read the command's output, repair the node and reboot it."
+        finding = Finding("burn_in_failed", Verdict.FATAL, what, "", end.last_lines, action)
+        health.fail(cluster, node, finding, node.boot_id)
+    # A burn-in that provoked a fault has made a new failure, which is owed one of its own.
+    if failure and (is_remediation or not node.awaits_reset):
+        failure.tried.append(task.kind)
+
+
+def take_reboot(cluster: Cluster, node: Node) -> None:
+    """Call while the node still has its old boot id."""
+    if node.task and node.task.kind is TaskKind.BURN_IN:
+        end_task(cluster, node, TaskEnd(node.task.id, "was cut short by a reboot"))
+    drop_task(cluster, node)
+    if node.failure:
+        node.failure.clean_since = None
+
+
+def take_reset(cluster: Cluster, node: Node, pci: str) -> None:
+    """What a GPU logged before its reset no longer holds."""
+    node.logged = [
+        noted
+        for noted in node.logged
+        # The driver sometimes asks for a reset without saying of which GPU.
+        if noted.finding.pci != pci and (noted.finding.pci or noted.finding.remedy != Remedy.RESET)
+    ]
+    if node.failure and node.awaits_reset and not node.first(Verdict.FATAL):
+        node.failure.was_reset = True
+    health.note(cluster, node, "gpu_reset", f"{node.name}: the GPU at {pci} was reset")

@@ -1,0 +1,131 @@
+"""Acting on what the scale-out detector blames: the alert, the node's health, and placement.
+
+Only a cause that names a node can cost that node anything, so one that a leaf or a rail shares
+never fails nodes one by one. Such a cause makes placement choose its racks last.
+"""
+
+from collections.abc import Collection, Sequence
+
+from nvl.core.alerts import alerts
+from nvl.core.nodes import failure_history, health
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.inputs import CablingImported, ScaleOutFault, ScaleOutFaultEnded
+from nvl.core.state.node import Finding, Node, Verdict, natural
+from nvl.core.state.records import AlertName, alert_key
+
+_CODE = "scale_out_port"
+_MAX_JOBS_NAMED = 20
+# A switch that dies by degrees takes one port first. An older failure is the node's own.
+_PARDON_SECONDS = 600
+_WAY_BACK = "Once it is mended, reboot the node or run `nvlctl node clear {}`."
+
+
+def take_fault(cluster: Cluster, fault: ScaleOutFault) -> None:
+    """The same fault may be told again, with other figures, nodes or a new verdict."""
+    nodes = [cluster.nodes[name] for name in fault.nodes if name in cluster.nodes]
+    if not nodes:
+        return
+    key = alert_key(fault.name, fault.subject)
+    notes = fault.annotations | _impact(cluster, fault, nodes)
+    shared_part = ""
+    if "node" in fault.subject:
+        node = nodes[0]
+        _set_finding(cluster, node, key, _finding(fault, node))
+        if node.rack_id:
+            notes["rack"] = cluster.rack_name(node.rack_id)
+    else:
+        _set_racks(cluster, key, {node.rack_id for node in nodes})
+        shared_part = ", ".join(f"{label} {value}" for label, value in fault.subject.items())
+        shared_part = shared_part or "the scale-out network"
+    name, subject, severity = fault.name, fault.subject, fault.severity
+    alerts.fire(cluster, name, subject, severity, notes, nodes=nodes, shared_part=shared_part)
+
+
+def take_end(cluster: Cluster, end: ScaleOutFaultEnded) -> None:
+    key = alert_key(end.name, end.subject)
+    if node := cluster.nodes.get(end.subject.get("node", "")):
+        _set_finding(cluster, node, key, None)
+        if end.has_widened:
+            _pardon(cluster, node)
+    else:
+        _set_racks(cluster, key, ())
+    alerts.resolve(cluster, end.name, end.subject)
+
+
+def take_import(cluster: Cluster, news: CablingImported) -> None:
+    message = f"cabling imported: {news.cables:,} cables on {news.leaves:,} leaves"
+    cluster.log("cabling_imported", message, actor=news.actor, evidence=news.source)
+
+
+def review(cluster: Cluster, node: Node) -> None:
+    """Fail it for its ports. One that is still coming up is only held back: its links may train."""
+    if not node.port_findings or node.not_ready:
+        return
+    fatal = next((f for f in node.port_findings.values() if f.verdict is Verdict.FATAL), None)
+    if fatal and (node.failure is None or node.failure.clean_since is not None):
+        health.fail(cluster, node, fatal, node.boot_id)
+
+
+def _finding(fault: ScaleOutFault, node: Node) -> Finding | None:
+    if fault.verdict is None or fault.name is AlertName.CONGESTION:
+        return None
+    summary, evidence, action = (fault.annotations[n] for n in ("summary", "evidence", "action"))
+    if fault.verdict is Verdict.FATAL:
+        action = f"{action} {_WAY_BACK.format(node.name)}"
+    summary = summary.replace(f" on {node.name}", "", 1)
+    return Finding(_CODE, fault.verdict, summary, evidence=evidence, action=action)
+
+
+def _set_finding(cluster: Cluster, node: Node, key: str, finding: Finding | None) -> None:
+    earlier = node.port_findings.get(key)
+    if finding == earlier:
+        return
+    if finding is None:
+        del node.port_findings[key]
+    else:
+        node.port_findings[key] = finding
+    cluster.save(node)
+    if finding is None or earlier is None or finding.verdict is not earlier.verdict:
+        cluster.node_changed(node)
+        # A fatal one is logged as its node's failure.
+        if finding and finding.verdict is not Verdict.FATAL:
+            health.log_finding(cluster, node, finding)
+
+
+def _pardon(cluster: Cluster, node: Node) -> None:
+    cause = node.failure.cause if node.failure and node.awaits_reset else None
+    if cause is None or cause.finding.code != _CODE or node.first(Verdict.FATAL):
+        return
+    if cluster.now.unix - cause.at < _PARDON_SECONDS:
+        failure_history.pardon_last(cluster, node)
+        node.failure = None
+        message = f"{node.name} is not to blame: a fault that it shares explains its failure"
+        health.note(cluster, node, "node_absolved", message)
+
+
+def _set_racks(cluster: Cluster, key: str, rack_ids: Collection[str | None]) -> None:
+    for rack in cluster.racks.values():
+        if (key in rack.scale_out_alerts) != (rack.id in rack_ids):
+            rack.scale_out_alerts = sorted({*rack.scale_out_alerts} ^ {key})
+            cluster.save(rack)
+            for index in (cluster.capacity, cluster.lendable):
+                index.relist(rack.id)
+
+
+def _impact(cluster: Cluster, fault: ScaleOutFault, nodes: Sequence[Node]) -> dict[str, str]:
+    """`jobs` keeps those that have since left, since a swap is what the fault cost them."""
+    ranks: dict[str, int] = {}
+    for job, _ in filter(None, (cluster.running_rank(node.name) for node in nodes)):
+        ranks[job.name] = ranks.get(job.name, 0) + 1
+    names = sorted(ranks, key=lambda name: (-ranks[name], natural(name)))
+    hurt = [
+        f"{name} ({ranks[name]:,} of {cluster.job(name).spec.nodes:,} nodes)"
+        for name in names[:_MAX_JOBS_NAMED]
+    ]
+    if len(names) > len(hurt):
+        hurt.append(f"{len(names) - len(hurt):,} more")
+    notes = {"impact": f"It hurts {', '.join(hurt)}." if hurt else "No job is running on it."}
+    earlier = alerts.earlier_notes(cluster, fault.name, fault.subject).get("jobs", "")
+    if named := [*dict.fromkeys(filter(None, [*names, *earlier.split(", ")]))]:
+        notes["jobs"] = ", ".join(named[:_MAX_JOBS_NAMED])
+    return notes

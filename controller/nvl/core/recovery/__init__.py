@@ -1,0 +1,1 @@
+"""Keeping running jobs going through faults, crashes, drains and restores."""

@@ -1,0 +1,156 @@
+"""A member has crashed and no hardware is at fault: retry, elsewhere if need be, or fail."""
+
+from nvl.core.alerts import alerts, brakes
+from nvl.core.jobs import progress
+from nvl.core.jobs.lifecycle import finish, requeue, restart
+from nvl.core.nodes import chosen_last
+from nvl.core.recovery import ladder
+from nvl.core.scheduling.placement import Draft
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.goodput import Cause
+from nvl.core.state.job import Crash, Job, JobState
+from nvl.core.state.node import Exit, Verdict
+from nvl.core.state.records import CONTROLLER, AlertName, Severity, alert_key
+from nvl.core.state.transient import Trouble
+
+#: A generation that crashes within this time has its retry put off, for longer each time.
+_QUICK_SECONDS = 300
+_LONGEST_BACK_OFF_SECONDS = 60
+#: Members that end within this time of each other did not bring each other down.
+_TOGETHER_SECONDS = 0.5
+
+
+def restart_after_swap(cluster: Cluster, job: Job, crash: Crash) -> bool:
+    """A crash that an in-place swap may have caused spends no retry."""
+    latest = job.history[-1]
+    survived_a_swap = latest.is_recovery and crash.exit.launch < job.generation
+    if survived_a_swap and cluster.now.unix - latest.at < cluster.policy.aftershock_seconds:
+        when = "just after an in-place swap"
+    elif progress.is_recovering(job):
+        when = "before an in-place recovery had finished"
+    else:
+        return False
+    restart(cluster, job, f"restarted: {_describe(crash)} {when}", Cause.FAULTS)
+    return True
+
+
+def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: list[Crash]) -> None:
+    crash = first(crashes)
+    what = _describe(crash) + _after_fault(cluster, job, crash)
+    if job.retries_used < job.spec.retries and _backs_off(cluster, job, trouble, what):
+        return
+    is_repeat = _note(cluster, job, crashes)
+    job.crash = crash
+    if job.retries_used >= job.spec.retries:
+        _fail(cluster, job, what, "No hardware fault was found. ")
+        return
+    reason = _spend_retry(job, what)
+    if not (is_repeat and _leave_out(cluster, job, crash.node, reason)):
+        restart(cluster, job, reason, Cause.CRASHES)
+
+
+def end_unrecovered(cluster: Cluster, job: Job, crashes: list[Crash], causes: str) -> None:
+    """In `observe` mode, once all its members have exited, a fault counts as a crash."""
+    job.crash = first(crashes) if crashes else job.crash
+    if job.retries_used >= job.spec.retries:
+        _fail(cluster, job, f"{causes}, and observe mode recovers no job", "")
+        return
+    requeue(cluster, job, {}, _spend_retry(job, causes))
+    cluster.log("job_requeued", f"{job.name} requeued for {job.reason}", job=job)
+
+
+def first(crashes: list[Crash]) -> Crash:
+    """One that never began came before whatever the others did."""
+    return min(crashes, key=lambda crash: (not crash.exit.not_started, crash.exit.at))
+
+
+def _after_fault(cluster: Cluster, job: Job, crash: Crash) -> str:
+    """The member that exits first need not be the one whose GPU the job has upset."""
+    for name in (crash.node, *job.ranks):
+        for noted in reversed(cluster.nodes[name].logged):
+            if noted.finding.verdict is Verdict.APP_FAULT and noted.at >= job.history[-1].at:
+                return f", after {noted.finding}" + f" of {name}" * (name != crash.node)
+    return ""
+
+
+def _backs_off(cluster: Cluster, job: Job, trouble: Trouble, what: str) -> bool:
+    lasted = cluster.now.unix - (cluster.now.serving - trouble.since) - job.history[-1].at
+    earlier = job.quick_crashes if lasted < _QUICK_SECONDS else 0
+    seconds = min(2**earlier, _LONGEST_BACK_OFF_SECONDS) if earlier else 0
+    remaining = trouble.asked_at + seconds - cluster.now.serving
+    if cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        job.quick_crashes = earlier + 1
+        return False
+    trouble.backing_off = f"waiting {seconds} s before retry {job.retries_used + 1}: {what}"
+    return True
+
+
+def _note(cluster: Cluster, job: Job, crashes: list[Crash]) -> bool:
+    """Hold it against the node, if only it fails the job. Returns whether it did last time too."""
+    crash, earlier = first(crashes), job.crash
+    is_everywhere = _is_everywhere(job, crashes)
+    if is_everywhere or job.avoids or (earlier and earlier.node != crash.node):
+        names = [*job.avoids, *([earlier.node] if earlier else [])]
+        chosen_last.pardon_job(cluster, [name for name in names if name != crash.node], job)
+    else:
+        chosen_last.note_failed_first(cluster, cluster.nodes[crash.node], job)
+    return not is_everywhere and earlier is not None and earlier.node == crash.node
+
+
+def _is_everywhere(job: Job, crashes: list[Crash]) -> bool:
+    ends = [crash.exit for crash in crashes]
+    if not len(ends) == len(job.ranks) > 1 or len({end.status for end in ends}) > 1:
+        return False
+    lines, times = {_last_line(end) for end in ends}, [end.at for end in ends]
+    return (len(lines) == 1 and all(lines)) or max(times) - min(times) <= _TOGETHER_SECONDS
+
+
+def _leave_out(cluster: Cluster, job: Job, name: str, reason: str) -> bool:
+    """The job may be at fault after all, so it takes nothing from any other."""
+    if brakes.why_stopped(cluster):
+        return False
+    repair = ladder.plan_repair(
+        cluster, Draft.for_job(cluster, job), job, {name: "kept failing first"}
+    )
+    if not ladder.is_modest(cluster, repair):
+        return False
+    job.avoid([name])
+    repair.cause, repair.retry = Cause.CRASHES, reason
+    ladder.carry_out(cluster, repair)
+    return True
+
+
+def _spend_retry(job: Job, what: str) -> str:
+    job.retries_used += 1
+    return f"retry {job.retries_used} of {job.spec.retries}: {what}"
+
+
+def _fail(cluster: Cluster, job: Job, what: str, remark: str) -> None:
+    finish(cluster, job, JobState.FAILED, what, CONTROLLER)
+    annotations = {
+        "summary": f"{job.name} failed: {what}",
+        "user": job.spec.user,
+        "action": f"{remark}`nvlctl job show {job.name}` has its last lines.",
+    }
+    alerts.fire(cluster, AlertName.JOB_FAILED, {"job": job.name}, Severity.WARNING, annotations)
+    cluster.jobs_to_review.add(job.id)
+
+
+def review_failed(cluster: Cluster, job: Job) -> None:
+    """Nothing repairs a failed job, so its alert lapses."""
+    subject = {"job": job.name}
+    alert = cluster.alerts.get(alert_key(AlertName.JOB_FAILED, subject))
+    if alert:
+        remaining = alert.starts_at + cluster.policy.job_alert_seconds - cluster.now.unix
+        if cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+            alerts.resolve(cluster, AlertName.JOB_FAILED, subject)
+
+
+def _describe(crash: Crash) -> str:
+    status = crash.exit.status or 0
+    how = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
+    return f"rank {crash.rank} on {crash.node} {how}"
+
+
+def _last_line(end: Exit) -> str:
+    return end.last_lines.strip().rpartition("\n")[2]

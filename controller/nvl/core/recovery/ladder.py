@@ -1,0 +1,244 @@
+"""The recovery ladder: finding new nodes for the ranks that must leave theirs.
+
+Each slice takes the first rung that works: swap within its rack, else move to another, else go
+on without the failed GPUs. If some slice can do none, the job is requeued. Faults, evictions and
+returns to full size all come through here.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from nvl.core.jobs import progress
+from nvl.core.jobs.lifecycle import begin_generation, requeue
+from nvl.core.scheduling import preemption, spares
+from nvl.core.scheduling.placement import Draft
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.goodput import Cause
+from nvl.core.state.job import Job, Slice, members_of
+from nvl.core.state.records import CONTROLLER
+
+
+@dataclass
+class Repair:
+    job: Job
+    #: By node, why it must leave, as the end of a sentence that starts with its name.
+    leaving: Mapping[str, str]
+    #: The job's slices afterwards, without those that have nowhere to go.
+    slices: dict[int, Slice] = field(default_factory=dict)
+    #: The indexes of the slices for which no swap was possible.
+    unswappable: list[int] = field(default_factory=list)
+    #: By node that stays for want of a replacement, the GPUs that it goes on with.
+    staying: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    cause: Cause = Cause.FAULTS
+    #: Which retry it is, if it is one. Then every member starts afresh.
+    retry: str = ""
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.slices) == self.job.slice_count
+
+
+def plan_repair(
+    cluster: Cluster,
+    draft: Draft,
+    job: Job,
+    leaving: Mapping[str, str],
+    usable: Mapping[str, tuple[int, ...]] | None = None,
+) -> Repair:
+    """`usable` has the nodes of `leaving` that could stay, each with its sound GPUs."""
+    repair = Repair(job, leaving, dict(job.slices))
+    broken = {
+        index: gone
+        for index, part in job.slices.items()
+        if (gone := [name for name in part.members if name in leaving])
+    }
+    # Slices that their own spares can mend go first, so that no neighbour takes those spares.
+    for index in sorted(broken, key=lambda i: len(broken[i]) - len(job.slices[i].spares)):
+        part, gone = job.slices[index], broken[index]
+        takers = _stand_ins(cluster, draft, job, part)[: len(gone)]
+        if len(takers) < len(gone):
+            repair.unswappable.append(index)
+            continue
+        repair.slices[index] = _swapped(draft, part, gone, takers)
+
+    homeless = list(repair.unswappable)
+    offered: list[str] = []
+    for lot, names in enumerate(_room_to_move(cluster, job) if homeless else ()):
+        offered += (new := draft.offer(names))
+        if lot and not draft.has_room_beside(new, job.slice_size):
+            continue
+        while homeless and (target := draft.take_slice(job.slice_size, job.spares_wanted)):
+            repair.slices[homeless.pop(0)] = target
+        if not homeless:
+            break
+    draft.withdraw(offered)
+    for index in homeless:
+        if not _degrade(cluster, draft, repair, index, usable or {}):
+            del repair.slices[index]
+    return repair
+
+
+def is_modest(cluster: Cluster, repair: Repair) -> bool:
+    """It is whole, and takes only free nodes and the job's own."""
+    return repair.is_whole and all(
+        name in cluster.capacity or cluster.occupant(name) is repair.job
+        for name in members_of(repair.slices)
+    )
+
+
+def _swapped(draft: Draft, part: Slice, gone: list[str], takers: list[str]) -> Slice:
+    draft.take(takers)
+    swaps = dict(zip(gone, takers, strict=False))
+    return replace(part, members=tuple(swaps.get(name, name) for name in part.members))
+
+
+def _degrade(
+    cluster: Cluster,
+    draft: Draft,
+    repair: Repair,
+    index: int,
+    usable: Mapping[str, tuple[int, ...]],
+) -> bool:
+    """What stand-ins there are go to the members that have the fewest GPUs left."""
+    part = repair.job.slices[index]
+    gone = [name for name in part.members if name in repair.leaving]
+    gone.sort(key=lambda name: len(usable.get(name, ())))
+    takers = _stand_ins(cluster, draft, repair.job, part)[: len(gone)]
+    staying = gone[len(takers) :]
+    if not staying or any(name not in usable for name in staying):
+        return False
+    repair.slices[index] = _swapped(draft, part, gone, takers)
+    repair.staying |= {name: usable[name] for name in staying}
+    return True
+
+
+def _room_to_move(cluster: Cluster, job: Job) -> Iterator[list[str]]:
+    """What a slice may have beside free nodes, each lot only if those before it do not do."""
+    own = [name for part in job.slices.values() for name in part.spares]
+    yield [name for name in own if name not in cluster.members]
+    yield [name for name in cluster.claims if cluster.seat(name) is None]
+    if job.spec.preemptible:
+        yield [name for name in cluster.spares if name not in cluster.members]
+    yield own
+    for victim in sorted(preemption.victims_for(cluster, job), key=lambda j: _loss(cluster, j)):
+        yield [name for name in victim.ranks if job.spec.preemptible or name not in cluster.spares]
+
+
+def _loss(cluster: Cluster, job: Job) -> tuple[int, float]:
+    return job.spec.priority, job.work_at_stake(cluster.now.unix)
+
+
+def _stand_ins(cluster: Cluster, draft: Draft, job: Job, part: Slice) -> list[str]:
+    """The slice's own spares, unlent ones first; the rack's free nodes; those kept for a waiting
+    job; other slices' spares; then nodes of jobs that give way. Degraded ones come last.
+    """
+
+    def rank(name: str) -> tuple[int, tuple[int, float]] | None:
+        running = cluster.running_rank(name)
+        if name in cluster.members and not (
+            running and running[0].spec.preemptible and running[0] is not job
+        ):
+            return None
+        loss = _loss(cluster, running[0]) if running else (0, 0)
+        if name in part.spares:
+            return int(bool(running)), loss
+        if running is None:
+            return 4 if name in cluster.spares else 3 if name in cluster.claims else 2, loss
+        is_reclaimable = name in cluster.spares and not job.spec.preemptible
+        return (5, loss) if is_reclaimable or preemption.gives_way(running[0], job) else None
+
+    names = [
+        *part.spares,
+        *sorted(cluster.rack_nodes.get(part.rack_id, ()), key=cluster.tray_order),
+    ]
+    ranks = {name: found for name in draft.usable(names) if (found := rank(name))}
+    return sorted(
+        ranks, key=lambda name: (name in job.avoids, draft.is_degraded(name), ranks[name])
+    )
+
+
+def carry_out(cluster: Cluster, repair: Repair, actor: str = CONTROLLER) -> None:
+    job = repair.job
+    # Members that had finished may have to start again, on nodes that have since failed.
+    cluster.jobs_to_review.add(job.id)
+    for name in repair.leaving:
+        cluster.displaced[name] = job
+        cluster.nodes_to_review.add(name)
+    if repair.is_whole:
+        _swap_and_move(cluster, repair, actor)
+        return
+    causes = describe(cluster, repair.leaving)
+    reason = f"requeued: {causes}, and no spare or rack could take over"
+    # A slice that could move still waits with the rest: it claims no new rack meanwhile.
+    kept = {i: part for i, part in repair.slices.items() if i not in repair.unswappable}
+    # Nor does it evict anyone: it may be a long wait. A borrower keeps nothing from its lenders.
+    idle = {
+        index: part
+        for index, part in kept.items()
+        if not job.spec.preemptible
+        and all(
+            name not in cluster.members or cluster.occupant(name) is job for name in part.members
+        )
+    }
+    job.goodput.stop(repair.cause, progress.worked_until(cluster, job))
+    requeue(cluster, job, spares.vacate(cluster, job, idle), reason)
+    cluster.log("job_requeued", f"{job.name} {reason}", actor=actor, job=job, nodes=repair.leaving)
+
+
+def _swap_and_move(cluster: Cluster, repair: Repair, actor: str) -> None:
+    job, steps = repair.job, []
+    moves = [i for i in repair.unswappable if not repair.staying.keys() & job.slices[i].members]
+    for index, old in job.slices.items():
+        new = repair.slices[index]
+        if index in moves:
+            gone_nodes = {n: repair.leaving[n] for n in old.members if n in repair.leaving}
+            causes = describe(cluster, gone_nodes)
+            if not all(cluster.nodes[name].is_fenced for name in gone_nodes):
+                causes += ", and its rack had no spare left"
+            racks = f"from {cluster.rack_name(old.rack_id)} to {cluster.rack_name(new.rack_id)}"
+            text = f"slice {index} moved {racks}: {causes}"
+            steps.append(("slice_moved", text, (*old.members, *new.members)))
+        elif new is not old:
+            pairs = enumerate(zip(old.members, new.members, strict=True), index * job.slice_size)
+            for rank, (gone, taker) in pairs:
+                if gone != taker:
+                    text = f"{taker} took rank {rank}: {gone} {repair.leaving[gone]}"
+                    steps.append(("member_swapped", text, (gone, taker)))
+    for name, gpus in repair.staying.items():
+        if gpus != job.kept_gpus.get(name):
+            left = f"{len(gpus)} of its {len(cluster.nodes[name].hardware.gpus)} GPUs"
+            text = f"{name} goes on with {left}, for want of a spare: it {repair.leaving[name]}"
+            steps.append(("member_reduced", text, (name,)))
+    reason = f"{repair.retry}; " * bool(repair.retry) + _first_few([text for _, text, _ in steps])
+    begin_generation(
+        cluster,
+        job,
+        spares.vacate(cluster, job, repair.slices),
+        reason,
+        is_recovery=not repair.retry,
+        cause=repair.cause,
+        kept_gpus=job.kept_gpus | repair.staying,
+    )
+    for kind, text, nodes in steps:
+        cluster.log(kind, f"{job.name}: {text}", actor=actor, job=job, nodes=nodes)
+    for index in moves:
+        cluster.racks_to_review.add(job.slices[index].rack_id)
+    if moves:
+        draft = Draft.for_job(cluster, job)
+        moved = {i: draft.add_spares(job.slices[i], job.spares_wanted) for i in moves}
+        cluster.set_slices(job, job.slices | moved)
+
+
+def describe(cluster: Cluster, leaving: Mapping[str, str]) -> str:
+    """The nodes of a rack that is out of service leave for one reason, told of the rack."""
+    phrases = {}
+    for name, why in leaving.items():
+        node = cluster.nodes[name]
+        subject = cluster.rack_name(node.rack_id) if node.is_fenced and node.rack_id else name
+        phrases[subject] = f"{subject} {why}"
+    return _first_few(list(phrases.values()))
+
+
+def _first_few(phrases: list[str]) -> str:
+    more = f"; and {len(phrases) - 3} more" if len(phrases) > 3 else ""
+    return "; ".join(phrases[:3]) + more

@@ -1,0 +1,119 @@
+"""What a running job is due while nothing is wrong with its members.
+
+Leaving drained nodes and returning to full size can both wait for a checkpoint. A job that uses
+nvl.trainer is asked for one, and stands still after it until the change is made.
+"""
+
+from collections.abc import Callable
+
+from nvl.core.alerts import brakes
+from nvl.core.jobs import progress, shards
+from nvl.core.jobs.lifecycle import begin_generation
+from nvl.core.recovery import drains, ladder, stalls
+from nvl.core.scheduling.placement import Draft
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.goodput import Cause
+from nvl.core.state.job import Job, JobState, Recovery, members_of
+from nvl.core.state.node import Health, Node
+
+#: A checkpoint that a person told of is "just now" for this long.
+_FRESH_SECONDS = 10
+#: A return to full size waits no longer than this for a checkpoint.
+_PATIENCE_SECONDS = 600
+
+
+def notice(cluster: Cluster, node: Node) -> None:
+    """A failed node's further faults change nothing for it, but do for a job that stays on it."""
+    seat = cluster.members.get(node.name)
+    if seat and seat.job_id in cluster.reduced:
+        job = cluster.reduced[seat.job_id]
+        if node.name in job.kept_gpus:
+            cluster.jobs_to_review.add(job.id)
+
+
+def review(cluster: Cluster, job: Job) -> None:
+    generation = job.generation
+    if job.state is not JobState.RUNNING or job.is_warned or job.id in cluster.troubles:
+        return
+    # It has just changed, and its members have yet to be looked at again.
+    if job.id in cluster.jobs_to_review:
+        return
+    stalls.review(cluster, job)
+    if job.generation != generation:
+        return
+    if due := drains.due_at_checkpoint(cluster, job):
+        repairs, actor, since = due
+        fresh = max(since, cluster.now.unix - _FRESH_SECONDS)
+        if _has_answered(cluster, job) if job.reports_steps else (job.saved_at or 0) >= fresh:
+            drains.carry_out(cluster, repairs, actor)
+    elif restoration := _restoration(cluster, job):
+        staying, restore = restoration
+        if (
+            not _asks_first(cluster, job, staying)
+            or _has_answered(cluster, job)
+            or _is_overdue(cluster, job)
+        ):
+            restore()
+            cluster.jobs_to_review.add(job.id)
+    elif job.checkpoint_request:
+        _request(cluster, job, 0)
+
+
+def _asks_first(cluster: Cluster, job: Job, staying: set[str]) -> bool:
+    """There is no need where a whole copy of the model runs on."""
+    if not job.reports_steps or job.stalled_generation or job.sharding is None:
+        return False
+    per_node = job.sharding.gpus_per_node
+    return job.spec.recovery is Recovery.RESTART or not any(
+        all(job.ranks[slot // per_node] in staying for slot in replica.slots)
+        for replica in shards.replicas(cluster, job)
+    )
+
+
+def _is_overdue(cluster: Cluster, job: Job) -> bool:
+    remaining = job.checkpoint_request / 1000 + _PATIENCE_SECONDS - cluster.now.unix
+    return cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id)
+
+
+def _has_answered(cluster: Cluster, job: Job) -> bool:
+    """Asks, if it has not been asked."""
+    if not job.checkpoint_request:
+        _request(cluster, job, int(cluster.now.unix * 1000))
+        cluster.log("checkpoint_requested", f"{job.name} is asked for a checkpoint", job=job)
+    return any(
+        pulse.training and pulse.training.checkpoint_request == job.checkpoint_request
+        for _, pulse in progress.fresh_pulses(cluster, job)
+    )
+
+
+def _request(cluster: Cluster, job: Job, number: int) -> None:
+    job.checkpoint_request = number
+    cluster.save(job)
+    cluster.reassign(job.ranks)
+
+
+def _restoration(cluster: Cluster, job: Job) -> tuple[set[str], Callable[[], None]] | None:
+    """What would give a reduced job some GPUs back, and the members that it would not touch."""
+    if not job.kept_gpus or job.leaves_for or brakes.why_stopped(cluster):
+        return None
+    # Members that have finished would have to start again.
+    ranks = range(len(job.ranks))
+    if any(cluster.exit_of(job, r) or progress.has_left_loop(cluster, job, r) for r in ranks):
+        return None
+    sound = (Health.HEALTHY, Health.DEGRADED)
+    if mended := [name for name in job.kept_gpus if cluster.nodes[name].health in sound]:
+        return {*job.ranks} - {*mended}, lambda: _regrow(cluster, job, mended)
+    leaving = {name: f"had only {len(gpus)} GPUs left" for name, gpus in job.kept_gpus.items()}
+    repair = ladder.plan_repair(cluster, Draft(cluster), job, leaving, job.kept_gpus)
+    if not repair.is_whole or repair.staying == job.kept_gpus:
+        return None
+    return {*members_of(repair.slices)}, lambda: ladder.carry_out(cluster, repair)
+
+
+def _regrow(cluster: Cluster, job: Job, mended: list[str]) -> None:
+    reason = ladder.describe(cluster, dict.fromkeys(mended, "has all its GPUs again"))
+    kept = {name: gpus for name, gpus in job.kept_gpus.items() if name not in mended}
+    begin_generation(
+        cluster, job, job.slices, reason, is_recovery=True, cause=Cause.FAULTS, kept_gpus=kept
+    )
+    cluster.log("member_restored", f"{job.name}: {reason}", job=job, nodes=mended)

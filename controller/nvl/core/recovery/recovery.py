@@ -1,0 +1,367 @@
+"""Watching over a running job: has it ended, lost a node, or crashed, and whose fault is it?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nvl.core.alerts import alerts, brakes
+from nvl.core.jobs import progress, shards
+from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
+from nvl.core.jobs.progress import Signs
+from nvl.core.nodes import chosen_last, unreachable
+from nvl.core.nodes.nvlink_blame import describe, is_suspect
+from nvl.core.recovery import crashes, failed_starts, ladder
+from nvl.core.scheduling.placement import Draft
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.goodput import Cause
+from nvl.core.state.job import Crash, Job, JobState, Recovery
+from nvl.core.state.node import Exit, Node
+from nvl.core.state.policy import Mode
+from nvl.core.state.records import CONTROLLER, AlertName, Severity
+from nvl.core.state.transient import Trouble
+
+_DRAINING = "takes no new work"
+
+
+@dataclass
+class _Damage:
+    """Each reason is by node, as the end of a sentence that starts with its name."""
+
+    crashes: list[Crash]
+    #: Members that must be replaced.
+    leaving: dict[str, str]
+    #: Those against which there is nothing but their silence.
+    quiet: dict[str, str]
+    #: Members whose runs died with their nodes, which may be ready again.
+    died: dict[str, str]
+
+    @property
+    def causes(self) -> dict[str, str]:
+        return self.died | self.leaving | self.quiet
+
+
+def notice_success(cluster: Cluster, job: Job) -> None:
+    ends = (cluster.exit_of(job, rank) for rank in range(len(job.ranks)))
+    if not job.is_warned and all(end and end.status == 0 for end in ends):
+        chosen_last.note_success(cluster, job.ranks)
+        finish(cluster, job, JobState.SUCCEEDED, "every member exited 0", CONTROLLER)
+
+
+def review_running(cluster: Cluster, job: Job) -> None:
+    damage = _damage(cluster, job)
+    if not damage.causes and _changes_port(cluster, job):
+        return
+    if not (damage.causes or damage.crashes):
+        end_trouble(cluster, job)
+        return
+    trouble = cluster.troubles.setdefault(job.id, Trouble(cluster.now.serving))
+    members = [cluster.nodes[name] for name in job.ranks]
+    is_plain = any(n.failure or n.is_fenced for n in members if n.name in damage.leaving)
+    if not is_plain and (any(map(is_suspect, members)) or _is_relocating(cluster, job, damage)):
+        # In a moment it will be known whether to swap a node, move a slice, or blame nobody.
+        return
+    if damage.causes:
+        _recover(cluster, job, trouble, damage)
+    elif cleared := _cleared_members(cluster, job):
+        damage.died = cleared
+        if _may_recover(cluster, job, trouble, damage):
+            # Every run begins afresh, even in an in-place job, and that ends the doubt.
+            restart(cluster, job, f"restarted: {ladder.describe(cluster, cleared)}", Cause.FAULTS)
+    else:
+        _judge_crash(cluster, job, trouble, damage)
+
+
+def _damage(cluster: Cluster, job: Job) -> _Damage:
+    ends = [cluster.exit_of(job, rank) for rank in range(len(job.ranks))]
+    crashed = [
+        Crash(rank, job.ranks[rank], job.generation, end)
+        for rank, end in enumerate(ends)
+        if end and end.status
+    ]
+    damage, signs = _Damage(crashed, {}, {}, {}), progress.signs(cluster, job)
+    returned = _last_return(cluster, job)
+    for rank, (name, end) in enumerate(zip(job.ranks, ends, strict=True)):
+        if end and end.status == 0:
+            continue
+        if end and end.status is None:
+            damage.died[name] = end.last_lines
+        if why := _why_leaving(cluster, job, rank, end, signs, confirmed=bool(crashed)):
+            damage.leaving[name] = why
+        elif why := _why_given_up(cluster, job, cluster.nodes[name], signs, returned):
+            damage.quiet[name] = why
+    return damage
+
+
+def _changes_port(cluster: Cluster, job: Job) -> bool:
+    taken = cluster.contacts[job.ranks[0]].port_taken
+    if taken is None or taken[:2] != (job.id, job.generation):
+        return False
+    is_recovery = job.history[-1].is_recovery
+    reason = f"given another port: {job.master_port} was in use on {job.ranks[0]}"
+    begin_generation(cluster, job, job.slices, reason, is_recovery=is_recovery, port=taken[2])
+    cluster.log("job_restarted", f"{job.name} {reason}", job=job)
+    cluster.jobs_to_review.add(job.id)
+    return True
+
+
+def _is_relocating(cluster: Cluster, job: Job, damage: _Damage) -> bool:
+    """When a rack's partitions change, its nodes tell of their new domain one by one."""
+    latest = max(cluster.contacts[name].relocated_at for name in job.ranks)
+    remaining = latest + cluster.policy.fabric_persist_seconds - cluster.now.serving
+    is_hurt = damage.crashes or damage.died
+    return not (is_hurt or cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id))
+
+
+def unfit_to_restart(cluster: Cluster, job: Job) -> dict[str, str]:
+    """The members on whose nodes a new generation must not start, and why."""
+    unfit, signs, returned = {}, progress.signs(cluster, job), _last_return(cluster, job)
+    warned = job.notice.ranks if job.notice else ()
+    for rank, name in enumerate(job.ranks):
+        end = cluster.exit_of(job, rank)
+        if end and end.status == 0:
+            if job.spec.recovery is Recovery.IN_PLACE and rank not in warned:
+                continue
+            end = None
+        why = _why_leaving(cluster, job, rank, end, signs, confirmed=False)
+        if why := why or _why_given_up(cluster, job, cluster.nodes[name], signs, returned):
+            unfit[name] = why
+    return unfit
+
+
+def _cleared_members(cluster: Cluster, job: Job) -> dict[str, str]:
+    """Clearing a node does not undo what its fault may have done to the run that it had."""
+    return {
+        name: "had a fatal fault before its job crashed"
+        for name, launch in zip(job.ranks, job.launches, strict=True)
+        if cluster.nodes[name].cleared_under == (job.id, launch)
+    }
+
+
+def _why_leaving(
+    cluster: Cluster, job: Job, rank: int, end: Exit | None, signs: Signs, *, confirmed: bool
+) -> str | None:
+    """Why a member must be replaced. `confirmed` means that its job has shown trouble."""
+    node = cluster.nodes[job.ranks[rank]]
+    if node.marked_down:
+        return f"was marked down {node.marked_down}"
+    if node.rack_id and (fault := cluster.racks[node.rack_id].fault):
+        return f"is out of service: {describe(fault.links)}"
+    kept = job.kept_gpus.get(node.name)
+    if node.failure and not (kept and {*kept} <= {*shards.sound_gpus(node)}):
+        latest = node.fatal_findings[-1:] if kept else []
+        return f"failed ({latest[0] if latest else node.failure.cause.finding})"
+    # One that is not heard may have moved with the rest, and have yet to say so.
+    is_elsewhere = node.rack_id != job.slices[rank // job.slice_size].rack_id
+    if is_elsewhere and cluster.is_heard(node.name):
+        return "left its NVLink domain"
+    if end and end.status is None and not cluster.is_schedulable(node):
+        return end.last_lines
+    if node.not_ready and confirmed and not kept:
+        return f"was not ready when a member crashed ({node.not_ready})"
+    if node.draining_for and confirmed and not kept:
+        return f"{_DRAINING} ({node.draining_for})"
+    if node.silent and confirmed:
+        return "was silent when a member crashed"
+    return _what_others_saw(cluster, job, node, signs)
+
+
+def _what_others_saw(cluster: Cluster, job: Job, node: Node, signs: Signs) -> str | None:
+    """For a member whose agent is away, the rest of its job is the witness."""
+    contact, policy = cluster.contacts[node.name], cluster.policy
+    # An agent that has yet to find a new controller has closed no stream.
+    if node.name in signs.lost and not (contact.connected or node.name in cluster.unheard):
+        return f"lost its connection, and {signs.lost[node.name]} saw its processes die"
+    if not node.silent:
+        return None
+    # Pulses wake nobody, so look again soon.
+    if signs.idle_seconds is not None:
+        cluster.jobs_to_review.add_at(job.id, cluster.now.serving + 1)
+    least = policy.stall_seconds if signs.is_saving else policy.silence_seconds
+    if _has_begun(job) and signs.is_stalled(least):
+        return f"was silent while its job's {signs.symptom}"
+    return None
+
+
+def _last_return(cluster: Cluster, job: Job) -> float:
+    return max(cluster.contacts[name].returned_at for name in job.ranks)
+
+
+def _why_given_up(
+    cluster: Cluster, job: Job, node: Node, signs: Signs, returned: float
+) -> str | None:
+    """After a partition, members come back one by one. So each return gives the rest more time."""
+    if not node.silent or (_has_begun(job) and signs.is_stepping):
+        return None
+    seconds = cluster.policy.replace_after_seconds
+    remaining = max(cluster.contacts[node.name].heard_at, returned) + seconds - cluster.now.serving
+    if cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        return f"was silent for {seconds:g} s"
+    return None
+
+
+def _has_begun(job: Job) -> bool:
+    """A first step may take minutes, so until then its steps tell nothing."""
+    return not job.reports_steps or job.stepped_generation == job.generation
+
+
+def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> None:
+    leaving, died = damage.leaving | damage.quiet, damage.died
+    for name in leaving:
+        node = cluster.nodes[name]
+        if node.silent:
+            brakes.charge_lost(cluster, node)
+        elif not (cluster.contacts[name].connected or node.failure or node.is_fenced):
+            brakes.charge(cluster, [node])
+    if not _may_recover(cluster, job, trouble, damage):
+        return
+    if not leaving:
+        reason = f"restarted: {ladder.describe(cluster, died)}, and is ready again"
+        restart(cluster, job, reason, Cause.FAULTS, is_recovery=True)
+        return
+    usable = shards.could_stay(cluster, job, [name for name in leaving if name not in died])
+    repair = _plan(cluster, job, leaving, usable)
+    if not (repair.is_whole or damage.leaving or died):
+        why = f"while nothing could take over: {ladder.describe(cluster, leaving)}"
+        _withhold(cluster, job, trouble, leaving, why)
+        unreachable.look_again(cluster, job)
+    elif not _worth_waiting(cluster, repair, trouble):
+        ladder.carry_out(cluster, repair)
+
+
+def _plan(
+    cluster: Cluster, job: Job, leaving: dict[str, str], usable: Mapping[str, tuple[int, ...]]
+) -> ladder.Repair:
+    """Members that must start again anyway leave nodes that take no new work, if they can."""
+    names = job.ranks if job.spec.recovery is Recovery.RESTART else ()
+    if draining := {n: _DRAINING for n in names if cluster.nodes[n].draining_for}:
+        repair = ladder.plan_repair(cluster, Draft(cluster), job, draining | leaving, usable)
+        if repair.is_whole:
+            return repair
+    return ladder.plan_repair(cluster, Draft(cluster), job, leaving, usable)
+
+
+def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
+    """If not, it says why. No brake holds what a person has asked for."""
+    causes, stopped = damage.causes, brakes.why_stopped(cluster)
+    if unheard := unreachable.cut_off(cluster, job):
+        unreachable.look_again(cluster, job)
+        if not cluster.silent.isdisjoint(unheard):
+            _withhold(cluster, job, trouble, causes, f"because {unreachable.explain(unheard)}")
+        return False
+    if not stopped or all(cluster.nodes[name].marked_down for name in causes):
+        return True
+    ends = (
+        cluster.exit_of(job, rank) or (cluster.nodes[name].failure and name in cluster.silent)
+        for rank, name in enumerate(job.ranks)
+    )
+    if cluster.policy.mode is Mode.OBSERVE and all(ends):
+        for name in causes:
+            cluster.displaced[name] = job
+        crashes.end_unrecovered(cluster, job, damage.crashes, ladder.describe(cluster, causes))
+    else:
+        _withhold(cluster, job, trouble, causes, f"{stopped}: {ladder.describe(cluster, causes)}")
+    return False
+
+
+def _withhold(
+    cluster: Cluster, job: Job, trouble: Trouble, causes: dict[str, str], why: str
+) -> None:
+    text = f"recovery of {job.name} is withheld {why}"
+    if text != trouble.withheld:
+        trouble.withheld = text
+        cluster.log("recovery_withheld", text, job=job, nodes=causes)
+        for name in causes:
+            cluster.nodes_to_review.add(name)
+    # The alert of a failed or silent node, its rack or a halt already says that a person is needed.
+    nodes = [cluster.nodes[name] for name in causes]
+    is_told = any(node.failure or node.silent or node.is_fenced for node in nodes)
+    if not (is_told or cluster.brakes.is_halted):
+        annotations = {
+            "summary": text,
+            "user": job.spec.user,
+            "action": "Replace the member with `nvlctl node drain --evict`, or cancel the job.",
+        }
+        subject = {"job": job.name}
+        alerts.fire(cluster, AlertName.JOB_STALLED, subject, Severity.CRITICAL, annotations)
+
+
+def _worth_waiting(cluster: Cluster, repair: ladder.Repair, trouble: Trouble) -> bool:
+    """A lower rung costs more than a short wait for an agent that is only reconnecting."""
+    job, policy = repair.job, cluster.policy
+    racks = {job.slices[index].rack_id for index in repair.unswappable}
+    returning = {cluster.nodes[n].rack_id for n in cluster.returning if n not in repair.leaving}
+    broken = [job.slices[cluster.members[name].slice_index] for name in repair.leaving]
+    # A return to the slice's rack could spare a move; one anywhere could spare a requeue.
+    helpful = returning & racks if repair.is_whole else returning
+    if helpful:
+        deadline = trouble.since + policy.silence_seconds
+    elif any(name in cluster.unheard for part in broken for name in part.spares):
+        # This controller has only just started, and the slice would pass over its own spare.
+        deadline = policy.reconnect_seconds
+    else:
+        return False
+    remaining = deadline - cluster.now.serving
+    return not cluster.has_elapsed(min(remaining, 0.25), cluster.jobs_to_review, job.id)
+
+
+def _judge_crash(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> None:
+    unanswered, first = _inquire(cluster, job, trouble), crashes.first(damage.crashes)
+    if unanswered:
+        why = f"did not answer within {cluster.policy.inquiry_seconds:g} s of a member's crash"
+        damage.leaving = dict.fromkeys(unanswered, why)
+        _recover(cluster, job, trouble, damage)
+    elif unanswered is None:
+        trouble.withheld = ""
+    elif _mends_start(cluster, job, trouble, damage) or crashes.restart_after_swap(
+        cluster, job, first
+    ):
+        return
+    elif first.node in job.kept_gpus:
+        # The fault may not have been confined after all, and a job does not pay for that doubt.
+        damage.leaving = {first.node: "crashed on the GPUs that it had left"}
+        _recover(cluster, job, trouble, damage)
+    else:
+        trouble.withheld = ""
+        crashes.blame_application(cluster, job, trouble, damage.crashes)
+
+
+def _mends_start(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
+    """A job that has run before is not failed for want of a node that can start it. It waits."""
+    unstarted, stopped = (
+        failed_starts.nodes_at_fault(job, damage.crashes),
+        brakes.why_stopped(cluster),
+    )
+    if not unstarted:
+        return False
+    if not stopped and failed_starts.swap(cluster, job, unstarted):
+        return True
+    if not failed_starts.has_run(job):
+        return False
+    if not failed_starts.try_again(cluster, job, trouble, unstarted):
+        why = f"{stopped or 'while nothing could take over'}: {ladder.describe(cluster, unstarted)}"
+        _withhold(cluster, job, trouble, unstarted, why)
+        unreachable.look_again(cluster, job)
+    return True
+
+
+def _inquire(cluster: Cluster, job: Job, trouble: Trouble) -> list[str] | None:
+    """Have every member's agent read its hardware afresh, since a crash often precedes its cause.
+
+    Returns the members that never answered, or None while it is too early to say.
+    """
+    policy, now = cluster.policy, cluster.now
+    if not trouble.inquiry:
+        remaining = trouble.since + policy.crash_settle_seconds - now.serving
+        if not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+            return None
+        trouble.inquiry, trouble.asked_at = int(now.unix * 1e6) + 1, now.serving
+        cluster.reassign(job.ranks)
+    unanswered = [
+        name
+        for rank, name in enumerate(job.ranks)
+        if cluster.contacts[name].answered_inquiry != trouble.inquiry
+        and not ((end := cluster.exit_of(job, rank)) and end.status == 0)
+    ]
+    remaining = trouble.asked_at + policy.inquiry_seconds - now.serving
+    if unanswered and not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        return None
+    return unanswered

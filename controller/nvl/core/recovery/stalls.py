@@ -1,0 +1,95 @@
+"""`JobStalled`, for a job whose members all live: its steps have stopped, or its traffic has."""
+
+from nvl.core.alerts import alerts, brakes
+from nvl.core.jobs import progress
+from nvl.core.jobs.lifecycle import restart
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.goodput import Cause
+from nvl.core.state.job import Job
+from nvl.core.state.progress import Phase
+from nvl.core.state.records import AlertName, Severity
+
+
+def review(cluster: Cluster, job: Job) -> None:
+    if progress.is_recovering(job) and (
+        _restarts_after_loop(cluster, job) or _gives_up_recovery(cluster, job)
+    ):
+        return
+    signs, policy = progress.signs(cluster, job), cluster.policy
+    if signs.is_stalled(policy.stall_seconds):
+        _take_stall(cluster, job, signs)
+    elif job.stalled_generation and _works_again(cluster, job, signs):
+        if job.stalled_generation == job.generation:
+            job.goodput.resume(cluster.now.unix, is_undone=False)
+        job.stalled_generation = 0
+        cluster.save(job)
+        cluster.log("job_unstalled", f"{job.name} is working again", job=job)
+        alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})
+
+
+def _works_again(cluster: Cluster, job: Job, signs: progress.Signs) -> bool:
+    if signs.idle_seconds is None:
+        trainings = [pulse.training for _, pulse in progress.fresh_pulses(cluster, job)]
+        return any(training and training.phase is Phase.DONE for training in trainings)
+    has_stepped = job.stepped_generation == job.generation or not job.reports_steps
+    return has_stepped and signs.idle_seconds < cluster.policy.stall_seconds
+
+
+def _take_stall(cluster: Cluster, job: Job, signs: progress.Signs) -> None:
+    allowed = cluster.policy.stall_restarts
+    restarts = job.stall_restarts < allowed and not brakes.why_stopped(cluster)
+    symptom = f"its {signs.symptom}"
+    is_news = job.stalled_generation != job.generation
+    if is_news:
+        job.stalled_generation = job.generation
+        job.goodput.stop(Cause.STALLS, cluster.now.unix - (signs.idle_seconds or 0))
+        cluster.save(job)
+        cluster.log("job_stalled", f"{job.name} has stalled: {symptom}", job=job)
+    if is_news or restarts:
+        notes = {
+            "summary": f"{job.name} has stalled: {symptom}",
+            "user": job.spec.user,
+            "impact": "It has been restarted." if restarts else "It holds its nodes, and is idle.",
+            "action": f"No node is to blame. See `nvlctl job logs {job.name}`.",
+        }
+        severity = Severity.WARNING if restarts else Severity.CRITICAL
+        alerts.fire(cluster, AlertName.JOB_STALLED, {"job": job.name}, severity, notes)
+    if restarts:
+        job.stall_restarts += 1
+        reason = f"restarted for a stall ({job.stall_restarts} of {allowed}): {symptom}"
+        restart(cluster, job, reason, Cause.STALLS)
+
+
+def _restarts_after_loop(cluster: Cluster, job: Job) -> bool:
+    """A survivor may leave its loop in the moment before it hears of a swap."""
+    trainings = (progress.training_of(cluster, job, rank) for rank in range(len(job.ranks)))
+    has_left = any(t and t.phase is Phase.DONE and t.generation < job.generation for t in trainings)
+    if not has_left or brakes.why_stopped(cluster):
+        return False
+    reason = "restarted: its training loop had ended before an in-place recovery began"
+    restart(cluster, job, reason, Cause.FAULTS)
+    return True
+
+
+def _gives_up_recovery(cluster: Cluster, job: Job) -> bool:
+    """Workers give up by themselves, unless they are frozen. A slow first step is left alone."""
+    seconds = cluster.policy.recovery_seconds
+    # A new controller waits for every member's word.
+    remaining = max(
+        job.history[-1].at + seconds - cluster.now.unix,
+        min(seconds, cluster.policy.silence_seconds) - cluster.now.serving,
+    )
+    if not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        return False
+    cluster.jobs_to_review.add_at(job.id, cluster.now.serving + 1)
+    trainings = [p.training for _, p in progress.fresh_pulses(cluster, job) if p.training]
+    has_joined = any(
+        training.phase is Phase.DONE
+        or (training.generation == job.generation and training.phase is not Phase.JOINING)
+        for training in trainings
+    )
+    if has_joined or not trainings or brakes.why_stopped(cluster):
+        return False
+    reason = f"restarted: its in-place recovery had not finished after {seconds:g} s"
+    restart(cluster, job, reason, Cause.FAULTS)
+    return True

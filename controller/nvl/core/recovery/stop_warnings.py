@@ -1,0 +1,98 @@
+"""Warning a job before its time limit or a drain stops it, and waiting for it to save.
+
+However a warned member ends, it is neither a failure nor a success.
+"""
+
+from collections.abc import Iterable
+
+from nvl.core.jobs.lifecycle import end_notice, end_trouble, finish, restart
+from nvl.core.nodes import unreachable
+from nvl.core.recovery.ladder import Repair
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.goodput import Cause
+from nvl.core.state.job import Job, JobState, Notice, Recovery, members_of
+from nvl.core.state.records import CONTROLLER
+
+#: A member that exits within this time of a withdrawal may only have been slow to save.
+_SLOW_SAVE_SECONDS = 600
+
+
+def ranks_to_warn(cluster: Cluster, repair: Repair) -> list[int]:
+    """Those that the repair would stop. None if a warning would save no work."""
+    job = repair.job
+    if not cluster.policy.warning_seconds or _is_broken(cluster, job):
+        return []
+    if job.spec.recovery is Recovery.IN_PLACE and repair.is_whole:
+        after = members_of(repair.slices)
+        replaced = [rank for rank, name in enumerate(job.ranks) if name != after[rank]]
+        # Survivors that use nvl.trainer hand their state to whoever joins them.
+        if len(replaced) < len(after):
+            return [] if job.reports_steps else replaced
+    return list(range(len(job.ranks)))
+
+
+def give(
+    cluster: Cluster,
+    job: Job,
+    ranks: Iterable[int],
+    until: float,
+    why: str,
+    *,
+    is_time_limit: bool = False,
+) -> None:
+    """It adds to any notice that the job already has."""
+    earlier = job.notice or Notice((), until)
+    job.notice = Notice((*sorted({*earlier.ranks, *ranks}),), until, is_time_limit)
+    job.reason = f"warned: {why}"
+    end_trouble(cluster, job)
+    cluster.job_changed(job)
+    cluster.reassign(job.ranks)
+    cluster.jobs_to_review.add(job.id)
+    cluster.log("job_warned", f"{job.name} {job.reason}", job=job)
+
+
+def is_over(cluster: Cluster, job: Job, notice: Notice) -> bool:
+    has_ended = (cluster.exit_of(job, r) or job.ranks[r] in cluster.silent for r in notice.ranks)
+    return (
+        all(has_ended)
+        or _is_broken(cluster, job)
+        or cluster.has_elapsed(notice.until - cluster.now.unix, cluster.jobs_to_review, job.id)
+    )
+
+
+def _is_broken(cluster: Cluster, job: Job) -> bool:
+    nodes = (cluster.nodes[name] for name in job.ranks if name not in job.kept_gpus)
+    return any(node.failure or node.is_fenced or node.marked_down for node in nodes)
+
+
+def review(cluster: Cluster, job: Job) -> None:
+    """Call once drains have had their turn."""
+    notice, now, grace = job.notice, cluster.now.unix, cluster.policy.warning_seconds
+    is_overdue = cluster.has_elapsed(job.ends_by - now, cluster.jobs_to_review, job.id)
+    overdue = f"it reached its time limit of {job.spec.time_limit_seconds or 0:,.0f} s"
+    if notice and not is_over(cluster, job, notice):
+        return
+    if is_overdue and (notice or not grace):
+        finish(cluster, job, JobState.FAILED, overdue, CONTROLLER)
+    elif is_overdue:
+        give(cluster, job, range(len(job.ranks)), now + grace, overdue, is_time_limit=True)
+    elif notice:
+        _withdraw(cluster, job, notice)
+
+
+def _withdraw(cluster: Cluster, job: Job, notice: Notice) -> None:
+    """Its limit has been raised, or its node undrained. Members may have left all the same."""
+    if not all(map(cluster.is_heard, job.ranks)) and not _is_broken(cluster, job):
+        unreachable.look_again(cluster, job)
+        if cluster.silent.isdisjoint(job.ranks) or unreachable.cut_off(cluster, job):
+            return
+    if any(cluster.exit_of(job, rank) for rank in notice.ranks):
+        reason = "restarted: it had stopped for a warning that was then withdrawn"
+        restart(cluster, job, reason, Cause.DRAINS, is_recovery=True)
+        return
+    end_notice(cluster, job)
+    ranks = sorted({*notice.ranks, *(job.withdrawn.ranks if job.withdrawn else ())})
+    job.withdrawn = Notice((*ranks,), cluster.now.unix + _SLOW_SAVE_SECONDS)
+    job.reason = job.history[-1].reason
+    cluster.reassign(job.ranks)
+    cluster.log("warning_withdrawn", f"{job.name} runs on after all", job=job)

@@ -1,0 +1,1 @@
+"""Who gets which nodes: the queue, placement, spares, preemption and defragmentation."""

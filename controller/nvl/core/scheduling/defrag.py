@@ -1,0 +1,159 @@
+"""Defragmentation: finding the moves that would admit a job which only scatter keeps waiting."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from nvl.core.alerts import brakes
+from nvl.core.scheduling import moves, preemption, spares
+from nvl.core.scheduling.packing.problem import Movable, Plan, Problem
+from nvl.core.scheduling.packing.search import Search
+from nvl.core.scheduling.placement import by_rack
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, JobState, Slice, members_of
+from nvl.core.state.transient import Hunt
+
+#: About 2 ms, which is the longest that a fault waits for the search.
+_STEPS_A_SITTING = 2000
+#: The least time between two searches for one job.
+_REST_SECONDS = 2
+
+
+def is_movable(cluster: Cluster, job: Job) -> bool:
+    """Each of its nodes must be its own to give, and fit for another job."""
+    is_calm = job.state is JobState.RUNNING and not (
+        job.leaves_for or job.notice or job.id in cluster.troubles
+    )
+    return (
+        job.spec.restartable
+        and is_calm
+        and all(cluster.nodes[name].in_service and name not in cluster.spares for name in job.ranks)
+    )
+
+
+def consider(cluster: Cluster, job: Job) -> None:
+    """Begin a search for the job at the head of the queue, if one might help."""
+    hunt = cluster.hunt if cluster.hunt and cluster.hunt.job_id == job.id else None
+    if hunt and hunt.search:
+        return
+    problem = _problem(cluster, job)
+    if problem is None:
+        cluster.hunt = None
+    elif stopped := brakes.why_stopped(cluster):
+        verdict = f"defragmentation for {job.name} is withheld {stopped}"
+        cluster.hunt = Hunt(job.id, None, float("-inf"), None, verdict, is_withheld=True)
+    else:
+        outline = problem.count, problem.free, [(m.slices, m.spares) for m in problem.jobs]
+        rest = hunt.began + _REST_SECONDS - cluster.now.serving if hunt else 0
+        is_new = hunt is None or hunt.outline != outline
+        if is_new and cluster.has_elapsed(rest, cluster.queue_to_review, "rested"):
+            search = Search(problem, cluster.policy.search_steps)
+            cluster.hunt = Hunt(job.id, outline, cluster.now.serving, search)
+
+
+def _room(cluster: Cluster, job: Job) -> dict[str, list[str]]:
+    """By rack: the vacant nodes, and then those of jobs that would give way. None is a spare."""
+    names = [name for rack in preemption.vacant_nodes(cluster, job).values() for name in rack]
+    names.sort(key=cluster.tray_order)
+    for victim in preemption.victims_for(cluster, job):
+        names += preemption.freed_by(cluster, victim, job)
+    return by_rack(cluster, (name for name in names if name not in cluster.spares))
+
+
+def _problem(cluster: Cluster, job: Job) -> Problem | None:
+    count = len(job.missing_slices)
+    free = {rack_id: len(names) for rack_id, names in _room(cluster, job).items()}
+    if sum(free.values()) < count * job.slice_size:
+        return None
+    movable = []
+    for job_id in dict.fromkeys(seat.job_id for seat in cluster.members.values()):
+        other = cluster.jobs[job_id]
+        if preemption.gives_way(other, job) or not is_movable(cluster, other):
+            continue
+        if cluster.has_elapsed(
+            moves.may_move_again_in(cluster, other), cluster.queue_to_review, "capped"
+        ):
+            slices = tuple((part.rack_id, other.slice_size) for part in other.slices.values())
+            idle = Counter(
+                cluster.nodes[name].rack_id or "" for name in _idle_spares(cluster, other)
+            )
+            movable.append(Movable(job_id, slices, other.work_at_stake(cluster.now.unix), idle))
+    return Problem(free, movable, count, job.slice_size) if movable else None
+
+
+def _idle_spares(cluster: Cluster, job: Job) -> list[str]:
+    names = (name for part in job.slices.values() for name in part.spares)
+    return [n for n in names if n not in cluster.members and not _is_promised(cluster, n)]
+
+
+def _is_promised(cluster: Cluster, name: str) -> bool:
+    return name in cluster.claims and cluster.claims[name].is_promised
+
+
+def advance(cluster: Cluster) -> None:
+    hunt = cluster.hunt
+    if hunt is None or hunt.search is None:
+        return
+    job = cluster.jobs.get(hunt.job_id)
+    if job is None or job.is_promised or not job.destination or brakes.why_stopped(cluster):
+        cluster.hunt, cluster.queue_changed = None, True
+    elif outcome := hunt.search.advance(_STEPS_A_SITTING):
+        if outcome.plan and (narrowed := hunt.search.problem.narrowed_by(outcome.plan)):
+            hunt.search = Search(narrowed, cluster.policy.search_steps)
+            hunt.is_narrowed = True
+            return
+        proven = outcome.proven and not hunt.is_narrowed
+        # The cluster may have changed meanwhile, and a look at the queue will tell.
+        hunt.search, cluster.queue_changed = None, True
+        if outcome.plan is None:
+            how = "would make room" if proven else "were found within the search's budget"
+            hunt.verdict = f"no moves of restartable jobs {how}"
+        elif _adopt(cluster, job, outcome.plan, proven=proven):
+            cluster.hunt = None
+        else:
+            hunt.outline = None
+
+
+def _adopt(cluster: Cluster, job: Job, plan: Plan, *, proven: bool) -> bool:
+    """Turn counts into nodes. Returns False if they are no longer there."""
+    movers = [cluster.jobs.get(job_id) for job_id in plan.moves]
+    if not all(mover and is_movable(cluster, mover) for mover in movers):
+        return False
+    room, targets = _room(cluster, job), {}
+    for mover in filter(None, movers):
+        racks = dict(zip(mover.slices, plan.moves[mover.id], strict=True))
+        targets[mover.id] = {
+            i: rack for i, rack in racks.items() if rack != mover.slices[i].rack_id
+        }
+        leaving = [name for index in targets[mover.id] for name in mover.slices[index].members]
+        for rack_id, names in by_rack(cluster, [*leaving, *_idle_spares(cluster, mover)]).items():
+            room.setdefault(rack_id, []).extend(names)
+    destinations: dict[str, dict[int, Slice]] = {}
+    for mover in filter(None, movers):
+        if (parts := _take(cluster, room, targets[mover.id], mover.slice_size)) is None:
+            return False
+        staying = {i: Slice(part.rack_id, part.members) for i, part in mover.slices.items()}
+        destinations |= {mover.id: staying | parts} if parts else {}
+    wanted = dict(zip(job.missing_slices, sorted(plan.racks, key=cluster.rack_name), strict=False))
+    slices = _take(cluster, room, wanted, job.slice_size)
+    if slices is None or len(plan.racks) != len(job.missing_slices):
+        return False
+    for name in (name for parts in (slices, *destinations.values()) for name in members_of(parts)):
+        spares.release(cluster, name)
+    best = "no plan loses less" if proven else "the best found"
+    moves.adopt(
+        cluster, job, slices, destinations, f" ({plan.cost / 3600:,.1f} node-hours of work; {best})"
+    )
+    return True
+
+
+def _take(
+    cluster: Cluster, room: Mapping[str, list[str]], racks: Mapping[int, str], size: int
+) -> dict[int, Slice] | None:
+    parts = {}
+    for index, rack_id in racks.items():
+        names: Sequence[str] = room.get(rack_id, ())
+        if len(names) < size:
+            return None
+        parts[index] = Slice(rack_id, (*sorted(names[:size], key=cluster.tray_order),))
+        del room[rack_id][:size]
+    return parts

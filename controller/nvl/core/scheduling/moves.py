@@ -1,0 +1,216 @@
+"""Carrying out a plan that makes room: warn, stop, and start again at the destination.
+
+A plan is stored in its jobs. The waiting job and each that moves have a promised destination, and
+each that moves or is preempted says for whom. Nothing is warned unless every destination holds.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from nvl.core.alerts import brakes
+from nvl.core.jobs.lifecycle import leave_plan, requeue
+from nvl.core.nodes import unreachable
+from nvl.core.scheduling import spares
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, JobState, Slice, members_of
+
+_HOUR = 3600
+
+
+def adopt(
+    cluster: Cluster,
+    job: Job,
+    slices: Mapping[int, Slice],
+    moves: Mapping[str, Mapping[int, Slice]],
+    remark: str = "",
+) -> None:
+    """`moves` gives destinations by job id. Other jobs on any of these nodes are preempted."""
+    cluster.set_destination(job, slices, is_promised=True)
+    movers = [cluster.jobs[job_id] for job_id in moves]
+    for mover in movers:
+        mover.leaves_for = job.id
+        cluster.set_destination(mover, moves[mover.id], is_promised=True)
+    victims = [other for other in _in_the_way(cluster, [job, *movers]) if not other.leaves_for]
+    for victim in victims:
+        victim.leaves_for = job.id
+        cluster.job_changed(victim)
+    steps = [
+        f"{verb} {names(jobs)}"
+        for verb, jobs in (("moving", movers), ("preempting", victims))
+        if jobs
+    ]
+    message = f"making room for {job.name}: {' and '.join(steps) or 'taking spares'}{remark}"
+    cluster.log("plan_made", message, job=job)
+    cluster.queue_changed = True
+
+
+def names(jobs: list[Job]) -> str:
+    more = f" and {len(jobs) - 4} more" if len(jobs) > 4 else ""
+    return ", ".join(job.name for job in jobs[:4]) + more
+
+
+def recent_moves(cluster: Cluster, job: Job) -> list[float]:
+    return [at for at in job.moved_at if at > cluster.now.unix - _HOUR]
+
+
+def may_move_again_in(cluster: Cluster, job: Job) -> float:
+    moves, allowed = recent_moves(cluster, job), cluster.policy.moves_per_job_hour
+    return moves[-allowed] + _HOUR - cluster.now.unix if len(moves) >= allowed else 0
+
+
+def review(cluster: Cluster) -> None:
+    for job in list(cluster.planned.values()):
+        if job.is_promised and (why := _why_broken(cluster, job)):
+            abandon(cluster, job, why)
+    if stopped := brakes.why_stopped(cluster):
+        _apply_brakes(cluster, stopped)
+    _release_needless(cluster)
+    _warn_next(cluster)
+
+
+def _in_the_way(cluster: Cluster, jobs: Iterable[Job]) -> list[Job]:
+    """The other jobs that hold nodes of these jobs' destinations."""
+    found: dict[str, None] = {}
+    for job in jobs:
+        for name in members_of(job.destination):
+            seats = (
+                cluster.members.get(name),
+                None if job.spec.preemptible else cluster.spares.get(name),
+            )
+            found |= {seat.job_id: None for seat in seats if seat and seat.job_id != job.id}
+    return [cluster.jobs[job_id] for job_id in found]
+
+
+def _why_broken(cluster: Cluster, job: Job) -> str:
+    for part in job.destination.values():
+        if gone := [name for name in part.members if not spares.belongs(cluster, name, part)]:
+            return f"{gone[0]} left service"
+        if found := next(filter(None, map(cluster.unseated_job, part.members)), None):
+            return f"{found.name} has been found on one of its nodes"
+    if job.state is JobState.PENDING and list(job.destination) != job.missing_slices:
+        return f"{job.name} needs other slices now"
+    if job.leaves_for and not (job.spec.restartable or _is_committed(job)):
+        return f"{job.name} may no longer be moved"
+    staying = [
+        o
+        for o in _in_the_way(cluster, [job])
+        if not o.leaves_for or o.state is not JobState.RUNNING
+    ]
+    return f"{staying[0].name} has taken one of its nodes" if staying else ""
+
+
+def _is_committed(job: Job) -> bool:
+    return job.state is JobState.PENDING or job.warned_at is not None
+
+
+def abandon(cluster: Cluster, job: Job, why: str) -> None:
+    """Drop the whole plan that the job is part of. Those already disturbed may go back."""
+    key = job.leaves_for or job.id
+    group = [other for other in cluster.planned.values() if key in (other.id, other.leaves_for)]
+    disturbed = [other for other in group if other.leaves_for and _is_committed(other)]
+    for other in group:
+        leave_plan(cluster, other)
+        cluster.kept_at.pop(other.id, None)
+        cluster.jobs_to_review.add(other.id)
+    for other in disturbed:
+        _send_back(cluster, other, key)
+    waiting = cluster.jobs.get(key, job)
+    cluster.log("plan_dropped", f"the plan for {waiting.name} is dropped: {why}", job=waiting)
+
+
+def _send_back(cluster: Cluster, job: Job, key: str) -> None:
+    size, old = job.slice_size, {}
+    for index in range(job.slice_count):
+        members = job.ranks[index * size : (index + 1) * size]
+        first = cluster.nodes.get(members[0])
+        old[index] = part = Slice((first and first.rack_id) or "", (*members,))
+        if not all(_is_open(cluster, name, part, job) for name in members):
+            old = {}
+            break
+    if old or job.state is JobState.RUNNING:
+        job.leaves_for = key
+        cluster.set_destination(job, old, is_promised=True)
+
+
+def _is_open(cluster: Cluster, name: str, part: Slice, job: Job) -> bool:
+    if (
+        name not in cluster.nodes
+        or name in cluster.claims
+        or not spares.belongs(cluster, name, part)
+    ):
+        return False
+    return cluster.occupant(name) in (None, job) and (
+        job.spec.preemptible or name not in cluster.spares
+    )
+
+
+def _apply_brakes(cluster: Cluster, stopped: str) -> None:
+    """No new move begins, but for those that a job already stopped is waiting on."""
+    unwarned = [
+        job for job in cluster.planned.values() if job.destination and not _is_committed(job)
+    ]
+    for key in dict.fromkeys(job.leaves_for for job in unwarned):
+        if (waiting := cluster.planned.get(key)) and not waiting.leaves_for and waiting.is_promised:
+            leave_plan(cluster, waiting)
+            cluster.kept_at.pop(waiting.id, None)
+            message = f"the plan for {waiting.name} is dropped: moves are withheld {stopped}"
+            cluster.log("plan_dropped", message, job=waiting)
+
+
+def _release_needless(cluster: Cluster) -> None:
+    """A job that has not been warned stays, unless another is counting on its nodes."""
+    front = [job for job in cluster.planned.values() if job.is_promised and _is_committed(job)]
+    needed = {job.id for job in front}
+    while front:
+        front = [job for job in _in_the_way(cluster, front) if job.id not in needed]
+        needed.update(job.id for job in front)
+    for job in list(cluster.planned.values()):
+        if job.leaves_for and job.id not in needed and not _is_committed(job):
+            leave_plan(cluster, job)
+
+
+def _warn_next(cluster: Cluster) -> None:
+    """A job that waits for one not yet warned takes up no turn, or two could never trade places."""
+    leaving = [job for job in cluster.planned.values() if job.leaves_for]
+
+    def is_blocked(job: Job) -> bool:
+        return any(not _is_committed(other) for other in _in_the_way(cluster, [job]))
+
+    under_way = sum(
+        job.warned_at is not None or not is_blocked(job)
+        for job in leaving
+        if job.destination and _is_committed(job)
+    )
+    for job in sorted((job for job in leaving if not _is_committed(job)), key=is_blocked):
+        if job.destination and under_way >= cluster.policy.moves_at_once:
+            continue
+        under_way += bool(job.destination)
+        job.warned_at = cluster.now.unix
+        job.reason = f"warned: it is about to be {_fate(cluster, job)}"
+        if job.destination:
+            job.moved_at = [*recent_moves(cluster, job), cluster.now.unix]
+        cluster.job_changed(job)
+        cluster.reassign(job.ranks)
+        cluster.jobs_to_review.add(job.id)
+        cluster.log("job_warned", f"{job.name} {job.reason}", job=job)
+
+
+def _fate(cluster: Cluster, job: Job) -> str:
+    waiting = cluster.jobs.get(job.leaves_for)
+    verb = "moved" if job.destination or not job.spec.preemptible else "preempted"
+    return f"{verb} for {waiting.name if waiting else 'another job'}"
+
+
+def review_warned(cluster: Cluster, job: Job, warned_at: float) -> None:
+    """However its members end now, it is neither a failure nor a success."""
+    remaining = warned_at + cluster.policy.warning_seconds - cluster.now.unix
+    is_over = all(
+        cluster.exit_of(job, rank) or cluster.nodes[name].failure or cluster.nodes[name].silent
+        for rank, name in enumerate(job.ranks)
+    )
+    if unreachable.cut_off(cluster, job):
+        unreachable.look_again(cluster, job)
+    elif is_over or cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        fate = _fate(cluster, job)
+        is_move = fate.startswith("moved")
+        requeue(cluster, job, {}, fate, goes_first=is_move)
+        cluster.log("job_moved" if is_move else "job_preempted", f"{job.name} {fate}", job=job)

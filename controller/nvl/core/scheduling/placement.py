@@ -1,0 +1,261 @@
+"""Choosing racks and nodes. Nothing here changes the cluster."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from itertools import accumulate
+from typing import Self
+
+from nvl.core.state.capacity import Room, Vacancy
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, Slice, members_of
+from nvl.core.state.node import natural
+
+
+def choose_racks(
+    vacancies: Iterable[Vacancy], count: int, size: int, spares: int
+) -> dict[str, int] | None:
+    """How many slices each rack gets, in rack order. None unless all fit.
+
+    In order of weight: the cleanest fabric, the fewest degraded members, the fewest racks,
+    room for spares, and the racks with least room, which keeps whole racks for those who need them.
+    """
+    racks = sorted((v for v in vacancies if v.room.free >= size), key=lambda v: v.order)
+    if sum(v.room.free // size for v in racks) < count:
+        return None
+    if not count:
+        return {}
+    fewest = min(v.room.fabric_faults for v in racks)
+    if last := [v for v in racks if v.room.fabric_faults > fewest]:
+        first = [v for v in racks if v.room.fabric_faults == fewest]
+        most = min(count, sum(v.room.free // size for v in first))
+        both = choose_racks(first, most, size, spares) or {}
+        both |= choose_racks(last, count - most, size, spares) or {}
+        return {v.rack_id: both[v.rack_id] for v in racks if v.rack_id in both}
+    clean = [v for v in racks if v.room.clean >= size]
+    shares = {v.rack_id: v.room.clean // size for v in clean}
+    if (short := count - sum(shares.values())) < 0:
+        shares = _in_fewest_racks(clean, count, size, spares)
+    else:
+        for rack_id in _on_degraded_nodes(racks, size, spares)[:short]:
+            shares[rack_id] = shares.get(rack_id, 0) + 1
+    return {v.rack_id: shares[v.rack_id] for v in racks if shares.get(v.rack_id)}
+
+
+def _fit(vacancy: Vacancy, count: int, size: int, spares: int) -> tuple[int, int]:
+    """Lower is better: the spares that `count` slices would lack here, then the rack's room."""
+    room = vacancy.room.free - vacancy.hoped
+    return max(0, count * (size + spares) - room), room
+
+
+def _in_fewest_racks(racks: list[Vacancy], count: int, size: int, spares: int) -> dict[str, int]:
+    def holds(vacancy: Vacancy) -> int:
+        return vacancy.room.clean // size
+
+    if whole := [v for v in racks if holds(v) >= count]:
+        return {min(whole, key=lambda v: _fit(v, count, size, spares)).rack_id: count}
+    ranked = sorted(racks, key=lambda v: _fit(v, min(count, holds(v)), size, spares))
+    slots = [holds(v) for v in ranked]
+
+    def racks_needed(among: int) -> int:
+        totals = list(accumulate(sorted(slots[:among], reverse=True)))
+        return bisect_left(totals, count) + 1 if totals[-1] >= count else len(slots) + 1
+
+    # Go no further down the ranking than it takes to do with the fewest racks.
+    fewest = racks_needed(len(slots))
+    reach = bisect_left(range(len(slots)), True, lo=1, key=lambda n: racks_needed(n) == fewest)
+    filled = sorted(ranked[:reach], key=holds, reverse=True)[: fewest - 1]
+    shares = {v.rack_id: holds(v) for v in filled}
+    rest = count - sum(shares.values())
+    others = (v for v in racks if v.rack_id not in shares and holds(v) >= rest)
+    return shares | {min(others, key=lambda v: _fit(v, rest, size, spares)).rack_id: rest}
+
+
+def _on_degraded_nodes(racks: list[Vacancy], size: int, spares: int) -> list[str]:
+    """The rack of each slice that fits once the clean nodes are used up, best first."""
+    places = [
+        (min(size, n * size - v.room.clean), n == 1, _fit(v, n, size, spares), v.order, v.rack_id)
+        for v in racks
+        for n in range(v.room.clean // size + 1, v.room.free // size + 1)
+    ]
+    return [place[-1] for place in sorted(places)]
+
+
+class Draft:
+    """A plan in the making: hands out each available node at most once."""
+
+    def __init__(
+        self, cluster: Cluster, avoid: Collection[str] = (), *, borrows: bool = False
+    ) -> None:
+        self._cluster = cluster
+        self._pool = cluster.lendable if borrows else cluster.capacity
+        self._gone = set(avoid)
+        # What is left, best first, in each rack where the draft differs from the cluster's index.
+        self._left: dict[str, list[str]] = {}
+        # Spares that the slices placed so far hope for, by rack.
+        self._hoped: dict[str, int] = {}
+        for name in avoid:
+            if rack_id := cluster.nodes[name].rack_id:
+                self._nodes(rack_id)
+
+    @classmethod
+    def for_job(cls, cluster: Cluster, job: Job) -> Self:
+        """Without the nodes that the job avoids."""
+        return cls(cluster, avoid=[name for name in job.avoids if name in cluster.nodes])
+
+    def offer(self, names: Iterable[str]) -> list[str]:
+        """Let these be handed out too, after their racks' free nodes. Returns the new ones."""
+        offered = []
+        for name in self.usable(names):
+            rack_id = self._cluster.nodes[name].rack_id
+            if rack_id and name not in self._nodes(rack_id):
+                self._left[rack_id].append(name)
+                offered.append(name)
+        return offered
+
+    def has_room_beside(self, names: Iterable[str], size: int) -> bool:
+        """Whether a slice fits in a rack of one of these nodes."""
+        return any(len(self._nodes(rack_id)) >= size for rack_id in by_rack(self._cluster, names))
+
+    def withdraw(self, names: Iterable[str]) -> None:
+        """Undo `offer` for those that were not taken."""
+        self._remove(set(names))
+
+    def usable(self, names: Iterable[str]) -> list[str]:
+        cluster = self._cluster
+        return [
+            n for n in names if n not in self._gone and cluster.is_schedulable(cluster.nodes[n])
+        ]
+
+    def is_degraded(self, name: str) -> bool:
+        """Or chosen last for another reason."""
+        return not self._cluster.nodes[name].is_first_choice
+
+    def take(self, names: Collection[str]) -> None:
+        self._gone.update(names)
+        self._remove(names)
+
+    def take_slice(self, size: int, spares_wanted: int) -> Slice | None:
+        parts = self.take_slices(1, size, spares_wanted)
+        return parts[0] if parts else None
+
+    def take_slices(self, count: int, size: int, spares_wanted: int) -> list[Slice] | None:
+        """All or none, in rack and tray order. Spares come once all members have a place."""
+        cluster = self._cluster
+        vacancies = list(self._pool.rooms.shortlist(count, size, skip=self._left))
+        for rack_id, names in self._left.items():
+            if len(names) >= size:
+                clean = sum(not self.is_degraded(n) for n in names)
+                room = Room(len(names), clean, self._pool.fabric_faults(rack_id))
+                order = natural(cluster.rack_name(rack_id))
+                vacancies.append(Vacancy(rack_id, order, room, self._hoped.get(rack_id, 0)))
+        shares = choose_racks(vacancies, count, size, spares_wanted)
+        if shares is None:
+            return None
+        parts = []
+        for rack_id, share in shares.items():
+            names = self._nodes(rack_id)
+            members = sorted(names[: share * size], key=cluster.tray_order)
+            del names[: share * size]
+            self._gone.update(members)
+            self._hoped[rack_id] = self._hoped.get(rack_id, 0) + share * spares_wanted
+            starts = range(0, len(members), size)
+            parts += [Slice(rack_id, (*members[n : n + size],)) for n in starts]
+        return parts
+
+    def add_spares(self, part: Slice, wanted: int) -> Slice:
+        if len(part.spares) >= wanted:
+            return part
+        free = [name for name in self._nodes(part.rack_id) if name in self._cluster.capacity]
+        spares = free[: wanted - len(part.spares)]
+        self.take(spares)
+        return replace(part, spares=(*part.spares, *spares))
+
+    def _remove(self, names: Collection[str]) -> None:
+        for rack_id in {self._cluster.nodes[name].rack_id for name in names}:
+            if rack_id:
+                self._left[rack_id] = [name for name in self._nodes(rack_id) if name not in names]
+
+    def _nodes(self, rack_id: str) -> list[str]:
+        if rack_id not in self._left:
+            cluster = self._cluster
+            names = [name for name in self._pool.free_nodes(rack_id) if name not in self._gone]
+            names.sort(key=cluster.tray_order)
+            if self._pool is not cluster.capacity or not self._pool.is_clean(rack_id):
+                names.sort(key=lambda name: (name not in cluster.capacity, self.is_degraded(name)))
+            self._left[rack_id] = names
+        return self._left[rack_id]
+
+
+def nodes_due(cluster: Cluster) -> list[str]:
+    """Those that will be idle in a moment. One that is overdue is not counted on."""
+    policy = cluster.policy
+    overdue = cluster.now.serving - policy.stop_grace_seconds - policy.reconnect_seconds
+    return [
+        name
+        for name, since in cluster.returning.items()
+        if since > overdue and not (name in cluster.spares or cluster.unseated_job(name))
+    ]
+
+
+def idle_claims(cluster: Cluster, job: Job) -> list[str]:
+    """The nodes kept for the job that it could start on now."""
+    return [
+        name
+        for name in members_of(job.destination)
+        if name not in cluster.members
+        and (job.spec.preemptible or name not in cluster.spares)
+        and cluster.is_schedulable(cluster.nodes[name])
+    ]
+
+
+def by_rack(cluster: Cluster, names: Iterable[str]) -> dict[str, list[str]]:
+    racks: dict[str, list[str]] = {}
+    for name in names:
+        racks.setdefault(cluster.nodes[name].rack_id or "", []).append(name)
+    return racks
+
+
+def slices_that_fit(cluster: Cluster, job: Job, more: Iterable[str] = ()) -> int:
+    """On free nodes, those kept for the job, and `more`, which are neither."""
+    size = job.slice_size
+    fitting = cluster.capacity.slices_that_fit(size)
+    for rack_id, names in by_rack(cluster, [*idle_claims(cluster, job), *more]).items():
+        free = len(cluster.capacity.free_nodes(rack_id))
+        fitting += (free + len(names)) // size - free // size
+    return fitting
+
+
+def fits_soon(cluster: Cluster, job: Job, due: Iterable[str]) -> bool:
+    coming = [name for name in due if cluster.claims.get(name, job) is job]
+    missing = len(job.missing_slices)
+    return bool(coming) and slices_that_fit(cluster, job) < missing <= slices_that_fit(
+        cluster, job, coming
+    )
+
+
+def place(cluster: Cluster, job: Job) -> dict[int, Slice] | None:
+    """All of a pending job's slices, around any that it has kept. None unless the whole fits."""
+    slices = _place(cluster, job, borrows=False)
+    return slices or (_place(cluster, job, borrows=True) if job.spec.preemptible else None)
+
+
+def _place(cluster: Cluster, job: Job, *, borrows: bool) -> dict[int, Slice] | None:
+    missing, pool = job.missing_slices, cluster.lendable if borrows else cluster.capacity
+    own = [
+        *idle_claims(cluster, job),
+        *(name for part in job.slices.values() for name in part.spares),
+    ]
+    if not own and pool.slices_that_fit(job.slice_size) < len(missing):
+        return None
+    draft, kept = Draft(cluster, borrows=borrows), members_of(job.slices)
+    if len(draft.usable(kept)) < len(kept):
+        return None
+    draft.offer(own)
+    parts = draft.take_slices(len(missing), job.slice_size, job.spares_wanted)
+    if parts is None:
+        return None
+    slices = {i: replace(s, spares=(*draft.usable(s.spares),)) for i, s in job.slices.items()}
+    for index, part in zip(missing, parts, strict=True):
+        slices[index] = draft.add_spares(part, job.spares_wanted)
+    return slices

@@ -1,0 +1,209 @@
+"""The queue: start what fits, make room where that is allowed, and keep nodes for its head."""
+
+import math
+
+from nvl.core.jobs.lifecycle import begin_generation, leave_plan
+from nvl.core.nodes import unreachable
+from nvl.core.scheduling import defrag, moves, preemption, spares
+from nvl.core.scheduling.explain import could_fit, why_barred
+from nvl.core.scheduling.placement import fits_soon, idle_claims, nodes_due, place
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, Slice, members_of
+
+#: How long a choice of nodes to keep stands, before a better one is looked for.
+_KEEP_SECONDS = 10
+#: The most waiting jobs that one step serves, so that a fault never waits long for its turn.
+_JOBS_A_STEP = 32
+
+
+def begin_step(cluster: Cluster) -> None:
+    cluster.queue_changed |= cluster.queue_is_unfinished
+    cluster.queue_allowance, cluster.queue_is_unfinished = _JOBS_A_STEP, False
+
+
+def yield_to_recovery(cluster: Cluster) -> None:
+    """A replacement is told before a long queue is gone through."""
+    if len(cluster.pending) > _JOBS_A_STEP:
+        cluster.queue_allowance = 0
+
+
+def schedule(cluster: Cluster) -> bool:
+    """Returns whether it went through the queue, which may call for going through it again."""
+    if cluster.unheard and cluster.now.serving < cluster.policy.reconnect_seconds:
+        return False
+    cluster.queue_to_review.advance(cluster.now.serving)
+    if not (cluster.queue_to_review.take() or cluster.queue_changed):
+        _top_up_spares(cluster)
+        return False
+    cluster.queue_changed = False
+    moves.review(cluster)
+    for job in [job for job in cluster.planned.values() if job.id in cluster.pending]:
+        if (
+            job.is_promised
+            and not unreachable.cut_off(cluster, job)
+            and (slices := place(cluster, job))
+        ):
+            _start(cluster, job, slices)
+    _work_through_queue(cluster)
+    return True
+
+
+def _top_up_spares(cluster: Cluster) -> None:
+    for rack_id in cluster.racks_to_review.take():
+        spares.top_up(cluster, rack_id)
+
+
+def _work_through_queue(cluster: Cluster) -> None:
+    """A stopped job's nodes come free one by one. No job may take the first of them from under one
+    that is ahead of it and needs them all.
+    """
+    due, has_head = nodes_due(cluster), False
+    # By kind of job, the fewest slices that were too many. No job further back can do better.
+    too_many: dict[tuple[int, bool], int] = {}
+    for job in cluster.pending:
+        if not cluster.queue_allowance:
+            cluster.queue_is_unfinished = True
+            return
+        if _is_barred(cluster, job):
+            continue
+        kind = job.slice_size, job.spec.preemptible
+        is_hopeless = job.slice_count >= too_many.get(kind, math.inf)
+        if job.is_promised or (is_hopeless and not (job.slices or job.destination)):
+            continue
+        if job.spec.preemptible:
+            # It can borrow a spare, and so need not keep a node from becoming one.
+            _top_up_spares(cluster)
+        if slices := _find_room(cluster, job, may_take_over=not has_head):
+            _start(cluster, job, slices)
+        elif fits_soon(cluster, job, due):
+            cluster.queue_to_review.add_at("due", cluster.now.serving + 1)
+            return
+        elif _is_whole(cluster, job) and (slices := preemption.by_preemption(cluster, job)):
+            moves.adopt(cluster, job, slices, {})
+        else:
+            has_head = has_head or _keep_nodes(cluster, job)
+            if not (job.slices or job.destination):
+                too_many[kind] = job.slice_count
+        if job.is_promised or job.id not in cluster.pending:
+            cluster.queue_allowance -= 1
+
+
+def _is_barred(cluster: Cluster, job: Job) -> bool:
+    if not why_barred(cluster, job):
+        return False
+    leave_plan(cluster, job)
+    if job.generation:
+        cluster.queue_to_review.add_at("due", cluster.now.serving + unreachable.LOOK_SECONDS)
+    return True
+
+
+def _find_room(cluster: Cluster, job: Job, *, may_take_over: bool) -> dict[int, Slice] | None:
+    slices = place(cluster, job)
+    if not slices and spares.waits_for_nodes(cluster, job) and spares.give_up_surplus(cluster, job):
+        slices = place(cluster, job)
+    if not slices and may_take_over and _takes_over(cluster, job):
+        slices = place(cluster, job)
+    return slices
+
+
+def _is_whole(cluster: Cluster, job: Job) -> bool:
+    """Whether the slices that it has kept are ready, so that the rest would let it start."""
+    return all(cluster.is_schedulable(cluster.nodes[name]) for name in members_of(job.slices))
+
+
+def _is_stale(cluster: Cluster, job: Job) -> bool:
+    """If it is not yet, the queue is gone through again when it is."""
+    remaining = cluster.kept_at.get(job.id, -math.inf) + _KEEP_SECONDS - cluster.now.serving
+    return cluster.has_elapsed(remaining, cluster.queue_to_review, "kept")
+
+
+def _takes_over(cluster: Cluster, job: Job) -> bool:
+    """Nodes that are kept for a job further back are not kept from this one."""
+    waiting = (other for other in cluster.planned.values() if other.id in cluster.pending)
+    keeping = [other for other in waiting if other.destination and not other.is_promised]
+    if not keeping or job in keeping or not (_is_stale(cluster, job) and could_fit(cluster, job)):
+        return False
+    if job.spec.nodes == 1 and not any(_has_idle_claim(cluster, other) for other in keeping):
+        return False
+    for other in keeping:
+        leave_plan(cluster, other)
+        cluster.kept_at.pop(other.id, None)
+    return True
+
+
+def _has_idle_claim(cluster: Cluster, job: Job) -> bool:
+    return any(name not in cluster.spares for name in idle_claims(cluster, job))
+
+
+def _keep_nodes(cluster: Cluster, job: Job) -> bool:
+    """Returns whether nodes are kept for it. A job of one node needs none: the next is its own."""
+    if job.spec.nodes == 1 or not could_fit(cluster, job):
+        if job.destination:
+            cluster.set_destination(job, {})
+        return False
+    is_broken = job.destination and (
+        list(job.destination) != job.missing_slices
+        or not all(
+            spares.belongs(cluster, n, s) for s in job.destination.values() for n in s.members
+        )
+    )
+    if is_broken or _is_stale(cluster, job):
+        slices = preemption.by_waiting(cluster, job) or {}
+        cluster.kept_at[job.id] = cluster.now.serving
+        if slices != job.destination:
+            cluster.set_destination(job, slices)
+    if not job.destination:
+        return False
+    if _is_whole(cluster, job):
+        defrag.consider(cluster, job)
+    return True
+
+
+def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
+    was_moving = bool(job.leaves_for)
+    if job.destination:
+        # Once its kept nodes are free like any others, those that it does not need can be spares.
+        leave_plan(cluster, job)
+        slices = place(cluster, job) or slices
+    names = list(dict.fromkeys(cluster.rack_name(slices[i].rack_id) for i in sorted(slices)))
+    racks = ", ".join(names) if len(names) <= 4 else f"{len(names)} racks"
+    reason = f"{'placed again' if job.generation else 'placed'} in {racks}"
+    if was_moving:
+        reason = f"{job.reason}, and {reason}"
+    if job.requeued_at is not None:
+        # The alerts of the nodes that it lost still say that it is waiting.
+        for alert in cluster.alerts.values():
+            if "node" in alert.subject and alert.annotations.get("job") == job.name:
+                cluster.displaced[alert.subject["node"]] = job
+    begin_generation(cluster, job, spares.vacate(cluster, job, slices), reason)
+    if borrowed := sum(name in cluster.spares or name in cluster.claims for name in job.ranks):
+        reason += f", borrowing {borrowed} of its nodes"
+    if job.spec.time_limit_seconds is not None:
+        cluster.jobs_to_review.add(job.id)
+    cluster.log("job_started", f"{job.name} {reason}", job=job, nodes=job.ranks)
+    spares.keep_within_quota(cluster, job, is_starting=True)
+    for part in job.slices.values():
+        if len(part.spares) < job.spares_wanted:
+            cluster.racks_to_review.add(part.rack_id)
+
+
+def review_kept_slices(cluster: Cluster, job: Job) -> None:
+    """A requeued job keeps a slice while all of it is in service, and for a bounded time."""
+    if job.requeued_at is None or not job.slices:
+        return
+    seconds = cluster.policy.keep_slices_seconds
+    remaining = job.requeued_at + seconds - cluster.now.unix
+    if not job.is_promised and cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        kept, why = {}, f"it has waited {seconds:g} s"
+    else:
+        why = "a node of theirs left service"
+        kept = {
+            index: part
+            for index, part in job.slices.items()
+            if all(spares.belongs(cluster, name, part) for name in part.members)
+        }
+    if released := len(job.slices) - len(kept):
+        cluster.set_slices(job, kept)
+        cluster.queue_changed = True
+        message = f"{job.name} gave up {released} of its slices: {why}"
+        cluster.log("slices_released", message, job=job)

@@ -1,0 +1,224 @@
+"""Spares: keeping slices supplied, lending them out, and taking them back."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from nvl.core.alerts import alerts
+from nvl.core.jobs.lifecycle import leave_plan, requeue
+from nvl.core.scheduling import quotas
+from nvl.core.scheduling.explain import could_fit, why_barred
+from nvl.core.scheduling.placement import Draft
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, JobState, Slice, members_of
+from nvl.core.state.policy import USUAL_SPARES
+from nvl.core.state.records import AlertName, Severity
+
+
+def belongs(cluster: Cluster, name: str, part: Slice) -> bool:
+    node = cluster.nodes[name]
+    return node.in_service and node.rack_id == part.rack_id
+
+
+def release_unfit(cluster: Cluster, job: Job) -> None:
+    """A spare that has failed, gone silent, left the rack or been drained is no spare."""
+    for part in list(job.slices.values()):
+        for name in part.spares:
+            if not belongs(cluster, name, part):
+                release(cluster, name)
+
+
+def release(cluster: Cluster, name: str) -> None:
+    if seat := cluster.spares.get(name):
+        job = cluster.jobs[seat.job_id]
+        part = job.slices[seat.slice_index]
+        rest = replace(part, spares=tuple(spare for spare in part.spares if spare != name))
+        cluster.set_slices(job, job.slices | {seat.slice_index: rest})
+        cluster.racks_to_review.add(part.rack_id)
+
+
+def keep_within_quota(cluster: Cluster, job: Job, *, is_starting: bool = False) -> None:
+    """Its user's best supplied slices give up spares first."""
+    user = job.spec.user
+    if (excess := -quotas.room_for_spares(cluster, user)) <= 0:
+        return
+    names = _by_place(cluster, lambda other: other.spec.user == user, beyond=0)[:excess]
+    for name in names:
+        if is_starting and cluster.lender(name) is job:
+            release(cluster, name)
+    _give_up(cluster, names, f"{user} is at their limit of nodes")
+
+
+def give_up_surplus(cluster: Cluster, waiting: Job) -> bool:
+    """Returns whether there were any."""
+    surplus = _by_place(cluster, lambda job: job is not waiting, beyond=USUAL_SPARES)
+    _give_up(cluster, surplus, f"{waiting.name} is waiting")
+    return bool(surplus)
+
+
+def _by_place(cluster: Cluster, is_meant: Callable[[Job], bool], *, beyond: int) -> list[str]:
+    """The spares that come after so many in their slices, the last first."""
+    places = [
+        (place, job.number, name)
+        for name, seat in cluster.spares.items()
+        if (job := cluster.jobs[seat.job_id]).spares_wanted > beyond
+        and is_meant(job)
+        and (place := job.slices[seat.slice_index].spares.index(name)) >= beyond
+    ]
+    return [name for *_, name in sorted(places, reverse=True)]
+
+
+def _give_up(cluster: Cluster, names: list[str], why: str) -> None:
+    by_job: dict[str, list[str]] = {}
+    for name in sorted(names, key=cluster.tray_order):
+        if seat := cluster.spares.get(name):
+            by_job.setdefault(seat.job_id, []).append(name)
+            release(cluster, name)
+    for job_id, given in by_job.items():
+        job = cluster.jobs[job_id]
+        message = f"{job.name} gave up its spare {', '.join(given)}: {why}"
+        cluster.log("spare_taken", message, job=job, nodes=given)
+
+
+def vacate(cluster: Cluster, job: Job, slices: Mapping[int, Slice]) -> dict[int, Slice]:
+    """Clear these members for the job: borrowers go, and lenders give up what it cannot borrow."""
+    members = members_of(slices)
+    for name in members:
+        borrower = cluster.occupant(name) if name in cluster.members else None
+        if borrower and borrower is not job:
+            _evict(cluster, borrower, f"gave {name} back to {job.name}")
+        if (lender := cluster.lender(name)) is job:
+            cluster.racks_to_review.add(job.slices[cluster.spares[name].slice_index].rack_id)
+        elif lender and not job.spec.preemptible:
+            _give_up(cluster, [name], f"{job.name} needed it")
+        if (claimant := cluster.claims.get(name, job)) is not job and job.spec.preemptible:
+            job.yields_to = [*{*job.yields_to, claimant.id}]
+    # An earlier repair of the same plan may have taken some of this job's spares since.
+    taken = set(members)
+    return {
+        index: replace(
+            part,
+            spares=tuple(n for n in part.spares if n not in taken and _is_left(cluster, n, job)),
+        )
+        for index, part in slices.items()
+    }
+
+
+def _is_left(cluster: Cluster, name: str, job: Job) -> bool:
+    return cluster.lender(name) is job or cluster.seat(name) is None
+
+
+def _evict(cluster: Cluster, job: Job, why: str) -> None:
+    """With no warning: its lender's job is standing still."""
+    assert job.spec.preemptible, f"{job.name} would be evicted without having allowed it"
+    leave_plan(cluster, job)
+    requeue(cluster, job, {}, f"preempted: it {why}", goes_first=False)
+    cluster.log("job_preempted", f"{job.name} {why}", job=job)
+
+
+def top_up(cluster: Cluster, rack_id: str) -> None:
+    """From free nodes, then from those of preemptible jobs, which run on as borrowers."""
+    cluster.racks_short_of_spares.pop(rack_id, None)
+    names = cluster.rack_nodes.get(rack_id, ())
+    seats = {seat[:2] for name in names if (seat := cluster.members.get(name))}
+    short = sorted(
+        (job.spec.preemptible, job.queue_order, job.id, index)
+        for job_id, index in seats
+        if (job := cluster.jobs[job_id]).state is JobState.RUNNING
+        and job.slices[index].rack_id == rack_id
+        and len(job.slices[index].spares) < job.spares_wanted
+        and not job.leaves_for
+    )
+    if not short:
+        return
+    if _queue_needs(cluster, rack_id):
+        cluster.racks_short_of_spares[rack_id] = None
+        return
+    for *_, job_id, index in short:
+        job = cluster.jobs[job_id]
+        before = job.slices[index]
+        if (wanted := _allowed(cluster, job, before)) < job.spares_wanted:
+            cluster.racks_short_of_spares[rack_id] = None
+        after = Draft.for_job(cluster, job).add_spares(before, wanted).spares
+        lent = [] if job.spec.preemptible else _borrowable(cluster, rack_id)
+        after += (*lent[: max(0, wanted - len(after))],)
+        if added := after[len(before.spares) :]:
+            cluster.set_slices(job, job.slices | {index: replace(before, spares=after)})
+            message = f"{job.name} gained the spare {', '.join(added)}"
+            cluster.log("spare_added", message, job=job, nodes=added)
+
+
+def _allowed(cluster: Cluster, job: Job, part: Slice) -> int:
+    wanted = job.spares_wanted
+    if wanted > USUAL_SPARES and any(waits_for_nodes(cluster, other) for other in cluster.pending):
+        wanted = USUAL_SPARES
+    return min(wanted, len(part.spares) + quotas.room_for_spares(cluster, job.spec.user))
+
+
+def waits_for_nodes(cluster: Cluster, job: Job) -> bool:
+    """One that is preemptible can borrow spares, and so needs none given up."""
+    return not job.spec.preemptible and could_fit(cluster, job) and not why_barred(cluster, job)
+
+
+def _borrowable(cluster: Cluster, rack_id: str) -> list[str]:
+    """Those of the smallest jobs first, so that little is lost if they are needed."""
+    sizes = {
+        node.name: job.spec.nodes
+        for node in (cluster.nodes_of(rack_id) if cluster.preemptible else ())
+        if (seat := cluster.members.get(node.name))
+        and (job := cluster.preemptible.get(seat.job_id))
+        and node.in_service
+        and node.name not in cluster.spares
+        and node.name not in cluster.claims
+    }
+    return sorted(sizes, key=sizes.__getitem__)
+
+
+def _queue_needs(cluster: Cluster, rack_id: str) -> bool:
+    """Whether a waiting job, which could not borrow them, could use the rack's unowned nodes."""
+    unowned = sum(cluster.seat(name) is None for name in cluster.rack_nodes[rack_id])
+    return unowned > 0 and any(
+        job.slice_size <= unowned and waits_for_nodes(cluster, job) for job in cluster.pending
+    )
+
+
+def bare_slices(cluster: Cluster, job: Job) -> list[int]:
+    """Without those that fill their rack, or whose user may have no more: no repair would help."""
+    if job.state is not JobState.RUNNING or not job.spares_wanted:
+        return []
+    filled = Counter(part.rack_id for part in job.slices.values())
+    return [
+        index
+        for index, part in job.slices.items()
+        if not part.spares
+        and filled[part.rack_id] * job.slice_size < len(cluster.rack_nodes.get(part.rack_id, ()))
+        and quotas.room_for_spares(cluster, job.spec.user) > 0
+    ]
+
+
+def review_alerts(cluster: Cluster, job: Job) -> None:
+    bare: dict[str, list[int]] = {}
+    for index in bare_slices(cluster, job):
+        rack_id = job.slices[index].rack_id
+        rack = cluster.rack_name(rack_id)
+        is_due = not cluster.returning.keys().isdisjoint(cluster.rack_nodes.get(rack_id, ()))
+        is_dark = alerts.is_firing(cluster, AlertName.NODE_SILENT, {"rack": rack})
+        if rack not in job.bare_racks and (is_due or is_dark):
+            # A node that is about to be free would resolve it at once, and a dark rack has its own.
+            cluster.jobs_to_review.add_at(job.id, cluster.now.serving + 1)
+        else:
+            bare.setdefault(rack, []).append(index)
+    for rack in job.bare_racks:
+        if rack not in bare:
+            alerts.resolve(cluster, AlertName.SPARES_EXHAUSTED, {"job": job.name, "rack": rack})
+    for rack, indexes in bare.items():
+        notes = {
+            "summary": f"slice {', '.join(map(str, indexes))} of {job.name} has no spare in {rack}",
+            "impact": "Its next failure may move the slice, or requeue the job.",
+            "action": f"Repair or undrain the nodes of {rack} that are out of service.",
+        }
+        subject = {"job": job.name, "rack": rack}
+        alerts.fire(cluster, AlertName.SPARES_EXHAUSTED, subject, Severity.WARNING, notes)
+    if job.bare_racks != list(bare):
+        job.bare_racks = list(bare)
+        cluster.save(job)

@@ -1,0 +1,1 @@
+"""What the controller knows: stored records, their indexes, and the inputs that change them."""

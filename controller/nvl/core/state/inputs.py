@@ -1,0 +1,388 @@
+"""Everything that can be put to the core, and the ways in which it says no."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nvl.core.state.job import JobSpec
+from nvl.core.state.node import Census, Exit, Finding, Hardware, TaskKind, Verdict
+from nvl.core.state.progress import Pulse
+from nvl.core.state.records import AlertName, Severity
+from nvl.core.state.site import SlurmNode
+
+
+class Refused(Exception):
+    """The cluster's state forbids the input. Nothing has changed."""
+
+
+class NotFound(Refused):
+    pass
+
+
+class Invalid(Refused):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Instant:
+    unix: float
+    #: Seconds for which this controller has been serving. Silence is measured on this clock.
+    serving: float
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    #: A boot id, followed by "/SOURCE" for findings that are not the kernel log's.
+    stream: str
+    sequence: int
+    finding: Finding
+
+    @property
+    def boot_id(self) -> str:
+        return self.stream.partition("/")[0]
+
+
+@dataclass(frozen=True, slots=True)
+class TaskEnd:
+    id: int
+    #: Empty if the command succeeded.
+    problem: str = ""
+    last_lines: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """A live run, or a node's last. An agent that does not know a figure gives 0."""
+
+    job_id: str
+    launch: int
+    generation: int = 0
+    job_name: str = ""
+    user: str = ""
+    job_number: int = 0
+    nodes: int = 0
+    was_stopped: bool = False
+    was_warned: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """All that an agent holds to be true of its node."""
+
+    node: str
+    boot_id: str
+    hardware: Hardware
+    address: str = ""
+    agent_version: str = ""
+    not_ready: str = ""
+    conditions: tuple[Finding, ...] = ()
+    logged: tuple[Logged, ...] = ()
+    live_jobs: frozenset[str] = frozenset()
+    exits: tuple[Exit, ...] = ()
+    answered_inquiry: int = 0
+    line_counts: Mapping[str, int] = field(default_factory=dict)
+    #: The last `Node.cleared` that it has acted on. None from an agent that cannot.
+    cleared: int | None = None
+    tasks: frozenset[TaskKind] = frozenset()
+    task_end: TaskEnd | None = None
+    gpus_in_use: bool = False
+    census: Census | None = None
+    runs: tuple[Run, ...] = ()
+    imex_running: bool | None = None
+    #: As in `Contact`.
+    port_taken: tuple[str, int, int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SwitchReport:
+    rack_id: str
+    #: By switch tray, for those that have any.
+    findings: Mapping[str, tuple[Finding, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnected:
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    job_id: str
+    spec: JobSpec
+    is_by_operator: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    job_id: str
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """None leaves a setting as it is."""
+
+    job_id: str
+    actor: str
+    restartable: bool | None = None
+    priority: int | None = None
+    #: 0 lifts the limit.
+    time_limit_seconds: float | None = None
+    is_by_operator: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    job_id: str
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpointed:
+    job_id: str
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    nodes: tuple[str, ...]
+    reason: str
+    actor: str
+    evict: bool = False
+    #: From now, until running work is taken off.
+    deadline_seconds: float | None = None
+    #: Racks, by name, all of whose nodes are meant too.
+    racks: tuple[str, ...] = ()
+    at_checkpoint: bool = False
+    #: Off for a dry run, which should show where evicted work ends up.
+    warns: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Undrain:
+    nodes: tuple[str, ...]
+    owner: str
+    actor: str
+    racks: tuple[str, ...] = ()
+    #: With neither, the one reason that the nodes share is meant.
+    reason: str = ""
+    is_all: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MarkDown:
+    nodes: tuple[str, ...]
+    reason: str
+    actor: str
+    racks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ClearNodes:
+    nodes: tuple[str, ...]
+    actor: str
+    reason: str = ""
+    skips_burn_in: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveNodes:
+    nodes: tuple[str, ...]
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class RenameRack:
+    rack: str
+    name: str
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveRack:
+    rack: str
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class CreateToken:
+    digest: str
+    nodes: tuple[str, ...]
+    seconds: float
+    actor: str
+    is_by_admin: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Enrol:
+    node: str
+    token_digest: str
+    key_digest: str
+    peer: str
+
+
+@dataclass(frozen=True, slots=True)
+class Revoke:
+    role: str
+    names: tuple[str, ...]
+    actor: str
+    is_by_admin: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class RecallRevocations:
+    """Those that are noted outside the store, which may have lost them."""
+
+    #: By ROLE/NAME.
+    revoked_at: Mapping[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class CallersSeen:
+    #: By ROLE/NAME, when its certificate was issued, and when it expires.
+    lives: Mapping[str, tuple[float, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Once:
+    """A command that is not carried out again when its call is repeated."""
+
+    receipt: str
+    command: "Input"
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    reason: str
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class RaiseAlert:
+    """From a detector outside the core."""
+
+    name: AlertName
+    subject: dict[str, str]
+    severity: Severity
+    annotations: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class ResolveAlert:
+    name: AlertName
+    subject: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class ScaleOutFault:
+    """A part that the scale-out detector blames."""
+
+    name: AlertName
+    subject: dict[str, str]
+    severity: Severity
+    #: At least `summary`, `evidence` and `action`.
+    annotations: dict[str, str]
+    #: The nodes that it hurts.
+    nodes: tuple[str, ...]
+    #: For the node in `subject`.
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ScaleOutFaultEnded:
+    name: AlertName
+    subject: dict[str, str]
+    #: A part that nodes share is blamed in its place.
+    has_widened: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class CablingImported:
+    source: str
+    leaves: int
+    cables: int
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class AddSilence:
+    matchers: Mapping[str, tuple[str, ...]]
+    seconds: float
+    reason: str
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class EndSilence:
+    number: int
+    actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class FacilitySignal:
+    signal: str
+    rack: str
+    is_on: bool
+    evidence: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmReport:
+    #: None for a node that Slurm does not know.
+    nodes: Mapping[str, SlurmNode | None]
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmWritten:
+    #: "drained", "resumed" or "requeued".
+    what: str
+    nodes: tuple[str, ...]
+    message: str
+
+
+Input = (
+    Report
+    | Heartbeat
+    | Pulse
+    | Disconnected
+    | SwitchReport
+    | ScaleOutFault
+    | ScaleOutFaultEnded
+    | CablingImported
+    | Submit
+    | Cancel
+    | Update
+    | Release
+    | Checkpointed
+    | Drain
+    | Undrain
+    | MarkDown
+    | ClearNodes
+    | RemoveNodes
+    | RenameRack
+    | RemoveRack
+    | CreateToken
+    | Enrol
+    | Revoke
+    | RecallRevocations
+    | CallersSeen
+    | Once
+    | Pause
+    | Resume
+    | RaiseAlert
+    | ResolveAlert
+    | AddSilence
+    | EndSilence
+    | FacilitySignal
+    | SlurmReport
+    | SlurmWritten
+)

@@ -1,0 +1,408 @@
+"""What is known of a node and its rack.
+
+The fields of all but `Contact` are the stored format: add only fields that have defaults.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from nvl.core.state.progress import Pulse
+from nvl.core.state.site import SlurmNode
+
+
+class Verdict(StrEnum):
+    IGNORE = "ignore"
+    APP_FAULT = "app_fault"
+    DEGRADED = "degraded"
+    FATAL = "fatal"
+
+
+class Health(StrEnum):
+    HEALTHY = "healthy"
+    DEGRADED = "degraded"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+
+
+class Scope(StrEnum):
+    """Where the cause of a finding can lie."""
+
+    LOCAL = "local"
+    #: In this node, or in the NVLink fabric that its rack shares.
+    FABRIC = "fabric"
+    #: The GPU asks to be reset or rebooted. Whatever came before says why.
+    RECOVERY = "recovery"
+
+
+class Remedy(StrEnum):
+    #: No command would help.
+    NONE = ""
+    RESET = "reset"
+    REBOOT = "reboot"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    code: str
+    verdict: Verdict
+    summary: str
+    pci: str = ""
+    evidence: str = ""
+    action: str = ""
+    scope: Scope = Scope.LOCAL
+    #: The NVLinks concerned.
+    links: tuple[int, ...] = ()
+    remedy: Remedy = Remedy.NONE
+    #: Its node takes no new work, and what runs there stays.
+    drains: bool = False
+    #: It is fatal, and counts as degraded only until its node is empty.
+    is_deferred: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.summary} on {self.pci}" if self.pci else self.summary
+
+    @property
+    def key(self) -> tuple[str, str, Verdict, tuple[int, ...]]:
+        """Findings with one key say the same thing again."""
+        return self.code, self.pci, self.verdict, self.links
+
+
+@dataclass(frozen=True, slots=True)
+class Noted:
+    """A finding, and when the controller learnt of it."""
+
+    finding: Finding
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    index: int
+    uuid: str = ""
+    name: str = ""
+    pci: str = ""
+    serial: str = ""
+    link_count: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Nic:
+    name: str
+    guid: str = ""
+    link_layer: str = ""
+    interface: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    domain: str = ""
+    standalone: bool = False
+    chassis_serial: str = ""
+    tray: int | None = None
+    slot: int | None = None
+    driver_version: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    nics: tuple[Nic, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    reason: str
+    since: float
+    #: When work that is still running is taken off.
+    deadline: float | None = None
+    #: Or sooner, once it has saved a checkpoint.
+    at_checkpoint: bool = False
+    #: An undrain has left it in place while it lifted another.
+    is_passed_over: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    """How a member's run ended."""
+
+    job_id: str
+    launch: int
+    #: Negative for a signal; None when the node is to blame, and `last_lines` says what it did.
+    status: int | None
+    at: float
+    last_lines: str = ""
+    #: Its command never began, and `last_lines` says why.
+    not_started: bool = False
+    #: Empty if its agent did not say.
+    user: str = ""
+
+    def is_of(self, job_id: str, launch: int, user: str) -> bool:
+        """Once a job is forgotten, another user may submit one with its id."""
+        return (self.job_id, self.launch) == (job_id, launch) and self.user in ("", user)
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    """A run that an agent has on record, and its place in its job."""
+
+    job_id: str
+    launch: int
+    generation: int
+    rank: int
+    gpus: tuple[int, ...]
+    master_addr: str
+    master_port: int
+    exit: Exit | None
+    #: After either, its exit status says nothing of whether its work is done.
+    was_warned: bool = False
+    was_stopped: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    """The latest run of each job that an agent has on record."""
+
+    #: By job id.
+    runs: Mapping[str, Sighting]
+    #: It has every job that has run on its node since then.
+    complete_since: float = math.inf
+
+
+class TaskKind(StrEnum):
+    REMEDIATION = "remediation"
+    BURN_IN = "burn-in"
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A command from the agent's own config, which a failed node has been told to run."""
+
+    id: int
+    kind: TaskKind
+    deadline: float
+
+
+@dataclass(slots=True)
+class Failure:
+    """Why a node is out of service, and how far along its way back it is."""
+
+    cause: Noted
+    boot_id: str
+    #: Since when it has read clean after a reboot or reset.
+    clean_since: float | None = None
+    #: A fault of its rack did this: the node needs a reset, but is not to blame.
+    is_shared: bool = False
+    was_reset: bool = False
+    #: The commands that have had their one turn.
+    tried: list[TaskKind] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Node:
+    name: str
+    rack_id: str | None = None
+    hardware: Hardware = Hardware()
+    address: str = ""
+    agent_version: str = ""
+    boot_id: str = ""
+    not_ready: str = ""
+    #: Findings that hold for as long as the agent reports them.
+    conditions: tuple[Finding, ...] = ()
+    #: Findings that happened once, in this boot.
+    logged: list[Noted] = field(default_factory=list)
+    #: By boot id, the last kernel log sequence taken, so that no line counts twice.
+    log_cursors: dict[str, int] = field(default_factory=dict)
+    failure: Failure | None = None
+    silent: bool = False
+    #: By owner. An owner's further holds are under "OWNER#NUMBER".
+    holds: dict[str, Hold] = field(default_factory=dict)
+    exit: Exit | None = None
+    #: Its tray's identity, as of the last whole reading.
+    serial: str = ""
+    #: By "CODE PCI", how many kernel log lines this boot has had.
+    line_counts: dict[str, int] = field(default_factory=dict)
+    #: Since when it has had an NVLink fault that is not yet placed in it or in its rack.
+    suspect_since: float | None = None
+    #: Its rack's fabric is out of service.
+    is_fenced: bool = False
+    #: Its present silence has been put to the automation budget.
+    is_counted_lost: bool = False
+    #: How often a person has cleared it.
+    cleared: int = 0
+    #: The job and launch that it was running when it was last cleared of a fatal fault.
+    cleared_under: tuple[str, int] | None = None
+    task: Task | None = None
+    #: Its rack is Slurm's. It follows from the policy, whatever is stored.
+    is_slurms: bool = False
+    #: What is wrong with its own scale-out ports, by the key of the alert that says so.
+    port_findings: dict[str, Finding] = field(default_factory=dict)
+    #: While it is silent, the jobs that it was running when it fell so.
+    silent_with: list[str] = field(default_factory=list)
+    #: Who has said that it is off, and why. That holds until it is heard again.
+    marked_down: str = ""
+    #: It has been cleared, and takes no work until its burn-in has passed.
+    owes_burn_in: bool = False
+    #: By id, when each of the latest jobs in a row failed here first.
+    failed_jobs: dict[str, float] = field(default_factory=dict)
+    #: Why it is given work only when no other node will do.
+    chosen_last: str = ""
+
+    @property
+    def owned_holds(self) -> list[tuple[str, Hold]]:
+        return [(owner_of(key), hold) for key, hold in self.holds.items()]
+
+    def put_hold(self, owner: str, hold: Hold) -> None:
+        """It replaces the owner's hold of the same reason, and stacks on any other."""
+        same = (k for k, h in self.holds.items() if (owner_of(k), h.reason) == (owner, hold.reason))
+        keys = (owner, *(f"{owner}#{number}" for number in range(2, len(self.holds) + 2)))
+        self.holds[next(same, None) or next(key for key in keys if key not in self.holds)] = hold
+
+    @property
+    def position(self) -> tuple[int, str]:
+        """Sorts a rack's nodes by tray."""
+        return self.hardware.tray or 0, natural(self.name)
+
+    @property
+    def findings(self) -> list[Finding]:
+        logged = (noted.finding for noted in self.logged)
+        return [*self.conditions, *logged, *self.port_findings.values()]
+
+    @property
+    def fatal_findings(self) -> list[Finding]:
+        """Of its GPUs and NVLinks. Log lines come first."""
+        found = [*(noted.finding for noted in self.logged), *self.conditions]
+        return [finding for finding in found if finding.verdict is Verdict.FATAL]
+
+    def first(self, verdict: Verdict) -> Finding | None:
+        if not (self.conditions or self.logged or self.port_findings):
+            return None
+        return next((finding for finding in self.findings if finding.verdict is verdict), None)
+
+    @property
+    def draining_for(self) -> Finding | None:
+        """What keeps new work off it, although running work may stay."""
+        if not (self.conditions or self.logged):
+            return None
+        return next((f for f in self.findings if f.drains and f.verdict is Verdict.DEGRADED), None)
+
+    @property
+    def awaits_reset(self) -> bool:
+        """It has failed, and has had neither a reboot nor a reset since."""
+        failure = self.failure
+        return failure is not None and failure.boot_id == self.boot_id and not failure.was_reset
+
+    @property
+    def health(self) -> Health:
+        if self.failure:
+            return Health.FAILED
+        if self.silent or self.not_ready or self.rack_id is None or self.first(Verdict.FATAL):
+            return Health.UNKNOWN
+        return Health.DEGRADED if self.first(Verdict.DEGRADED) else Health.HEALTHY
+
+    @property
+    def in_service(self) -> bool:
+        if self.holds or self.is_fenced or self.is_slurms or self.owes_burn_in:
+            return False
+        health = self.health
+        return health is Health.HEALTHY or (health is Health.DEGRADED and not self.draining_for)
+
+    @property
+    def is_first_choice(self) -> bool:
+        return self.health is Health.HEALTHY and not self.chosen_last
+
+
+def owner_of(hold_key: str) -> str:
+    return hold_key.partition("#")[0]
+
+
+@dataclass(slots=True)
+class Contact:
+    """The running controller's link with a node's agent. Never stored."""
+
+    #: On the serving clock.
+    heard_at: float
+    connected: bool = False
+    #: The jobs that have live processes on the node, or had when it was last heard.
+    live_jobs: frozenset[str] = frozenset()
+    answered_inquiry: int = 0
+    #: Its member's run was launched while the agent was away, so it cannot have begun yet.
+    missed_launch: bool = False
+    #: The commands that its agent's config has.
+    tasks: frozenset[TaskKind] = frozenset()
+    #: Some process, a job's or not, is using its GPUs.
+    gpus_in_use: bool = False
+    #: Whether the host's IMEX daemon runs, if its agent can tell.
+    imex_running: bool | None = None
+    #: The job and generation whose port is in use here, and a port that is free.
+    port_taken: tuple[str, int, int] | None = None
+    #: When it last changed its NVLink domain, and last ended a silence, on the serving clock.
+    relocated_at: float = -math.inf
+    returned_at: float = -math.inf
+    #: By job, the latest generation of the runs in its last report.
+    generations: dict[str, int] = field(default_factory=dict)
+    #: None unless it has been asked, for want of current records.
+    census: Census | None = None
+    #: The last word of its run, and when that came, on the serving clock.
+    pulse: Pulse | None = None
+    pulse_at: float = 0
+    #: As of the last look, if Slurm knows the node.
+    slurm: SlurmNode | None = None
+
+
+@dataclass(slots=True)
+class RackFault:
+    """Why a rack's fabric is out of service."""
+
+    #: The links, and so the switch chips, that are to blame. None of them means the whole fabric.
+    links: tuple[int, ...]
+    #: The nodes that have shown it.
+    witnesses: list[str]
+    evidence: str
+    clean_since: float | None = None
+    since: float = 0
+
+
+@dataclass(slots=True)
+class Rack:
+    """One NVLink domain. A chassis that is partitioned has several, all of one name."""
+
+    id: str
+    #: It differs from `label` only while another chassis has that name.
+    name: str
+    label: str
+    fault: RackFault | None = None
+    #: By switch tray, what it last said was wrong with it.
+    switch_findings: dict[str, tuple[Finding, ...]] = field(default_factory=dict)
+    #: The name under which its alerts are firing.
+    alerted_as: str = ""
+    #: The keys of the scale-out alerts on parts that its nodes share.
+    scale_out_alerts: list[str] = field(default_factory=list)
+    #: Its serial number, if its nodes can read one.
+    chassis: str = ""
+    #: The latest addresses that its nodes have given up, or taken away with them.
+    past_addresses: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Chassis:
+    """A name that a person gave a rack. It outlasts the rack's NVLink domain."""
+
+    serial: str
+    name: str
+
+
+@dataclass(slots=True)
+class Tray:
+    """A compute tray's recent failures and unplanned reboots, under whichever host names."""
+
+    serial: str
+    failed_at: list[float] = field(default_factory=list)
+    #: The failure that was one too many.
+    barred_for: Finding | None = None
+    rebooted_at: list[float] = field(default_factory=list)
+
+
+@functools.lru_cache(maxsize=2**17)
+def natural(name: str) -> str:
+    """A sort key that puts node8 before node66."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)

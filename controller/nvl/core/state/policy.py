@@ -1,0 +1,93 @@
+"""The settings and bounds that decisions depend on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from nvl.core.state.node import Verdict
+from nvl.core.state.site import Response
+
+MAX_NODES = 65536
+MAX_UNFINISHED_JOBS = 10_000
+MAX_REASON_LENGTH = 500
+MAX_SECONDS = 366 * 86400
+MAX_HOLDS = 16
+MAX_AVOIDED_NODES = 64
+#: Of a slice. Any beyond these give way to a waiting job.
+USUAL_SPARES = 2
+KEPT_FINISHED_JOBS = 1000
+KEPT_EVENTS = 10_000
+KEPT_GENERATIONS = 32
+KEPT_FINDINGS = 32
+KEPT_LOG_CURSORS = 8
+KEPT_CLOSED_INCIDENTS = 1000
+
+
+class Mode(StrEnum):
+    #: Report and alert, but leave recovery to people.
+    OBSERVE = "observe"
+    ENFORCE = "enforce"
+
+
+@dataclass(frozen=True)
+class Quota:
+    """None leaves a limit to the entry for everyone, or else to the default."""
+
+    nodes: int | None = None
+    priority: int | None = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """docs/configuration.md explains the settings that a site can change."""
+
+    mode: Mode = Mode.OBSERVE
+    silence_seconds: float = 15
+    replace_after_seconds: float = 60
+    crash_settle_seconds: float = 2
+    inquiry_seconds: float = 10
+    probation_seconds: float = 600
+    degraded_seconds: float = 86400
+    keep_slices_seconds: float = 300
+    stop_grace_seconds: float = 10
+    master_port_first: int = 29500
+    master_port_count: int = 1000
+    fabric_settle_seconds: float = 2
+    fabric_persist_seconds: float = 5
+    rack_fault_share: float = 1 / 3
+    budget_nodes: int = 40
+    budget_share: float = 0.05
+    budget_seconds: float = 600
+    failure_limit: int = 3
+    failure_window_seconds: float = 30 * 86400
+    remediation_seconds: float = 1200
+    burn_in_seconds: float = 1800
+    repairs_at_once: int = 4
+    yield_seconds: float = 3
+    warning_signal: str = "SIGUSR1"
+    warning_seconds: float = 30
+    moves_at_once: int = 4
+    moves_per_job_hour: int = 2
+    search_steps: int = 1_000_000
+    stall_seconds: float = 300
+    stall_restarts: int = 0
+    recovery_seconds: float = 300
+    power_boost_watts: float = 0
+    runbook_url: str = "docs/runbook.md"
+    #: By a finding's code.
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    users: Mapping[str, Quota] = field(default_factory=dict)
+    #: By chassis serial.
+    rack_names: Mapping[str, str] = field(default_factory=dict)
+    #: Beside Slurm, the names of the only racks that are not its. None without Slurm.
+    nvlctl_racks: frozenset[str] | None = None
+    slurm_requeues: bool = False
+    #: By a facility signal's name.
+    signals: Mapping[str, Response] = field(default_factory=dict)
+    #: After a start, placement waits this long for agents, so that it sees whole racks.
+    reconnect_seconds: float = 5
+    #: An in-place survivor that crashes this soon after a swap is a casualty of it.
+    aftershock_seconds: float = 60
+    job_alert_seconds: float = 3600
+    #: Findings this close together may have one cause.
+    coincidence_seconds: float = 60

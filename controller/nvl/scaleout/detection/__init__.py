@@ -1,0 +1,1 @@
+"""Finding congestion and packet loss in ports' counters, and the parts to blame."""

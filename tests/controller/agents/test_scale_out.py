@@ -1,0 +1,75 @@
+"""The detector with a real ledger and store: what a receiver is told."""
+
+import asyncio
+import contextlib
+import json
+
+from nvl.agent.nics.sysfs import SysfsFolder
+from nvl.agent.nics.watch import PortWatch
+from nvl.agent.port_config import PortsConfig
+from nvl.controller.agents.intake import read_report
+from nvl.controller.agents.scale_out import ScaleOut
+from nvl.controller.store.sqlite import SqliteStore
+from nvl.controller.store.writer import Ledger
+from nvl.core.state.inputs import Report
+from nvl.core.state.node import Hardware, Nic
+from nvl.core.state.policy import Policy
+from nvl.proto.v1 import control_pb2
+from nvl.scaleout.cabling.formats import parse
+from nvl.scaleout.cabling.leaves import Cabling
+from nvl.scaleout.detection.thresholds import Thresholds
+from tests.support.fabric import Fabric, racks
+from tests.support.fleet import Fleet
+from tests.support.port_steps import FleetLedger
+from tests.support.sysfs import write_roce_port
+
+NODES, CABLING = racks(1)
+
+
+async def serve(path, fabric, seconds):
+    """One controller's life. Returns the scale-out alerts that any has fired or resolved."""
+
+    async def nobody(*_):
+        pass
+
+    with contextlib.closing(SqliteStore(path)) as store:
+        ledger = Ledger(store, Policy(silence_seconds=3600), notify=False)
+        stepping = asyncio.create_task(ledger.run(nobody))
+        for name, rack, adapters in NODES:
+            nics = tuple(Nic(adapter.name, adapter.guid) for adapter in adapters)
+            ledger.post(Report(name, "boot", Hardware(f"{rack}.1", nics=nics)))
+        await ledger.apply(Report("other", "boot", Hardware(standalone=True)))
+        scale_out = ScaleOut(ledger, Thresholds(), CABLING)
+        for _ in range(seconds):
+            for node, table in fabric.step():
+                scale_out.observe(node, table)
+            await scale_out.judge(fabric.now)
+        stepping.cancel()
+        await asyncio.wait([stepping])
+        return [event.message for event in ledger.events if event.kind.startswith("alert")]
+
+
+async def test_an_alert_fires_once_and_resolves_once_across_restarts(tmp_path):
+    fabric, path = Fabric(NODES, CABLING), tmp_path / "store"
+    fabric.stall(0.4, rail=2)
+    fired = "ScaleOutCongestion fired: leaf r001-leaf2 is stalled 40% of the time"
+    assert await serve(path, fabric, 30) == [fired]
+    assert await serve(path, fabric, 30) == [fired]
+    fabric.clear()
+    assert await serve(path, fabric, 30) == [fired, fired.replace("fired", "resolved")]
+
+
+async def test_lldp_finds_a_port_by_the_interface_that_its_agent_reports(tmp_path):
+    write_roce_port(tmp_path, "mlx5_0", "eth7")
+    watch = PortWatch(PortsConfig(), SysfsFolder(tmp_path), lambda: None, lambda: None)
+    await watch.sample()
+    report = control_pb2.Report(boot_id="boot", hardware={"nics": watch.nics()})
+    fleet = Fleet([])
+    fleet.put(read_report(report, control_pb2.Hello(node="n1", address="n1"), Hardware()))
+    seen = {"chassis": {"leaf9": {"id": {"value": "02:00"}}}, "port": {"id": {"value": "swp7"}}}
+    cabling = Cabling.of(parse(json.dumps({"lldp": {"interface": {"eth7": seen}}}), "n1"))
+    scale_out = ScaleOut(FleetLedger(fleet), Thresholds(), Cabling())
+    await scale_out.set_cabling(cabling)
+    async with scale_out.reading() as detector:
+        (port,) = detector.view(0).ports("n1")
+    assert (port.nic, port.leaf, port.leaf_port) == ("mlx5_0", "leaf9", "swp7")

@@ -1,0 +1,168 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvl.controller.api import views
+from nvl.core.nodes import outside_scheduler
+from nvl.core.nodes.outside_scheduler import Order, Verb
+from nvl.core.state import inputs
+from nvl.core.state.job import JobSpec, JobState
+from nvl.core.state.node import Remedy, TaskKind
+from nvl.core.state.policy import Mode
+from nvl.core.state.site import Response, SlurmNode
+from tests.support.fleet import Fleet
+from tests.support.lab import is_running
+from tests.support.waiting import eventually
+
+NODE, OURS = "r1-n01", "Xid 79 (nvlctl)"
+
+
+def beside_slurm(racks=(2,), ours=(), **settings):
+    return Fleet(racks, nvlctl_racks=frozenset(ours), probation_seconds=0, **settings)
+
+
+def says(fleet, states, reason="", has_epilog=False):
+    """Returns what Slurm would then be told."""
+    seen = SlurmNode(frozenset(states.split("+")), reason, "ana", has_epilog=has_epilog)
+    fleet.put(inputs.SlurmReport({NODE: seen}))
+    fleet.check()
+    return outside_scheduler.allowed(fleet.cluster, fleet.cluster.nodes[NODE])
+
+
+def test_nothing_is_placed_or_recovered_in_slurms_racks_until_one_is_handed_over():
+    fleet = beside_slurm([4, 2], ours=["r2"])
+    fleet.submit(JobSpec("train", "ana", 2, ("x",), preemptible=True))
+    assert fleet.cluster.job("train").ranks == ["r2-n01", "r2-n02"]
+    says(fleet, "IDLE+DRAIN", "bad fan")
+    fleet.log(["r2-n01"])
+    assert fleet.cluster.job("train").state is JobState.PENDING
+
+    fleet.policy = beside_slurm(ours=["r1", "r2"]).policy
+    fleet.restart()
+    fleet.report(fleet.nodes)
+    assert fleet.cluster.job("train").ranks == ["r1-n02", "r1-n03"]
+    assert [*fleet.cluster.nodes[NODE].holds] == ["slurm:ana"]
+    assert says(fleet, "IDLE+DRAIN", OURS) is None
+
+
+@pytest.mark.parametrize(
+    ("states", "reason", "if_failed", "if_well"),
+    [
+        ("IDLE", "", Verb.DRAIN, None),
+        ("IDLE", OURS, Verb.DRAIN, None),
+        ("DOWN+NOT_RESPONDING", "Not responding", Verb.DRAIN, None),
+        ("IDLE+DRAIN", OURS, None, Verb.RESUME),
+        ("IDLE+DRAIN", "an earlier cause (nvlctl)", Verb.DRAIN, Verb.RESUME),
+        ("DOWN+DRAIN", f"{OURS} : Not responding", None, Verb.RESUME),
+        ("IDLE+DRAIN+REBOOT_REQUESTED", OURS, None, None),
+        ("IDLE+DRAIN", f"{OURS} : Prolog error", None, None),
+        ("IDLE+DRAIN", f"{OURS}, keep for the vendor", None, None),
+        ("IDLE+DRAIN", "Not responding", None, None),
+        ("DOWN", "bad fan", None, None),
+        ("IDLE+FAIL", "bad fan", None, None),
+    ],
+)
+def test_only_our_own_drains_are_changed(states, reason, if_failed, if_well):
+    fleet = beside_slurm()
+    assert (says(fleet, states, reason) or [None])[0] is if_well
+    fleet.log([NODE])
+    assert (says(fleet, states, reason) or [None])[0] is if_failed
+
+
+@pytest.mark.parametrize(
+    ("states", "reason", "if_failed", "if_well"),
+    [
+        ("IDLE", "", Verb.DRAIN, None),
+        ("MIXED", "", Verb.FAIL, None),
+        ("IDLE+COMPLETING+FAIL", OURS, None, Verb.RESUME),
+        ("MIXED+FAIL", "an earlier cause (nvlctl)", None, Verb.RESUME),
+        ("IDLE+FAIL", OURS, Verb.DRAIN, Verb.RESUME),
+        ("MIXED+DRAIN", OURS, None, Verb.RESUME),
+        ("IDLE+DRAIN+FAIL", OURS, Verb.DRAIN, Verb.DRAIN),
+        ("IDLE+DRAIN+FAIL", "bad fan", None, None),
+    ],
+)
+def test_a_node_is_not_drained_while_an_epilog_has_yet_to_run(states, reason, if_failed, if_well):
+    fleet = beside_slurm()
+    assert (says(fleet, states, reason, has_epilog=True) or [None])[0] is if_well
+    fleet.log([NODE])
+    assert (says(fleet, states, reason, has_epilog=True) or [None])[0] is if_failed
+
+
+def test_silence_neither_drains_nor_resumes():
+    fleet = beside_slurm()
+    fleet.cut_off([NODE])
+    assert says(fleet, "IDLE+DRAIN", OURS) is None
+    fleet.tick(100)
+    assert says(fleet, "ALLOCATED") is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ({"mode": Mode.OBSERVE}, "in observe mode"),
+        ({"budget_nodes": 1}, "while automation is halted"),
+    ],
+)
+def test_brakes_stop_writes_and_status_names_them(settings, why):
+    fleet = beside_slurm(**settings)
+    fleet.log(fleet.nodes)
+    assert says(fleet, "IDLE") is None
+    assert views.status(fleet.cluster).withheld == [f"draining {NODE} in Slurm is withheld {why}"]
+
+
+@pytest.mark.parametrize("requeues", [True, False])
+def test_a_hold_drains_and_only_an_evacuation_requeues(requeues):
+    signals = {"power": Response(False), "leak": Response(True)}
+    fleet = beside_slurm(signals=signals, slurm_requeues=requeues)
+    for name in signals:
+        fleet.put(inputs.FacilitySignal(name, "r1", True))
+        verb, reason = says(fleet, "ALLOCATED")
+        assert (verb, reason[:11]) == (Verb.DRAIN, "power in r1")
+        then = says(fleet, "ALLOCATED+DRAIN", reason) or Order(None)
+        assert then.verb is (Verb.REQUEUE if requeues and name == "leak" else None)
+
+
+def test_a_repair_command_waits_until_slurms_job_has_left():
+    fleet = beside_slurm()
+    fleet.nodes[NODE].tasks = frozenset([TaskKind.REMEDIATION])
+    fleet.log([NODE], remedy=Remedy.REBOOT)
+    for states in ("IDLE", "MIXED+DRAIN", "IDLE+DRAIN"):
+        assert not fleet.cluster.repairing
+        says(fleet, states, OURS)
+    assert fleet.cluster.repairing == {NODE}
+
+
+@given(st.text(min_size=1, max_size=400).filter(str.strip))
+def test_any_reason_is_one_plain_line_that_is_known_again_as_ours(text):
+    fleet = beside_slurm([1])
+    fleet.put(inputs.Drain((NODE,), text, "sam"))
+    _, reason = says(fleet, "IDLE")
+    assert reason.isascii()
+    assert reason.isprintable()
+    assert says(fleet, "IDLE+DRAIN", reason) is None
+    fleet.put(inputs.Undrain((NODE,), "sam", "sam"))
+    assert says(fleet, "IDLE+DRAIN", reason) == Order(Verb.RESUME)
+
+
+async def test_an_absent_or_hung_scontrol_delays_no_swap_and_is_tried_again(rig):
+    table = {"bin_dir": ".", "nvlctl_racks": ["r1"], "poll_seconds": 0.1, "timeout_seconds": 0.2}
+    await rig.start([2, 1], slurm=table)
+    await eventually(lambda: "set slurm.bin_dir" in str(rig.integrations.problems))
+    (script := rig.folder / "draft").write_text(
+        f"#!/bin/sh\necho $$ >> {rig.folder}/pids\nexec sleep 600\n"
+    )
+    script.chmod(0o755)
+    script.rename(rig.folder / "scontrol")
+    await eventually(lambda: "gave no answer in 0.2 s" in str(rig.integrations.problems))
+
+    await rig.stop()
+    (pids := rig.folder / "pids").write_text("")
+    await rig.start(slurm=table | {"timeout_seconds": 3600})
+    pid = int(await eventually(pids.read_text))
+    await rig.submit("train", 1)
+    await rig.fail(NODE)
+    assert rig.told("member_swapped")
+    assert is_running(pid)
+    await rig.stop()
+    await eventually(lambda: not is_running(pid))

@@ -1,0 +1,22 @@
+from nvl.core.state import inputs
+from nvl.core.state.job import JobSpec
+from nvl.core.step import step
+from tests.support.fleet import Fleet, Work
+
+
+def test_steps_cost_no_commit_and_a_checkpoint_costs_one_record():
+    fleet = Fleet([18, 18], gpus=4)
+    fleet.submit(JobSpec("run", "ana", 32, ("x",)))
+    job = fleet.cluster.job("run")
+    work = fleet.work[job.id] = Work()
+    fleet.tick(10)
+
+    def records():
+        now = inputs.Instant(fleet.unix, fleet.serving)
+        return [len(step(fleet.cluster, [p], now).changes.records) for p in fleet.pulses()]
+
+    work.advance(job, fleet.unix)
+    assert records() == [0] * 32
+    work.save(job, fleet.unix)
+    assert records() == [1] + [0] * 31
+    assert job.saved_at == fleet.unix

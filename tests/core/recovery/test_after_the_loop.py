@@ -1,0 +1,61 @@
+"""Workers that have left their training loop join no replacement, so all restart at once."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+
+from nvl.core.state.job import JobSpec, Recovery
+from nvl.core.state.progress import Phase
+from tests.support.fleet import Fleet, Work
+
+
+@dataclass
+class Ending(Work):
+    is_done: bool = False
+
+    def pulse(self, node, unix):
+        pulse = super().pulse(node, unix)
+        if not self.is_done:
+            return pulse
+        return replace(pulse, training=replace(pulse.training, phase=Phase.DONE), idle_seconds=None)
+
+
+@pytest.fixture
+def training():
+    fleet = Fleet([4], gpus=4)
+    fleet.submit(JobSpec("run", "ana", 2, ("x",), recovery=Recovery.IN_PLACE))
+    job = fleet.cluster.job("run")
+    work = fleet.work[job.id] = Ending()
+    fleet.tick(10)
+    return fleet, job, work
+
+
+@pytest.mark.parametrize("has_exited", [False, True])
+def test_a_node_is_lost_during_an_export(training, has_exited):
+    fleet, job, work = training
+    if has_exited:
+        fleet.exit(job.ranks[1:], 0)
+    else:
+        work.is_done = True
+        fleet.tick(1)
+    fleet.log(job.ranks[:1])
+    assert (job.generation, job.launches, job.retries_used) == (2, [2, 2], 0)
+    assert "the training loop had ended" in job.reason
+
+
+def test_the_end_of_the_loop_is_heard_only_after_the_swap(training):
+    fleet, job, work = training
+    work.idle_since = fleet.unix
+    fleet.log(job.ranks[:1])
+    assert job.launches == [2, 1]
+    work.is_done = True
+    fleet.put(work.pulse(fleet.nodes[job.ranks[1]], fleet.unix))
+    assert (job.generation, job.launches, job.retries_used) == (3, [3, 3], 0)
+
+
+def test_a_loop_that_ends_with_its_replacement_is_left_alone(training):
+    fleet, job, work = training
+    fleet.log(job.ranks[:1])
+    work.is_done = True
+    fleet.tick(400)
+    assert job.launches == [2, 1]
