@@ -15,7 +15,7 @@ from nvl.controller.api.cabling_pieces import pieces
 from nvl.controller.api.fabric import Fabric
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.sqlite import SqliteStore
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Pause, Report
 from nvl.core.state.node import Hardware, Nic
 from nvl.core.state.policy import Policy
@@ -28,13 +28,13 @@ class Caller:
         return [Identity(Role.OPERATOR, "sam").uri.encode()]
 
 
-async def _waits(ledger, is_over):
+async def _waits(writer, is_over):
     """Of durable changes, each from when it was due."""
     waits = []
     while not is_over(waits):
         due = time.perf_counter() + 0.002
         await asyncio.sleep(0.002)
-        await ledger.apply(Pause(str(len(waits)), "sam"))
+        await writer.apply(Pause(str(len(waits)), "sam"))
         waits.append(time.perf_counter() - due)
     return waits
 
@@ -53,21 +53,21 @@ async def measure(folder, count):
         pass
 
     with contextlib.closing(SqliteStore(folder / "store")) as store:
-        ledger, stored = (
-            Ledger(store, Policy(silence_seconds=3600), notify=False),
+        writer, stored = (
+            Writer(store, Policy(silence_seconds=3600), notify=False),
             CablingStore(store),
         )
-        stepping = asyncio.create_task(ledger.run(nobody))
+        stepping = asyncio.create_task(writer.run(nobody))
         for name, rack, adapters in nodes:
             nics = tuple(Nic(adapter.name, adapter.guid) for adapter in adapters)
-            ledger.post(Report(name, "boot", Hardware(f"{rack}.1", nics=nics)))
-        await ledger.apply(Pause("", "sam"))
-        scale_out = ScaleOut(ledger, Thresholds(), stored.cabling)
+            writer.post(Report(name, "boot", Hardware(f"{rack}.1", nics=nics)))
+        await writer.apply(Pause("", "sam"))
+        scale_out = ScaleOut(writer, Thresholds(), stored.cabling)
         await scale_out.judge(0)
-        service = Fabric(ledger, stored, scale_out, Telemetry(scale_out))
-        resting = await _waits(ledger, lambda waits: len(waits) >= 100)
+        service = Fabric(writer, stored, scale_out, Telemetry(scale_out))
+        resting = await _waits(writer, lambda waits: len(waits) >= 100)
         call = asyncio.create_task(service.ImportCabling(stream(), Caller()))
-        busy = await _waits(ledger, lambda _: call.done())
+        busy = await _waits(writer, lambda _: call.done())
         stepping.cancel()
         await asyncio.wait([stepping])
     return resting, busy, call.result().cabled

@@ -16,7 +16,7 @@ from nvl.controller.store import codec
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.outbox import Notification
 from nvl.controller.store.sqlite import SqliteStore
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Event
 from nvl.proto.v1.control_pb2 import LogRequest
@@ -46,7 +46,7 @@ async def test_the_controllers_store_opens_whole(tmp_path):
             assert key.startswith("cabling") or any(holds(r, json.loads(value)) for r in read), key
         assert len({key.partition("/")[0] for key in stored}) == 16
         assert sum(len(leaf.cables) for leaf in CablingStore(store).cabling.leaves) == 72
-        async with Ledger(store, Policy(), notify=True).reading() as cluster:
+        async with Writer(store, Policy(), notify=True).reading() as cluster:
             assert cluster.job("run").ranks == ["r1-n03", "r1-n02"]
             assert cluster.job("run").spec.environment == {"KEY": "value"}
             assert [job.name for job in cluster.pending] == ["waiting"]

@@ -70,7 +70,7 @@ class Link:
 
 
 class Controller:
-    """One term. It does what the ledger and the Control service do, and can die anywhere."""
+    """One term. It does what the writer and the Control service do, and can die anywhere."""
 
     def __init__(self, world, term):
         self._world, self.term, self.revision, self._began = world, term, 0, world.now

@@ -14,18 +14,18 @@ from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import JobState
 from nvl.core.state.node import (
-    Census,
     Exit,
     Finding,
     Gpu,
     Hardware,
+    PastRun,
+    RunHistory,
     Scope,
-    Sighting,
     Verdict,
     natural,
 )
 from nvl.core.state.policy import Mode, Policy
-from nvl.core.state.progress import Phase, Pulse, Training
+from nvl.core.state.progress import Phase, Progress, Training
 from nvl.core.step import step
 from nvl.proto.v1.control_pb2 import Assignment
 from nvl.proto.v1.operator_pb2 import Topology
@@ -102,7 +102,9 @@ class Node:
             imex_running=self.imex_running,
             port_taken=self.port_taken,
             runs=(self.latest,) if self.latest else (),
-            census=Census(self.records, self.complete_since) if self.is_asked_for_census else None,
+            census=RunHistory(self.records, self.complete_since)
+            if self.is_asked_for_census
+            else None,
         )
 
 
@@ -159,7 +161,7 @@ class Work:
             1 - busy,
         )
         idle = unix - (self.idle_since or unix)
-        return Pulse(
+        return Progress(
             node.name, *node.run, training if self.has_steps else None, idle, 0, *node.watts
         )
 
@@ -228,7 +230,7 @@ class Fleet:
             node.run, node.end = wanted, None
             node.latest = inputs.Run(*wanted, 0, job.name, job.user, job.number, len(job.members))
             gpus = (*job.members[member.rank].gpus,)
-            seen = Sighting(*wanted, 0, member.rank, gpus, job.master_addr, job.master_port, None)
+            seen = PastRun(*wanted, 0, member.rank, gpus, job.master_addr, job.master_port, None)
             node.records = node.records | {job.id: seen}
         if wanted and wanted == node.run and node.is_live:
             node.latest = replace(node.latest, generation=job.generation)

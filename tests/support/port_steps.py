@@ -75,8 +75,8 @@ class PortSteps:
 
         async def watch():
             if self._watcher is None or self._watcher[0] is not fleet.cluster:
-                ledger = FleetLedger(fleet)
-                self._watcher = fleet.cluster, ScaleOut(ledger, self._limits, self._cabling)
+                writer = FleetLedger(fleet)
+                self._watcher = fleet.cluster, ScaleOut(writer, self._limits, self._cabling)
             for _ in range(int(seconds)):
                 fleet.tick(1)
                 for node, table in fabric.step():

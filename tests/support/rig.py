@@ -1,4 +1,4 @@
-"""The controller's ledger, store and integrations in the test's own loop, fed reports by hand."""
+"""The controller's writer, store and integrations in the test's own loop, fed reports by hand."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from nvl.common.config import check_config
 from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.store.sqlite import SqliteStore
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 from nvl.core.state.job import JobSpec
 from nvl.core.state.node import Finding, Hardware, Verdict
@@ -49,11 +49,11 @@ class Rig:
         config = self.config(**table)
         store = SqliteStore(self.folder / "store.sqlite")
         self._running.callback(store.close)
-        self.ledger = Ledger(store, config.policy(), notify=True)
+        self.writer = Writer(store, config.policy(), notify=True)
         self.integrations = Integrations(
-            config, self.ledger, lambda *key: self.tables.get(key), int
+            config, self.writer, lambda *key: self.tables.get(key), int
         )
-        for part in (self.ledger.run(nobody), self.integrations.run()):
+        for part in (self.writer.run(nobody), self.integrations.run()):
             self._running.push_async_callback(_cancel, asyncio.create_task(part))
         for rack, size in enumerate(racks, 1):
             for tray in range(size):
@@ -65,7 +65,7 @@ class Rig:
         await self._running.aclose()
 
     async def put(self, *items):
-        await asyncio.gather(*map(self.ledger.apply, items))
+        await asyncio.gather(*map(self.writer.apply, items))
 
     async def report(self, *names):
         await self.put(*(self.nodes[name].report() for name in names))
@@ -88,11 +88,11 @@ class Rig:
         await self.report(*names)
 
     async def look(self, question):
-        async with self.ledger.reading() as cluster:
+        async with self.writer.reading() as cluster:
             return question(cluster)
 
     def told(self, kind):
-        return [event for event in self.ledger.events if event.kind == kind]
+        return [event for event in self.writer.events if event.kind == kind]
 
 
 async def _cancel(task):

@@ -14,8 +14,8 @@ from nvl.common import service
 from nvl.common.errors import NvlError
 from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.config.settings import Settings
-from nvl.controller.rpc.interceptor import ALLOWED, SERVER_OPTIONS, Gate
-from nvl.controller.rpc.term_services import Hall
+from nvl.controller.rpc.interceptor import ALLOWED, SERVER_OPTIONS, Interceptor
+from nvl.controller.rpc.term_services import TermServices
 from nvl.controller.store.interface import Deposed, Store
 from nvl.controller.store.local_notes import StoreNotes
 from nvl.controller.store.sqlite import SqliteStore
@@ -33,8 +33,11 @@ async def serve(settings: Settings) -> None:
     config = settings.config
     notes = StoreNotes(config.tls.cert.parent, config.state_dir)
     with service.own_state_dir(config.state_dir, 0o700), _open_store(config, notes) as store:
-        gate, checks = Gate(Hall("it is starting")), health.aio.HealthServicer()
-        server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS)
+        interceptor, checks = (
+            Interceptor(TermServices("it is starting")),
+            health.aio.HealthServicer(),
+        )
+        server = grpc.aio.server(interceptors=[interceptor], options=SERVER_OPTIONS)
         try:
             await checks.set("", health_pb2.HealthCheckResponse.SERVING)
             await _announce(checks, is_leading=False)
@@ -46,7 +49,7 @@ async def serve(settings: Settings) -> None:
             # A lone controller is ready once it leads; one of several, once it can.
             ready = asyncio.Event()
             await service.run_together(
-                _lead(store, notes, settings, gate, checks, ready),
+                _lead(store, notes, settings, interceptor, checks, ready),
                 notes.follow(store),
                 service.until_stopped(None if config.etcd else ready),
                 settings.run(),
@@ -71,19 +74,19 @@ async def _lead(
     store: Store,
     notes: StoreNotes,
     settings: Settings,
-    gate: Gate,
+    interceptor: Interceptor,
     checks: health.aio.HealthServicer,
     ready: asyncio.Event,
 ) -> None:
     def stand_by(why: str) -> None:
-        if why != gate.hall.closed_for:
+        if why != interceptor.term_services.closed_for:
             log.info("standing_by", cause=why)
-        gate.hall = Hall(why)
+        interceptor.term_services = TermServices(why)
 
     async def serve_term() -> None:
         term, why = await Term.begin(store, notes, settings), "it is stopping"
         try:
-            gate.hall = term.hall
+            interceptor.term_services = term.term_services
             await _announce(checks, is_leading=True)
             config = settings.config
             log.info("serving", listen=config.listen, mode=config.mode, term=term.number)
@@ -93,7 +96,7 @@ async def _lead(
             why = str(error)
         finally:
             stand_by(why)
-            term.hall.close(why)
+            term.term_services.close(why)
             await _announce(checks, is_leading=False)
 
     while True:

@@ -22,8 +22,8 @@ from nvl.common.tables import Table, pack
 from nvl.common.tls import Material
 from nvl.controller.agents.telemetry import Kind, Telemetry
 from nvl.controller.config.worker import WorkerConfig
-from nvl.controller.rpc.interceptor import SERVER_OPTIONS, Gate
-from nvl.controller.rpc.term_services import Hall
+from nvl.controller.rpc.interceptor import SERVER_OPTIONS, Interceptor
+from nvl.controller.rpc.term_services import TermServices
 from nvl.proto.v1 import telemetry_pb2 as pb
 from nvl.proto.v1.telemetry_pb2_grpc import RelayStub, add_TelemetryServicer_to_server
 
@@ -95,9 +95,9 @@ async def _forward(config: WorkerConfig, telemetry: Telemetry, controllers: Cont
 
 async def _serve(config: WorkerConfig, material: Material, ready: asyncio.Event) -> None:
     """Until the certificate is replaced. Agents then connect again."""
-    telemetry, gate = Telemetry(lambda *_: None), Gate(Hall())
-    add_TelemetryServicer_to_server(telemetry, cast("Any", gate.hall))
-    server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS)
+    telemetry, interceptor = Telemetry(lambda *_: None), Interceptor(TermServices())
+    add_TelemetryServicer_to_server(telemetry, cast("Any", interceptor.term_services))
+    server = grpc.aio.server(interceptors=[interceptor], options=SERVER_OPTIONS)
     credentials = grpc.ssl_server_credentials([(material.key, material.cert)], material.ca, True)
     try:
         server.add_secure_port(config.listen, credentials)

@@ -18,12 +18,12 @@ from nvl.controller.api.operator import Operator
 from nvl.controller.config.settings import Settings
 from nvl.controller.integrations.switches.collector import Switches
 from nvl.controller.integrations.tasks import Integrations
-from nvl.controller.rpc.term_services import Hall
+from nvl.controller.rpc.term_services import TermServices
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.event_log import EventLog
 from nvl.controller.store.interface import Deposed, Store, Turn
 from nvl.controller.store.local_notes import StoreNotes
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.proto.v1 import (
     access_pb2_grpc,
     alerting_pb2_grpc,
@@ -39,36 +39,36 @@ _TAKE_A_NEW_TERM = ("rack_names", "verdicts", "scale_out", "switches")
 
 
 class Term:
-    def __init__(self, store: Store, notes: StoreNotes, ledger: Ledger, settings: Settings) -> None:
+    def __init__(self, store: Store, notes: StoreNotes, writer: Writer, settings: Settings) -> None:
         self._settings, self._config = settings, settings.config
         config = self._config
-        self.hall = Hall()
-        self._ledger = ledger
+        self.term_services = TermServices()
+        self._writer = writer
         self._event_log = EventLog()
-        ledger.watchers.append(self._event_log.watch)
+        writer.watchers.append(self._event_log.watch)
         workers = TelemetryWorkers()
-        self._control = control = Control(ledger, workers)
+        self._control = control = Control(writer, workers)
         cabling = CablingStore(store)
-        self._scale_out = ScaleOut(ledger, config.scale_out.thresholds(), cabling.cabling)
+        self._scale_out = ScaleOut(writer, config.scale_out.thresholds(), cabling.cabling)
         self._telemetry = telemetry = Telemetry(self._scale_out.observe)
-        fabric = Fabric(ledger, cabling, self._scale_out, telemetry)
-        self._switches = Switches(config.switches, ledger)
+        fabric = Fabric(writer, cabling, self._scale_out, telemetry)
+        self._switches = Switches(config.switches, writer)
         self._integrations = integrations = Integrations(
-            config, ledger, telemetry.table, lambda: telemetry.shed
+            config, writer, telemetry.table, lambda: telemetry.shed
         )
-        self._access = Access(ledger, self.hall, notes, settings)
-        self._backups = Backups(ledger, store)
-        operator = Operator(ledger, control, telemetry, self._switches, integrations, settings)
+        self._access = Access(writer, self.term_services, notes, settings)
+        self._backups = Backups(writer, store)
+        operator = Operator(writer, control, telemetry, self._switches, integrations, settings)
         operator.troubled += store, notes
 
-        server = cast("Any", self.hall)
+        server = cast("Any", self.term_services)
         control_pb2_grpc.add_ControlServicer_to_server(control, server)
         telemetry_pb2_grpc.add_TelemetryServicer_to_server(telemetry, server)
         relay = Relay(workers, telemetry, control.is_attached)
         telemetry_pb2_grpc.add_RelayServicer_to_server(relay, server)
         operator_pb2_grpc.add_OperatorServicer_to_server(operator, server)
         fabric_pb2_grpc.add_FabricServicer_to_server(fabric, server)
-        alerting_pb2_grpc.add_AlertingServicer_to_server(Alerting(ledger, integrations), server)
+        alerting_pb2_grpc.add_AlertingServicer_to_server(Alerting(writer, integrations), server)
         access_pb2_grpc.add_AccessServicer_to_server(self._access, server)
         backups_pb2_grpc.add_BackupsServicer_to_server(self._backups, server)
 
@@ -77,35 +77,35 @@ class Term:
         settings.changed.clear()
         # A large store takes longer to load than a lease lasts, or than systemd's watchdog waits.
         loading = asyncio.ensure_future(
-            asyncio.to_thread(Ledger, store, settings.config.policy(), notify=True)
+            asyncio.to_thread(Writer, store, settings.config.policy(), notify=True)
         )
         try:
-            ledger = await asyncio.shield(loading)
+            writer = await asyncio.shield(loading)
         finally:
             await asyncio.wait([loading])
-        async with ledger.reading() as cluster:
-            notes.add(cluster.holders.values(), Turn(ledger.epoch, ledger.term))
+        async with writer.reading() as cluster:
+            notes.add(cluster.holders.values(), Turn(writer.epoch, writer.term))
         await notes.save()
         if settings.changed.is_set():
-            await ledger.reconfigure(settings.config.policy())
-        return cls(store, notes, ledger, settings)
+            await writer.reconfigure(settings.config.policy())
+        return cls(store, notes, writer, settings)
 
     @property
     def number(self) -> int:
-        return self._ledger.term
+        return self._writer.term
 
     async def run(self) -> None:
         """Raises `Deposed` to have the next term begin."""
         await run_together(
-            # First, so that revocations are in the ledger's first step, before any job can start.
+            # First, so that revocations are in the writer's first step, before any job can start.
             self._access.run(),
-            self._ledger.run(self._control.send_owed),
+            self._writer.run(self._control.send_owed),
             self._event_log.run(),
             self._telemetry.run(),
             self._switches.run(),
             self._scale_out.run(),
             self._backups.run(),
-            certificate_expiry.watch(self._ledger, self._access, self._settings),
+            certificate_expiry.watch(self._writer, self._access, self._settings),
             self._follow_settings(),
         )
 
@@ -118,12 +118,12 @@ class Term:
             if any(getattr(old, key) != getattr(new, key) for key in _TAKE_A_NEW_TERM):
                 raise Deposed("it is taking up its new config")
             if new.policy() != old.policy():
-                await self._ledger.reconfigure(new.policy())
+                await self._writer.reconfigure(new.policy())
             self._config = new
             self._integrations.configure(new)
 
     async def _enrol(self) -> None:
         config = self._config
         if config.enrolment and config.enrolment.listen:
-            await Enrolment(config.enrolment, config.tls, self._ledger).run(config.enrolment.listen)
+            await Enrolment(config.enrolment, config.tls, self._writer).run(config.enrolment.listen)
         await asyncio.Event().wait()

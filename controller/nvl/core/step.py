@@ -40,13 +40,13 @@ from nvl.core.state import inputs
 from nvl.core.state.agenda import Agenda
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.progress import Pulse
+from nvl.core.state.progress import Progress
 from nvl.core.state.records import Changes, Event
 
 _TAKERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.Heartbeat: lambda cluster, item: agent_reports.heard(cluster, item.node),
     inputs.Report: agent_reports.take_report,
-    Pulse: progress.take_pulse,
+    Progress: progress.take_progress,
     inputs.Disconnected: lambda cluster, item: agent_reports.disconnected(cluster, item.node),
     inputs.SwitchReport: nvlink_blame.take_switch_report,
     inputs.ScaleOutFault: scale_out.take_fault,
@@ -140,7 +140,7 @@ def next_step_at(cluster: Cluster) -> float:
 
 
 def _agendas(cluster: Cluster) -> tuple[Agenda, ...]:
-    return cluster.fabrics_to_review, cluster.nodes_to_review, cluster.jobs_to_review
+    return cluster.nvlink_to_review, cluster.nodes_to_review, cluster.jobs_to_review
 
 
 def _settle(cluster: Cluster) -> None:
@@ -167,13 +167,13 @@ def _settle(cluster: Cluster) -> None:
 
 def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None]) -> None:
     """Notes in `nodes` and `rack_ids` what it has looked at."""
-    for rack in filter(None, map(cluster.racks.get, cluster.fabrics_to_review.take())):
+    for rack in filter(None, map(cluster.racks.get, cluster.nvlink_to_review.take())):
         rack_ids[rack.id] = None
         imex.review(cluster, rack)
-        nvlink_blame.review_fabric(cluster, rack)
+        nvlink_blame.review_rack(cluster, rack)
     for node in filter(None, map(cluster.nodes.get, cluster.nodes_to_review.take())):
         nodes[node.name] = None
-        health.notice_silence(cluster, node)
+        health.notice_silent(cluster, node)
         health.forget_old_findings(cluster, node)
         deferred_faults.review(cluster, node)
         scale_out.review(cluster, node)

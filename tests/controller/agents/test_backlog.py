@@ -8,7 +8,7 @@ import pytest
 from nvl.controller.agents.backlog import Backlog
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.sqlite import SqliteStore
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Pause
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Changes
@@ -54,12 +54,12 @@ async def test_what_is_owed_goes_out_while_commits_fail(tmp_path):
     async def keep_asking():
         while True:
             with pytest.raises(StoreError):
-                await ledger.apply(Pause("", "sam"))
+                await writer.apply(Pause("", "sam"))
 
     with contextlib.closing(FullStore(tmp_path / "store")) as store:
-        ledger = Ledger(store, Policy(), notify=False)
+        writer = Writer(store, Policy(), notify=False)
         async with asyncio.TaskGroup() as group:
-            tasks = group.create_task(keep_asking()), group.create_task(ledger.run(send_owed))
+            tasks = group.create_task(keep_asking()), group.create_task(writer.run(send_owed))
             await eventually(lambda: not backlog)
             for task in tasks:
                 task.cancel()

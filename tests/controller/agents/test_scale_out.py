@@ -1,4 +1,4 @@
-"""The detector with a real ledger and store: what a receiver is told."""
+"""The detector with a real writer and store: what a receiver is told."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from nvl.agent.port_config import PortsConfig
 from nvl.controller.agents.intake import read_report
 from nvl.controller.agents.scale_out import ScaleOut
 from nvl.controller.store.sqlite import SqliteStore
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Report
 from nvl.core.state.node import Hardware, Nic
 from nvl.core.state.policy import Policy
@@ -33,20 +33,20 @@ async def serve(path, fabric, seconds):
         pass
 
     with contextlib.closing(SqliteStore(path)) as store:
-        ledger = Ledger(store, Policy(silence_seconds=3600), notify=False)
-        stepping = asyncio.create_task(ledger.run(nobody))
+        writer = Writer(store, Policy(silence_seconds=3600), notify=False)
+        stepping = asyncio.create_task(writer.run(nobody))
         for name, rack, adapters in NODES:
             nics = tuple(Nic(adapter.name, adapter.guid) for adapter in adapters)
-            ledger.post(Report(name, "boot", Hardware(f"{rack}.1", nics=nics)))
-        await ledger.apply(Report("other", "boot", Hardware(standalone=True)))
-        scale_out = ScaleOut(ledger, Thresholds(), CABLING)
+            writer.post(Report(name, "boot", Hardware(f"{rack}.1", nics=nics)))
+        await writer.apply(Report("other", "boot", Hardware(standalone=True)))
+        scale_out = ScaleOut(writer, Thresholds(), CABLING)
         for _ in range(seconds):
             for node, table in fabric.step():
                 scale_out.observe(node, table)
             await scale_out.judge(fabric.now)
         stepping.cancel()
         await asyncio.wait([stepping])
-        return [event.message for event in ledger.events if event.kind.startswith("alert")]
+        return [event.message for event in writer.events if event.kind.startswith("alert")]
 
 
 async def test_an_alert_fires_once_and_resolves_once_across_restarts(tmp_path):

@@ -18,7 +18,7 @@ async def calls(certified):
         await rig.put(inputs.Drain(names, "x" * 500, f"operator{number}"))
     drain = inputs.Drain(names[1:2], "\N{WRENCH}" * 500, "ana")
     await rig.put(*[drain, inputs.Undrain(names[1:2], "ana", "ana")] * 550)
-    calls._ledger = rig.ledger
+    calls._writer = rig.writer
     yield calls
     await rig.stop()
 

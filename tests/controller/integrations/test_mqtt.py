@@ -122,12 +122,12 @@ async def test_what_happens_while_the_broker_is_away_survives_a_restart(rig, mos
         for last in ("first", "second"):
             await rig.start(mqtt=mqtt)
             await rig.put(inputs.Pause(last, "sam"))
-            sequence, cursor = rig.ledger.events[-1].sequence, rig.folder / "mqtt-cursor"
+            sequence, cursor = rig.writer.events[-1].sequence, rig.folder / "mqtt-cursor"
             await eventually(lambda s=sequence, c=cursor: c.read_text().endswith(f" {s}\n"))
-        await eventually(lambda: len(peer.bodies("events")) >= len(rig.ledger.events))
+        await eventually(lambda: len(peer.bodies("events")) >= len(rig.writer.events))
         await rig.stop()
         await eventually(lambda: peer.latest("status") == b"offline")
-    assert [e["message"] for e in peer.bodies("events")] == [e.message for e in rig.ledger.events]
+    assert [e["message"] for e in peer.bodies("events")] == [e.message for e in rig.writer.events]
     fired, resolved = {body["id"]: body for body in peer.bodies("alerts/NodeFailed")}.values()
     assert (fired["annotations"]["evidence"], resolved["status"]) == (NASTY, "resolved")
     assert {message.qos for message in peer.heard} == {1}
@@ -141,7 +141,7 @@ async def test_the_buffer_of_events_is_bounded_and_keeps_the_latest(rig, mosquit
     with structlog.testing.capture_logs() as logged:
         mosquitto.start()
         (entry,) = await eventually(lambda: [e for e in logged if "dropped" in e["event"]])
-    assert entry["count"] == rig.ledger.events[-1].sequence - KEPT_EVENTS
+    assert entry["count"] == rig.writer.events[-1].sequence - KEPT_EVENTS
 
 
 async def test_what_has_gone_is_no_longer_retained(rig, mosquitto):
@@ -176,9 +176,9 @@ async def test_tls_and_a_password(rig, mosquitto):
         (problem,) = await eventually(lambda: rig.integrations.problems)
         assert cause in problem
     await rig.fail("r1-n01")
-    assert len(rig.ledger.outbox) == 1
+    assert len(rig.writer.outbox) == 1
     await rig.start(mqtt=mqtt | {"password_file": "right", "ca_file": "pki/ca.crt"})
-    await eventually(lambda: not rig.ledger.outbox)
+    await eventually(lambda: not rig.writer.outbox)
 
 
 async def test_a_broker_that_never_answers_delays_no_swap_and_no_alert(rig, receiver):

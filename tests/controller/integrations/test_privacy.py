@@ -1,7 +1,7 @@
 from nvl.common.identity import Identity, Role
 from nvl.controller.api import views
 from nvl.core.state.job import JobSpec, Recovery
-from nvl.core.state.progress import Pulse
+from nvl.core.state.progress import Progress
 from tests.support.fleet import Fleet, Work
 
 
@@ -12,7 +12,7 @@ def test_what_a_standby_printed_is_only_for_those_who_may_read_the_jobs_output()
     job = fleet.cluster.job("run")
     fleet.work[job.id] = Work()
     fleet.tick(1)
-    fleet.put(Pulse("r1-n02", job.id, 0, problem="it ended with status 1: hunter2"))
+    fleet.put(Progress("r1-n02", job.id, 0, problem="it ended with status 1: hunter2"))
     for reader, tail in (("ana", ": hunter2"), ("bob", "")):
         view = views.job_in_full(fleet.cluster, job, Identity(Role.USER, reader))
         assert view.standbys["r1-n02"] == f"cold: it ended with status 1{tail}"

@@ -64,7 +64,7 @@ async def test_what_a_dead_receiver_missed_arrives_in_order_and_signed_after_a_r
     await rig.stop()
     receiver.status = 200
     await rig.start(webhook=webhook)
-    await eventually(lambda: not rig.ledger.outbox)
+    await eventually(lambda: not rig.writer.outbox)
 
     assert [status for status, *_ in accepted(receiver)] == ["firing", "resolved"] * 2
     for sent in receiver.deliveries:
@@ -77,9 +77,9 @@ async def test_a_body_that_is_always_rejected_does_not_block_the_rest(rig, recei
     receiver.status = 400
     await rig.start([2], webhook={"url": receiver.url})
     await rig.fail("r1-n01", "r1-n02")
-    await eventually(lambda: len(rig.ledger.outbox) < 2)
+    await eventually(lambda: len(rig.writer.outbox) < 2)
     receiver.status = 200
-    await eventually(lambda: not rig.ledger.outbox)
+    await eventually(lambda: not rig.writer.outbox)
     assert [sent["labels"]["node"] for sent in receiver.find("NodeFailed")] == ["r1-n02"]
 
 
@@ -96,7 +96,7 @@ async def test_a_429_is_retried_no_sooner_than_it_asks(rig):
         await web.TCPSite(runner, "127.0.0.1", port).start()
         await rig.start([1], webhook={"url": f"http://127.0.0.1:{port}"})
         await rig.fail("r1-n01")
-        await eventually(lambda: not rig.ledger.outbox)
+        await eventually(lambda: not rig.writer.outbox)
     first, second = arrivals
     assert second - first >= 1
 
@@ -140,7 +140,7 @@ async def test_each_receiver_gets_what_it_chose_while_another_hangs(rig, receive
         await rig.fail("r1-n01")
         await rig.put(raised(Severity.WARNING), raised(Severity.CRITICAL))
         await rig.put(inputs.ResolveAlert(AlertName.PACKET_LOSS, {"rail": "2"}))
-        queues = rig.ledger.outbox.queues
+        queues = rig.writer.outbox.queues
         await eventually(lambda: not (queues["pager"] or queues["named"]))
         assert len(queues["hung"]) == 5
     assert accepted(by_name) == [("firing", "NodeFailed", "warning", "r1-n01")]
@@ -149,14 +149,14 @@ async def test_each_receiver_gets_what_it_chose_while_another_hangs(rig, receive
     ]
     assert receiver.deliveries[0].headers["Authorization"] == "Bearer t0ken"
     await rig.start()
-    assert not rig.ledger.outbox
+    assert not rig.writer.outbox
 
 
 async def test_slack_gets_text_that_cannot_mention_or_format(rig, receiver):
     (rig.folder / "slack.url").write_text(receiver.url + "\n")
     await rig.start([12], receivers={"chat": {"kind": "slack", "url_file": "slack.url"}})
     await rig.fail(*rig.nodes, summary=NASTY)
-    await eventually(lambda: not rig.ledger.outbox)
+    await eventually(lambda: not rig.writer.outbox)
     first, second = (json.loads(sent.body) for sent in receiver.deliveries)
     assert [body["text"].count("[WARNING] NodeFailed") for body in (first, second)] == [10, 2]
     assert first["mrkdwn"] is False
@@ -237,5 +237,5 @@ async def test_a_secret_that_goes_after_the_config_was_checked_stops_nothing(rig
     secret.unlink()
     rig.integrations.configure(config)
     assert rig.integrations.receivers == earlier
-    (problem,) = Integrations(config, rig.ledger, lambda *_: None, int).problems
+    (problem,) = Integrations(config, rig.writer, lambda *_: None, int).problems
     assert problem.startswith("receiver/chat is off until a reload: token_file: cannot read")

@@ -19,7 +19,7 @@ from nvl.controller.integrations.switches.nmx import Scrape
 from nvl.controller.integrations.switches.rack import SwitchRack
 from nvl.controller.integrations.switches.tray import SwitchTray
 from nvl.controller.store.sqlite import SqliteStore
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Report
 from nvl.core.state.node import Hardware as NodeHardware
 from nvl.core.state.policy import Policy
@@ -84,12 +84,12 @@ async def test_findings_reach_each_domain_of_a_chassis_and_follow_its_nodes(rack
         pass
 
     async def join(name, domain, serial="1"):
-        await ledger.apply(Report(name, "boot", NodeHardware(domain, chassis_serial=serial)))
+        await writer.apply(Report(name, "boot", NodeHardware(domain, chassis_serial=serial)))
 
     async def await_blamed(*domains):
         async with asyncio.timeout(30):
             while True:
-                async with ledger.reading() as cluster:
+                async with writer.reading() as cluster:
                     blamed = [r for r in cluster.racks.values() if "r001-sw1" in r.switch_findings]
                     if {r.id for r in blamed} == {*domains}:
                         return [len([*poller.view(cluster, r)]) for r in blamed]
@@ -98,9 +98,9 @@ async def test_findings_reach_each_domain_of_a_chassis_and_follow_its_nodes(rack
     config, trays = rack
     trays[0].switch_trouble = switches.SwitchTrouble.FAN
     with contextlib.closing(SqliteStore(tmp_path / "test.db")) as store:
-        ledger = Ledger(store, Policy(rack_names={"1": "r001", "2": "r002"}), notify=False)
-        poller = Switches(config.model_copy(update={"poll_seconds": 0.1}), ledger)
-        tasks = [asyncio.create_task(ledger.run(nobody))]
+        writer = Writer(store, Policy(rack_names={"1": "r001", "2": "r002"}), notify=False)
+        poller = Switches(config.model_copy(update={"poll_seconds": 0.1}), writer)
+        tasks = [asyncio.create_task(writer.run(nobody))]
         for node in (("n1", "a.1"), ("n2", "a.2"), ("n3", "b.1", "2")):
             await join(*node)
         tasks.append(asyncio.create_task(poller.run()))

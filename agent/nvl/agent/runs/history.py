@@ -13,7 +13,7 @@ from nvl.proto.v1 import control_pb2 as pb
 _MOST_JOBS = 200
 
 
-class Census:
+class RunHistory:
     """Runs come oldest first."""
 
     def __init__(self, path: Path, node: str) -> None:

@@ -13,7 +13,7 @@ import structlog
 
 from nvl.agent.config import AgentConfig
 from nvl.agent.runs import launch, master_port, reconcile
-from nvl.agent.runs.history import Census
+from nvl.agent.runs.history import RunHistory
 from nvl.agent.runs.output import RunOutput, copy_of
 from nvl.agent.runs.run import Run
 from nvl.agent.runs.starter import Starter
@@ -40,7 +40,7 @@ class Runner:
     ) -> None:
         self._config = config.jobs
         self._node = config.node
-        self._census = Census(config.state_dir / "census.json", config.node)
+        self._census = RunHistory(config.state_dir / "census.json", config.node)
         self._release_seconds = config.gpus.release_seconds
         self._gpu_users = gpu_users
         self._boot_id = boot_id

@@ -11,7 +11,7 @@ from nvl.core.jobs import shards
 from nvl.core.state import inputs
 from nvl.core.state.job import Job, JobSpec, Recovery
 from nvl.core.state.node import Finding, Gpu, Verdict
-from nvl.core.state.progress import Pulse
+from nvl.core.state.progress import Progress
 from nvl.planning.replay.player import Replay, Tally
 from nvl.planning.replay.policies import GroupPolicy
 from nvl.planning.replay.setup import Setup
@@ -49,7 +49,7 @@ class GroupReplay(Replay):
             rack_watts = math.ceil(len(_GPUS) * TRAYS_PER_RACK * _WATTS * shards.MOST_BOOST)
             self._cluster.policy = replace(self._cluster.policy, power_boost_watts=rack_watts)
             most = _WATTS * shards.MOST_BOOST
-            pulse = Pulse("", "", 0, power_limit_watts=_WATTS, most_power_watts=most)
+            pulse = Progress("", "", 0, power_limit_watts=_WATTS, most_power_watts=most)
             self._put([replace(pulse, node=name) for name in self._hardware])
 
     def play(self, until: float, on_time: Callable[[float], None]) -> Tally:

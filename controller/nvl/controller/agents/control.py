@@ -13,12 +13,12 @@ import structlog
 from nvl.common.service import run_together
 from nvl.controller.agents import assignments
 from nvl.controller.agents.backlog import Backlog
-from nvl.controller.agents.intake import read_pulse, read_report
+from nvl.controller.agents.intake import read_progress, read_report
 from nvl.controller.agents.relay import TelemetryWorkers
 from nvl.controller.rpc.interceptor import Context, Forbidden, Superseded, TooLarge, caller, first
 from nvl.controller.rpc.rate_limits import allowances
 from nvl.controller.store.interface import StoreError
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Hardware, natural
@@ -72,8 +72,8 @@ class _Session:
 
 
 class Control(ControlServicer):
-    def __init__(self, ledger: Ledger, workers: TelemetryWorkers) -> None:
-        self._ledger, self.workers = ledger, workers
+    def __init__(self, writer: Writer, workers: TelemetryWorkers) -> None:
+        self._writer, self.workers = writer, workers
         workers.on_change = lambda: self._route(self._sessions.values())
         self._sessions: dict[str, _Session] = {}
         self._backlog = Backlog()
@@ -104,7 +104,7 @@ class Control(ControlServicer):
         finally:
             if self._sessions.get(node) is session:
                 del self._sessions[node]
-                self._ledger.post(inputs.Disconnected(node))
+                self._writer.post(inputs.Disconnected(node))
                 log.info("agent_disconnected", node=node)
 
     async def _listen(
@@ -122,9 +122,9 @@ class Control(ControlServicer):
         self._sessions[node] = session
         self._is_rack_wanted |= session.wants_rack
         if greeting.HasField("progress"):
-            self._ledger.mention(read_pulse(node, greeting.progress))
+            self._writer.mention(read_progress(node, greeting.progress))
         await self._put(session, report)
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             self._assign(cluster, node, {})
             self._update_racks(cluster, [node], {})
         session.domain = report.hardware.domain or node
@@ -141,8 +141,8 @@ class Control(ControlServicer):
                 await asyncio.sleep(owed_seconds)
             if message.HasField("progress") and not session.superseded:
                 # It shares a step with what follows. If that fails, the next one repeats it.
-                pulse = read_pulse(node, message.progress)
-                self._ledger.mention(pulse, is_urgent=bool(pulse.training and pulse.training.lost))
+                pulse = read_progress(node, message.progress)
+                self._writer.mention(pulse, is_urgent=bool(pulse.training and pulse.training.lost))
             if message.HasField("report"):
                 was_in_use = report.gpus_in_use, report.live_jobs
                 report = read_report(message.report, opening.hello, report.hardware, ahead)
@@ -152,10 +152,10 @@ class Control(ControlServicer):
                     self._route([session])
                 is_changed = was_in_use != (report.gpus_in_use, report.live_jobs)
                 if self._is_rack_wanted and (is_changed or message.report.HasField("hardware")):
-                    async with self._ledger.reading() as cluster:
+                    async with self._writer.reading() as cluster:
                         self._update_racks(cluster, [node], {})
             elif not session.superseded:
-                self._ledger.mention(inputs.Heartbeat(node))
+                self._writer.mention(inputs.Heartbeat(node))
 
     def _route(self, sessions: Iterable[_Session]) -> None:
         address_for = functools.cache(self.workers.address_for)
@@ -168,10 +168,10 @@ class Control(ControlServicer):
         return node in self._sessions
 
     async def _put(self, session: _Session, item: inputs.Input) -> None:
-        """Keeps trying while the store is unwritable. The ledger paces the attempts."""
+        """Keeps trying while the store is unwritable. The writer paces the attempts."""
         while not session.superseded:
             try:
-                await self._ledger.apply(item)
+                await self._writer.apply(item)
             except StoreError:
                 continue
             return
@@ -205,12 +205,12 @@ class Control(ControlServicer):
                     self._assign(cluster, node.name, plans)
 
     def _assign(self, cluster: Cluster, name: str, plans: dict[str, pb.JobPlan]) -> None:
-        session, node, ledger = self._sessions.get(name), cluster.nodes.get(name), self._ledger
+        session, node, writer = self._sessions.get(name), cluster.nodes.get(name), self._writer
         if session is None or node is None:
             return
         session.assignment = pb.ControllerMessage()
         assignment = session.assignment.assignment
-        stamp = pb.Stamp(epoch=ledger.epoch, term=ledger.term, revision=ledger.revision)
+        stamp = pb.Stamp(epoch=writer.epoch, term=writer.term, revision=writer.revision)
         assignment.stamp.CopyFrom(stamp)
         assignments.describe(assignment, cluster, name, plans)
         if session.wants_rack and node.rack_id:

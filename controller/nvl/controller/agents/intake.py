@@ -8,20 +8,20 @@ from collections.abc import Sized
 from nvl.common.text import shorten
 from nvl.core.state import inputs
 from nvl.core.state.node import (
-    Census,
     Exit,
     Finding,
     Gpu,
     Hardware,
     Nic,
+    PastRun,
     Remedy,
+    RunHistory,
     Scope,
-    Sighting,
     TaskKind,
     Verdict,
 )
 from nvl.core.state.policy import MAX_NODES, MAX_SECONDS
-from nvl.core.state.progress import Phase, Pulse, Training
+from nvl.core.state.progress import Phase, Progress, Training
 from nvl.proto.v1 import control_pb2, hardware_pb2
 
 _MAX_ITEMS = 256
@@ -112,18 +112,18 @@ def _port_taken(message: control_pb2.PortTaken) -> tuple[str, int, int]:
     return _name(message.job_id), message.generation, message.free_port
 
 
-def _census(message: control_pb2.Census, clock_ahead_seconds: float) -> Census:
+def _census(message: control_pb2.Census, clock_ahead_seconds: float) -> RunHistory:
     """One run for each job, or a node could be given two of its ranks."""
     since = message.complete_since - clock_ahead_seconds
     is_whole = message.HasField("complete_since") and math.isfinite(since)
-    runs = {seen.run.job_id: _sighting(seen, is_whole=is_whole) for seen in message.runs}
-    return Census(runs, since if is_whole else math.inf)
+    runs = {seen.run.job_id: _past_run(seen, is_whole=is_whole) for seen in message.runs}
+    return RunHistory(runs, since if is_whole else math.inf)
 
 
-def _sighting(message: control_pb2.Sighting, *, is_whole: bool) -> Sighting:
+def _past_run(message: control_pb2.Sighting, *, is_whole: bool) -> PastRun:
     """An agent that does not say how far back its records go does not record warnings either."""
     run = message.run
-    return Sighting(
+    return PastRun(
         _name(run.job_id),
         run.launch,
         min(message.generation, _MAX_NUMBER),
@@ -137,9 +137,9 @@ def _sighting(message: control_pb2.Sighting, *, is_whole: bool) -> Sighting:
     )
 
 
-def read_pulse(node: str, message: control_pb2.Progress) -> Pulse:
+def read_progress(node: str, message: control_pb2.Progress) -> Progress:
     """A job's own processes are behind these figures, so odd ones are tamed and not refused."""
-    return Pulse(
+    return Progress(
         node,
         _name(message.job_id),
         message.launch,

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from nvl.controller.store.interface import StoreError
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import ScaleOutFault, ScaleOutFaultEnded
 from nvl.core.state.node import Hardware
@@ -39,8 +39,8 @@ class _Told(NamedTuple):
 class ScaleOut:
     """Its clock is `time.monotonic`."""
 
-    def __init__(self, ledger: Ledger, thresholds: Thresholds, cabling: Cabling) -> None:
-        self._ledger = ledger
+    def __init__(self, writer: Writer, thresholds: Thresholds, cabling: Cabling) -> None:
+        self._writer = writer
         self._detector = Detector(thresholds)
         self._detector.set_cabling(cabling)
         # Laying a large fleet out afresh takes a while, so a thread does it, under this lock.
@@ -76,7 +76,7 @@ class ScaleOut:
             await self._follow_cluster()
             causes = {cause.key: cause for cause in self._detector.judge(now)}
             kept = causes.keys() | self._detector.undecided
-            async with self._ledger.reading() as cluster:
+            async with self._writer.reading() as cluster:
                 firing = {key: a for key, a in cluster.alerts.items() if a.name in ALERTS}
             ended = [
                 ScaleOutFaultEnded(a.name, a.subject, self._detector.is_shared(a.name, a.subject))
@@ -94,7 +94,7 @@ class ScaleOut:
             told[key] = last
         news += ended
         for start in range(0, len(news), _INPUTS_AT_ONCE):
-            await asyncio.gather(*map(self._ledger.apply, news[start : start + _INPUTS_AT_ONCE]))
+            await asyncio.gather(*map(self._writer.apply, news[start : start + _INPUTS_AT_ONCE]))
         self._told = told
 
     def _outline(self, cause: Cause) -> object:
@@ -102,7 +102,7 @@ class ScaleOut:
         return cause.severity, cause.symptoms, cause.verdict, cause.nodes, jobs
 
     async def _follow_cluster(self) -> None:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             if not self._has_restored:
                 self._detector.restore(cluster.alerts.values())
                 self._has_restored = True

@@ -19,11 +19,11 @@ from nvl.controller.api import access_views
 from nvl.controller.api.views import timestamp
 from nvl.controller.config.settings import Settings
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller, certificate_of
-from nvl.controller.rpc.term_services import Hall, Revoked
+from nvl.controller.rpc.term_services import Revoked, TermServices
 from nvl.controller.store import receipts
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.local_notes import StoreNotes
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.records import Changes, Holder
@@ -44,23 +44,30 @@ def digest(secret: bytes) -> str:
 
 
 class Access(AccessServicer):
-    def __init__(self, ledger: Ledger, hall: Hall, notes: StoreNotes, settings: Settings) -> None:
-        self._ledger, self._hall, self._notes, self._settings = ledger, hall, notes, settings
+    def __init__(
+        self, writer: Writer, term_services: TermServices, notes: StoreNotes, settings: Settings
+    ) -> None:
+        self._writer, self._term_services, self._notes, self._settings = (
+            writer,
+            term_services,
+            notes,
+            settings,
+        )
         #: By node, of the certificate that its agent last showed.
         self.lives: dict[str, Life] = {}
         #: By ROLE/NAME: the certificate that it last called with, and those yet to be stored.
         self._seen: dict[str, Life] = {}
         self._unstored: dict[str, Life] = {}
         self._has_news = asyncio.Event()
-        hall.revoke(notes.revoked_at)
-        hall.on_visit = self._see
-        ledger.watchers.append(self._enforce)
+        term_services.revoke(notes.revoked_at)
+        term_services.on_visit = self._see
+        writer.watchers.append(self._enforce)
 
     async def run(self) -> NoReturn:
-        """The ledger paces the attempts while the store is unwritable."""
+        """The writer paces the attempts while the store is unwritable."""
         while True:
             with contextlib.suppress(StoreError):
-                await self._ledger.apply(inputs.RecallRevocations(self._notes.revoked_at))
+                await self._writer.apply(inputs.RecallRevocations(self._notes.revoked_at))
                 while True:
                     await self._store_callers()
                     await wait_for_event(self._has_news, None)
@@ -78,7 +85,7 @@ class Access(AccessServicer):
         news = [*self._unstored.items()]
         for start in range(0, len(news), _CALLERS_AT_ONCE):
             some = dict(news[start : start + _CALLERS_AT_ONCE])
-            await self._ledger.apply(inputs.CallersSeen(some))
+            await self._writer.apply(inputs.CallersSeen(some))
             for key, life in some.items():
                 if self._unstored.get(key) == life:
                     del self._unstored[key]
@@ -89,7 +96,7 @@ class Access(AccessServicer):
         noted = self._notes.revoked_at
         if revoked := [h for h in changed if (h.revoked_at or 0) > noted.get(h.identity, 0)]:
             self._notes.add(revoked)
-            self._hall.revoke(self._notes.revoked_at)
+            self._term_services.revoke(self._notes.revoked_at)
 
     async def CreateToken(self, request: pb.CreateTokenRequest, context: Context) -> pb.Token:
         config, who = self._settings.config, caller(context)
@@ -99,10 +106,10 @@ class Access(AccessServicer):
             )
         token = b"nvl_" + base64.urlsafe_b64encode(receipts.unique("token")[:24])
         nodes, is_admin = _names(request.nodes), who.role is Role.ADMIN
-        await self._ledger.apply(
+        await self._writer.apply(
             inputs.CreateToken(digest(token), nodes, request.seconds, who.name, is_admin)
         )
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             made = cluster.tokens.get(digest(token))
         return pb.Token(
             token=token.decode(),
@@ -121,20 +128,20 @@ class Access(AccessServicer):
         if who in revoked:
             raise inputs.Refused("that would shut you out; have another admin do it")
         await self._store_callers()
-        async with self._ledger.reading() as cluster:
-            known, callers = access_views.known_names(cluster), self._hall.callers()
-        await self._ledger.apply(inputs.Revoke(request.role, names, who.name, is_admin))
+        async with self._writer.reading() as cluster:
+            known, callers = access_views.known_names(cluster), self._term_services.callers()
+        await self._writer.apply(inputs.Revoke(request.role, names, who.name, is_admin))
         await self._notes.save()
         for name in names if request.role == Role.AGENT else ():
             self.lives.pop(name, None)
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             done = access_views.revocations(cluster, revoked, known, callers)
             return pb.RevokeResponse(revocations=done)
 
     async def ListHolders(self, _: pb.ListHoldersRequest, _c: Context) -> pb.ListHoldersResponse:
         with contextlib.suppress(StoreError):
             await self._store_callers()
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             stored, nodes = dict(cluster.holders), [*cluster.nodes]
         enrolment = self._settings.config.enrolment
 
@@ -156,7 +163,7 @@ class Access(AccessServicer):
         certificate = b""
         if request.now or (now >= life.renew_at and self._settings.config.enrolment):
             # No revocation can be under way meanwhile, so each one covers what is issued here.
-            async with self._ledger.reading():
+            async with self._writer.reading():
                 if life.issued_at <= self._notes.revoked_at.get(who.key, 0):
                     raise Revoked(who)
                 certificate = self._renewed(who, context)

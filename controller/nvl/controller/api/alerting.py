@@ -1,4 +1,4 @@
-"""The Alerting service. `gate` has checked the role."""
+"""The Alerting service. `interceptor` has checked the role."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ import structlog
 from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store import receipts
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.alerts import silences
 from nvl.core.state import inputs
 from nvl.core.state.records import Alert, AlertName, Severity
@@ -20,8 +20,8 @@ log = structlog.get_logger()
 
 
 class Alerting(AlertingServicer):
-    def __init__(self, ledger: Ledger, integrations: Integrations) -> None:
-        self._ledger = ledger
+    def __init__(self, writer: Writer, integrations: Integrations) -> None:
+        self._writer = writer
         self._integrations = integrations
 
     async def AddSilence(self, request: pb.AddSilenceRequest, context: Context) -> pb.Silence:
@@ -30,8 +30,8 @@ class Alerting(AlertingServicer):
             values = *matchers.get(matcher.label, ()), *matcher.values
             matchers[matcher.label] = (*dict.fromkeys(values),)
         command = inputs.AddSilence(matchers, request.seconds, request.reason, caller(context).name)
-        await self._ledger.apply(command)
-        async with self._ledger.reading() as cluster:
+        await self._writer.apply(command)
+        async with self._writer.reading() as cluster:
             if made := silences.made_by(cluster, command):
                 return _view(made)
         raise inputs.NotFound("the silence was added, and has ended already")
@@ -39,15 +39,15 @@ class Alerting(AlertingServicer):
     async def ListSilences(
         self, _: pb.ListSilencesRequest, _context: Context
     ) -> pb.ListSilencesResponse:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             return pb.ListSilencesResponse(silences=map(_view, cluster.site.silences.values()))
 
     async def EndSilence(self, request: pb.EndSilenceRequest, context: Context) -> pb.Silence:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             view = pb.Silence(number=request.number)
             if receipts.receipt(inputs.EndSilence) not in cluster.site.receipts:
                 view = _view(silences.find(cluster, request.number))
-        await self._ledger.apply(inputs.EndSilence(request.number, caller(context).name))
+        await self._writer.apply(inputs.EndSilence(request.number, caller(context).name))
         view.ends_at.GetCurrentTime()
         return view
 

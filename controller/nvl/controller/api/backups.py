@@ -12,7 +12,7 @@ from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store import backup_file
 from nvl.controller.store.interface import Deposed, Store, StoreError
 from nvl.controller.store.restore import restored
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Invalid
 from nvl.proto.v1 import backups_pb2 as pb
 from nvl.proto.v1.backups_pb2_grpc import BackupsServicer
@@ -21,8 +21,8 @@ log = structlog.get_logger()
 
 
 class Backups(BackupsServicer):
-    def __init__(self, ledger: Ledger, store: Store) -> None:
-        self._ledger, self._store = ledger, store
+    def __init__(self, writer: Writer, store: Store) -> None:
+        self._writer, self._store = writer, store
         self._restores = asyncio.Queue[
             tuple[backup_file.Backup, str, asyncio.Future[pb.RestoreResponse]]
         ](1)
@@ -67,7 +67,7 @@ class Backups(BackupsServicer):
         self, backup: backup_file.Backup, actor: str, outcome: asyncio.Future[pb.RestoreResponse]
     ) -> None:
         # No commit may fall between the reading of the live store and its replacement.
-        async with self._ledger.reading():
+        async with self._writer.reading():
             try:
                 live = await self._store.dump()
                 records, answer = await asyncio.to_thread(restored, backup, live, actor)

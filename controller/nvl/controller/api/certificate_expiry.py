@@ -13,7 +13,7 @@ from nvl.common.text import shorten
 from nvl.common.tls import read_pem
 from nvl.controller.api.access import Access
 from nvl.controller.config.settings import Settings
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import RaiseAlert, ResolveAlert
 from nvl.core.state.node import natural
 from nvl.core.state.records import AlertName, Severity, alert_key
@@ -36,10 +36,10 @@ def severity_of(life: Life, now: float) -> Severity | None:
     return Severity.WARNING if now >= max(life.expires_at - 30 * _DAY, life.last(1 / 4)) else None
 
 
-async def watch(ledger: Ledger, access: Access, settings: Settings) -> None:
+async def watch(writer: Writer, access: Access, settings: Settings) -> None:
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
-        async with ledger.reading() as cluster:
+        async with writer.reading() as cluster:
             for name in access.lives.keys() - cluster.nodes.keys():
                 del access.lives[name]
             # An alert from before a restart stands until the agents have shown their certificates.
@@ -52,9 +52,9 @@ async def watch(ledger: Ledger, access: Access, settings: Settings) -> None:
                     is_same = old and old.annotations["summary"] == new.annotations["summary"]
                     is_worse = old and old.severity is not new.severity is Severity.CRITICAL
                     if not is_same or is_worse:
-                        await ledger.apply(new)
+                        await writer.apply(new)
                 elif old and not (role == "agent" and is_early):
-                    await ledger.apply(ResolveAlert(_NAME, old.subject))
+                    await writer.apply(ResolveAlert(_NAME, old.subject))
 
 
 def _own_lives(settings: Settings) -> dict[str, dict[str, Life]]:

@@ -19,7 +19,7 @@ from nvl.common.identity import NAME, Identity, Role
 from nvl.common.tls import TlsConfig, read_pem
 from nvl.controller.api.access import digest
 from nvl.controller.config.access import EnrolmentConfig
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 
 log = structlog.get_logger()
@@ -37,8 +37,8 @@ class _Application(BaseModel):
 
 
 class Enrolment:
-    def __init__(self, config: EnrolmentConfig, tls: TlsConfig, ledger: Ledger) -> None:
-        self._config, self._tls, self._ledger = config, tls, ledger
+    def __init__(self, config: EnrolmentConfig, tls: TlsConfig, writer: Writer) -> None:
+        self._config, self._tls, self._writer = config, tls, writer
         self._refusals: Counter[str] = Counter()
         self._minute_ends = 0.0
 
@@ -98,7 +98,7 @@ class Enrolment:
             serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
         )
         token = digest(application.token.encode())
-        await self._ledger.apply(inputs.Enrol(application.node, token, digest(der), peer))
+        await self._writer.apply(inputs.Enrol(application.node, token, digest(der), peer))
         identity, days = Identity(Role.AGENT, application.node), self._config.certificate_days
         return {
             "certificate": self._config.authority().certify(identity, key, days).decode(),

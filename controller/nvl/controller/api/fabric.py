@@ -1,4 +1,4 @@
-"""The Fabric service. `gate` has checked the role."""
+"""The Fabric service. `interceptor` has checked the role."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from nvl.controller.api.cabling_pieces import MAX_BYTES, MAX_LEAVES, Assembly
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.cabling import CablingStore, Manifest
 from nvl.controller.store.interface import StoreError
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import CablingImported, Invalid, NotFound
 from nvl.core.state.job import JobState
@@ -35,9 +35,9 @@ _METRICS: Mapping[int, Metric] = {
 
 class Fabric(FabricServicer):
     def __init__(
-        self, ledger: Ledger, stored: CablingStore, scale_out: ScaleOut, telemetry: Telemetry
+        self, writer: Writer, stored: CablingStore, scale_out: ScaleOut, telemetry: Telemetry
     ) -> None:
-        self._ledger = ledger
+        self._writer = writer
         self._stored = stored
         self._scale_out = scale_out
         self._telemetry = telemetry
@@ -68,7 +68,7 @@ class Fabric(FabricServicer):
             # The import has happened, and its manifest says by whom.
             with contextlib.suppress(StoreError):
                 news = CablingImported(source, manifest.leaves, manifest.cables, actor)
-                await self._ledger.apply(news)
+                await self._writer.apply(news)
             async with self._scale_out.reading() as detector:
                 status = detector.view(time.monotonic()).status()
         return pb.ImportCablingResponse(
@@ -82,7 +82,7 @@ class Fabric(FabricServicer):
             view = pb.FabricStatus(**dataclasses.asdict(detector.view(time.monotonic()).status()))
         if manifest := self._stored.manifest:
             view.cabling.CopyFrom(_cabling(manifest))
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             unclean = {rack.name for rack in cluster.racks.values() if rack.scale_out_alerts}
             view.alerts.extend(map(views.alert, _firing(cluster).values()))
         view.unclean_racks.extend(sorted(unclean, key=natural))
@@ -93,7 +93,7 @@ class Fabric(FabricServicer):
         if metric not in _METRICS:
             raise Invalid(f"this controller knows no metric {metric}")
         if request.rack:
-            async with self._ledger.reading() as cluster:
+            async with self._writer.reading() as cluster:
                 cluster.rack(request.rack)
         async with self._scale_out.reading() as detector:
             heatmap = detector.view(time.monotonic()).heatmap(
@@ -105,7 +105,7 @@ class Fabric(FabricServicer):
         return view
 
     async def GetPorts(self, request: pb.GetPortsRequest, _: Context) -> pb.GetPortsResponse:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             node, firing = cluster.node(request.node).name, _firing(cluster)
         view = pb.GetPortsResponse()
         async with self._scale_out.reading() as detector:
@@ -123,7 +123,7 @@ class Fabric(FabricServicer):
         return view
 
     async def GetJobTraffic(self, request: pb.GetJobTrafficRequest, _: Context) -> pb.JobTraffic:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             job, firing = cluster.job(request.name), _firing(cluster)
             parts = job.slices.values() if job.state is JobState.RUNNING else ()
             slices = [(cluster.rack_name(part.rack_id), part.members) for part in parts]

@@ -9,7 +9,7 @@ from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import training_views, views
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller
 from nvl.controller.store import receipts
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobSpec, JobState, Recovery
@@ -25,26 +25,26 @@ _RECOVERIES = {
 
 
 class JobCalls:
-    _ledger: Ledger
+    _writer: Writer
     _control: Control
     _telemetry: Telemetry
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
         submit = _submission(request, context)
-        await self._ledger.apply(submit)
+        await self._writer.apply(submit)
         return await self.GetJob(pb.GetJobRequest(name=submit.job_id), context)
 
     async def PreviewSubmit(self, request: pb.SubmitJobRequest, context: Context) -> pb.Preview:
         submit = _submission(request, context)
-        cluster, events = await self._ledger.rehearse(submit)
+        cluster, events = await self._writer.rehearse(submit)
         job = views.job_in_full(cluster, cluster.job(submit.job_id), caller(context))
         return pb.Preview(events=map(views.event, events), job=job)
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             job_id, now = _own_job(cluster, request.name, context).id, cluster.now.unix
         if request.checkpointed:
-            await self._ledger.apply(inputs.Checkpointed(job_id, now))
+            await self._writer.apply(inputs.Checkpointed(job_id, now))
         update = inputs.Update(
             job_id,
             caller(context).name,
@@ -53,11 +53,11 @@ class JobCalls:
             request.time_limit_seconds if request.HasField("time_limit_seconds") else None,
             views.is_operator(caller(context)),
         )
-        await self._ledger.apply(update)
+        await self._writer.apply(update)
         return await self.GetJob(pb.GetJobRequest(name=job_id), context)
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             view = views.job_in_full(cluster, cluster.job(request.name), caller(context))
         if view.steps.HasField("slowest"):
             slowest = view.steps.slowest
@@ -66,19 +66,19 @@ class JobCalls:
         return view
 
     async def CancelJob(self, request: pb.CancelJobRequest, context: Context) -> pb.Job:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             job_id = _own_job(cluster, request.name, context).id
-        await self._ledger.apply(inputs.Cancel(job_id, caller(context).name))
+        await self._writer.apply(inputs.Cancel(job_id, caller(context).name))
         return await self.GetJob(pb.GetJobRequest(name=job_id), context)
 
     async def ReleaseJob(self, request: pb.ReleaseJobRequest, context: Context) -> pb.Job:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             job_id = _own_job(cluster, request.name, context).id
-        await self._ledger.apply(inputs.Release(job_id, caller(context).name))
+        await self._writer.apply(inputs.Release(job_id, caller(context).name))
         return await self.GetJob(pb.GetJobRequest(name=job_id), context)
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             job = _own_job(cluster, request.name, context)
             generation = request.generation or job.generation
             node = _node_that_ran(job, request.rank, generation)

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from nvl.controller.api import views
 from nvl.controller.rpc.interceptor import Context, caller
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job
 from nvl.core.state.node import natural
@@ -35,11 +35,11 @@ _Request = (
 
 
 class ListCalls:
-    _ledger: Ledger
+    _writer: Writer
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         reader, answer, size = caller(context), pb.ListJobsResponse(), 0
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             jobs = [j for j in cluster.jobs.values() if not (request.unfinished and j.is_finished)]
             positions = {job.id: number for number, job in enumerate(cluster.pending, 1)}
 
@@ -73,7 +73,7 @@ class ListCalls:
 
     async def GetTopology(self, request: pb.GetTopologyRequest, _: Context) -> pb.Topology:
         answer = pb.Topology()
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             racks = {f"{natural(n)} {n}": rack.id for n, rack in cluster.racks_by_name().items()}
 
         def add(cluster: Cluster, rack_id: str) -> int:
@@ -82,7 +82,7 @@ class ListCalls:
 
         answer.next_page_token = await self._page(request, racks, add, per_turn=1)
         if not answer.next_page_token:
-            async with self._ledger.reading() as cluster:
+            async with self._writer.reading() as cluster:
                 answer.unplaced.extend(views.unplaced(cluster))
         return answer
 
@@ -90,7 +90,7 @@ class ListCalls:
         self, request: pb.ListIncidentsRequest, _: Context
     ) -> pb.ListIncidentsResponse:
         answer = pb.ListIncidentsResponse()
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             placed = {f"{number:020}": each for number, each in cluster.incidents.all.items()}
         answer.next_page_token = await self._page(
             request, placed, lambda _, each: _append(answer.incidents, views.incident_summary(each))
@@ -99,7 +99,7 @@ class ListCalls:
 
     async def ListAlerts(self, request: pb.ListAlertsRequest, _: Context) -> pb.ListAlertsResponse:
         answer = pb.ListAlertsResponse()
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             placed = {
                 f"{each.starts_at:020.6f} {key}": each for key, each in cluster.alerts.items()
             }
@@ -111,9 +111,9 @@ class ListCalls:
     async def ListEvents(self, request: pb.ListEventsRequest, _: Context) -> pb.ListEventsResponse:
         racked = None
         if request.rack:
-            async with self._ledger.reading() as cluster:
+            async with self._writer.reading() as cluster:
                 racked = {node.name for node in cluster.nodes_in(request.rack)}
-        newer = takewhile(lambda e: e.sequence > request.after, reversed(self._ledger.events))
+        newer = takewhile(lambda e: e.sequence > request.after, reversed(self._writer.events))
         job, node, actor, kinds = request.job, request.node, request.actor, {*request.kinds}
         chosen = (
             event
@@ -126,7 +126,7 @@ class ListCalls:
         )
         limit = None if request.page_token else request.limit or None
         placed = {f"{event.sequence:020}": event for event in islice(chosen, limit)}
-        answer = pb.ListEventsResponse(latest=self._ledger.last_event)
+        answer = pb.ListEventsResponse(latest=self._writer.last_event)
         answer.next_page_token = await self._page(
             request, placed, lambda _, each: _append(answer.events, views.event(each)), per_turn=100
         )
@@ -145,7 +145,7 @@ class ListCalls:
         """
         keys, size = sorted(placed), 0
         for start in range(bisect.bisect_right(keys, request.page_token), len(keys), per_turn):
-            async with self._ledger.reading() as cluster:
+            async with self._writer.reading() as cluster:
                 for key in keys[start : start + per_turn]:
                     size += add(cluster, placed[key])
                     if size >= _PAGE_BYTES and request.HasField("page_token"):

@@ -10,7 +10,7 @@ from nvl.controller.api import views
 from nvl.controller.integrations.switches.collector import Switches
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store import receipts
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.recovery.drains import named_nodes
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
@@ -18,13 +18,13 @@ from nvl.proto.v1 import operator_pb2 as pb
 
 
 class NodeCalls:
-    _ledger: Ledger
+    _writer: Writer
     _control: Control
     _telemetry: Telemetry
     _switches: Switches
 
     async def GetNode(self, request: pb.GetNodeRequest, _: Context) -> pb.GetNodeResponse:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             view = views.node_in_full(cluster, cluster.node(request.name))
         view.gpu_readings.extend(self._telemetry.readings(request.name, "gpus"))
         view.link_readings.extend(self._telemetry.readings(request.name, "links"))
@@ -32,11 +32,11 @@ class NodeCalls:
         return view
 
     async def DrainNodes(self, request: pb.DrainNodesRequest, context: Context) -> pb.ChangedNodes:
-        await self._ledger.apply(_drain(request, context))
+        await self._writer.apply(_drain(request, context))
         return await self._changed(request.nodes, request.racks)
 
     async def PreviewDrain(self, request: pb.DrainNodesRequest, context: Context) -> pb.Preview:
-        cluster, events = await self._ledger.rehearse(
+        cluster, events = await self._writer.rehearse(
             replace(_drain(request, context), warns=False)
         )
         nodes = _summaries(cluster, request.nodes, request.racks)
@@ -47,21 +47,21 @@ class NodeCalls:
     ) -> pb.ChangedNodes:
         actor, nodes, racks = caller(context).name, tuple(request.nodes), tuple(request.racks)
         owner, reason = request.owner or actor, request.reason
-        await self._ledger.apply(inputs.Undrain(nodes, owner, actor, racks, reason, request.all))
+        await self._writer.apply(inputs.Undrain(nodes, owner, actor, racks, reason, request.all))
         return await self._changed(nodes, racks)
 
     async def MarkNodesDown(
         self, request: pb.MarkNodesDownRequest, context: Context
     ) -> pb.ChangedNodes:
         nodes, racks = tuple(request.nodes), tuple(request.racks)
-        await self._ledger.apply(
+        await self._writer.apply(
             inputs.MarkDown(nodes, request.reason, caller(context).name, racks)
         )
         return await self._changed(nodes, racks)
 
     async def ClearNodes(self, request: pb.ClearNodesRequest, context: Context) -> pb.ChangedNodes:
         nodes, actor = tuple(request.nodes), caller(context).name
-        await self._ledger.apply(
+        await self._writer.apply(
             inputs.ClearNodes(nodes, actor, request.reason, request.skip_burn_in)
         )
         return await self._changed(nodes)
@@ -69,11 +69,11 @@ class NodeCalls:
     async def RemoveNodes(
         self, request: pb.RemoveNodesRequest, context: Context
     ) -> pb.RemovedNodes:
-        await self._ledger.apply(inputs.RemoveNodes(tuple(request.nodes), caller(context).name))
+        await self._writer.apply(inputs.RemoveNodes(tuple(request.nodes), caller(context).name))
         return pb.RemovedNodes(nodes=list(dict.fromkeys(request.nodes)))
 
     async def GetRack(self, request: pb.GetRackRequest, _: Context) -> pb.GetRackResponse:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             rack = cluster.rack(request.name)
             view = pb.GetRackResponse(
                 rack=views.rack_summary(cluster, rack), switches=self._switches.view(cluster, rack)
@@ -87,23 +87,23 @@ class NodeCalls:
 
     async def RenameRack(self, request: pb.RenameRackRequest, context: Context) -> pb.Rack:
         actor = caller(context).name
-        await self._ledger.apply(inputs.RenameRack(request.name, request.new_name, actor))
-        async with self._ledger.reading() as cluster:
+        await self._writer.apply(inputs.RenameRack(request.name, request.new_name, actor))
+        async with self._writer.reading() as cluster:
             return views.rack_summary(cluster, cluster.rack(request.new_name))
 
     async def RemoveRack(self, request: pb.RemoveRackRequest, context: Context) -> pb.RemovedNodes:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             if receipts.receipt(inputs.RemoveRack) in cluster.site.receipts:
                 return pb.RemovedNodes()
             names = [node.name for node in cluster.nodes_in(request.name)]
-        await self._ledger.apply(inputs.RemoveRack(request.name, caller(context).name))
+        await self._writer.apply(inputs.RemoveRack(request.name, caller(context).name))
         return pb.RemovedNodes(nodes=names)
 
     async def ListAgents(self, _: pb.ListAgentsRequest, _context: Context) -> pb.ListAgentsResponse:
         return pb.ListAgentsResponse(agents=self._control.agents())
 
     async def _changed(self, nodes: Iterable[str], racks: Iterable[str] = ()) -> pb.ChangedNodes:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             return pb.ChangedNodes(nodes=_summaries(cluster, nodes, racks))
 
 

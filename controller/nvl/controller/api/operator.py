@@ -1,4 +1,4 @@
-"""The Operator service, and its calls about the cluster as a whole. `gate` has checked the role."""
+"""The Operator service, and its calls about the cluster as a whole."""
 
 from nvl.common.service import release
 from nvl.controller.agents.control import Control
@@ -14,7 +14,7 @@ from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.interface import Store
 from nvl.controller.store.local_notes import StoreNotes
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1.operator_pb2_grpc import OperatorServicer
@@ -23,14 +23,14 @@ from nvl.proto.v1.operator_pb2_grpc import OperatorServicer
 class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
     def __init__(
         self,
-        ledger: Ledger,
+        writer: Writer,
         control: Control,
         telemetry: Telemetry,
         switches: Switches,
         integrations: Integrations,
         settings: Settings,
     ) -> None:
-        self._ledger = ledger
+        self._writer = writer
         self._control = control
         self._telemetry = telemetry
         self._switches = switches
@@ -40,31 +40,31 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
         self.troubled: list[Store | StoreNotes] = []
 
     async def GetStatus(self, _: pb.GetStatusRequest, _context: Context) -> pb.Status:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             view = views.status(cluster)
         view.version = release()
         view.telemetry_workers.extend(sorted(self._control.workers.streams))
         view.telemetry_shed = self._telemetry.shed
         view.now.GetCurrentTime()
-        view.receivers.extend(self._ledger.outbox.routes)
-        view.undelivered = len(self._ledger.outbox)
-        problems = (self._ledger.problem, *self._integrations.problems, *self._settings.problems)
+        view.receivers.extend(self._writer.outbox.routes)
+        view.undelivered = len(self._writer.outbox)
+        problems = (self._writer.problem, *self._integrations.problems, *self._settings.problems)
         view.problems.extend(filter(None, (*problems, self._switches.problem)))
         view.problems.extend(part.problem for part in self.troubled if part.problem)
         return view
 
     async def GetSnapshot(self, _: pb.GetSnapshotRequest, _context: Context) -> pb.Snapshot:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             return snapshot(cluster)
 
     async def GetIncident(self, request: pb.GetIncidentRequest, _: Context) -> pb.Incident:
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             return views.incident_in_full(cluster.incidents.find(request.name))
 
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.Status:
-        await self._ledger.apply(inputs.Pause(request.reason, caller(context).name))
+        await self._writer.apply(inputs.Pause(request.reason, caller(context).name))
         return await self.GetStatus(pb.GetStatusRequest(), context)
 
     async def Resume(self, _: pb.ResumeRequest, context: Context) -> pb.Status:
-        await self._ledger.apply(inputs.Resume(caller(context).name))
+        await self._writer.apply(inputs.Resume(caller(context).name))
         return await self.GetStatus(pb.GetStatusRequest(), context)

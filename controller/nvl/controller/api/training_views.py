@@ -68,7 +68,7 @@ def _standby(cluster: Cluster, job: Job, name: str, *, with_output: bool) -> str
 
 
 def _steps(cluster: Cluster, job: Job) -> pb.Steps | None:
-    heard = {rank: p.training for rank, p in progress.fresh_pulses(cluster, job) if p.training}
+    heard = {rank: p.training for rank, p in progress.fresh_progress(cluster, job) if p.training}
     if not heard:
         return None
     front = max(heard.values(), key=lambda training: (training.generation, training.step))
@@ -139,7 +139,7 @@ def _reduced(cluster: Cluster, job: Job, sharding: Sharding, replica: Replica) -
         share=replica.share,
     )
     if boost := sharding.boosts.get(replica.number):
-        pulses = (progress.pulse_of(cluster, job, rank) for rank in ranks)
+        pulses = (progress.progress_of(cluster, job, rank) for rank in ranks)
         problem = next((pulse.problem for pulse in pulses if pulse and pulse.problem), "")
         view.boost_watts, view.remark = (0, problem) if problem else (boost.watts, boost.remark)
     return view

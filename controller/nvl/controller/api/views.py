@@ -238,8 +238,8 @@ def _withheld(cluster: Cluster) -> Iterator[str]:
     yield from facility.withheld(cluster)
     for what, names in outside_scheduler.withheld(cluster).items():
         yield what.format(compress(names))
-    if cluster.hunt and cluster.hunt.is_withheld:
-        yield cluster.hunt.verdict
+    if cluster.defrag_search and cluster.defrag_search.is_withheld:
+        yield cluster.defrag_search.verdict
     waiting = [name for name in cluster.awaiting_repair if cluster.nodes[name].awaits_reset]
     if waiting and (stopped := brakes.why_stopped(cluster)):
         yield f"remediation of {compress(sorted(waiting, key=natural))} is withheld {stopped}"

@@ -18,7 +18,7 @@ from nvl.controller.integrations.mqtt.bridge import Bridge
 from nvl.controller.integrations.receivers.delivery import Receiver
 from nvl.controller.integrations.slurm.bridge import SlurmLink
 from nvl.controller.store.outbox import WEBHOOK, Route
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 
 log = structlog.get_logger()
 
@@ -48,32 +48,32 @@ class _Unusable:
 
 class Integrations:
     def __init__(
-        self, config: ControllerConfig, ledger: Ledger, tables: Tables, shed: Callable[[], int]
+        self, config: ControllerConfig, writer: Writer, tables: Tables, shed: Callable[[], int]
     ) -> None:
-        self._ledger, self._tables, self._shed = ledger, tables, shed
+        self._writer, self._tables, self._shed = writer, tables, shed
         self._parts: dict[str, Integration] = {}
         self.configure(config)
 
     def configure(self, config: ControllerConfig) -> None:
         """To change the config, cancel `run`, call this, and run it again."""
-        ledger = self._ledger
+        writer = self._writer
         wanted = {WEBHOOK: config.webhook.as_receiver()} if config.webhook else {}
         wanted |= config.receivers
         routes: dict[str, Route] = {name: table.wants for name, table in wanted.items()}
         makers: dict[str, Callable[[], Integration]] = {
-            f"receiver/{name}": partial(Receiver, name, table, ledger)
+            f"receiver/{name}": partial(Receiver, name, table, writer)
             for name, table in wanted.items()
         }
         if metrics := config.metrics:
-            makers["metrics"] = partial(Exporter, metrics, ledger, self._tables, self._describe)
+            makers["metrics"] = partial(Exporter, metrics, writer, self._tables, self._describe)
         if config.mqtt:
-            makers[MQTT] = partial(Bridge, config.mqtt, ledger, config.state_dir)
+            makers[MQTT] = partial(Bridge, config.mqtt, writer, config.state_dir)
             routes[MQTT] = lambda _: True
         if config.slurm:
-            makers["slurm"] = partial(SlurmLink, config.slurm, ledger)
+            makers["slurm"] = partial(SlurmLink, config.slurm, writer)
         parts = {name: self._made(name, make) for name, make in makers.items()}
         self.receivers = {p.name: p for p in parts.values() if isinstance(p, Receiver)}
-        self._parts, ledger.outbox.routes = parts, routes
+        self._parts, writer.outbox.routes = parts, routes
 
     def _made(self, name: str, make: Callable[[], Integration]) -> Integration:
         """Its secrets are read again now, and may have gone since the config was checked."""
@@ -96,7 +96,7 @@ class Integrations:
             page.add(UP, not part.problem, labels(integration=name))
             if isinstance(part, Bridge):
                 part.describe(page)
-        for name in self._ledger.outbox.routes:
-            queue = self._ledger.outbox.queues[name]
+        for name in self._writer.outbox.routes:
+            queue = self._writer.outbox.queues[name]
             page.add(WAITING, len(queue), labels(receiver=name))
             page.add(LOST, queue.lost, labels(receiver=name))

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from nvl.common.identity import Identity, Role, identify
 from nvl.common.tls import CALL_ID, MAX_MESSAGE_BYTES, NOT_LEADING
-from nvl.controller.rpc.term_services import Hall, Revoked
+from nvl.controller.rpc.term_services import Revoked, TermServices
 from nvl.controller.store import receipts
 from nvl.controller.store.interface import Deposed, StoreError
 from nvl.core.state.inputs import Invalid, NotFound, Refused
@@ -22,7 +22,7 @@ log = structlog.get_logger()
 Context = grpc.aio.ServicerContext[Any, Any]
 
 SERVER_OPTIONS = [
-    # Above our own limit, so that the gate can name the sender of a merely oversized message.
+    # Above our own limit, so that the interceptor can name the sender of a merely oversized message.
     ("grpc.max_receive_message_length", 8 * MAX_MESSAGE_BYTES),
     # Two controllers must not share a port in silence.
     ("grpc.so_reuseport", 0),
@@ -132,25 +132,25 @@ def _identity(context: Context) -> Identity | None:
     return identify(name.decode(errors="replace") for name in context.peer_identities() or ())
 
 
-class Gate(grpc.aio.ServerInterceptor):
+class Interceptor(grpc.aio.ServerInterceptor):
     """Takes every call as a raw stream, which is the same on the wire.
 
     gRPC would otherwise parse a request before its sender is checked, and refuse a bad one
     without telling us.
     """
 
-    def __init__(self, hall: Hall) -> None:
-        self.hall = hall
+    def __init__(self, term_services: TermServices) -> None:
+        self.term_services = term_services
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        method, hall = handler_call_details.method.lstrip("/"), self.hall
+        method, term_services = handler_call_details.method.lstrip("/"), self.term_services
         standard = await continuation(handler_call_details)
-        handler = standard or hall.handlers.get(method)
-        if handler is None and not hall.closed_for:
+        handler = standard or term_services.handlers.get(method)
+        if handler is None and not term_services.closed_for:
             return None
 
         async def guarded(raw: AsyncIterator[bytes], context: Context) -> None:
@@ -160,8 +160,8 @@ class Gate(grpc.aio.ServerInterceptor):
                 if standard:
                     await _serve(standard, raw, context)
                 else:
-                    async with hall.visit(identity, life_of(certificate_of(context))):
-                        assert handler, "a hall that is closed lets nobody in"
+                    async with term_services.visit(identity, life_of(certificate_of(context))):
+                        assert handler, "a term that has ended takes no calls"
                         receipts.call.set(_call(identity, context) if handler.unary_unary else "")
                         await _serve(handler, raw, context)
             except (Refused, StoreError, Deposed) as error:

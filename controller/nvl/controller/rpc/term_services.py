@@ -24,7 +24,7 @@ class _Visit:
     timeout: asyncio.Timeout
 
 
-class Hall:
+class TermServices:
     """Generated code takes it for a server. A real one cannot drop a service that it has added."""
 
     def __init__(self, closed_for: str = "") -> None:

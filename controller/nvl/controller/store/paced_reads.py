@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.cluster import Cluster
 
 T = TypeVar("T")
@@ -13,16 +13,16 @@ _PER_TURN = 18
 
 
 async def survey(
-    ledger: Ledger,
+    writer: Writer,
     index: Callable[[Cluster], Mapping[str, T]],
     look: Callable[[Cluster, T], object],
     per_turn: int = _PER_TURN,
 ) -> None:
     """Steps happen in between, so what is seen is of no single moment."""
-    async with ledger.reading() as cluster:
+    async with writer.reading() as cluster:
         keys = list(index(cluster))
     for start in range(0, len(keys), per_turn):
-        async with ledger.reading() as cluster:
+        async with writer.reading() as cluster:
             records = index(cluster)
             for key in keys[start : start + per_turn]:
                 if key in records:

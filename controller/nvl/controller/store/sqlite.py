@@ -99,7 +99,7 @@ class SqliteStore:
 
     @functools.cached_property
     def _records(self) -> dict[str, bytes]:
-        """Its values are the very ones that the ledger keeps, so they take no more memory."""
+        """Its values are the very ones that the writer keeps, so they take no more memory."""
         with self._explained("read"):
             return dict(self._db.execute("SELECT key, value FROM records"))
 

@@ -16,7 +16,7 @@ from nvl.controller.store.outbox import Notification, Outbox, OutboxChange
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Heartbeat, Input, Instant
 from nvl.core.state.policy import KEPT_EVENTS, Policy
-from nvl.core.state.progress import Pulse
+from nvl.core.state.progress import Progress
 from nvl.core.state.records import Changes, Event
 from nvl.core.step import step, step_to_rest
 
@@ -35,7 +35,7 @@ Sender = Callable[[Cluster, Changes], Awaitable[bool]]
 _Letter = tuple[Input, asyncio.Future[None] | None]
 
 
-class Ledger:
+class Writer:
     def __init__(self, store: Store, policy: Policy, *, notify: bool) -> None:
         self._store = store
         self._notify = notify
@@ -83,7 +83,7 @@ class Ledger:
         self._inbox.append((item, None))
         self._wake.set()
 
-    def mention(self, item: Heartbeat | Pulse, *, is_urgent: bool = False) -> None:
+    def mention(self, item: Heartbeat | Progress, *, is_urgent: bool = False) -> None:
         """It goes first in the next step, unless its node has said the like again by then."""
         self._mentioned[type(item), item.node] = item
         if is_urgent:

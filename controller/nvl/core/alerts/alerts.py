@@ -39,7 +39,7 @@ def fire(
         now, warned_at = cluster.now.unix, firing.starts_at if firing else None
         rack = firing.rack if firing else _rack_of(cluster, subject, nodes)
         alert = Alert(name, dict(subject), severity, notes, now, warned_at=warned_at, rack=rack)
-        alert = silences.muffle(cluster, alert, firing)
+        alert = silences.apply(cluster, alert, firing)
     if alert == firing:
         return
     cluster.alerts[key] = alert

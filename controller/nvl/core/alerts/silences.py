@@ -102,7 +102,7 @@ def covering(cluster: Cluster, alert: Alert) -> Silence | None:
     return None
 
 
-def muffle(cluster: Cluster, alert: Alert, earlier: Alert | None) -> Alert:
+def apply(cluster: Cluster, alert: Alert, earlier: Alert | None) -> Alert:
     """For an alert that is news. `earlier` is the warning that it was, if any."""
     unsent = earlier.unsent if earlier else ()
     return replace(alert, unsent=(*unsent, alert.severity) if covering(cluster, alert) else unsent)

@@ -62,7 +62,7 @@ def take_report(cluster: Cluster, report: Report) -> None:
         return_to_service.end_task(cluster, node, report.task_end)
     nvlink_blame.judge_node(cluster, node)
     if node.rack_id and seen != _seen_of_fabric(cluster, node):
-        cluster.fabrics_to_review.add(node.rack_id)
+        cluster.nvlink_to_review.add(node.rack_id)
 
     # Most reports only say that a run has started. They must not cost a look at the whole job.
     if before != (_standing(cluster, node), contact.answered_inquiry):
@@ -87,7 +87,7 @@ def heard(cluster: Cluster, name: str) -> None:
         cluster.log("node_heard", f"{name} is in contact again", nodes=[name])
         cluster.node_changed(node)
         if node.rack_id:
-            cluster.fabrics_to_review.add(node.rack_id)
+            cluster.nvlink_to_review.add(node.rack_id)
 
 
 def disconnected(cluster: Cluster, name: str) -> None:

@@ -51,7 +51,7 @@ def settle(cluster: Cluster, live_jobs: set[str]) -> None:
     """Call on the cluster that the merged records make. `live_jobs` has the live store's ids."""
     for rack in cluster.racks.values():
         if len(cluster.domains(rack.name)) > 1:
-            racks.christen(cluster, rack)
+            racks.give_name(cluster, rack)
     for job in cluster.unconfirmed.values():
         namesake = cluster.latest_by_name[job.name]
         if namesake is not job and namesake.id in live_jobs and not job.is_finished:

@@ -55,7 +55,7 @@ def forget_faults(cluster: Cluster, node: Node) -> None:
     node.logged, node.port_findings, node.failed_jobs = [], {}, {}
     cluster.save(node)
     if node.rack_id:
-        cluster.fabrics_to_review.add(node.rack_id)
+        cluster.nvlink_to_review.add(node.rack_id)
 
 
 def mark_down(cluster: Cluster, command: MarkDown) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.progress import Phase, Pulse, Training
+from nvl.core.state.progress import Phase, Progress, Training
 
 #: A job that has paused for a while, to evaluate or to save, may do so for this much longer.
 _PAUSE_FACTOR = 3
@@ -45,10 +45,10 @@ class Signs:
         return self.idle_seconds is not None and self.idle_seconds >= allowed
 
 
-def take_pulse(cluster: Cluster, pulse: Pulse) -> None:
+def take_progress(cluster: Cluster, pulse: Progress) -> None:
     if (contact := cluster.contacts.get(pulse.node)) is None:
         return
-    contact.pulse, contact.pulse_at = pulse, cluster.now.serving
+    contact.pulse, contact.progress_at = pulse, cluster.now.serving
     running = cluster.running_rank(pulse.node)
     if running is None or not _is_current(pulse, *running):
         return
@@ -105,11 +105,11 @@ def standby_for(cluster: Cluster, node: str) -> Job | None:
     return job if job and is_wanted and job.state is JobState.RUNNING else None
 
 
-def _is_current(pulse: Pulse, job: Job, rank: int) -> bool:
+def _is_current(pulse: Progress, job: Job, rank: int) -> bool:
     return (pulse.job_id, pulse.launch) == (job.id, job.launches[rank])
 
 
-def pulse_of(cluster: Cluster, job: Job, rank: int) -> Pulse | None:
+def progress_of(cluster: Cluster, job: Job, rank: int) -> Progress | None:
     """The last word of the rank's present run, however old."""
     contact = cluster.contacts.get(job.ranks[rank])
     pulse = contact.pulse if contact else None
@@ -117,7 +117,7 @@ def pulse_of(cluster: Cluster, job: Job, rank: int) -> Pulse | None:
 
 
 def training_of(cluster: Cluster, job: Job, rank: int) -> Training | None:
-    pulse = pulse_of(cluster, job, rank)
+    pulse = progress_of(cluster, job, rank)
     return pulse.training if pulse else None
 
 
@@ -128,13 +128,13 @@ def has_left_loop(cluster: Cluster, job: Job, rank: int) -> bool:
     return job.reports_steps and (end.status == 0 if end else is_done)
 
 
-def fresh_pulses(cluster: Cluster, job: Job) -> Iterator[tuple[int, Pulse]]:
+def fresh_progress(cluster: Cluster, job: Job) -> Iterator[tuple[int, Progress]]:
     """By rank, of the runs that live and can be heard."""
     oldest = cluster.now.serving - cluster.policy.silence_seconds
     for rank, name in enumerate(job.ranks):
         contact = cluster.contacts[name]
         pulse = contact.pulse
-        is_fresh = pulse and contact.connected and contact.pulse_at > oldest
+        is_fresh = pulse and contact.connected and contact.progress_at > oldest
         if pulse and is_fresh and _is_current(pulse, job, rank) and not cluster.exit_of(job, rank):
             yield rank, pulse
 
@@ -142,7 +142,7 @@ def fresh_pulses(cluster: Cluster, job: Job) -> Iterator[tuple[int, Pulse]]:
 def signs(cluster: Cluster, job: Job) -> Signs:
     """Idleness is as a member told it. No news never adds up to a stall."""
     found = Signs(job.reports_steps)
-    for _, pulse in fresh_pulses(cluster, job):
+    for _, pulse in fresh_progress(cluster, job):
         training = pulse.training
         if job.reports_steps:
             if training is None or training.generation != job.generation:
@@ -166,9 +166,9 @@ def worked_until(cluster: Cluster, job: Job) -> float:
         return job.goodput.since or now.unix
     # A member that has not spoken since may have stepped on. So take the last to have spoken.
     heard = [
-        (cluster.contacts[pulse.node].pulse_at, pulse.idle_seconds)
+        (cluster.contacts[pulse.node].progress_at, pulse.idle_seconds)
         for rank in range(len(job.ranks))
-        if (pulse := pulse_of(cluster, job, rank)) and pulse.idle_seconds is not None
+        if (pulse := progress_of(cluster, job, rank)) and pulse.idle_seconds is not None
     ]
     _, idle = max(heard, default=(0, 0))
     return now.unix - idle

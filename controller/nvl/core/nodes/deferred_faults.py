@@ -28,7 +28,7 @@ def review(cluster: Cluster, node: Node) -> None:
     cluster.node_changed(node)
     nvlink_blame.judge_node(cluster, node)
     if node.rack_id:
-        cluster.fabrics_to_review.add(node.rack_id)
+        cluster.nvlink_to_review.add(node.rack_id)
 
 
 def _due(finding: Finding) -> Finding:

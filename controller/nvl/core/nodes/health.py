@@ -48,7 +48,7 @@ def log_finding(cluster: Cluster, node: Node, finding: Finding) -> None:
         )
 
 
-def notice_silence(cluster: Cluster, node: Node) -> None:
+def notice_silent(cluster: Cluster, node: Node) -> None:
     policy, agenda = cluster.policy, cluster.nodes_to_review
     quiet = cluster.now.serving - cluster.contacts[node.name].heard_at
     patience = policy.silence_seconds
@@ -71,7 +71,7 @@ def fall_silent(cluster: Cluster, node: Node) -> None:
     cluster.silent.add(node.name)
     cluster.unheard.discard(node.name)
     if node.is_fenced and node.rack_id:
-        cluster.fabrics_to_review.add(node.rack_id)
+        cluster.nvlink_to_review.add(node.rack_id)
 
 
 def forget_old_findings(cluster: Cluster, node: Node) -> None:

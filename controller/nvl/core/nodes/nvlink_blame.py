@@ -71,7 +71,7 @@ def take_switch_report(cluster: Cluster, report: SwitchReport) -> None:
     before, rack.switch_findings = rack.switch_findings, dict(report.findings)
     if rack.switch_findings != before:
         cluster.save(rack)
-        cluster.fabrics_to_review.add(rack.id)
+        cluster.nvlink_to_review.add(rack.id)
     for tray, findings in rack.switch_findings.items():
         for finding in findings:
             if finding.key not in [known.key for known in before.get(tray, ())]:
@@ -84,7 +84,7 @@ def quorum(cluster: Cluster, voters: int) -> int:
     return max(2, min(3, voters), math.ceil(voters * cluster.policy.rack_fault_share - 1e-9))
 
 
-def review_fabric(cluster: Cluster, rack: Rack) -> None:
+def review_rack(cluster: Cluster, rack: Rack) -> None:
     nodes = cluster.nodes_of(rack.id)
     voters = [node for node in nodes if _has_a_say(cluster, node)]
     evidence = {node.name: found for node in voters if (found := _own_and_shareable(node)[1])}
@@ -127,7 +127,7 @@ def _is_firm(cluster: Cluster, node: Node, rack: Rack) -> bool:
     if node.suspect_since is None or _needs_reset(node):
         return True
     remaining = node.suspect_since + cluster.policy.fabric_persist_seconds - cluster.now.unix
-    return cluster.has_elapsed(remaining, cluster.fabrics_to_review, rack.id)
+    return cluster.has_elapsed(remaining, cluster.nvlink_to_review, rack.id)
 
 
 def _needs_reset(node: Node) -> bool:
@@ -156,7 +156,7 @@ def _has_waited(cluster: Cluster, node: Node, rack: Rack, nodes: Sequence[Node])
         is_busy = any(cluster.running_rank(other.name) for other in unready)
         patience = math.inf if is_busy else node.suspect_since + _BOOT_SPREAD_SECONDS - now.unix
         remaining = max(remaining, min(patience, policy.fabric_persist_seconds or 1))
-    return cluster.has_elapsed(remaining, cluster.fabrics_to_review, rack.id)
+    return cluster.has_elapsed(remaining, cluster.nvlink_to_review, rack.id)
 
 
 def _shared_links(
@@ -265,7 +265,7 @@ def _serve_probation(cluster: Cluster, rack: Rack, fault: RackFault) -> None:
     remaining = fault.clean_since + seconds - cluster.now.unix
     if any(node.name in cluster.unheard for node in witnesses):
         remaining = max(remaining, 1)
-    if not cluster.has_elapsed(remaining, cluster.fabrics_to_review, rack.id):
+    if not cluster.has_elapsed(remaining, cluster.nvlink_to_review, rack.id):
         return
     rack.fault = None
     cluster.save(rack)

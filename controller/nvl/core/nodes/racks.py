@@ -21,7 +21,7 @@ def locate(cluster: Cluster, node: Node) -> None:
     rack, chosen = cluster.racks[rack_id], _chosen_name(cluster, node)
     if not rack.chassis and _serial(node):
         rack.chassis = _serial(node)
-        christen(cluster, rack)
+        give_name(cluster, rack)
     # One domain may span two chassis: keep a chosen name rather than flip between them.
     if chosen not in ("", rack.label) and all(
         _chosen_name(cluster, other) != rack.label for other in cluster.nodes_of(rack_id)
@@ -61,7 +61,7 @@ def _found(cluster: Cluster, node: Node, rack_id: str) -> Rack:
         default = node.name if node.hardware.standalone else f"rack-{serial or rack_id[:8]}"
         rack = Rack(rack_id, "", _chosen_name(cluster, node) or default, chassis=serial)
     cluster.racks[rack_id], cluster.rack_nodes[rack_id] = rack, set()
-    christen(cluster, rack)
+    give_name(cluster, rack)
     return rack
 
 
@@ -81,7 +81,7 @@ def leave(cluster: Cluster, node: Node, *, is_partition: bool = False) -> None:
         imex.drop_address(cluster, old.name, node.address)
     kin = cluster.domains(old.name)
     for rack in kin:
-        cluster.fabrics_to_review.add(rack.id)
+        cluster.nvlink_to_review.add(rack.id)
     if not cluster.rack_nodes[old.id]:
         if len(kin) == 1:
             rack_alerts.resolve_all(cluster, old)
@@ -89,7 +89,7 @@ def leave(cluster: Cluster, node: Node, *, is_partition: bool = False) -> None:
         cluster.delete(old)
         for rack in cluster.racks.values():
             if rack.label == old.name != rack.name:
-                christen(cluster, rack)
+                give_name(cluster, rack)
 
 
 def follow(cluster: Cluster, job: Job) -> None:
@@ -123,10 +123,10 @@ def _chosen_name(cluster: Cluster, node: Node) -> str:
 def relabel(cluster: Cluster, rack: Rack, label: str) -> None:
     for domain in cluster.domains(rack.name):
         domain.label = label
-        christen(cluster, domain)
+        give_name(cluster, domain)
 
 
-def christen(cluster: Cluster, rack: Rack) -> None:
+def give_name(cluster: Cluster, rack: Rack) -> None:
     """Give the domain its label as its name, numbered if another chassis has that name."""
     taken = {
         other.name
@@ -138,7 +138,7 @@ def christen(cluster: Cluster, rack: Rack) -> None:
         number += 1
         rack.name = f"{rack.label}.{number}"
     cluster.save(rack)
-    cluster.fabrics_to_review.add(rack.id)
+    cluster.nvlink_to_review.add(rack.id)
     # The index of free nodes orders racks by name.
     nodes = cluster.nodes_of(rack.id)
     for node in nodes:

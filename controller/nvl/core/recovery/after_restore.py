@@ -14,14 +14,14 @@ from nvl.core.jobs.lifecycle import begin_generation, finish, leave_plan, requeu
 from nvl.core.recovery import stop_warnings
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState, Recovery, Slice
-from nvl.core.state.node import Contact, Node, Sighting
+from nvl.core.state.node import Contact, Node, PastRun
 from nvl.core.state.records import CONTROLLER
 
 _LOOK_SECONDS = 0.5
 _OUT_OF_DATE = "its record may be out of date"
 
 #: By rank, the node with the latest run.
-_Found = Mapping[int, tuple[str, Sighting]]
+_Found = Mapping[int, tuple[str, PastRun]]
 
 
 def doubt(cluster: Cluster, job: Job, known_until: float) -> None:
@@ -39,10 +39,10 @@ def doubt(cluster: Cluster, job: Job, known_until: float) -> None:
 
 
 def review(cluster: Cluster) -> None:
-    if not cluster.unconfirmed or cluster.now.serving < cluster.census_at:
+    if not cluster.unconfirmed or cluster.now.serving < cluster.ask_history_at:
         return
-    cluster.census_at = cluster.now.serving + _LOOK_SECONDS
-    found, live = _sightings(cluster)
+    cluster.ask_history_at = cluster.now.serving + _LOOK_SECONDS
+    found, live = _past_runs(cluster)
     # A node that has joined since the record was made is not missed, so it is given time to call.
     is_complete = cluster.now.serving >= cluster.policy.reconnect_seconds and all(
         contact.census is not None or name in cluster.silent
@@ -72,9 +72,9 @@ def review(cluster: Cluster) -> None:
         cluster.reassign(cluster.nodes)
 
 
-def _sightings(cluster: Cluster) -> tuple[Mapping[str, _Found], Mapping[str, list[str]]]:
+def _past_runs(cluster: Cluster) -> tuple[Mapping[str, _Found], Mapping[str, list[str]]]:
     """By job: its runs, and the nodes on which it has processes."""
-    found: dict[str, dict[int, tuple[str, Sighting]]] = {}
+    found: dict[str, dict[int, tuple[str, PastRun]]] = {}
     live: dict[str, list[str]] = {}
     for name, contact in cluster.contacts.items():
         for job_id in contact.live_jobs:
@@ -115,7 +115,7 @@ def _last_generation(job: Job, found: _Found) -> _Found:
     }
 
 
-def _is_done(seen: Sighting) -> bool:
+def _is_done(seen: PastRun) -> bool:
     is_clean = seen.exit is not None and seen.exit.status == 0
     return is_clean and not (seen.was_warned or seen.was_stopped)
 
@@ -227,7 +227,7 @@ def _trust(cluster: Cluster, node: Node, known_until: float) -> None:
     if rack and rack.fault and rack.fault.since <= known_until:
         rack.fault = None
         cluster.save(rack)
-        cluster.fabrics_to_review.add(rack.id)
+        cluster.nvlink_to_review.add(rack.id)
 
 
 def _conclude(cluster: Cluster, job: Job, found: _Found, horizons: list[float]) -> None:

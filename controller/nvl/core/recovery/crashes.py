@@ -109,14 +109,14 @@ def _leave_out(cluster: Cluster, job: Job, name: str, reason: str) -> bool:
     """The job may be at fault after all, so it takes nothing from any other."""
     if brakes.why_stopped(cluster):
         return False
-    repair = ladder.plan_repair(
+    replacement = ladder.plan_replacement(
         cluster, Draft.for_job(cluster, job), job, {name: "kept failing first"}
     )
-    if not ladder.is_modest(cluster, repair):
+    if not ladder.is_modest(cluster, replacement):
         return False
     job.avoid([name])
-    repair.cause, repair.retry = Cause.CRASHES, reason
-    ladder.carry_out(cluster, repair)
+    replacement.cause, replacement.retry = Cause.CRASHES, reason
+    ladder.carry_out(cluster, replacement)
     return True
 
 

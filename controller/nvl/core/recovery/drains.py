@@ -31,15 +31,15 @@ def drain(cluster: Cluster, command: Drain) -> None:
     _check(command, nodes.values())
     now, seconds = cluster.now.unix, command.deadline_seconds
     needs_room = command.evict or (command.at_checkpoint and seconds is None)
-    repairs = _plan_eviction(cluster, nodes, command.actor) if needs_room else []
-    _check_room(cluster, command, repairs)
+    replacements = _plan_eviction(cluster, nodes, command.actor) if needs_room else []
+    _check_room(cluster, command, replacements)
     until = now + cluster.policy.warning_seconds
     warned = {
-        repair.job.id: ranks
-        for repair in repairs
+        replacement.job.id: ranks
+        for replacement in replacements
         if command.evict
         and command.warns
-        and (ranks := stop_warnings.ranks_to_warn(cluster, repair))
+        and (ranks := stop_warnings.ranks_to_warn(cluster, replacement))
     }
     for node in nodes.values():
         deadline = None if seconds is None else now + seconds
@@ -52,11 +52,11 @@ def drain(cluster: Cluster, command: Drain) -> None:
         by += ", to be left at a checkpoint" * command.at_checkpoint
         message = f"{node.name} drained{by}: {command.reason}"
         cluster.log("node_drained", message, actor=command.actor, nodes=[node.name])
-    for repair in repairs:
-        if ranks := warned.get(repair.job.id, []):
-            _warn(cluster, repair, ranks, until)
+    for replacement in replacements:
+        if ranks := warned.get(replacement.job.id, []):
+            _warn(cluster, replacement, ranks, until)
     if command.evict and not warned:
-        carry_out(cluster, repairs, command.actor)
+        carry_out(cluster, replacements, command.actor)
     cluster.reassign(nodes)
 
 
@@ -73,15 +73,15 @@ def _check(command: Drain, nodes: Iterable[Node]) -> None:
             raise Refused(f"{node.name} has {MAX_HOLDS} holds; lift one first. Nothing was drained")
 
 
-def _check_room(cluster: Cluster, command: Drain, repairs: list[ladder.Repair]) -> None:
+def _check_room(cluster: Cluster, command: Drain, replacements: list[ladder.Replacement]) -> None:
     flag = "--evict" if command.evict else "--at-checkpoint"
-    for repair in repairs:
-        job = repair.job
+    for replacement in replacements:
+        job = replacement.job
         if command.evict and (unheard := unreachable.cut_off(cluster, job)):
             raise Refused(
                 f"cannot evict {job.name}: {unreachable.explain(unheard)}. Nothing was drained"
             )
-        if not repair.is_whole:
+        if not replacement.is_whole:
             raise Refused(
                 f"cannot evict {job.name}: its rack has too few spares, and no other has "
                 f"{job.slice_size} free nodes. Nothing was drained; without {flag} the "
@@ -89,20 +89,26 @@ def _check_room(cluster: Cluster, command: Drain, repairs: list[ladder.Repair]) 
             )
 
 
-def _warn(cluster: Cluster, repair: ladder.Repair, ranks: list[int], until: float) -> None:
+def _warn(
+    cluster: Cluster, replacement: ladder.Replacement, ranks: list[int], until: float
+) -> None:
     """The free nodes that are to take over are kept for the job meanwhile."""
-    job = repair.job
+    job = replacement.job
     if job.warned_at is not None or (job.notice and job.notice.is_time_limit):
         return
-    stop_warnings.give(cluster, job, ranks, until, ladder.describe(cluster, repair.leaving))
+    stop_warnings.give(cluster, job, ranks, until, ladder.describe(cluster, replacement.leaving))
     if not (job.spec.preemptible or job.leaves_for):
         leave_plan(cluster, job)
-        free = (n for part in repair.slices.values() for n in part.members if n in cluster.capacity)
+        free = (
+            n for part in replacement.slices.values() for n in part.members if n in cluster.capacity
+        )
         racks = enumerate(by_rack(cluster, free).items())
         cluster.set_destination(job, {i: Slice(rack, (*names,)) for i, (rack, names) in racks})
 
 
-def _plan_eviction(cluster: Cluster, nodes: Collection[str], actor: str) -> list[ladder.Repair]:
+def _plan_eviction(
+    cluster: Cluster, nodes: Collection[str], actor: str
+) -> list[ladder.Replacement]:
     """Borrowers come last, and are left out if an earlier repair is to evict them anyway."""
     leaving: dict[str, dict[str, str]] = {}
     for name in nodes:
@@ -110,23 +116,23 @@ def _plan_eviction(cluster: Cluster, nodes: Collection[str], actor: str) -> list
             leaving.setdefault(running[0].id, {})[name] = f"was evicted by {actor}"
         elif (claimant := cluster.claims.get(name)) and claimant.notice:
             leaving.setdefault(claimant.id, {})
-    draft, repairs, taken = Draft(cluster, avoid=nodes), [], set[str]()
+    draft, replacements, taken = Draft(cluster, avoid=nodes), [], set[str]()
     jobs = [cluster.jobs[job_id] for job_id in leaving]
     for job in sorted(jobs, key=lambda job: (job.spec.preemptible, job.queue_order)):
         if taken.isdisjoint(job.ranks):
             near = _near_deadlines(cluster, job).items() if job.notice else ()
             earlier = {name: f"was evicted by {owner}" for name, (_, owner) in near}
             causes = unfit_to_restart(cluster, job) | leaving[job.id] | earlier
-            repairs.append(repair := ladder.plan_repair(cluster, draft, job, causes))
-            repair.cause = Cause.DRAINS
-            taken.update(name for part in repair.slices.values() for name in part.members)
+            replacements.append(replacement := ladder.plan_replacement(cluster, draft, job, causes))
+            replacement.cause = Cause.DRAINS
+            taken.update(name for part in replacement.slices.values() for name in part.members)
             draft.take(job.ranks)
-    return repairs
+    return replacements
 
 
-def carry_out(cluster: Cluster, repairs: list[ladder.Repair], actor: str) -> None:
-    for repair in repairs:
-        ladder.carry_out(cluster, repair, actor)
+def carry_out(cluster: Cluster, replacements: list[ladder.Replacement], actor: str) -> None:
+    for replacement in replacements:
+        ladder.carry_out(cluster, replacement, actor)
 
 
 def review_deadlines(cluster: Cluster, job: Job) -> None:
@@ -148,10 +154,10 @@ def review_deadlines(cluster: Cluster, job: Job) -> None:
             leave_plan(cluster, job)
         carry_out(cluster, _plan_eviction(cluster, near, actor), actor)
     elif not (notice and near.keys() <= {job.ranks[rank] for rank in notice.ranks}):
-        repair = _plan_eviction(cluster, near, actor)[0]
-        ranks = stop_warnings.ranks_to_warn(cluster, repair)
+        replacement = _plan_eviction(cluster, near, actor)[0]
+        ranks = stop_warnings.ranks_to_warn(cluster, replacement)
         if set(ranks).difference(notice.ranks if notice else ()):
-            _warn(cluster, repair, ranks, deadline)
+            _warn(cluster, replacement, ranks, deadline)
 
 
 def _near_deadlines(cluster: Cluster, job: Job) -> dict[str, tuple[float, str]]:
@@ -169,7 +175,9 @@ def _near_deadlines(cluster: Cluster, job: Job) -> dict[str, tuple[float, str]]:
     return near
 
 
-def due_at_checkpoint(cluster: Cluster, job: Job) -> tuple[list[ladder.Repair], str, float] | None:
+def due_at_checkpoint(
+    cluster: Cluster, job: Job
+) -> tuple[list[ladder.Replacement], str, float] | None:
     """The evictions that wait for a checkpoint, who asked for them, and when."""
     holds = [
         (name, owner, hold)
@@ -180,10 +188,12 @@ def due_at_checkpoint(cluster: Cluster, job: Job) -> tuple[list[ladder.Repair], 
     if not holds:
         return None
     actor = holds[0][1]
-    repairs = _plan_eviction(cluster, {name: None for name, _, _ in holds}, actor)
+    replacements = _plan_eviction(cluster, {name: None for name, _, _ in holds}, actor)
     # A deadline would requeue it anyway, and with work lost.
-    if all(repair.is_whole for repair in repairs) or any(hold.deadline for _, _, hold in holds):
-        return repairs, actor, max(hold.since for _, _, hold in holds)
+    if all(replacement.is_whole for replacement in replacements) or any(
+        hold.deadline for _, _, hold in holds
+    ):
+        return replacements, actor, max(hold.since for _, _, hold in holds)
     cluster.jobs_to_review.add_at(job.id, cluster.now.serving + _LOOK_SECONDS)
     return None
 

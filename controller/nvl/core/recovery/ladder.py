@@ -19,7 +19,7 @@ from nvl.core.state.records import CONTROLLER
 
 
 @dataclass
-class Repair:
+class Replacement:
     job: Job
     #: By node, why it must leave, as the end of a sentence that starts with its name.
     leaving: Mapping[str, str]
@@ -38,15 +38,15 @@ class Repair:
         return len(self.slices) == self.job.slice_count
 
 
-def plan_repair(
+def plan_replacement(
     cluster: Cluster,
     draft: Draft,
     job: Job,
     leaving: Mapping[str, str],
     usable: Mapping[str, tuple[int, ...]] | None = None,
-) -> Repair:
+) -> Replacement:
     """`usable` has the nodes of `leaving` that could stay, each with its sound GPUs."""
-    repair = Repair(job, leaving, dict(job.slices))
+    replacement = Replacement(job, leaving, dict(job.slices))
     broken = {
         index: gone
         for index, part in job.slices.items()
@@ -57,32 +57,32 @@ def plan_repair(
         part, gone = job.slices[index], broken[index]
         takers = _stand_ins(cluster, draft, job, part)[: len(gone)]
         if len(takers) < len(gone):
-            repair.unswappable.append(index)
+            replacement.unswappable.append(index)
             continue
-        repair.slices[index] = _swapped(draft, part, gone, takers)
+        replacement.slices[index] = _swapped(draft, part, gone, takers)
 
-    homeless = list(repair.unswappable)
+    homeless = list(replacement.unswappable)
     offered: list[str] = []
     for lot, names in enumerate(_room_to_move(cluster, job) if homeless else ()):
         offered += (new := draft.offer(names))
         if lot and not draft.has_room_beside(new, job.slice_size):
             continue
         while homeless and (target := draft.take_slice(job.slice_size, job.spares_wanted)):
-            repair.slices[homeless.pop(0)] = target
+            replacement.slices[homeless.pop(0)] = target
         if not homeless:
             break
     draft.withdraw(offered)
     for index in homeless:
-        if not _degrade(cluster, draft, repair, index, usable or {}):
-            del repair.slices[index]
-    return repair
+        if not _degrade(cluster, draft, replacement, index, usable or {}):
+            del replacement.slices[index]
+    return replacement
 
 
-def is_modest(cluster: Cluster, repair: Repair) -> bool:
+def is_modest(cluster: Cluster, replacement: Replacement) -> bool:
     """It is whole, and takes only free nodes and the job's own."""
-    return repair.is_whole and all(
-        name in cluster.capacity or cluster.occupant(name) is repair.job
-        for name in members_of(repair.slices)
+    return replacement.is_whole and all(
+        name in cluster.capacity or cluster.occupant(name) is replacement.job
+        for name in members_of(replacement.slices)
     )
 
 
@@ -95,20 +95,20 @@ def _swapped(draft: Draft, part: Slice, gone: list[str], takers: list[str]) -> S
 def _degrade(
     cluster: Cluster,
     draft: Draft,
-    repair: Repair,
+    replacement: Replacement,
     index: int,
     usable: Mapping[str, tuple[int, ...]],
 ) -> bool:
     """What stand-ins there are go to the members that have the fewest GPUs left."""
-    part = repair.job.slices[index]
-    gone = [name for name in part.members if name in repair.leaving]
+    part = replacement.job.slices[index]
+    gone = [name for name in part.members if name in replacement.leaving]
     gone.sort(key=lambda name: len(usable.get(name, ())))
-    takers = _stand_ins(cluster, draft, repair.job, part)[: len(gone)]
+    takers = _stand_ins(cluster, draft, replacement.job, part)[: len(gone)]
     staying = gone[len(takers) :]
     if not staying or any(name not in usable for name in staying):
         return False
-    repair.slices[index] = _swapped(draft, part, gone, takers)
-    repair.staying |= {name: usable[name] for name in staying}
+    replacement.slices[index] = _swapped(draft, part, gone, takers)
+    replacement.staying |= {name: usable[name] for name in staying}
     return True
 
 
@@ -157,20 +157,20 @@ def _stand_ins(cluster: Cluster, draft: Draft, job: Job, part: Slice) -> list[st
     )
 
 
-def carry_out(cluster: Cluster, repair: Repair, actor: str = CONTROLLER) -> None:
-    job = repair.job
+def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLER) -> None:
+    job = replacement.job
     # Members that had finished may have to start again, on nodes that have since failed.
     cluster.jobs_to_review.add(job.id)
-    for name in repair.leaving:
+    for name in replacement.leaving:
         cluster.displaced[name] = job
         cluster.nodes_to_review.add(name)
-    if repair.is_whole:
-        _swap_and_move(cluster, repair, actor)
+    if replacement.is_whole:
+        _swap_and_move(cluster, replacement, actor)
         return
-    causes = describe(cluster, repair.leaving)
+    causes = describe(cluster, replacement.leaving)
     reason = f"requeued: {causes}, and no spare or rack could take over"
     # A slice that could move still waits with the rest: it claims no new rack meanwhile.
-    kept = {i: part for i, part in repair.slices.items() if i not in repair.unswappable}
+    kept = {i: part for i, part in replacement.slices.items() if i not in replacement.unswappable}
     # Nor does it evict anyone: it may be a long wait. A borrower keeps nothing from its lenders.
     idle = {
         index: part
@@ -180,18 +180,24 @@ def carry_out(cluster: Cluster, repair: Repair, actor: str = CONTROLLER) -> None
             name not in cluster.members or cluster.occupant(name) is job for name in part.members
         )
     }
-    job.goodput.stop(repair.cause, progress.worked_until(cluster, job))
+    job.goodput.stop(replacement.cause, progress.worked_until(cluster, job))
     requeue(cluster, job, spares.vacate(cluster, job, idle), reason)
-    cluster.log("job_requeued", f"{job.name} {reason}", actor=actor, job=job, nodes=repair.leaving)
+    cluster.log(
+        "job_requeued", f"{job.name} {reason}", actor=actor, job=job, nodes=replacement.leaving
+    )
 
 
-def _swap_and_move(cluster: Cluster, repair: Repair, actor: str) -> None:
-    job, steps = repair.job, []
-    moves = [i for i in repair.unswappable if not repair.staying.keys() & job.slices[i].members]
+def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> None:
+    job, steps = replacement.job, []
+    moves = [
+        i for i in replacement.unswappable if not replacement.staying.keys() & job.slices[i].members
+    ]
     for index, old in job.slices.items():
-        new = repair.slices[index]
+        new = replacement.slices[index]
         if index in moves:
-            gone_nodes = {n: repair.leaving[n] for n in old.members if n in repair.leaving}
+            gone_nodes = {
+                n: replacement.leaving[n] for n in old.members if n in replacement.leaving
+            }
             causes = describe(cluster, gone_nodes)
             if not all(cluster.nodes[name].is_fenced for name in gone_nodes):
                 causes += ", and its rack had no spare left"
@@ -202,22 +208,26 @@ def _swap_and_move(cluster: Cluster, repair: Repair, actor: str) -> None:
             pairs = enumerate(zip(old.members, new.members, strict=True), index * job.slice_size)
             for rank, (gone, taker) in pairs:
                 if gone != taker:
-                    text = f"{taker} took rank {rank}: {gone} {repair.leaving[gone]}"
+                    text = f"{taker} took rank {rank}: {gone} {replacement.leaving[gone]}"
                     steps.append(("member_swapped", text, (gone, taker)))
-    for name, gpus in repair.staying.items():
+    for name, gpus in replacement.staying.items():
         if gpus != job.kept_gpus.get(name):
             left = f"{len(gpus)} of its {len(cluster.nodes[name].hardware.gpus)} GPUs"
-            text = f"{name} goes on with {left}, for want of a spare: it {repair.leaving[name]}"
+            text = (
+                f"{name} goes on with {left}, for want of a spare: it {replacement.leaving[name]}"
+            )
             steps.append(("member_reduced", text, (name,)))
-    reason = f"{repair.retry}; " * bool(repair.retry) + _first_few([text for _, text, _ in steps])
+    reason = f"{replacement.retry}; " * bool(replacement.retry) + _first_few(
+        [text for _, text, _ in steps]
+    )
     begin_generation(
         cluster,
         job,
-        spares.vacate(cluster, job, repair.slices),
+        spares.vacate(cluster, job, replacement.slices),
         reason,
-        is_recovery=not repair.retry,
-        cause=repair.cause,
-        kept_gpus=job.kept_gpus | repair.staying,
+        is_recovery=not replacement.retry,
+        cause=replacement.cause,
+        kept_gpus=job.kept_gpus | replacement.staying,
     )
     for kind, text, nodes in steps:
         cluster.log(kind, f"{job.name}: {text}", actor=actor, job=job, nodes=nodes)

@@ -42,10 +42,10 @@ def review(cluster: Cluster, job: Job) -> None:
     if job.generation != generation:
         return
     if due := drains.due_at_checkpoint(cluster, job):
-        repairs, actor, since = due
+        replacements, actor, since = due
         fresh = max(since, cluster.now.unix - _FRESH_SECONDS)
         if _has_answered(cluster, job) if job.reports_steps else (job.saved_at or 0) >= fresh:
-            drains.carry_out(cluster, repairs, actor)
+            drains.carry_out(cluster, replacements, actor)
     elif restoration := _restoration(cluster, job):
         staying, restore = restoration
         if (
@@ -82,7 +82,7 @@ def _has_answered(cluster: Cluster, job: Job) -> bool:
         cluster.log("checkpoint_requested", f"{job.name} is asked for a checkpoint", job=job)
     return any(
         pulse.training and pulse.training.checkpoint_request == job.checkpoint_request
-        for _, pulse in progress.fresh_pulses(cluster, job)
+        for _, pulse in progress.fresh_progress(cluster, job)
     )
 
 
@@ -104,10 +104,10 @@ def _restoration(cluster: Cluster, job: Job) -> tuple[set[str], Callable[[], Non
     if mended := [name for name in job.kept_gpus if cluster.nodes[name].health in sound]:
         return {*job.ranks} - {*mended}, lambda: _regrow(cluster, job, mended)
     leaving = {name: f"had only {len(gpus)} GPUs left" for name, gpus in job.kept_gpus.items()}
-    repair = ladder.plan_repair(cluster, Draft(cluster), job, leaving, job.kept_gpus)
-    if not repair.is_whole or repair.staying == job.kept_gpus:
+    replacement = ladder.plan_replacement(cluster, Draft(cluster), job, leaving, job.kept_gpus)
+    if not replacement.is_whole or replacement.staying == job.kept_gpus:
         return None
-    return {*members_of(repair.slices)}, lambda: ladder.carry_out(cluster, repair)
+    return {*members_of(replacement.slices)}, lambda: ladder.carry_out(cluster, replacement)
 
 
 def _regrow(cluster: Cluster, job: Job, mended: list[str]) -> None:

@@ -218,25 +218,27 @@ def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> N
         restart(cluster, job, reason, Cause.FAULTS, is_recovery=True)
         return
     usable = shards.could_stay(cluster, job, [name for name in leaving if name not in died])
-    repair = _plan(cluster, job, leaving, usable)
-    if not (repair.is_whole or damage.leaving or died):
+    replacement = _plan(cluster, job, leaving, usable)
+    if not (replacement.is_whole or damage.leaving or died):
         why = f"while nothing could take over: {ladder.describe(cluster, leaving)}"
         _withhold(cluster, job, trouble, leaving, why)
         unreachable.look_again(cluster, job)
-    elif not _worth_waiting(cluster, repair, trouble):
-        ladder.carry_out(cluster, repair)
+    elif not _worth_waiting(cluster, replacement, trouble):
+        ladder.carry_out(cluster, replacement)
 
 
 def _plan(
     cluster: Cluster, job: Job, leaving: dict[str, str], usable: Mapping[str, tuple[int, ...]]
-) -> ladder.Repair:
+) -> ladder.Replacement:
     """Members that must start again anyway leave nodes that take no new work, if they can."""
     names = job.ranks if job.spec.recovery is Recovery.RESTART else ()
     if draining := {n: _DRAINING for n in names if cluster.nodes[n].draining_for}:
-        repair = ladder.plan_repair(cluster, Draft(cluster), job, draining | leaving, usable)
-        if repair.is_whole:
-            return repair
-    return ladder.plan_repair(cluster, Draft(cluster), job, leaving, usable)
+        replacement = ladder.plan_replacement(
+            cluster, Draft(cluster), job, draining | leaving, usable
+        )
+        if replacement.is_whole:
+            return replacement
+    return ladder.plan_replacement(cluster, Draft(cluster), job, leaving, usable)
 
 
 def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
@@ -284,14 +286,16 @@ def _withhold(
         alerts.fire(cluster, AlertName.JOB_STALLED, subject, Severity.CRITICAL, annotations)
 
 
-def _worth_waiting(cluster: Cluster, repair: ladder.Repair, trouble: Trouble) -> bool:
+def _worth_waiting(cluster: Cluster, replacement: ladder.Replacement, trouble: Trouble) -> bool:
     """A lower rung costs more than a short wait for an agent that is only reconnecting."""
-    job, policy = repair.job, cluster.policy
-    racks = {job.slices[index].rack_id for index in repair.unswappable}
-    returning = {cluster.nodes[n].rack_id for n in cluster.returning if n not in repair.leaving}
-    broken = [job.slices[cluster.members[name].slice_index] for name in repair.leaving]
+    job, policy = replacement.job, cluster.policy
+    racks = {job.slices[index].rack_id for index in replacement.unswappable}
+    returning = {
+        cluster.nodes[n].rack_id for n in cluster.returning if n not in replacement.leaving
+    }
+    broken = [job.slices[cluster.members[name].slice_index] for name in replacement.leaving]
     # A return to the slice's rack could spare a move; one anywhere could spare a requeue.
-    helpful = returning & racks if repair.is_whole else returning
+    helpful = returning & racks if replacement.is_whole else returning
     if helpful:
         deadline = trouble.since + policy.silence_seconds
     elif any(name in cluster.unheard for part in broken for name in part.spares):

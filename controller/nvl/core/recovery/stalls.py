@@ -29,7 +29,7 @@ def review(cluster: Cluster, job: Job) -> None:
 
 def _works_again(cluster: Cluster, job: Job, signs: progress.Signs) -> bool:
     if signs.idle_seconds is None:
-        trainings = [pulse.training for _, pulse in progress.fresh_pulses(cluster, job)]
+        trainings = [pulse.training for _, pulse in progress.fresh_progress(cluster, job)]
         return any(training and training.phase is Phase.DONE for training in trainings)
     has_stepped = job.stepped_generation == job.generation or not job.reports_steps
     return has_stepped and signs.idle_seconds < cluster.policy.stall_seconds
@@ -82,7 +82,7 @@ def _gives_up_recovery(cluster: Cluster, job: Job) -> bool:
     if not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
         return False
     cluster.jobs_to_review.add_at(job.id, cluster.now.serving + 1)
-    trainings = [p.training for _, p in progress.fresh_pulses(cluster, job) if p.training]
+    trainings = [p.training for _, p in progress.fresh_progress(cluster, job) if p.training]
     has_joined = any(
         training.phase is Phase.DONE
         or (training.generation == job.generation and training.phase is not Phase.JOINING)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from nvl.core.jobs.lifecycle import end_notice, end_trouble, finish, restart
 from nvl.core.nodes import unreachable
-from nvl.core.recovery.ladder import Repair
+from nvl.core.recovery.ladder import Replacement
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, JobState, Notice, Recovery, members_of
@@ -17,13 +17,13 @@ from nvl.core.state.records import CONTROLLER
 _SLOW_SAVE_SECONDS = 600
 
 
-def ranks_to_warn(cluster: Cluster, repair: Repair) -> list[int]:
+def ranks_to_warn(cluster: Cluster, replacement: Replacement) -> list[int]:
     """Those that the repair would stop. None if a warning would save no work."""
-    job = repair.job
+    job = replacement.job
     if not cluster.policy.warning_seconds or _is_broken(cluster, job):
         return []
-    if job.spec.recovery is Recovery.IN_PLACE and repair.is_whole:
-        after = members_of(repair.slices)
+    if job.spec.recovery is Recovery.IN_PLACE and replacement.is_whole:
+        after = members_of(replacement.slices)
         replaced = [rank for rank, name in enumerate(job.ranks) if name != after[rank]]
         # Survivors that use nvl.trainer hand their state to whoever joins them.
         if len(replaced) < len(after):

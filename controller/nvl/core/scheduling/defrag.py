@@ -10,7 +10,7 @@ from nvl.core.scheduling.packing.search import Search
 from nvl.core.scheduling.placement import by_rack
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState, Slice, members_of
-from nvl.core.state.transient import Hunt
+from nvl.core.state.transient import DefragSearch
 
 #: About 2 ms, which is the longest that a fault waits for the search.
 _STEPS_A_SITTING = 2000
@@ -32,22 +32,28 @@ def is_movable(cluster: Cluster, job: Job) -> bool:
 
 def consider(cluster: Cluster, job: Job) -> None:
     """Begin a search for the job at the head of the queue, if one might help."""
-    hunt = cluster.hunt if cluster.hunt and cluster.hunt.job_id == job.id else None
-    if hunt and hunt.search:
+    defrag_search = (
+        cluster.defrag_search
+        if cluster.defrag_search and cluster.defrag_search.job_id == job.id
+        else None
+    )
+    if defrag_search and defrag_search.search:
         return
     problem = _problem(cluster, job)
     if problem is None:
-        cluster.hunt = None
+        cluster.defrag_search = None
     elif stopped := brakes.why_stopped(cluster):
         verdict = f"defragmentation for {job.name} is withheld {stopped}"
-        cluster.hunt = Hunt(job.id, None, float("-inf"), None, verdict, is_withheld=True)
+        cluster.defrag_search = DefragSearch(
+            job.id, None, float("-inf"), None, verdict, is_withheld=True
+        )
     else:
         outline = problem.count, problem.free, [(m.slices, m.spares) for m in problem.jobs]
-        rest = hunt.began + _REST_SECONDS - cluster.now.serving if hunt else 0
-        is_new = hunt is None or hunt.outline != outline
+        rest = defrag_search.began + _REST_SECONDS - cluster.now.serving if defrag_search else 0
+        is_new = defrag_search is None or defrag_search.outline != outline
         if is_new and cluster.has_elapsed(rest, cluster.queue_to_review, "rested"):
             search = Search(problem, cluster.policy.search_steps)
-            cluster.hunt = Hunt(job.id, outline, cluster.now.serving, search)
+            cluster.defrag_search = DefragSearch(job.id, outline, cluster.now.serving, search)
 
 
 def _room(cluster: Cluster, job: Job) -> dict[str, list[str]]:
@@ -90,27 +96,27 @@ def _is_promised(cluster: Cluster, name: str) -> bool:
 
 
 def advance(cluster: Cluster) -> None:
-    hunt = cluster.hunt
-    if hunt is None or hunt.search is None:
+    defrag_search = cluster.defrag_search
+    if defrag_search is None or defrag_search.search is None:
         return
-    job = cluster.jobs.get(hunt.job_id)
+    job = cluster.jobs.get(defrag_search.job_id)
     if job is None or job.is_promised or not job.destination or brakes.why_stopped(cluster):
-        cluster.hunt, cluster.queue_changed = None, True
-    elif outcome := hunt.search.advance(_STEPS_A_SITTING):
-        if outcome.plan and (narrowed := hunt.search.problem.narrowed_by(outcome.plan)):
-            hunt.search = Search(narrowed, cluster.policy.search_steps)
-            hunt.is_narrowed = True
+        cluster.defrag_search, cluster.queue_changed = None, True
+    elif outcome := defrag_search.search.advance(_STEPS_A_SITTING):
+        if outcome.plan and (narrowed := defrag_search.search.problem.narrowed_by(outcome.plan)):
+            defrag_search.search = Search(narrowed, cluster.policy.search_steps)
+            defrag_search.is_narrowed = True
             return
-        proven = outcome.proven and not hunt.is_narrowed
+        proven = outcome.proven and not defrag_search.is_narrowed
         # The cluster may have changed meanwhile, and a look at the queue will tell.
-        hunt.search, cluster.queue_changed = None, True
+        defrag_search.search, cluster.queue_changed = None, True
         if outcome.plan is None:
             how = "would make room" if proven else "were found within the search's budget"
-            hunt.verdict = f"no moves of restartable jobs {how}"
+            defrag_search.verdict = f"no moves of restartable jobs {how}"
         elif _adopt(cluster, job, outcome.plan, proven=proven):
-            cluster.hunt = None
+            cluster.defrag_search = None
         else:
-            hunt.outline = None
+            defrag_search.outline = None
 
 
 def _adopt(cluster: Cluster, job: Job, plan: Plan, *, proven: bool) -> bool:

@@ -46,8 +46,8 @@ def why_waiting(cluster: Cluster, job: Job) -> str:
     elif keeper := next((j for j in cluster.planned.values() if j is not job), None):
         idle = len(idle_claims(cluster, keeper))
         why += f"; idle nodes kept for {keeper.name}: {idle}" if idle else ""
-    if (hunt := cluster.hunt) and hunt.job_id == job.id:
-        why += f"; {hunt.verdict or 'looking for jobs to move'}"
+    if (defrag_search := cluster.defrag_search) and defrag_search.job_id == job.id:
+        why += f"; {defrag_search.verdict or 'looking for jobs to move'}"
     return f"{job.reason}; {why}" if job.generation else why
 
 

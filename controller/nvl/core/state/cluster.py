@@ -25,7 +25,7 @@ from nvl.core.state.records import (
     name_of,
 )
 from nvl.core.state.site import Site
-from nvl.core.state.transient import Hunt, Outage, Start, Trouble, Usage
+from nvl.core.state.transient import DefragSearch, Outage, Start, Trouble, Usage
 
 _KEPT_OUTAGES = 64
 
@@ -92,7 +92,7 @@ class Cluster:
         self.pending = Queue()
         self.unconfirmed: dict[str, Job] = {}
         #: When to look for those again, on the serving clock.
-        self.census_at = 0.0
+        self.ask_history_at = 0.0
         #: Agents have shown that the store is older than what they were last told.
         self.has_gone_back = False
         #: The unfinished jobs that only agents have told of.
@@ -105,7 +105,7 @@ class Cluster:
         self.planned: dict[str, Job] = {}
         #: By waiting job, when nodes were last chosen to be kept for it, on the serving clock.
         self.kept_at: dict[str, float] = {}
-        self.hunt: Hunt | None = None
+        self.defrag_search: DefragSearch | None = None
         #: None after a change to any job.
         self.usage: Usage | None = None
         #: The jobs whose nodes this step has changed.
@@ -115,7 +115,7 @@ class Cluster:
         self.latest_by_name: dict[str, Job] = {}
 
         self.nodes_to_review = Agenda()
-        self.fabrics_to_review = Agenda()
+        self.nvlink_to_review = Agenda()
         self.jobs_to_review = Agenda()
         #: Racks that gained a free node or lost a spare.
         self.racks_to_review = Agenda()
@@ -167,7 +167,7 @@ class Cluster:
                 self.site = record
             case Rack():
                 self.racks[record.id] = record
-                self.fabrics_to_review.add(record.id)
+                self.nvlink_to_review.add(record.id)
             case Chassis():
                 self.chassis[record.serial] = record
             case Tray():
@@ -189,7 +189,9 @@ class Cluster:
     @property
     def has_more_to_do(self) -> bool:
         """Whether to step again at once: long work is done in parts, with faults heard between."""
-        return self.queue_is_unfinished or (self.hunt is not None and self.hunt.search is not None)
+        return self.queue_is_unfinished or (
+            self.defrag_search is not None and self.defrag_search.search is not None
+        )
 
     def node(self, name: str) -> Node:
         if name not in self.nodes:
@@ -344,8 +346,8 @@ class Cluster:
         """Free nodes that were being left for it may now become spares."""
         self.kept_at.pop(job.id, None)
         self.unrecorded.pop(job.id, None)
-        if self.hunt and self.hunt.job_id == job.id:
-            self.hunt = None
+        if self.defrag_search and self.defrag_search.job_id == job.id:
+            self.defrag_search = None
         if self.pending.discard(job):
             self.queue_changed = True
             for rack_id in self.racks_short_of_spares:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nvl.core.state.job import JobSpec
-from nvl.core.state.node import Census, Exit, Finding, Hardware, TaskKind, Verdict
-from nvl.core.state.progress import Pulse
+from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind, Verdict
+from nvl.core.state.progress import Progress
 from nvl.core.state.records import AlertName, Severity
 from nvl.core.state.site import SlurmNode
 
@@ -85,7 +85,7 @@ class Report:
     tasks: frozenset[TaskKind] = frozenset()
     task_end: TaskEnd | None = None
     gpus_in_use: bool = False
-    census: Census | None = None
+    census: RunHistory | None = None
     runs: tuple[Run, ...] = ()
     imex_running: bool | None = None
     #: As in `Contact`.
@@ -352,7 +352,7 @@ class SlurmWritten:
 Input = (
     Report
     | Heartbeat
-    | Pulse
+    | Progress
     | Disconnected
     | SwitchReport
     | ScaleOutFault

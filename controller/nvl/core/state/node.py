@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from nvl.core.state.progress import Pulse
+from nvl.core.state.progress import Progress
 from nvl.core.state.site import SlurmNode
 
 
@@ -142,7 +142,7 @@ class Exit:
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class PastRun:
     """A run that an agent has on record, and its place in its job."""
 
     job_id: str
@@ -159,11 +159,11 @@ class Sighting:
 
 
 @dataclass(frozen=True, slots=True)
-class Census:
+class RunHistory:
     """The latest run of each job that an agent has on record."""
 
     #: By job id.
-    runs: Mapping[str, Sighting]
+    runs: Mapping[str, PastRun]
     #: It has every job that has run on its node since then.
     complete_since: float = math.inf
 
@@ -341,10 +341,10 @@ class Contact:
     #: By job, the latest generation of the runs in its last report.
     generations: dict[str, int] = field(default_factory=dict)
     #: None unless it has been asked, for want of current records.
-    census: Census | None = None
+    census: RunHistory | None = None
     #: The last word of its run, and when that came, on the serving clock.
-    pulse: Pulse | None = None
-    pulse_at: float = 0
+    pulse: Progress | None = None
+    progress_at: float = 0
     #: As of the last look, if Slurm knows the node.
     slurm: SlurmNode | None = None
 

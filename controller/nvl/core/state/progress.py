@@ -33,7 +33,7 @@ class Training:
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class Progress:
     node: str
     job_id: str
     launch: int

@@ -47,7 +47,7 @@ class Outage:
 
 
 @dataclass(slots=True)
-class Hunt:
+class DefragSearch:
     """The search for moves that would admit a waiting job."""
 
     job_id: str

@@ -14,7 +14,7 @@ from nvl.controller.integrations.metrics import state
 from nvl.controller.integrations.metrics.links import Links, Tables
 from nvl.controller.integrations.metrics.page import Metric, Page
 from nvl.controller.integrations.metrics.timings import Timings
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 
 log = structlog.get_logger()
 
@@ -32,10 +32,10 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 class Exporter:
     def __init__(
-        self, config: MetricsConfig, ledger: Ledger, tables: Tables, more: Callable[[Page], None]
+        self, config: MetricsConfig, writer: Writer, tables: Tables, more: Callable[[Page], None]
     ) -> None:
         """`more` adds other parts' series to each scrape."""
-        self._config, self._ledger, self._tables, self._more = config, ledger, tables, more
+        self._config, self._writer, self._tables, self._more = config, writer, tables, more
         self._tls = config.ssl_context()
         self._timings = Timings()
         self._scrapes = asyncio.Semaphore(_MAX_SCRAPES)
@@ -48,13 +48,13 @@ class Exporter:
             app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
         )
         await runner.setup()
-        self._ledger.watchers.append(self._timings.watch)
+        self._writer.watchers.append(self._timings.watch)
         try:
             while not await self._listen(runner):
                 await asyncio.sleep(_RETRY_SECONDS)
             await asyncio.Event().wait()
         finally:
-            self._ledger.watchers.remove(self._timings.watch)
+            self._writer.watchers.remove(self._timings.watch)
             await runner.cleanup()
 
     async def _listen(self, runner: web.AppRunner) -> bool:
@@ -77,11 +77,11 @@ class Exporter:
             raise web.HTTPServiceUnavailable(text=f"{_MAX_SCRAPES} scrapes are under way\n")
         async with self._scrapes:
             page, links = Page(), Links()
-            page.add(INBOX, self._ledger.backlog)
-            page.add(STORE, not self._ledger.problem)
+            page.add(INBOX, self._writer.backlog)
+            page.add(STORE, not self._writer.problem)
             self._more(page)
-            await state.describe(self._ledger, page)
-            await links.gather(self._ledger, self._tables, page)
+            await state.describe(self._writer, page)
+            await links.gather(self._writer, self._tables, page)
             timings = prometheus_client.generate_latest(self._timings.registry).decode()
             per_link = links.pieces() if self._config.per_link else ()
             response = web.StreamResponse(headers={"Content-Type": _CONTENT_TYPE})

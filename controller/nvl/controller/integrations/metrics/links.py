@@ -9,7 +9,7 @@ from nvl.controller.agents.telemetry import Kind
 from nvl.controller.integrations.metrics.page import Metric, Page, labels
 from nvl.controller.integrations.metrics.state import place
 from nvl.controller.store.paced_reads import survey
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node
 
@@ -78,7 +78,7 @@ class Links:
         self._places: dict[Kind, list[str]] = {kind: [] for kind in _COLUMNS}
         self._tables: dict[Kind, list[Table]] = {kind: [] for kind in _COLUMNS}
 
-    async def gather(self, ledger: Ledger, tables: Tables, page: Page) -> None:
+    async def gather(self, writer: Writer, tables: Tables, page: Page) -> None:
         """Adds each node's totals to the page."""
 
         def look(cluster: Cluster, node: Node) -> None:
@@ -91,7 +91,7 @@ class Links:
                         for is_up, label in enumerate(_STATES[kind]):
                             page.add(LINKS, known.count(is_up), where, label)
 
-        await survey(ledger, lambda c: c.nodes, look, per_turn=8)
+        await survey(writer, lambda c: c.nodes, look, per_turn=8)
 
     def pieces(self) -> Iterator[str]:
         """Each link's series, made only as they are sent."""

@@ -5,7 +5,7 @@ from collections import Counter
 from nvl.common.service import release
 from nvl.controller.integrations.metrics.page import Metric, Page, labels
 from nvl.controller.store.paced_reads import survey
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.alerts import brakes
 from nvl.core.scheduling import spares
 from nvl.core.state.cluster import Cluster
@@ -45,19 +45,19 @@ def place(cluster: Cluster, node: Node) -> str:
     return labels(node=node.name, rack=cluster.rack_name(node.rack_id) if node.rack_id else "")
 
 
-async def describe(ledger: Ledger, page: Page) -> None:
-    async with ledger.reading() as cluster:
+async def describe(writer: Writer, page: Page) -> None:
+    async with writer.reading() as cluster:
         _automation(cluster, page)
-    await survey(ledger, lambda c: c.nodes, lambda c, node: _node(c, node, page))
-    await survey(ledger, Cluster.racks_by_name, lambda c, rack: _rack(c, rack, page), per_turn=4)
-    await _jobs(ledger, page)
+    await survey(writer, lambda c: c.nodes, lambda c, node: _node(c, node, page))
+    await survey(writer, Cluster.racks_by_name, lambda c, rack: _rack(c, rack, page), per_turn=4)
+    await _jobs(writer, page)
     firing: Counter[str] = Counter()
 
     def count(_: Cluster, alert: Alert) -> None:
         silenced = str(alert.is_silenced).lower()
         firing[labels(name=alert.name, severity=alert.severity, silenced=silenced)] += 1
 
-    await survey(ledger, lambda c: c.alerts, count)
+    await survey(writer, lambda c: c.alerts, count)
     for kind, number in firing.items():
         page.add(ALERTS, number, kind)
 
@@ -99,7 +99,7 @@ def _use(cluster: Cluster, name: str) -> str:
     return "kept" if cluster.is_schedulable(cluster.nodes[name]) else "unavailable"
 
 
-async def _jobs(ledger: Ledger, page: Page) -> None:
+async def _jobs(writer: Writer, page: Page) -> None:
     states: Counter[JobState] = Counter()
     waits = [0.0]
 
@@ -116,7 +116,7 @@ async def _jobs(ledger: Ledger, page: Page) -> None:
             page.add(WANTED, job.spares_wanted * job.slice_count, which)
             page.add(BARE, len(spares.bare_slices(cluster, job)), which)
 
-    await survey(ledger, lambda c: c.latest_by_name, look)
+    await survey(writer, lambda c: c.latest_by_name, look)
     for state in (JobState.PENDING, JobState.RUNNING):
         page.add(JOBS, states[state], labels(state=state))
     page.add(WAIT, max(waits))

@@ -1,6 +1,6 @@
 """Keeping a connection to the broker, and the broker up to date.
 
-Alerts wait for it in the outbox and events in the ledger's own history, so both are bounded and
+Alerts wait for it in the outbox and events in the writer's own history, so both are bounded and
 survive a restart. State needs no buffer: all of it is sent afresh on each connection.
 """
 
@@ -26,7 +26,7 @@ from nvl.controller.integrations.metrics.page import Metric, Page
 from nvl.controller.integrations.mqtt import messages
 from nvl.controller.integrations.mqtt.messages import Message
 from nvl.controller.integrations.mqtt.signals import MAX_PAYLOAD_BYTES, Signals
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 
 log = structlog.get_logger()
 
@@ -49,11 +49,11 @@ LOST = Metric("nvl_mqtt_dropped_events_total", "Events that left the history unp
 
 
 class Bridge:
-    def __init__(self, config: MqttConfig, ledger: Ledger, state_dir: Path) -> None:
-        self._config, self._ledger = config, ledger
+    def __init__(self, config: MqttConfig, writer: Writer, state_dir: Path) -> None:
+        self._config, self._writer = config, writer
         self._password, self._tls = config.password(), config.ssl_context()
-        self._signals = Signals(config.signals, ledger)
-        self._alerts = ledger.outbox.queues[MQTT]
+        self._signals = Signals(config.signals, writer)
+        self._alerts = writer.outbox.queues[MQTT]
         self._cursor_file = state_dir / _CURSOR_FILE
         #: The sequence of the last event published.
         self._cursor = self._stored_cursor()
@@ -67,7 +67,7 @@ class Bridge:
 
     def describe(self, page: Page) -> None:
         page.add(IGNORED, self._signals.ignored)
-        page.add(WAITING, min(self._ledger.last_event - self._cursor, len(self._ledger.events)))
+        page.add(WAITING, min(self._writer.last_event - self._cursor, len(self._writer.events)))
         page.add(LOST, self._lost)
 
     async def run(self) -> None:
@@ -148,8 +148,8 @@ class Bridge:
 
     async def _publish_news(self, client: aiomqtt.Client) -> None:
         while True:
-            alerts, history = self._alerts.oldest(_WINDOW), self._ledger.events
-            unsent = self._ledger.last_event - self._cursor
+            alerts, history = self._alerts.oldest(_WINDOW), self._writer.events
+            unsent = self._writer.last_event - self._cursor
             first = max(0, len(history) - unsent)
             events = list(itertools.islice(history, first, first + _WINDOW)) if unsent else []
             if not (alerts or events):
@@ -169,8 +169,8 @@ class Bridge:
     async def _follow_state(self, client: aiomqtt.Client) -> None:
         seen, due = 0, 0.0
         while True:
-            if seen != self._ledger.last_event or time.monotonic() > due:
-                seen, began = self._ledger.last_event, time.monotonic()
+            if seen != self._writer.last_event or time.monotonic() > due:
+                seen, began = self._writer.last_event, time.monotonic()
                 await self._publish_state(client)
                 due = time.monotonic() + _SURVEY_SECONDS
                 # A large fleet takes longer to look at, and so is looked at less often.
@@ -178,7 +178,7 @@ class Bridge:
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def _publish_state(self, client: aiomqtt.Client) -> None:
-        wanted = await messages.state(self._ledger)
+        wanted = await messages.state(self._writer)
         changes = [Message(t, body) for t, body in wanted.items() if self._retained.get(t) != body]
         changes += [Message(topic, "") for topic in self._retained.keys() - wanted.keys()]
         self._retained = {**wanted}
@@ -195,13 +195,13 @@ class Bridge:
         """Without one for this store, only what happens from now on is published."""
         with contextlib.suppress(OSError, ValueError):
             epoch, sequence = map(int, self._cursor_file.read_text().split())
-            if epoch == self._ledger.epoch and 0 <= sequence <= self._ledger.last_event:
+            if epoch == self._writer.epoch and 0 <= sequence <= self._writer.last_event:
                 return sequence
-        return self._ledger.last_event
+        return self._writer.last_event
 
     async def _store_cursor(self) -> None:
         """One that lags only makes a later controller repeat some events."""
-        text = f"{self._ledger.epoch} {self._cursor}\n"
+        text = f"{self._writer.epoch} {self._cursor}\n"
         with contextlib.suppress(OSError):
             await asyncio.to_thread(replace_file, self._cursor_file, text.encode())
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nvl.controller.integrations.receivers.payload import rfc3339, webhook_entry
 from nvl.controller.store.outbox import Notification
 from nvl.controller.store.paced_reads import survey
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.nodes import explain, nvlink_blame
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node, Rack
@@ -33,11 +33,11 @@ def alert(notification: Notification) -> Message:
     return Message(f"alerts/{notification.alert.name}", json.dumps(body))
 
 
-async def state(ledger: Ledger) -> dict[str, str]:
+async def state(writer: Writer) -> dict[str, str]:
     """By topic, all that should be retained."""
     retained: dict[str, str] = {}
-    await survey(ledger, lambda c: c.nodes, lambda c, node: retained.update([_node(c, node)]))
-    await survey(ledger, Cluster.racks_by_name, lambda c, r: retained.update([_rack(c, r)]), 4)
+    await survey(writer, lambda c: c.nodes, lambda c, node: retained.update([_node(c, node)]))
+    await survey(writer, Cluster.racks_by_name, lambda c, r: retained.update([_rack(c, r)]), 4)
     return retained
 
 

@@ -10,7 +10,7 @@ import structlog
 from nvl.common.text import shorten
 from nvl.controller.config.mqtt import RACK, SignalConfig, word
 from nvl.controller.store.interface import StoreError
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import FacilitySignal, Refused
 
 log = structlog.get_logger()
@@ -38,8 +38,8 @@ def is_on(signal: SignalConfig, payload: bytes) -> bool:
 
 
 class Signals:
-    def __init__(self, signals: Mapping[str, SignalConfig], ledger: Ledger) -> None:
-        self._signals, self._ledger = signals, ledger
+    def __init__(self, signals: Mapping[str, SignalConfig], writer: Writer) -> None:
+        self._signals, self._writer = signals, writer
         self.filters = sorted({signal.topic.replace(RACK, "+") for signal in signals.values()})
         self.ignored = 0
         self._logged_at = float("-inf")
@@ -58,10 +58,10 @@ class Signals:
                 await asyncio.gather(*(self._put(topic, item) for item in items))
 
     async def _put(self, topic: str, item: FacilitySignal) -> None:
-        """Keeps trying while the store is unwritable. The ledger paces the attempts."""
+        """Keeps trying while the store is unwritable. The writer paces the attempts."""
         while True:
             try:
-                await self._ledger.apply(item)
+                await self._writer.apply(item)
             except StoreError:
                 continue
             except Refused as refusal:

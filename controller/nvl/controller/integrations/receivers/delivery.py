@@ -20,7 +20,7 @@ from nvl.controller.config.http import REQUEST_ERRORS, why_failed
 from nvl.controller.config.receivers import Kind, ReceiverConfig
 from nvl.controller.integrations.receivers import payload
 from nvl.controller.store.outbox import WEBHOOK
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.records import Alert, Severity
 
 log = structlog.get_logger()
@@ -54,10 +54,10 @@ class _Failure:
 
 
 class Receiver:
-    def __init__(self, name: str, config: ReceiverConfig, ledger: Ledger) -> None:
+    def __init__(self, name: str, config: ReceiverConfig, writer: Writer) -> None:
         self.name, self.config = name, config
-        self._ledger = ledger
-        self._queue = ledger.outbox.queues[name]
+        self._writer = writer
+        self._queue = writer.outbox.queues[name]
         self._url, self._key, self._trust = (
             config.address(),
             config.signing_key(),
@@ -124,7 +124,7 @@ class Receiver:
     async def _resend(self, session: aiohttp.ClientSession) -> _Failure | None:
         """What resolves meanwhile is in the queue, and so is sent after this."""
         began = time.monotonic()
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             firing = list(cluster.alerts.values())
         size = _ALERTS_PER_REQUEST[self.config.kind]
         # With nothing firing, an empty request still shows whether Alertmanager is there.

@@ -16,7 +16,7 @@ from nvl.controller.config.slurm import SlurmConfig
 from nvl.controller.integrations.slurm.commands import Commands, SlurmError
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.paced_reads import survey
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.nodes import outside_scheduler
 from nvl.core.nodes.outside_scheduler import Order, Verb
 from nvl.core.state.cluster import Cluster
@@ -32,8 +32,8 @@ _TAKING_OUT = (Verb.DRAIN, Verb.FAIL)
 
 
 class SlurmLink:
-    def __init__(self, config: SlurmConfig, ledger: Ledger) -> None:
-        self._config, self._ledger = config, ledger
+    def __init__(self, config: SlurmConfig, writer: Writer) -> None:
+        self._config, self._writer = config, writer
         self._commands = Commands(config)
         #: What has been tried since the last poll, and is not tried again before the next.
         self._tried: set[tuple[Order, str]] = set()
@@ -70,17 +70,17 @@ class SlurmLink:
     async def _news(self, deadline: float) -> bool:
         while time.monotonic() < deadline:
             await asyncio.sleep(min(_LOOK_SECONDS, deadline - time.monotonic()))
-            if self._ledger.last_event != self._seen_event:
+            if self._writer.last_event != self._seen_event:
                 return True
         return False
 
     async def _poll(self) -> None:
         seen = await self._commands.nodes()
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             names = list(cluster.nodes)
         for start in range(0, len(names), _NODES_PER_REPORT):
             some = names[start : start + _NODES_PER_REPORT]
-            await self._ledger.apply(SlurmReport({name: seen.get(name) for name in some}))
+            await self._writer.apply(SlurmReport({name: seen.get(name) for name in some}))
         self._tried.clear()
         self._mismatch = await self._compare({*names} - seen.keys())
 
@@ -95,8 +95,8 @@ class SlurmLink:
             elif node.is_slurms and node.name in unknown:
                 lost.append(node.name)
 
-        await survey(self._ledger, lambda c: c.nodes, look, 64)
-        async with self._ledger.reading() as cluster:
+        await survey(self._writer, lambda c: c.nodes, look, 64)
+        async with self._writer.reading() as cluster:
             absent = {*self._config.nvlctl_racks} - {rack.label for rack in cluster.racks.values()}
         sentences = (
             (
@@ -113,7 +113,7 @@ class SlurmLink:
 
     async def _carry_out(self) -> str:
         """Returns the first failure. An order that fails holds up no other."""
-        self._seen_event = self._ledger.last_event
+        self._seen_event = self._writer.last_event
         orders: defaultdict[Order, list[str]] = defaultdict(list)
 
         def look(cluster: Cluster, node: Node) -> None:
@@ -124,7 +124,7 @@ class SlurmLink:
                 self._tried.add((order, node.name))
                 orders[order].append(node.name)
 
-        await survey(self._ledger, lambda c: c.nodes, look, 64)
+        await survey(self._writer, lambda c: c.nodes, look, 64)
         failures = []
         for order in sorted(orders, key=lambda order: order.verb not in _TAKING_OUT):
             names = sorted(orders[order], key=natural)
@@ -138,7 +138,7 @@ class SlurmLink:
     async def _obey(self, order: Order, names: Sequence[str]) -> None:
         """Slurm has no conditional update, so it is asked again at the last moment."""
         await self._refresh(names)
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             names = [*outside_scheduler.still_due(cluster, order, names)]
         if not names:
             return
@@ -157,7 +157,7 @@ class SlurmLink:
     async def _requeue(self, order: Order, names: Sequence[str]) -> None:
         refusals = []
         for job in await self._commands.requeueable_jobs(names):
-            async with self._ledger.reading() as cluster:
+            async with self._writer.reading() as cluster:
                 if [*outside_scheduler.still_due(cluster, order, names)] != names:
                     break
             try:
@@ -172,10 +172,10 @@ class SlurmLink:
 
     async def _refresh(self, names: Sequence[str]) -> None:
         seen = await self._commands.nodes(names)
-        await self._ledger.apply(SlurmReport({name: seen.get(name) for name in names}))
+        await self._writer.apply(SlurmReport({name: seen.get(name) for name in names}))
 
     async def _record(self, what: str, names: Iterable[str], message: str) -> None:
-        await self._ledger.apply(SlurmWritten(what, (*names,), message))
+        await self._writer.apply(SlurmWritten(what, (*names,), message))
 
 
 def _spell(names: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from nvl.controller.config.switches import SwitchesConfig
 from nvl.controller.integrations.switches.nvue import Unknown
 from nvl.controller.integrations.switches.rack import Findings, SwitchRack
 from nvl.controller.store.interface import StoreError
-from nvl.controller.store.writer import Ledger
+from nvl.controller.store.writer import Writer
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import SwitchReport
 from nvl.core.state.node import Rack
@@ -35,9 +35,9 @@ class _Chassis:
 class Switches:
     """With no config it polls nothing, and withdraws what an earlier config found."""
 
-    def __init__(self, config: SwitchesConfig | None, ledger: Ledger) -> None:
+    def __init__(self, config: SwitchesConfig | None, writer: Writer) -> None:
         self._config = config
-        self._ledger = ledger
+        self._writer = writer
         by_trays: dict[tuple[str, ...], _Chassis] = {}
         if config:
             for name, hosts in config.racks.items():
@@ -82,7 +82,7 @@ class Switches:
     async def _withdraw(self) -> None:
         """The findings of racks that the config does not name, or no longer does."""
         names = [name for chassis in self._chassis for name in chassis.names]
-        async with self._ledger.reading() as cluster:
+        async with self._writer.reading() as cluster:
             blamed = {rack.id for rack in cluster.racks.values() if rack.switch_findings}
             dropped = blamed and blamed - {rack.id for rack in _domains(cluster, names)}
         for rack_id in sorted(dropped):
@@ -94,7 +94,7 @@ class Switches:
         await asyncio.sleep(delay)
         while True:
             await chassis.switches.poll(session)
-            async with self._ledger.reading() as cluster:
+            async with self._writer.reading() as cluster:
                 stored = {r.id: r.switch_findings for r in _domains(cluster, chassis.names)}
             problems = (
                 {} if stored else {"": f"switches.racks names {chassis.names[0]}, which is no rack"}
@@ -116,7 +116,7 @@ class Switches:
     async def _tell(self, report: SwitchReport) -> None:
         # The next poll says the same again.
         with contextlib.suppress(StoreError):
-            await self._ledger.apply(report)
+            await self._writer.apply(report)
 
 
 def _domains(cluster: Cluster, names: Sequence[str]) -> list[Rack]:
