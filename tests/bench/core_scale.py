@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.job import JobSpec
 from nvl.core.state.node import Finding, Gpu, Hardware, Verdict
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.step import step, step_to_rest
+from nvl.options.spec import JobSpec
 from tests.bench.comparison import compare, pair
 from tests.bench.printing import row
 

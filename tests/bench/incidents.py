@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nvl.core.state.job import JobSpec
+from nvl.options.spec import JobSpec
 from nvl.sim.gpu_faults import xid_line
 from nvl.sim.layout import GPU_ADDRESSES
 from tests.support.kernel_lines import LOST_AT_PROBE

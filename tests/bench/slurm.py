@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from nvl.client import Client
 from nvl.core.state.inputs import Submit
-from nvl.core.state.job import JobSpec, JobState
+from nvl.core.state.job import JobState
 from nvl.core.step import step_to_rest
+from nvl.options.spec import JobSpec
 from nvl.proto.v1 import operator_pb2 as pb
 from tests.bench import core_scale, fleet
 from tests.bench.comparison import Pair, Size, compare, contest, pair

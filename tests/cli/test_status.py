@@ -9,7 +9,7 @@ from nvl.cli.render import rack_map
 from nvl.cli.render.output import plain
 from nvl.controller.api import views
 from nvl.core.state.inputs import Drain
-from nvl.core.state.job import JobSpec
+from nvl.options.spec import JobSpec
 from nvl.proto.v1 import operator_pb2 as pb
 from tests.support.fleet import Fleet, topology_of
 

@@ -9,7 +9,7 @@ from nvl.cli.render.output import plain
 from nvl.cli.render.top_views import METRICS, Page, Position, frame
 from nvl.common.identity import Identity, Role
 from nvl.controller.api import views
-from nvl.core.state.job import JobSpec
+from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 from tests.support.rig import NASTY
 

@@ -9,8 +9,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from nvl.core.nodes import failure_history
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec, JobState, Recovery
+from nvl.core.state.job import JobState
 from nvl.core.state.node import Finding, Scope, Verdict
+from nvl.options.spec import JobSpec, Recovery
 from tests.support.fleet import Fleet
 
 picks = st.lists(st.integers(0, 99), min_size=1, max_size=3)

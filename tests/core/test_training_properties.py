@@ -9,7 +9,7 @@ from hypothesis.stateful import initialize, invariant, rule
 
 from nvl.core.jobs import shards
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec, Recovery
+from nvl.options.spec import JobSpec, Recovery
 from tests.core.test_properties import Operations, picks
 from tests.support.fleet import PCIS, Fleet, Work
 

@@ -26,8 +26,8 @@ from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.outbox import Notification
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec
 from nvl.core.state.records import Changes
+from nvl.options.spec import JobSpec
 from nvl.proto import v1
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.sim.gpus import SimulatedGpus, SimulatedPower

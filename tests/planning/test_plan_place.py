@@ -7,8 +7,8 @@ import pytest
 from nvl.cli.commands.overview import as_sketch
 from nvl.controller.api.snapshot import snapshot as take_snapshot
 from nvl.core.scheduling.explain import why_waiting
-from nvl.core.state.job import JobSpec
 from nvl.core.state.node import Verdict
+from nvl.options.spec import JobSpec
 from nvl.proto.v1.operator_pb2 import Snapshot
 from tests.support.fleet import Fleet
 

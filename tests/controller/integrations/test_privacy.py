@@ -1,7 +1,7 @@
 from nvl.common.identity import Identity, Role
 from nvl.controller.api import views
-from nvl.core.state.job import JobSpec, Recovery
 from nvl.core.state.progress import Progress
+from nvl.options.spec import JobSpec, Recovery
 from tests.support.fleet import Fleet, Work
 
 

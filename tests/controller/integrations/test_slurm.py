@@ -6,10 +6,11 @@ from nvl.controller.api import views
 from nvl.core.nodes import outside_scheduler
 from nvl.core.nodes.outside_scheduler import Order, Verb
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec, JobState
+from nvl.core.state.job import JobState
 from nvl.core.state.node import Remedy, TaskKind
 from nvl.core.state.policy import Mode
 from nvl.core.state.site import Response, SlurmNode
+from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 from tests.support.lab import is_running
 from tests.support.waiting import eventually

@@ -4,9 +4,10 @@ import pytest
 
 from nvl.controller.api import views
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec, JobState
+from nvl.core.state.job import JobState
 from nvl.core.state.policy import Mode
 from nvl.core.state.site import Response
+from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 
 SIGNALS = {"leak": Response(True), "power": Response(False), "smoke": Response(True, latches=True)}

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from nvl.core.handlers import access
 from nvl.core.scheduling.explain import why_waiting
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec, JobState
+from nvl.core.state.job import JobState
 from nvl.core.state.records import Holder
+from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 
 

@@ -1,6 +1,6 @@
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec
 from nvl.core.step import step
+from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet, Work
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from nvl.core.nodes import failure_history
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec
 from nvl.core.state.node import Finding, Gpu, Remedy, Scope, TaskKind, Verdict
+from nvl.options.spec import JobSpec
 from tests.bench import incidents
 from tests.support.fleet import Fleet
 from tests.support.trays import Trays

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from nvl.core.state.job import JobSpec, Recovery
 from nvl.core.state.progress import Phase
+from nvl.options.spec import JobSpec, Recovery
 from tests.support.fleet import Fleet, Work
 
 

@@ -7,9 +7,10 @@ import pytest
 
 from nvl.core.scheduling.explain import why_waiting
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec, JobState
+from nvl.core.state.job import JobState
 from nvl.core.state.node import Exit, Finding, Hardware, Verdict
 from nvl.core.step import step, step_to_rest
+from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet, Node
 
 FAULT = Finding("xid_79", Verdict.FATAL, "Xid 79")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from nvl.core.scheduling.placement import choose_racks
 from nvl.core.state.capacity import Room, Rooms
-from nvl.core.state.job import JobSpec
+from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 
 

@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 
 from nvl.core.state import inputs
-from nvl.core.state.job import JobSpec, JobState, members_of
+from nvl.core.state.job import JobState, members_of
+from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 
 SEEDS = range(3000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 40)

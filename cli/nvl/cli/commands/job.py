@@ -22,8 +22,8 @@ from nvl.cli.render.output import Format, Output, emit, note, plain
 from nvl.client import Client, own_umask
 from nvl.common import output_files
 from nvl.common.errors import BadInput
-from nvl.core.state.inputs import Invalid
-from nvl.core.state.job import JobSpec, Recovery
+from nvl.options.checks import BadOption
+from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1 import operator_pb2 as pb
 
 app = group("Submit, watch and cancel jobs.")
@@ -167,11 +167,11 @@ def submit(
 
 def _request(spec: JobSpec) -> pb.SubmitJobRequest:
     """Checked here first, since protobuf cannot even hold a negative count."""
-    from nvl.core.handlers.job_commands import check_spec
+    from nvl.options.checks import check_spec
 
     try:
         check_spec(spec)
-    except Invalid as error:
+    except BadOption as error:
         raise BadInput(str(error)) from None
     return pb.SubmitJobRequest(
         id=uuid.uuid4().hex,

@@ -9,7 +9,7 @@ import os
 from nvl.agent.runs.spawn import script_flaw
 from nvl.cli.render.output import note
 from nvl.common import output_files
-from nvl.core.state.job import JobSpec
+from nvl.options.spec import JobSpec
 
 _SHELLS = {"sh", "bash", "dash", "ksh", "zsh"}
 

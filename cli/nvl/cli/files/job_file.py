@@ -10,8 +10,8 @@ from pydantic import BeforeValidator
 from nvl.cli import durations
 from nvl.common.config import AnyCase, ConfigPath, Section, load_config
 from nvl.common.errors import BadInput
-from nvl.core.state.inputs import Invalid
-from nvl.core.state.job import JobSpec, Recovery
+from nvl.options.checks import BadOption
+from nvl.options.spec import JobSpec, Recovery
 
 
 def _as_text(value: Any) -> Any:
@@ -59,7 +59,7 @@ class JobFile(Section):
 
     def check(self, path: Path) -> None:
         """What `job submit` would refuse, whatever flags supplied the keys that are missing."""
-        from nvl.core.handlers.job_commands import check_spec
+        from nvl.options.checks import check_spec
 
         # A missing key gets the value that suits the others best, not the flag's default.
         spec = JobSpec(
@@ -84,7 +84,7 @@ class JobFile(Section):
         )
         try:
             check_spec(spec)
-        except Invalid as error:
+        except BadOption as error:
             raise BadInput(f"{path}: {error}") from None
 
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from nvl.cli.commands import overview
-from nvl.cli.render import fabric_heatmap, rack_map
+from nvl.cli.render import fabric_heatmap, rack_map, status_views
 from nvl.cli.render.output import Data, Styled, age, count, state
 from nvl.cli.render.screen import Row, aligned, clip, fold, in_columns, row
 
@@ -123,11 +122,11 @@ def _summary(seen: Data, width: int) -> list[Row]:
             *health,
         ),
         row(
-            overview.use(nodes),
+            status_views.use(nodes),
             Styled(f"; {count(bare, 'slice')} with no spare" * bool(bare), "yellow"),
         ),
     ]
-    if overlaps := overview.overlaps(nodes):
+    if overlaps := status_views.overlaps(nodes):
         rows.append(row(f"Among these: {overlaps}"))
     troubles = [f"This is old: {seen['outage']}"] if "outage" in seen else status["problems"]
     red = [row(Styled(text, "red")) for text in troubles]

@@ -6,9 +6,10 @@ from itertools import count, islice
 from nvl.core.scheduling.explain import why_waiting
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Instant
-from nvl.core.state.job import Job, JobSpec, JobState, Seat
+from nvl.core.state.job import Job, JobState, Seat
 from nvl.core.state.node import Failure, Finding, Hold, Node, Noted, Verdict
 from nvl.core.state.policy import Policy
+from nvl.options.spec import JobSpec
 from nvl.planning.placement.sketch import Sketch
 
 _FAULT = Noted(Finding("sketch", Verdict.FATAL, "failed in the sketch"), 0)

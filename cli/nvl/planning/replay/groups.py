@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 from nvl.core.jobs import shards
 from nvl.core.state import inputs
-from nvl.core.state.job import Job, JobSpec, Recovery
+from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Gpu, Verdict
 from nvl.core.state.progress import Progress
+from nvl.options.spec import JobSpec, Recovery
 from nvl.planning.replay.player import Replay, Tally
 from nvl.planning.replay.policies import GroupPolicy
 from nvl.planning.replay.setup import Setup

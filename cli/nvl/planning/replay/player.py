@@ -14,11 +14,12 @@ from functools import partial
 from nvl.core.scheduling.explain import slices_the_fleet_could_hold
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.job import Job, JobSpec, JobState
+from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Exit, Finding, Hardware, Verdict
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, Mode, Policy
 from nvl.core.state.records import Event
 from nvl.core.step import next_step_at, step_to_rest
+from nvl.options.spec import JobSpec
 from nvl.planning.replay.policies import Tactic
 from nvl.planning.replay.progress import Stint
 from nvl.planning.replay.setup import FILLER, Setup

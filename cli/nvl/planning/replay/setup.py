@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from nvl.core.state.job import JobSpec
+from nvl.options.spec import JobSpec
 from nvl.planning.replay.policies import Tactic
 from nvl.planning.replay.progress import Costs
 from nvl.planning.traces.faults import FaultTrace, Outage

@@ -20,8 +20,8 @@ from nvl.core.state.node import (
     TaskKind,
     Verdict,
 )
-from nvl.core.state.policy import MAX_NODES, MAX_SECONDS
 from nvl.core.state.progress import Phase, Progress, Training
+from nvl.options.checks import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
 
 _MAX_ITEMS = 256

@@ -12,8 +12,9 @@ from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.job import Job, JobSpec, JobState, Recovery
+from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import KEPT_GENERATIONS
+from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1 import control_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 

@@ -28,10 +28,9 @@ from nvl.controller.config.receivers import Receivers, WebhookConfig
 from nvl.controller.config.scale_out import ScaleOutConfig
 from nvl.controller.config.slurm import SlurmConfig
 from nvl.controller.config.switches import SwitchesConfig
-from nvl.core.handlers.job_commands import warning_signal
-from nvl.core.state.inputs import Invalid
 from nvl.core.state.node import Verdict
 from nvl.core.state.policy import Mode, Policy, Quota
+from nvl.options.checks import BadOption, warning_signal
 
 
 def _rack_name(name: str) -> str:
@@ -43,7 +42,7 @@ def _rack_name(name: str) -> str:
 def _signal(name: str) -> str:
     try:
         return warning_signal(name)
-    except Invalid as error:
+    except BadOption as error:
         raise ValueError(str(error)) from None
 
 

@@ -18,9 +18,10 @@ from nvl.controller.config.http import (
     read_secret,
     verifying_context,
 )
-from nvl.controller.store.outbox import WEBHOOK
 from nvl.core.state.records import Alert, AlertName, Severity
 
+#: The receiver that `[webhook]` describes.
+WEBHOOK = "webhook"
 #: The outbox's name for the broker.
 MQTT = "mqtt"
 _MAX_RECEIVERS = 16

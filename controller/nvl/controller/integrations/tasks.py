@@ -10,14 +10,14 @@ import structlog
 
 from nvl.common.service import run_together
 from nvl.controller.config.controller import ControllerConfig
-from nvl.controller.config.receivers import MQTT
+from nvl.controller.config.receivers import MQTT, WEBHOOK
 from nvl.controller.integrations.metrics.exporter import Exporter
 from nvl.controller.integrations.metrics.links import Tables
 from nvl.controller.integrations.metrics.page import Metric, Page, labels
 from nvl.controller.integrations.mqtt.bridge import Bridge
 from nvl.controller.integrations.receivers.delivery import Receiver
 from nvl.controller.integrations.slurm.bridge import SlurmLink
-from nvl.controller.store.outbox import WEBHOOK, Route
+from nvl.controller.store.outbox import Route
 from nvl.controller.store.writer import Writer
 
 log = structlog.get_logger()

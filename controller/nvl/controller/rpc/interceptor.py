@@ -22,7 +22,7 @@ log = structlog.get_logger()
 Context = grpc.aio.ServicerContext[Any, Any]
 
 SERVER_OPTIONS = [
-    # Above our own limit, so that the interceptor can name the sender of a merely oversized message.
+    # Above our own limit, so that we can name the sender of a merely oversized message.
     ("grpc.max_receive_message_length", 8 * MAX_MESSAGE_BYTES),
     # Two controllers must not share a port in silence.
     ("grpc.so_reuseport", 0),

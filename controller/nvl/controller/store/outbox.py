@@ -8,14 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nvl.controller.config.receivers import WEBHOOK
 from nvl.core.state.records import Alert
 
 #: For each receiver.
 MAX_NOTIFICATIONS = 5000
 #: After so long a wait, only the latest news of an alert is worth delivering.
 MERGE_AFTER_SECONDS = 3600
-#: The receiver that `[webhook]` describes.
-WEBHOOK = "webhook"
 
 Route = Callable[[Alert], bool]
 

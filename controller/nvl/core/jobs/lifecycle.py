@@ -9,9 +9,10 @@ from nvl.core.jobs import progress, shards
 from nvl.core.nodes import unreachable
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.goodput import Cause
-from nvl.core.state.job import Generation, Job, JobState, Recovery, Slice, members_of
+from nvl.core.state.job import Generation, Job, JobState, Slice, members_of
 from nvl.core.state.policy import KEPT_FINISHED_JOBS, KEPT_GENERATIONS
 from nvl.core.state.records import AlertName
+from nvl.options.spec import Recovery
 
 
 def begin_generation(

@@ -13,9 +13,10 @@ from nvl.core.jobs import shards
 from nvl.core.jobs.lifecycle import begin_generation, finish, leave_plan, requeue
 from nvl.core.recovery import stop_warnings
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.job import Job, JobState, Recovery, Slice
+from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Contact, Node, PastRun
 from nvl.core.state.records import CONTROLLER
+from nvl.options.spec import Recovery
 
 _LOOK_SECONDS = 0.5
 _OUT_OF_DATE = "its record may be out of date"

@@ -13,8 +13,9 @@ from nvl.core.recovery import drains, ladder, stalls
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.goodput import Cause
-from nvl.core.state.job import Job, JobState, Recovery, members_of
+from nvl.core.state.job import Job, JobState, members_of
 from nvl.core.state.node import Health, Node
+from nvl.options.spec import Recovery
 
 #: A checkpoint that a person told of is "just now" for this long.
 _FRESH_SECONDS = 10

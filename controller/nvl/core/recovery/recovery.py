@@ -13,11 +13,12 @@ from nvl.core.recovery import crashes, failed_starts, ladder
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.goodput import Cause
-from nvl.core.state.job import Crash, Job, JobState, Recovery
+from nvl.core.state.job import Crash, Job, JobState
 from nvl.core.state.node import Exit, Node
 from nvl.core.state.policy import Mode
 from nvl.core.state.records import CONTROLLER, AlertName, Severity
 from nvl.core.state.transient import Trouble
+from nvl.options.spec import Recovery
 
 _DRAINING = "takes no new work"
 

@@ -5,15 +5,16 @@ That stops nothing. Jobs on record are looked for, and a run of any other become
 
 from dataclasses import replace
 
-from nvl.core.handlers.job_commands import JOB_ID, JOB_NAME
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Report, Run
-from nvl.core.state.job import Job, JobSpec, JobState
+from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Exit
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS
 from nvl.core.state.records import CONTROLLER
+from nvl.options.checks import JOB_ID, JOB_NAME
+from nvl.options.spec import JobSpec
 
 _LOOK_SECONDS = 5
 _UNRECORDED = "agents are running it, but the store has no record of it; it cannot be recovered"

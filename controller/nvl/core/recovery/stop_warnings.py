@@ -10,8 +10,9 @@ from nvl.core.nodes import unreachable
 from nvl.core.recovery.ladder import Replacement
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.goodput import Cause
-from nvl.core.state.job import Job, JobState, Notice, Recovery, members_of
+from nvl.core.state.job import Job, JobState, Notice, members_of
 from nvl.core.state.records import CONTROLLER
+from nvl.options.spec import Recovery
 
 #: A member that exits within this time of a withdrawal may only have been slow to save.
 _SLOW_SAVE_SECONDS = 600

@@ -2,9 +2,11 @@
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Refused
-from nvl.core.state.job import Job, JobSpec, JobState
-from nvl.core.state.policy import MAX_NODES, Quota
+from nvl.core.state.job import Job, JobState
+from nvl.core.state.policy import Quota
 from nvl.core.state.transient import Usage
+from nvl.options.checks import MAX_NODES
+from nvl.options.spec import JobSpec
 
 #: Stands for each user who has no entry.
 EVERYONE = "*"

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nvl.core.state.job import JobSpec
 from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind, Verdict
 from nvl.core.state.progress import Progress
 from nvl.core.state.records import AlertName, Severity
 from nvl.core.state.site import SlurmNode
+from nvl.options.spec import JobSpec
 
 
 class Refused(Exception):

@@ -7,10 +7,8 @@ from enum import StrEnum
 from nvl.core.state.node import Verdict
 from nvl.core.state.site import Response
 
-MAX_NODES = 65536
 MAX_UNFINISHED_JOBS = 10_000
 MAX_REASON_LENGTH = 500
-MAX_SECONDS = 366 * 86400
 MAX_HOLDS = 16
 MAX_AVOIDED_NODES = 64
 #: Of a slice. Any beyond these give way to a waiting job.

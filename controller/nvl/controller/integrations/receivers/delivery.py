@@ -17,9 +17,8 @@ import structlog
 
 from nvl.common.service import release, wait_for_event
 from nvl.controller.config.http import REQUEST_ERRORS, why_failed
-from nvl.controller.config.receivers import Kind, ReceiverConfig
+from nvl.controller.config.receivers import WEBHOOK, Kind, ReceiverConfig
 from nvl.controller.integrations.receivers import payload
-from nvl.controller.store.outbox import WEBHOOK
 from nvl.controller.store.writer import Writer
 from nvl.core.state.records import Alert, Severity
 

@@ -1,0 +1,58 @@
+"""The cluster at a glance, drawn for people."""
+
+from nvl.cli.render.output import Data, Styled, count, fields
+
+
+def tally(counts: Data, *kinds: str) -> str:
+    return ", ".join(f"{counts[kind]:,} {kind}" for kind in kinds if counts.get(kind))
+
+
+def use(nodes: Data) -> str:
+    """Each node counts once, so these add up to the total."""
+    counts = {kind: nodes[kind] for kind in ("members", "spares", "free")}
+    counts["unavailable"] = max(0, nodes["total"] - sum(counts.values()))
+    return tally(counts, *counts) or "no nodes"
+
+
+def overlaps(nodes: Data) -> str:
+    """What cuts across `use`: a drained node, for one, may still be a member."""
+    return tally(nodes | {"drained": nodes["held"]}, "drained", "lent", "kept")
+
+
+def draw_status(view: Data) -> None:
+    nodes, shed = view["nodes"], view["telemetry_shed"]
+    health = tally(nodes, "healthy", "degraded", "failed", "unknown") or "none"
+    states = "running", "pending", "unrecorded", "succeeded", "failed", "cancelled"
+    observing = Styled("observe: nothing is recovered automatically", "yellow")
+    waiting = f"; {view['undelivered']:,} undelivered" if view["undelivered"] else ""
+    fields(
+        ("Controller", view["version"]),
+        ("Mode", observing if view["mode"] == "observe" else view["mode"]),
+        ("Automation", _automation(view)),
+        ("Nodes", f"{nodes['total']:,} in {count(view['racks'], 'rack')}: {health}"),
+        ("Use", use(nodes)),
+        ("Among these", overlaps(nodes)),
+        (
+            "No spare",
+            ", ".join(
+                f"{s['job']} slice {s['slice']} in {s['rack']}" for s in view["without_spares"]
+            ),
+        ),
+        ("Jobs", tally(view["jobs"], *states) or "none"),
+        ("Alerts", f"{view['alerts_firing']:,} firing{waiting}"),
+        ("Workers", ", ".join(view["telemetry_workers"])),
+        ("Overload", f"counters shed {count(shed, 'time')}" if shed else None),
+        *(("Withheld", Styled(text, "yellow")) for text in view["withheld"]),
+        *(("Problem", Styled(text, "red")) for text in view["problems"]),
+    )
+
+
+def _automation(view: Data) -> object:
+    if view["halted"]:
+        return Styled(
+            "halted: too many nodes failed or went silent; `nvlctl resume` goes on", "red"
+        )
+    if view["paused"]:
+        return Styled(f"paused {view['paused']}", "yellow")
+    used = f"{view['budget_spent']:,} of its budget of {count(view['budget'], 'node')} spent"
+    return f"running; {used}" if view["mode"] == "enforce" else None

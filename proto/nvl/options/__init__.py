@@ -1,0 +1,1 @@
+"""A job's options, as the command, the controller and the agent all know them."""
