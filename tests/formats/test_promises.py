@@ -17,8 +17,8 @@ from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.outbox import Notification
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.controller.store.writer import Writer
+from nvl.core.state.events import Event
 from nvl.core.state.policy import Policy
-from nvl.core.state.records import Event
 from nvl.proto.v1.control_pb2 import LogRequest
 from nvl.sim.gpus import SimulatedPower
 from nvl.sim.hardware import Hardware

@@ -39,9 +39,10 @@ from nvl.core.scheduling import defrag, moves, scheduler, spares
 from nvl.core.state import inputs
 from nvl.core.state.agenda import Agenda
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.progress import Progress
-from nvl.core.state.records import Changes, Event
+from nvl.core.state.records import Changes
 
 _TAKERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.Heartbeat: lambda cluster, item: agent_reports.heard(cluster, item.node),

@@ -14,10 +14,10 @@ from functools import partial
 from nvl.core.scheduling.explain import slices_the_fleet_could_hold
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event, EventKind
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Exit, Finding, Hardware, Verdict
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, Mode, Policy
-from nvl.core.state.records import Event
 from nvl.core.step import next_step_at, step_to_rest
 from nvl.options.spec import JobSpec
 from nvl.planning.replay.policies import Tactic
@@ -33,10 +33,12 @@ _FAULT = Finding("trace", Verdict.FATAL, "a fault in the trace")
 _NEVER = 2**31
 #: By the event that tells of it, why a job was stopped.
 _CAUSES = {
-    **dict.fromkeys(("member_swapped", "slice_moved", "job_requeued"), "faults"),
-    **dict.fromkeys(("member_reduced", "member_restored"), "faults"),
-    "job_moved": "moves",
-    "job_preempted": "preemption",
+    **dict.fromkeys(
+        (EventKind.MEMBER_SWAPPED, EventKind.SLICE_MOVED, EventKind.JOB_REQUEUED), "faults"
+    ),
+    **dict.fromkeys((EventKind.MEMBER_REDUCED, EventKind.MEMBER_RESTORED), "faults"),
+    EventKind.JOB_MOVED: "moves",
+    EventKind.JOB_PREEMPTED: "preemption",
 }
 
 
@@ -219,8 +221,8 @@ class Replay:
     def _follow(self, events: list[Event]) -> None:
         cluster, causes = self._cluster, dict[str, str]()
         for event in events:
-            job = cluster.latest_by_name.get(event.job or "")
-            if job and event.kind == "job_warned":
+            job = cluster.jobs.get(event.job_id or "")
+            if job and event.kind == EventKind.JOB_WARNED:
                 self._at(self._now, partial(self._exit, job, job.generation))
             if job and job.id in self._runs:
                 self._tally.events[event.kind] += 1

@@ -118,7 +118,7 @@ class ListCalls:
         chosen = (
             event
             for event in newer
-            if job in ("", event.job)
+            if job in ("", event.job, event.job_id)
             and actor in ("", event.actor)
             and (not node or node in event.nodes)
             and (not kinds or event.kind in kinds)

@@ -19,9 +19,10 @@ from nvl.core.scheduling import spares
 from nvl.core.scheduling.explain import why_waiting
 from nvl.core.scheduling.placement import by_rack
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Health, Node, Rack, Verdict, natural
-from nvl.core.state.records import Alert, Event, Incident
+from nvl.core.state.records import Alert, Incident
 from nvl.proto.v1 import hardware_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -283,6 +284,7 @@ def event(entry: Event) -> pb.Event:
         message=entry.message,
         evidence=entry.evidence,
         job=entry.job,
+        job_id=entry.job_id,
         nodes=entry.nodes,
     )
 

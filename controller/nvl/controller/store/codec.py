@@ -7,20 +7,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.outbox import Notification
+from nvl.core.state.events import Event
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
 from nvl.core.state.policy import KEPT_EVENTS
-from nvl.core.state.records import (
-    Alert,
-    Brakes,
-    Changes,
-    Counters,
-    Event,
-    Holder,
-    Incident,
-    Record,
-    Token,
-)
+from nvl.core.state.records import Alert, Brakes, Changes, Counters, Holder, Incident, Record, Token
 from nvl.core.state.site import Site
 
 T = TypeVar("T")

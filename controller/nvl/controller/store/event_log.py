@@ -6,8 +6,9 @@ from collections import deque
 import structlog
 
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event
 from nvl.core.state.policy import KEPT_EVENTS
-from nvl.core.state.records import Changes, Event
+from nvl.core.state.records import Changes
 
 log = structlog.get_logger()
 
@@ -35,7 +36,11 @@ class EventLog:
     def _write(self, most: int) -> None:
         for _ in range(min(most, len(self._waiting))):
             event = self._waiting.popleft()
-            details = {key: value for key in ("job", "evidence") if (value := getattr(event, key))}
-            log.info(event.kind, message=event.message, actor=event.actor, **details)
+            details = {
+                key: value
+                for key in ("job", "job_id", "evidence")
+                if (value := getattr(event, key))
+            }
+            log.info(event.kind.value, message=event.message, actor=event.actor, **details)
         if not self._waiting:
             self._has_some.clear()

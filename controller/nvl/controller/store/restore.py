@@ -12,10 +12,11 @@ from nvl.controller.store.interface import StoreError
 from nvl.controller.store.outbox import Notification
 from nvl.core.handlers import backup_merge
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job
 from nvl.core.state.policy import KEPT_EVENTS, Policy
-from nvl.core.state.records import Counters, Event, name_of
+from nvl.core.state.records import Counters, name_of
 from nvl.proto.v1 import backups_pb2 as pb
 
 _Records = Mapping[str, bytes]

@@ -14,10 +14,11 @@ from nvl.controller.store import codec, receipts
 from nvl.controller.store.interface import Store, StoreError
 from nvl.controller.store.outbox import Notification, Outbox, OutboxChange
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event
 from nvl.core.state.inputs import Heartbeat, Input, Instant
 from nvl.core.state.policy import KEPT_EVENTS, Policy
 from nvl.core.state.progress import Progress
-from nvl.core.state.records import Changes, Event
+from nvl.core.state.records import Changes
 from nvl.core.step import step, step_to_rest
 
 log = structlog.get_logger()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from nvl.core.alerts import silences
 from nvl.core.state import incidents
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.node import Node
 from nvl.core.state.records import Alert, AlertName, Incident, Part, Severity, alert_key
 
@@ -56,7 +57,7 @@ def fire(
         _open_incident(cluster, alert, [_part(node, pci) for node in nodes[:_MAX_PARTS]], [])
     if is_news:
         cluster.changes.notices.append(alert)
-        _log(cluster, "alert_fired", alert, f"{name} fired")
+        _log(cluster, EventKind.ALERT_FIRED, alert, f"{name} fired")
 
 
 def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> None:
@@ -70,7 +71,7 @@ def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> No
         # Receivers know an alert by its labels, so to them the warning is still firing.
         warning = replace(ended, severity=Severity.WARNING, starts_at=alert.warned_at)
         cluster.changes.notices.append(warning)
-    _log(cluster, "alert_resolved", alert, f"{name} resolved")
+    _log(cluster, EventKind.ALERT_RESOLVED, alert, f"{name} resolved")
     if incident := cluster.incidents.open.get(alert.key):
         incident.alert = ended
         cluster.save(incident)
@@ -120,7 +121,7 @@ def _shared_part(name: str, nodes: Sequence[Node]) -> Part:
     return Part("", "", serials.pop() if len(serials) == 1 else "", None, None, "", None, name)
 
 
-def _log(cluster: Cluster, kind: str, alert: Alert, what: str) -> None:
+def _log(cluster: Cluster, kind: EventKind, alert: Alert, what: str) -> None:
     cluster.log(
         kind,
         f"{what}: {alert.annotations.get('summary', '')}",

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from nvl.core.alerts import alerts
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Invalid, Pause, Resume
 from nvl.core.state.node import Node
 from nvl.core.state.policy import MAX_REASON_LENGTH, Mode
@@ -54,7 +55,7 @@ def charge(cluster: Cluster, nodes: Iterable[Node]) -> None:
 def _halt(cluster: Cluster, why: str) -> None:
     brakes, summary = cluster.brakes, f"automation has halted: {why}"
     brakes.is_halted, brakes.spent = True, {}
-    cluster.log("automation_halted", summary)
+    cluster.log(EventKind.AUTOMATION_HALTED, summary)
     annotations = {
         "summary": summary,
         "impact": "No job is recovered until a person resumes it.",
@@ -86,7 +87,9 @@ def note_mode(cluster: Cluster) -> None:
         cluster.brakes.mode = mode.value
         cluster.save(cluster.brakes)
         if before:
-            cluster.log("mode_changed", f"the config changed the mode from {before} to {mode}")
+            cluster.log(
+                EventKind.MODE_CHANGED, f"the config changed the mode from {before} to {mode}"
+            )
 
 
 def pause(cluster: Cluster, command: Pause) -> None:
@@ -96,7 +99,7 @@ def pause(cluster: Cluster, command: Pause) -> None:
     cluster.brakes.paused = f"by {command.actor}{reason}"
     cluster.save(cluster.brakes)
     cluster.queue_changed = True
-    cluster.log("automation_paused", f"automation paused{reason}", actor=command.actor)
+    cluster.log(EventKind.AUTOMATION_PAUSED, f"automation paused{reason}", actor=command.actor)
 
 
 def resume(cluster: Cluster, command: Resume) -> None:
@@ -104,7 +107,7 @@ def resume(cluster: Cluster, command: Resume) -> None:
     brakes.paused, brakes.is_halted, brakes.spent = "", False, {}
     cluster.save(brakes)
     cluster.log(
-        "automation_resumed", "automation resumed, with a whole budget", actor=command.actor
+        EventKind.AUTOMATION_RESUMED, "automation resumed, with a whole budget", actor=command.actor
     )
     alerts.resolve(cluster, AlertName.AUTOMATION_HALTED, {})
     cluster.queue_changed = True

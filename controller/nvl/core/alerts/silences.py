@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import AddSilence, EndSilence, Invalid, NotFound, Refused
 from nvl.core.state.policy import MAX_REASON_LENGTH
-from nvl.core.state.records import CONTROLLER, Alert, AlertName, Severity
+from nvl.core.state.records import Alert, AlertName, Severity
 from nvl.core.state.site import Silence
 
 MAX_SILENCES = 100
@@ -40,7 +41,7 @@ def add(cluster: Cluster, command: AddSilence) -> None:
     what = ", ".join(f"{label}={_few(values)}" for label, values in command.matchers.items())
     message = f"silence {number} covers {what} for {command.seconds:,.0f} s: {command.reason}"
     nodes = command.matchers.get("node", ())
-    cluster.log("silence_added", message, actor=command.actor, nodes=nodes)
+    cluster.log(EventKind.SILENCE_ADDED, message, actor=command.actor, nodes=nodes)
 
 
 def made_by(cluster: Cluster, command: AddSilence) -> Silence | None:
@@ -118,7 +119,7 @@ def review(cluster: Cluster) -> None:
 def _lift(cluster: Cluster, number: int, how: str, actor: str) -> None:
     silence = cluster.site.silences.pop(number)
     cluster.save(cluster.site)
-    cluster.log("silence_ended", f"silence {number} {how} ({silence.reason})", actor=actor)
+    cluster.log(EventKind.SILENCE_ENDED, f"silence {number} {how} ({silence.reason})", actor=actor)
     for key, alert in cluster.alerts.items():
         if alert.is_silenced and not covering(cluster, alert):
             unsent = tuple(severity for severity in alert.unsent if severity is not alert.severity)

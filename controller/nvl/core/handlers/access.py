@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nvl.core.jobs.lifecycle import leave_plan
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import (
     CallersSeen,
     CreateToken,
@@ -15,7 +16,7 @@ from nvl.core.state.inputs import (
     Revoke,
 )
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.records import CONTROLLER, Holder, Token
+from nvl.core.state.records import Holder, Token
 
 MAX_TOKENS = 1000
 MAX_TOKEN_NODES = 4096
@@ -46,7 +47,7 @@ def create_token(cluster: Cluster, command: CreateToken) -> None:
     cluster.tokens[token.digest] = token
     cluster.save(token)
     message = f"a token for {len(token.nodes):,} nodes was made, valid for {command.seconds:,.0f} s"
-    cluster.log("token_made", message, actor=command.actor)
+    cluster.log(EventKind.TOKEN_MADE, message, actor=command.actor)
 
 
 def enrol(cluster: Cluster, command: Enrol) -> None:
@@ -74,7 +75,11 @@ def enrol(cluster: Cluster, command: Enrol) -> None:
     _keep(cluster, replace(holder, key_digest=command.key_digest, was_live=False))
     evidence = f"from {command.peer}, with the key {command.key_digest[:16]}"
     cluster.log(
-        "node_enrolled", f"{name} enrolled", actor=token.actor, evidence=evidence, nodes=[name]
+        EventKind.NODE_ENROLLED,
+        f"{name} enrolled",
+        actor=token.actor,
+        evidence=evidence,
+        nodes=[name],
     )
 
 
@@ -95,7 +100,7 @@ def revoke(cluster: Cluster, command: Revoke) -> None:
         )
         _keep(cluster, holder)
         message = f"the certificates of the {command.role} {name} are revoked"
-        cluster.log("certificate_revoked", message, actor=command.actor, nodes=nodes)
+        cluster.log(EventKind.CERTIFICATE_REVOKED, message, actor=command.actor, nodes=nodes)
         _hold_jobs(cluster, holder, jobs[name], command.actor)
 
 
@@ -106,7 +111,7 @@ def recall(cluster: Cluster, news: RecallRevocations) -> None:
         if at > (holder.revoked_at or 0):
             _keep(cluster, replace(holder, key_digest="", revoked_at=at, jobs=()))
             message = f"the store had lost the revocation of {identity}, which still holds"
-            cluster.log("certificate_revoked", message)
+            cluster.log(EventKind.CERTIFICATE_REVOKED, message)
     revoked = [(h.identity.partition("/")[2], h) for h in cluster.holders.values() if h.revoked_at]
     jobs = unfinished_jobs(cluster, (name for name, _ in revoked))
     for name, holder in revoked:
@@ -183,7 +188,7 @@ def _hold_jobs(cluster: Cluster, holder: Holder, jobs: Iterable[Job], actor: str
             job.is_held = True
             job.reason = f"held, since {name} was revoked; `nvlctl job release` lets it run"
             cluster.set_slices(job, {})
-            cluster.log("job_held", f"{job.name} is {job.reason}", actor=actor, job=job)
+            cluster.log(EventKind.JOB_HELD, f"{job.name} is {job.reason}", actor=actor, job=job)
 
 
 def _keep(cluster: Cluster, holder: Holder) -> None:

@@ -15,12 +15,13 @@ from nvl.core.nodes import (
 )
 from nvl.core.recovery import stale_store
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Logged, Refused, Report
 from nvl.core.state.node import Contact, Exit, Failure, Finding, Node, Noted, Scope, Verdict
 from nvl.core.state.policy import KEPT_FINDINGS, KEPT_LOG_CURSORS
 from nvl.options.checks import MAX_NODES
 
-_GPU_RESET = "gpu_reset"
+_GPU_RESET = EventKind.GPU_RESET
 
 
 def take_report(cluster: Cluster, report: Report) -> None:
@@ -85,7 +86,7 @@ def heard(cluster: Cluster, name: str) -> None:
         cluster.contacts[name].returned_at = cluster.now.serving
         cluster.silent.discard(name)
         cluster.save(node)
-        cluster.log("node_heard", f"{name} is in contact again", nodes=[name])
+        cluster.log(EventKind.NODE_HEARD, f"{name} is in contact again", nodes=[name])
         cluster.node_changed(node)
         if node.rack_id:
             cluster.nvlink_to_review.add(node.rack_id)
@@ -123,13 +124,13 @@ def _join(cluster: Cluster, report: Report) -> Node:
     node = cluster.nodes[report.node] = Node(report.node, boot_id=report.boot_id)
     cluster.contacts[node.name] = Contact(cluster.now.serving)
     cluster.save(node)
-    cluster.log("node_joined", f"{node.name} joined", nodes=[node.name])
+    cluster.log(EventKind.NODE_JOINED, f"{node.name} joined", nodes=[node.name])
     return node
 
 
 def _take_reboot(cluster: Cluster, node: Node) -> None:
     node.logged, node.suspect_since, node.failed_jobs = [], None, {}
-    cluster.log("node_rebooted", f"{node.name} rebooted", nodes=[node.name])
+    cluster.log(EventKind.NODE_REBOOTED, f"{node.name} rebooted", nodes=[node.name])
     return_to_service.take_reboot(cluster, node)
 
 
@@ -184,11 +185,11 @@ def _take_serial(cluster: Cluster, node: Node) -> None:
     cluster.save(node)
     if earlier:
         message = f"{node.name} is another tray now"
-        health.note(cluster, node, "tray_replaced", message, f"{earlier} -> {serial}")
+        health.note(cluster, node, EventKind.TRAY_REPLACED, message, f"{earlier} -> {serial}")
     if (cause := failure_history.barred_for(cluster, node)) and not node.failure:
         node.failure = Failure(Noted(cause, cluster.now.unix), boot_id="")
         message = f"{node.name} has a tray that failed too often under another name"
-        health.note(cluster, node, "node_failed", message, cause.evidence)
+        health.note(cluster, node, EventKind.NODE_FAILED, message, cause.evidence)
 
 
 def _take_exit(cluster: Cluster, node: Node, report: Report, *, rebooted: bool) -> None:

@@ -12,10 +12,11 @@ from nvl.core.jobs.lifecycle import finish
 from nvl.core.nodes import racks
 from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Node, Tray
 from nvl.core.state.policy import KEPT_LOG_CURSORS
-from nvl.core.state.records import CONTROLLER, Record
+from nvl.core.state.records import Record
 
 
 def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from nvl.core.alerts import alerts, brakes
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import FacilitySignal, NotFound, Refused
 from nvl.core.state.node import Hold, Node
 from nvl.core.state.records import AlertName, Severity
@@ -30,7 +31,7 @@ def take_signal(cluster: Cluster, signal: FacilitySignal) -> None:
     alarm = alarms[key] = Alarm(signal.signal, signal.rack, signal.evidence)
     cluster.save(cluster.site)
     message = f"{alarm.signal} in {alarm.rack}"
-    cluster.log("facility_alarm", message, actor=_owner(alarm), evidence=alarm.evidence)
+    cluster.log(EventKind.FACILITY_ALARM, message, actor=_owner(alarm), evidence=alarm.evidence)
     brakes.charge(cluster, [node for node in nodes if not node.failure])
     _respond(cluster, alarm, response)
 
@@ -99,9 +100,13 @@ def _hold(cluster: Cluster, alarm: Alarm, response: Response, nodes: list[Node])
     alarm.held.update(names)
     cluster.save(cluster.site)
     cluster.reassign(names)
-    how = "evacuated" if response.evacuates else "held"
+    kind, how = (
+        (EventKind.RACK_EVACUATED, "evacuated")
+        if response.evacuates
+        else (EventKind.RACK_HELD, "held")
+    )
     message = f"{len(names)} nodes of {alarm.rack} {how}: {alarm.signal}"
-    cluster.log(f"rack_{how}", message, actor=_owner(alarm), evidence=alarm.evidence, nodes=names)
+    cluster.log(kind, message, actor=_owner(alarm), evidence=alarm.evidence, nodes=names)
 
 
 def _end(cluster: Cluster, key: str, how: str, *, lifts: bool) -> None:
@@ -120,7 +125,9 @@ def _end(cluster: Cluster, key: str, how: str, *, lifts: bool) -> None:
         cluster.reassign([node.name])
     fate = "are lifted" if lifts else f"stay until `nvlctl node undrain --owner {owner}`"
     message = f"{alarm.signal} in {alarm.rack} {how}" + f"; its holds {fate}" * bool(held)
-    cluster.log("facility_cleared", message, actor=owner, nodes=[node.name for node in held])
+    cluster.log(
+        EventKind.FACILITY_CLEARED, message, actor=owner, nodes=[node.name for node in held]
+    )
     alerts.resolve(cluster, AlertName.FACILITY, _subject(alarm))
 
 

@@ -8,6 +8,7 @@ from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.scheduling import quotas
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Cancel, Checkpointed, Invalid, Refused, Release, Submit, Update
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, USUAL_SPARES
@@ -55,7 +56,7 @@ def submit(cluster: Cluster, command: Submit) -> None:
     cluster.save(job)
     cluster.save(cluster.counters)
     message = f"{job.name} submitted: {spec.nodes} nodes in slices of {size}"
-    cluster.log("job_submitted", message, actor=spec.user, job=job)
+    cluster.log(EventKind.JOB_SUBMITTED, message, actor=spec.user, job=job)
 
 
 def default_spares(slice_size: int) -> int:
@@ -97,7 +98,7 @@ def release(cluster: Cluster, command: Release) -> None:
         job.is_held, job.reason = False, f"released by {command.actor}"
         cluster.add_job(job)
         cluster.save(job)
-        cluster.log("job_released", f"{job.name} released", actor=command.actor, job=job)
+        cluster.log(EventKind.JOB_RELEASED, f"{job.name} released", actor=command.actor, job=job)
 
 
 def update(cluster: Cluster, command: Update) -> None:
@@ -128,7 +129,9 @@ def update(cluster: Cluster, command: Update) -> None:
     cluster.job_changed(job)
     cluster.jobs_to_review.add(job.id)
     cluster.queue_changed = True
-    cluster.log("job_updated", f"{job.name}: {', '.join(changes)}", actor=command.actor, job=job)
+    cluster.log(
+        EventKind.JOB_UPDATED, f"{job.name}: {', '.join(changes)}", actor=command.actor, job=job
+    )
 
 
 def take_checkpoint(cluster: Cluster, news: Checkpointed) -> None:

@@ -8,6 +8,7 @@ from nvl.core.nodes import failure_history, health, racks, return_to_service
 from nvl.core.recovery import drains
 from nvl.core.scheduling import moves, spares
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import (
     ClearNodes,
     Invalid,
@@ -45,7 +46,7 @@ def clear_nodes(cluster: Cluster, command: ClearNodes) -> None:
         message = f"{node.name} cleared" + (f" of its failure ({cause})" if cause else "")
         message += ", with no burn-in" * command.skips_burn_in
         message += f": {command.reason}" if command.reason.strip() else ""
-        cluster.log("node_cleared", message, actor=command.actor, nodes=[node.name])
+        cluster.log(EventKind.NODE_CLEARED, message, actor=command.actor, nodes=[node.name])
 
 
 def forget_faults(cluster: Cluster, node: Node) -> None:
@@ -73,7 +74,7 @@ def mark_down(cluster: Cluster, command: MarkDown) -> None:
         cluster.save(node)
         cluster.node_changed(node)
         message = f"{node.name} is down: {command.reason}"
-        cluster.log("node_down", message, actor=command.actor, nodes=[node.name])
+        cluster.log(EventKind.NODE_DOWN, message, actor=command.actor, nodes=[node.name])
     cluster.queue_changed = True
 
 
@@ -89,7 +90,7 @@ def remove_rack(cluster: Cluster, command: RemoveRack) -> None:
     for serial in serials - kept:
         if chassis := cluster.chassis.pop(serial, None):
             cluster.delete(chassis)
-    cluster.log("rack_removed", f"{command.rack} removed", actor=command.actor)
+    cluster.log(EventKind.RACK_REMOVED, f"{command.rack} removed", actor=command.actor)
 
 
 def _remove(cluster: Cluster, nodes: Collection[Node], actor: str) -> None:
@@ -107,7 +108,7 @@ def _remove(cluster: Cluster, nodes: Collection[Node], actor: str) -> None:
             )
     names = {node.name for node in nodes}
     for node in nodes:
-        cluster.log("node_removed", f"{node.name} removed", actor=actor, nodes=[node.name])
+        cluster.log(EventKind.NODE_REMOVED, f"{node.name} removed", actor=actor, nodes=[node.name])
     for alert in [a for a in cluster.alerts.values() if a.subject.get("node") in names]:
         alerts.resolve(cluster, alert.name, alert.subject)
     for node in nodes:
@@ -130,7 +131,7 @@ def rename_rack(cluster: Cluster, command: RenameRack) -> None:
         )
     if name != rack.name and any(other.name == name for other in cluster.racks.values()):
         raise Refused(f"another rack is named {name}")
-    cluster.log("rack_renamed", f"{rack.name} renamed to {name}", actor=command.actor)
+    cluster.log(EventKind.RACK_RENAMED, f"{rack.name} renamed to {name}", actor=command.actor)
     for serial in sorted({racks.chassis_of(node) for node in cluster.nodes_in(rack.name)}):
         cluster.chassis[serial] = Chassis(serial, name)
         cluster.save(cluster.chassis[serial])

@@ -8,11 +8,18 @@ from nvl.core.alerts import alerts
 from nvl.core.jobs import progress, shards
 from nvl.core.nodes import unreachable
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Generation, Job, JobState, Slice, members_of
 from nvl.core.state.policy import KEPT_FINISHED_JOBS, KEPT_GENERATIONS
 from nvl.core.state.records import AlertName
 from nvl.options.spec import Recovery
+
+_ENDINGS = {
+    JobState.SUCCEEDED: EventKind.JOB_SUCCEEDED,
+    JobState.FAILED: EventKind.JOB_FAILED,
+    JobState.CANCELLED: EventKind.JOB_CANCELLED,
+}
 
 
 def begin_generation(
@@ -147,7 +154,7 @@ def finish(cluster: Cluster, job: Job, state: JobState, reason: str, actor: str)
     job.spec = replace(job.spec, environment={})
     cluster.leave_queue(job)
     end_trouble(cluster, job)
-    cluster.log(f"job_{state}", f"{job.name} {state}: {reason}", actor=actor, job=job)
+    cluster.log(_ENDINGS[state], f"{job.name} {state}: {reason}", actor=actor, job=job)
     cluster.reassign(job.ranks if was_running else job.unrecorded_runs)
     for rack_id in cluster.racks_short_of_spares:
         cluster.racks_to_review.add(rack_id)
@@ -190,5 +197,5 @@ def restart(
     cluster: Cluster, job: Job, reason: str, cause: Cause, *, is_recovery: bool = False
 ) -> None:
     begin_generation(cluster, job, job.slices, reason, is_recovery=is_recovery, cause=cause)
-    cluster.log("job_restarted", f"{job.name} {reason}", job=job)
+    cluster.log(EventKind.JOB_RESTARTED, f"{job.name} {reason}", job=job)
     cluster.jobs_to_review.add(job.id)

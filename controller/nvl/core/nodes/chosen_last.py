@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from nvl.core.nodes import failure_history, health
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job
 from nvl.core.state.node import Node
 from nvl.core.state.transient import Outage
@@ -61,9 +62,13 @@ def review(cluster: Cluster, node: Node) -> None:
         if why and was_last:
             cluster.save(node)
         elif why:
-            health.note(cluster, node, "node_chosen_last", f"{node.name} is chosen last: {why}")
+            health.note(
+                cluster, node, EventKind.NODE_CHOSEN_LAST, f"{node.name} is chosen last: {why}"
+            )
         else:
-            health.note(cluster, node, "node_trusted", f"{node.name} is no longer chosen last")
+            health.note(
+                cluster, node, EventKind.NODE_TRUSTED, f"{node.name} is no longer chosen last"
+            )
 
 
 def _for_jobs(cluster: Cluster, node: Node) -> str:

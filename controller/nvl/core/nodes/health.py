@@ -3,12 +3,13 @@
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.node import Failure, Finding, Node, Noted, Scope, Verdict
 
 _KINDS = {
-    Verdict.APP_FAULT: "application_fault",
-    Verdict.DEGRADED: "node_degraded",
-    Verdict.FATAL: "fault_reported",
+    Verdict.APP_FAULT: EventKind.APPLICATION_FAULT,
+    Verdict.DEGRADED: EventKind.NODE_DEGRADED,
+    Verdict.FATAL: EventKind.FAULT_REPORTED,
 }
 
 _RECONNECT_SECONDS_EACH = 0.02
@@ -22,12 +23,12 @@ def fail(cluster: Cluster, node: Node, finding: Finding, boot_id: str) -> None:
         return
     node.failure, node.owes_burn_in = Failure(Noted(finding, cluster.now.unix), boot_id), False
     failure_history.count_failure(cluster, node, finding)
-    note(cluster, node, "node_failed", f"{node.name} failed: {finding}", finding.evidence)
+    note(cluster, node, EventKind.NODE_FAILED, f"{node.name} failed: {finding}", finding.evidence)
     if not (earlier or node.is_fenced):
         brakes.charge(cluster, [node])
 
 
-def note(cluster: Cluster, node: Node, kind: str, message: str, evidence: str = "") -> None:
+def note(cluster: Cluster, node: Node, kind: EventKind, message: str, evidence: str = "") -> None:
     """Store a change to the node, log it, and have its consequences drawn."""
     cluster.save(node)
     cluster.node_changed(node)
@@ -59,7 +60,7 @@ def notice_silent(cluster: Cluster, node: Node) -> None:
     if not node.silent and cluster.has_elapsed(patience - quiet, agenda, node.name):
         fall_silent(cluster, node)
         message = f"{node.name} has been silent for {patience:g} s"
-        note(cluster, node, "node_silent", f"{message} and gets no new work")
+        note(cluster, node, EventKind.NODE_SILENT, f"{message} and gets no new work")
     if node.silent and cluster.has_elapsed(policy.replace_after_seconds - quiet, agenda, node.name):
         brakes.charge_lost(cluster, node)
 

@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import SwitchReport
 from nvl.core.state.node import Failure, Finding, Node, Noted, Rack, RackFault, Scope, Verdict
 
@@ -35,7 +36,7 @@ def judge_node(cluster: Cluster, node: Node) -> None:
         cluster.save(node)
         if is_suspect(node):
             message = f"{node.name} is held back while its rack is heard: {shareable[0]}"
-            health.note(cluster, node, "node_suspected", message)
+            health.note(cluster, node, EventKind.NODE_SUSPECTED, message)
     if not shareable and node.suspect_since is not None:
         node.suspect_since = None
         cluster.save(node)
@@ -76,7 +77,7 @@ def take_switch_report(cluster: Cluster, report: SwitchReport) -> None:
         for finding in findings:
             if finding.key not in [known.key for known in before.get(tray, ())]:
                 message, nodes = f"{rack.name}: {finding}", sorted(cluster.rack_nodes[rack.id])
-                cluster.log("switch_fault", message, evidence=finding.evidence, nodes=nodes)
+                cluster.log(EventKind.SWITCH_FAULT, message, evidence=finding.evidence, nodes=nodes)
 
 
 def quorum(cluster: Cluster, voters: int) -> int:
@@ -210,7 +211,7 @@ def _declare(cluster: Cluster, rack: Rack, links: tuple[int, ...], evidence: _Ev
     cluster.save(rack)
     message, nodes = f"{rack.name} is out of service: {describe(links)}", cluster.nodes_of(rack.id)
     names = [node.name for node in nodes]
-    cluster.log("rack_failed", message, evidence=rack.fault.evidence, nodes=names)
+    cluster.log(EventKind.RACK_FAILED, message, evidence=rack.fault.evidence, nodes=names)
     brakes.charge(cluster, [n for n in nodes if not (n.failure or n.is_counted_lost)])
 
 
@@ -233,7 +234,7 @@ def _absolve(cluster: Cluster, node: Node, fault: RackFault, finding: Finding) -
             failure_history.pardon_last(cluster, node)
             failure.is_shared = True
             message = f"{node.name} is not to blame: its rack's fault explains its failure"
-            health.note(cluster, node, "node_absolved", message)
+            health.note(cluster, node, EventKind.NODE_ABSOLVED, message)
     elif _needs_reset(node):
         # An earlier failure of its own is still its own.
         is_shared = failure is None or failure.is_shared
@@ -270,9 +271,9 @@ def _serve_probation(cluster: Cluster, rack: Rack, fault: RackFault) -> None:
     rack.fault = None
     cluster.save(rack)
     message = f"{rack.name} is back in service: its fabric read clean for {seconds:g} s"
-    cluster.log("rack_returned", message, nodes=[node.name for node in nodes])
+    cluster.log(EventKind.RACK_RETURNED, message, nodes=[node.name for node in nodes])
     for node in nodes:
         if node.failure and node.failure.is_shared and node.awaits_reset:
             node.failure.is_shared = False
             message = f"{node.name} still needs a reset after its rack's fault"
-            health.note(cluster, node, "node_failed", message)
+            health.note(cluster, node, EventKind.NODE_FAILED, message)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from nvl.core.alerts import brakes
 from nvl.core.nodes.nvlink_blame import describe
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import SlurmReport, SlurmWritten
 from nvl.core.state.node import Health, Hold, Node, natural
 from nvl.core.state.policy import MAX_REASON_LENGTH
@@ -78,12 +79,14 @@ def _mirror(cluster: Cluster, node: Node, seen: SlurmNode | None) -> None:
     cluster.node_changed(node)
     cluster.reassign([node.name])
     owner, reason = next(iter((wanted or held).items()))
-    kind, what = ("node_drained", "is") if wanted else ("node_undrained", "is no longer")
+    kind, what = (
+        (EventKind.NODE_DRAINED, "is") if wanted else (EventKind.NODE_UNDRAINED, "is no longer")
+    )
     cluster.log(kind, f"{node.name} {what} out in Slurm: {reason}", actor=owner, nodes=[node.name])
 
 
 def take_written(cluster: Cluster, written: SlurmWritten) -> None:
-    cluster.log(f"slurm_{written.what}", written.message, nodes=written.nodes)
+    cluster.log(written.kind, written.message, nodes=written.nodes)
 
 
 def _our_reason(seen: SlurmNode) -> str | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nvl.core.nodes import imex, rack_alerts
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, Slice
 from nvl.core.state.node import Node, Rack
 
@@ -37,7 +38,7 @@ def _move(cluster: Cluster, node: Node, rack_id: str) -> None:
         is_partition = old.name == rack.name
         what = "changed its NVLink domain within" if is_partition else "left"
         cluster.log(
-            "node_relocated",
+            EventKind.NODE_RELOCATED,
             f"{node.name} {what} {old.name}" + ": its NVLink domain changed" * (not is_partition),
             evidence=f"{old.id} -> {node.hardware.domain or 'none'}",
             nodes=[node.name],

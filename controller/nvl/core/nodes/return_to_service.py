@@ -3,6 +3,7 @@
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health, outside_scheduler
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import TaskEnd
 from nvl.core.state.node import Failure, Finding, Node, Remedy, Task, TaskKind, Verdict
 
@@ -49,7 +50,7 @@ def _serve_probation(cluster: Cluster, node: Node, failure: Failure) -> None:
         how = "was reset" if failure.boot_id == node.boot_id else "rebooted"
         node.failure = None
         message = f"{node.name} is back in service: it {how} and read clean for {seconds:g} s"
-        health.note(cluster, node, "node_returned", message)
+        health.note(cluster, node, EventKind.NODE_RETURNED, message)
 
 
 def _serve_burn_in(cluster: Cluster, node: Node) -> None:
@@ -76,7 +77,9 @@ def _take_turn(cluster: Cluster, node: Node, kind: TaskKind) -> bool:
     node.task = Task(cluster.counters.task, kind, cluster.now.unix + seconds)
     cluster.repairing.add(node.name)
     cluster.reassign([node.name])
-    health.note(cluster, node, "repair_started", f"{node.name} is running its {kind} command")
+    health.note(
+        cluster, node, EventKind.REPAIR_STARTED, f"{node.name} is running its {kind} command"
+    )
     return True
 
 
@@ -120,7 +123,7 @@ def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:
     drop_task(cluster, node)
     what = f"its {task.kind} command {end.problem or 'succeeded'}"
     node.owes_burn_in = False
-    health.note(cluster, node, "repair_ended", f"{node.name}: {what}", end.last_lines)
+    health.note(cluster, node, EventKind.REPAIR_ENDED, f"{node.name}: {what}", end.last_lines)
     if failure and is_remediation and not end.problem:
         node.logged, failure.was_reset = [], True
     elif end.problem and not is_remediation:
@@ -151,4 +154,4 @@ def take_reset(cluster: Cluster, node: Node, pci: str) -> None:
     ]
     if node.failure and node.awaits_reset and not node.first(Verdict.FATAL):
         node.failure.was_reset = True
-    health.note(cluster, node, "gpu_reset", f"{node.name}: the GPU at {pci} was reset")
+    health.note(cluster, node, EventKind.GPU_RESET, f"{node.name}: the GPU at {pci} was reset")

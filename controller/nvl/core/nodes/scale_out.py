@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from nvl.core.alerts import alerts
 from nvl.core.nodes import failure_history, health
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import CablingImported, ScaleOutFault, ScaleOutFaultEnded
 from nvl.core.state.node import Finding, Node, Verdict, natural
 from nvl.core.state.records import AlertName, alert_key
@@ -54,7 +55,7 @@ def take_end(cluster: Cluster, end: ScaleOutFaultEnded) -> None:
 
 def take_import(cluster: Cluster, news: CablingImported) -> None:
     message = f"cabling imported: {news.cables:,} cables on {news.leaves:,} leaves"
-    cluster.log("cabling_imported", message, actor=news.actor, evidence=news.source)
+    cluster.log(EventKind.CABLING_IMPORTED, message, actor=news.actor, evidence=news.source)
 
 
 def review(cluster: Cluster, node: Node) -> None:
@@ -100,7 +101,7 @@ def _pardon(cluster: Cluster, node: Node) -> None:
         failure_history.pardon_last(cluster, node)
         node.failure = None
         message = f"{node.name} is not to blame: a fault that it shares explains its failure"
-        health.note(cluster, node, "node_absolved", message)
+        health.note(cluster, node, EventKind.NODE_ABSOLVED, message)
 
 
 def _set_racks(cluster: Cluster, key: str, rack_ids: Collection[str | None]) -> None:

@@ -13,9 +13,9 @@ from nvl.core.jobs import shards
 from nvl.core.jobs.lifecycle import begin_generation, finish, leave_plan, requeue
 from nvl.core.recovery import stop_warnings
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Contact, Node, PastRun
-from nvl.core.state.records import CONTROLLER
 from nvl.options.spec import Recovery
 
 _LOOK_SECONDS = 0.5
@@ -211,7 +211,7 @@ def _adopt(cluster: Cluster, job: Job, slices: Mapping[int, Slice], runs: _Found
         cluster.node_changed(node)
     for part in slices.values():
         cluster.racks_to_review.add(part.rack_id)
-    cluster.log("job_found", f"{job.name} {job.reason}", job=job, nodes=job.ranks)
+    cluster.log(EventKind.JOB_FOUND, f"{job.name} {job.reason}", job=job, nodes=job.ranks)
     if warned := [rank for rank, (_, seen) in runs.items() if seen.was_warned]:
         until = cluster.now.unix + cluster.policy.warning_seconds
         stop_warnings.give(cluster, job, warned, until, "before its record was lost")
@@ -267,4 +267,4 @@ def hold(cluster: Cluster, job: Job, why: str) -> None:
     name = job.name if cluster.latest_by_name.get(job.name) is job else job.id
     job.is_held, job.reason = True, f"held: {why}; `nvlctl job release {name}` lets it run"
     cluster.save(job)
-    cluster.log("job_held", f"{job.name} is {job.reason}", job=job)
+    cluster.log(EventKind.JOB_HELD, f"{job.name} is {job.reason}", job=job)

@@ -7,10 +7,11 @@ from nvl.core.nodes import chosen_last
 from nvl.core.recovery import ladder
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job, JobState
 from nvl.core.state.node import Exit, Verdict
-from nvl.core.state.records import CONTROLLER, AlertName, Severity, alert_key
+from nvl.core.state.records import AlertName, Severity, alert_key
 from nvl.core.state.transient import Trouble
 
 #: A generation that crashes within this time has its retry put off, for longer each time.
@@ -56,7 +57,7 @@ def end_unrecovered(cluster: Cluster, job: Job, crashes: list[Crash], causes: st
         _fail(cluster, job, f"{causes}, and observe mode recovers no job", "")
         return
     requeue(cluster, job, {}, _spend_retry(job, causes))
-    cluster.log("job_requeued", f"{job.name} requeued for {job.reason}", job=job)
+    cluster.log(EventKind.JOB_REQUEUED, f"{job.name} requeued for {job.reason}", job=job)
 
 
 def first(crashes: list[Crash]) -> Crash:

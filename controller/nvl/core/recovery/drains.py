@@ -9,6 +9,7 @@ from nvl.core.recovery import ladder, stop_warnings
 from nvl.core.recovery.recovery import unfit_to_restart
 from nvl.core.scheduling.placement import Draft, by_rack
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.inputs import Drain, Invalid, Refused, Undrain
 from nvl.core.state.job import Job, Slice
@@ -52,7 +53,7 @@ def drain(cluster: Cluster, command: Drain) -> None:
         by = "" if seconds is None else f", to be empty in {seconds:,.0f} s"
         by += ", to be left at a checkpoint" * command.at_checkpoint
         message = f"{node.name} drained{by}: {command.reason}"
-        cluster.log("node_drained", message, actor=command.actor, nodes=[node.name])
+        cluster.log(EventKind.NODE_DRAINED, message, actor=command.actor, nodes=[node.name])
     for replacement in replacements:
         if ranks := warned.get(replacement.job.id, []):
             _warn(cluster, replacement, ranks, until)
@@ -213,7 +214,9 @@ def undrain(cluster: Cluster, command: Undrain) -> None:
             if reason in meant:
                 del node.holds[key]
                 message = f"{node.name} undrained: lifted the hold of {owner} ({reason})"
-                cluster.log("node_undrained", message, actor=command.actor, nodes=[node.name])
+                cluster.log(
+                    EventKind.NODE_UNDRAINED, message, actor=command.actor, nodes=[node.name]
+                )
             else:
                 node.holds[key] = replace(node.holds[key], is_passed_over=True)
         cluster.save(node)

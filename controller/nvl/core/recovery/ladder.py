@@ -13,9 +13,9 @@ from nvl.core.jobs.lifecycle import begin_generation, requeue
 from nvl.core.scheduling import preemption, spares
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, Slice, members_of
-from nvl.core.state.records import CONTROLLER
 
 
 @dataclass
@@ -183,7 +183,11 @@ def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLE
     job.goodput.stop(replacement.cause, progress.worked_until(cluster, job))
     requeue(cluster, job, spares.vacate(cluster, job, idle), reason)
     cluster.log(
-        "job_requeued", f"{job.name} {reason}", actor=actor, job=job, nodes=replacement.leaving
+        EventKind.JOB_REQUEUED,
+        f"{job.name} {reason}",
+        actor=actor,
+        job=job,
+        nodes=replacement.leaving,
     )
 
 
@@ -203,20 +207,20 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
                 causes += ", and its rack had no spare left"
             racks = f"from {cluster.rack_name(old.rack_id)} to {cluster.rack_name(new.rack_id)}"
             text = f"slice {index} moved {racks}: {causes}"
-            steps.append(("slice_moved", text, (*old.members, *new.members)))
+            steps.append((EventKind.SLICE_MOVED, text, (*old.members, *new.members)))
         elif new is not old:
             pairs = enumerate(zip(old.members, new.members, strict=True), index * job.slice_size)
             for rank, (gone, taker) in pairs:
                 if gone != taker:
                     text = f"{taker} took rank {rank}: {gone} {replacement.leaving[gone]}"
-                    steps.append(("member_swapped", text, (gone, taker)))
+                    steps.append((EventKind.MEMBER_SWAPPED, text, (gone, taker)))
     for name, gpus in replacement.staying.items():
         if gpus != job.kept_gpus.get(name):
             left = f"{len(gpus)} of its {len(cluster.nodes[name].hardware.gpus)} GPUs"
             text = (
                 f"{name} goes on with {left}, for want of a spare: it {replacement.leaving[name]}"
             )
-            steps.append(("member_reduced", text, (name,)))
+            steps.append((EventKind.MEMBER_REDUCED, text, (name,)))
     reason = f"{replacement.retry}; " * bool(replacement.retry) + _first_few(
         [text for _, text, _ in steps]
     )

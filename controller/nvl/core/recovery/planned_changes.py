@@ -12,6 +12,7 @@ from nvl.core.jobs.lifecycle import begin_generation
 from nvl.core.recovery import drains, ladder, stalls
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, JobState, members_of
 from nvl.core.state.node import Health, Node
@@ -80,7 +81,9 @@ def _has_answered(cluster: Cluster, job: Job) -> bool:
     """Asks, if it has not been asked."""
     if not job.checkpoint_request:
         _request(cluster, job, int(cluster.now.unix * 1000))
-        cluster.log("checkpoint_requested", f"{job.name} is asked for a checkpoint", job=job)
+        cluster.log(
+            EventKind.CHECKPOINT_REQUESTED, f"{job.name} is asked for a checkpoint", job=job
+        )
     return any(
         pulse.training and pulse.training.checkpoint_request == job.checkpoint_request
         for _, pulse in progress.fresh_progress(cluster, job)
@@ -117,4 +120,4 @@ def _regrow(cluster: Cluster, job: Job, mended: list[str]) -> None:
     begin_generation(
         cluster, job, job.slices, reason, is_recovery=True, cause=Cause.FAULTS, kept_gpus=kept
     )
-    cluster.log("member_restored", f"{job.name}: {reason}", job=job, nodes=mended)
+    cluster.log(EventKind.MEMBER_RESTORED, f"{job.name}: {reason}", job=job, nodes=mended)

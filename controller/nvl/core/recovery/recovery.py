@@ -12,11 +12,12 @@ from nvl.core.nodes.nvlink_blame import describe, is_suspect
 from nvl.core.recovery import crashes, failed_starts, ladder
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job, JobState
 from nvl.core.state.node import Exit, Node
 from nvl.core.state.policy import Mode
-from nvl.core.state.records import CONTROLLER, AlertName, Severity
+from nvl.core.state.records import AlertName, Severity
 from nvl.core.state.transient import Trouble
 from nvl.options.spec import Recovery
 
@@ -99,7 +100,7 @@ def _changes_port(cluster: Cluster, job: Job) -> bool:
     is_recovery = job.history[-1].is_recovery
     reason = f"given another port: {job.master_port} was in use on {job.ranks[0]}"
     begin_generation(cluster, job, job.slices, reason, is_recovery=is_recovery, port=taken[2])
-    cluster.log("job_restarted", f"{job.name} {reason}", job=job)
+    cluster.log(EventKind.JOB_RESTARTED, f"{job.name} {reason}", job=job)
     cluster.jobs_to_review.add(job.id)
     return True
 
@@ -271,7 +272,7 @@ def _withhold(
     text = f"recovery of {job.name} is withheld {why}"
     if text != trouble.withheld:
         trouble.withheld = text
-        cluster.log("recovery_withheld", text, job=job, nodes=causes)
+        cluster.log(EventKind.RECOVERY_WITHHELD, text, job=job, nodes=causes)
         for name in causes:
             cluster.nodes_to_review.add(name)
     # The alert of a failed or silent node, its rack or a halt already says that a person is needed.

@@ -8,11 +8,11 @@ from dataclasses import replace
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import Report, Run
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Exit
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS
-from nvl.core.state.records import CONTROLLER
 from nvl.options.checks import JOB_ID, JOB_NAME
 from nvl.options.spec import JobSpec
 
@@ -74,7 +74,7 @@ def _go_back(cluster: Cluster, witness: str, named: list[Job]) -> None:
     jobs = [job for job in jobs if not (job.is_unconfirmed or job.is_unrecorded)]
     if jobs and not cluster.unconfirmed:
         message = f"the store has gone back in time: {witness} has run what it has no record of"
-        cluster.log("store_outdated", message, nodes=[witness])
+        cluster.log(EventKind.STORE_OUTDATED, message, nodes=[witness])
     for job in jobs:
         after_restore.doubt(cluster, job, start.known_until)
 
@@ -91,7 +91,7 @@ def _record(cluster: Cluster, run: Run) -> Job | None:
     spec = JobSpec(name, run.user, max(1, run.nodes), command=())
     job = Job(run.job_id, cluster.counters.job, spec, spec.nodes, 0, cluster.now.unix)
     job.generation, job.reason = max(run.generation, run.launch), _UNRECORDED
-    cluster.log("job_found", f"{name} was found: {_UNRECORDED}", job=job)
+    cluster.log(EventKind.JOB_FOUND, f"{name} was found: {_UNRECORDED}", job=job)
     return job
 
 

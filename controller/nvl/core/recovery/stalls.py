@@ -4,6 +4,7 @@ from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import restart
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job
 from nvl.core.state.progress import Phase
@@ -23,7 +24,7 @@ def review(cluster: Cluster, job: Job) -> None:
             job.goodput.resume(cluster.now.unix, is_undone=False)
         job.stalled_generation = 0
         cluster.save(job)
-        cluster.log("job_unstalled", f"{job.name} is working again", job=job)
+        cluster.log(EventKind.JOB_UNSTALLED, f"{job.name} is working again", job=job)
         alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})
 
 
@@ -44,7 +45,7 @@ def _take_stall(cluster: Cluster, job: Job, signs: progress.Signs) -> None:
         job.stalled_generation = job.generation
         job.goodput.stop(Cause.STALLS, cluster.now.unix - (signs.idle_seconds or 0))
         cluster.save(job)
-        cluster.log("job_stalled", f"{job.name} has stalled: {symptom}", job=job)
+        cluster.log(EventKind.JOB_STALLED, f"{job.name} has stalled: {symptom}", job=job)
     if is_news or restarts:
         notes = {
             "summary": f"{job.name} has stalled: {symptom}",

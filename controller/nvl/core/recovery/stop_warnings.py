@@ -9,9 +9,9 @@ from nvl.core.jobs.lifecycle import end_notice, end_trouble, finish, restart
 from nvl.core.nodes import unreachable
 from nvl.core.recovery.ladder import Replacement
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, JobState, Notice, members_of
-from nvl.core.state.records import CONTROLLER
 from nvl.options.spec import Recovery
 
 #: A member that exits within this time of a withdrawal may only have been slow to save.
@@ -49,7 +49,7 @@ def give(
     cluster.job_changed(job)
     cluster.reassign(job.ranks)
     cluster.jobs_to_review.add(job.id)
-    cluster.log("job_warned", f"{job.name} {job.reason}", job=job)
+    cluster.log(EventKind.JOB_WARNED, f"{job.name} {job.reason}", job=job)
 
 
 def is_over(cluster: Cluster, job: Job, notice: Notice) -> bool:
@@ -96,4 +96,4 @@ def _withdraw(cluster: Cluster, job: Job, notice: Notice) -> None:
     job.withdrawn = Notice((*ranks,), cluster.now.unix + _SLOW_SAVE_SECONDS)
     job.reason = job.history[-1].reason
     cluster.reassign(job.ranks)
-    cluster.log("warning_withdrawn", f"{job.name} runs on after all", job=job)
+    cluster.log(EventKind.WARNING_WITHDRAWN, f"{job.name} runs on after all", job=job)

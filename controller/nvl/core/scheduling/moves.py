@@ -11,6 +11,7 @@ from nvl.core.jobs.lifecycle import leave_plan, requeue
 from nvl.core.nodes import unreachable
 from nvl.core.scheduling import spares
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice, members_of
 
 _HOUR = 3600
@@ -39,7 +40,7 @@ def adopt(
         if jobs
     ]
     message = f"making room for {job.name}: {' and '.join(steps) or 'taking spares'}{remark}"
-    cluster.log("plan_made", message, job=job)
+    cluster.log(EventKind.PLAN_MADE, message, job=job)
     cluster.queue_changed = True
 
 
@@ -114,7 +115,9 @@ def abandon(cluster: Cluster, job: Job, why: str) -> None:
     for other in disturbed:
         _send_back(cluster, other, key)
     waiting = cluster.jobs.get(key, job)
-    cluster.log("plan_dropped", f"the plan for {waiting.name} is dropped: {why}", job=waiting)
+    cluster.log(
+        EventKind.PLAN_DROPPED, f"the plan for {waiting.name} is dropped: {why}", job=waiting
+    )
 
 
 def _send_back(cluster: Cluster, job: Job, key: str) -> None:
@@ -153,7 +156,7 @@ def _apply_brakes(cluster: Cluster, stopped: str) -> None:
             leave_plan(cluster, waiting)
             cluster.kept_at.pop(waiting.id, None)
             message = f"the plan for {waiting.name} is dropped: moves are withheld {stopped}"
-            cluster.log("plan_dropped", message, job=waiting)
+            cluster.log(EventKind.PLAN_DROPPED, message, job=waiting)
 
 
 def _release_needless(cluster: Cluster) -> None:
@@ -191,7 +194,7 @@ def _warn_next(cluster: Cluster) -> None:
         cluster.job_changed(job)
         cluster.reassign(job.ranks)
         cluster.jobs_to_review.add(job.id)
-        cluster.log("job_warned", f"{job.name} {job.reason}", job=job)
+        cluster.log(EventKind.JOB_WARNED, f"{job.name} {job.reason}", job=job)
 
 
 def _fate(cluster: Cluster, job: Job) -> str:
@@ -213,4 +216,8 @@ def review_warned(cluster: Cluster, job: Job, warned_at: float) -> None:
         fate = _fate(cluster, job)
         is_move = fate.startswith("moved")
         requeue(cluster, job, {}, fate, goes_first=is_move)
-        cluster.log("job_moved" if is_move else "job_preempted", f"{job.name} {fate}", job=job)
+        cluster.log(
+            EventKind.JOB_MOVED if is_move else EventKind.JOB_PREEMPTED,
+            f"{job.name} {fate}",
+            job=job,
+        )

@@ -8,6 +8,7 @@ from nvl.core.scheduling import defrag, moves, preemption, spares
 from nvl.core.scheduling.explain import could_fit, why_barred
 from nvl.core.scheduling.placement import fits_soon, idle_claims, nodes_due, place
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, Slice, members_of
 
 #: How long a choice of nodes to keep stands, before a better one is looked for.
@@ -180,7 +181,7 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
         reason += f", borrowing {borrowed} of its nodes"
     if job.spec.time_limit_seconds is not None:
         cluster.jobs_to_review.add(job.id)
-    cluster.log("job_started", f"{job.name} {reason}", job=job, nodes=job.ranks)
+    cluster.log(EventKind.JOB_STARTED, f"{job.name} {reason}", job=job, nodes=job.ranks)
     spares.keep_within_quota(cluster, job, is_starting=True)
     for part in job.slices.values():
         if len(part.spares) < job.spares_wanted:
@@ -206,4 +207,4 @@ def review_kept_slices(cluster: Cluster, job: Job) -> None:
         cluster.set_slices(job, kept)
         cluster.queue_changed = True
         message = f"{job.name} gave up {released} of its slices: {why}"
-        cluster.log("slices_released", message, job=job)
+        cluster.log(EventKind.SLICES_RELEASED, message, job=job)

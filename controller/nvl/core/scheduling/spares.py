@@ -10,6 +10,7 @@ from nvl.core.scheduling import quotas
 from nvl.core.scheduling.explain import could_fit, why_barred
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.policy import USUAL_SPARES
 from nvl.core.state.records import AlertName, Severity
@@ -77,7 +78,7 @@ def _give_up(cluster: Cluster, names: list[str], why: str) -> None:
     for job_id, given in by_job.items():
         job = cluster.jobs[job_id]
         message = f"{job.name} gave up its spare {', '.join(given)}: {why}"
-        cluster.log("spare_taken", message, job=job, nodes=given)
+        cluster.log(EventKind.SPARE_TAKEN, message, job=job, nodes=given)
 
 
 def vacate(cluster: Cluster, job: Job, slices: Mapping[int, Slice]) -> dict[int, Slice]:
@@ -113,7 +114,7 @@ def _evict(cluster: Cluster, job: Job, why: str) -> None:
     assert job.spec.preemptible, f"{job.name} would be evicted without having allowed it"
     leave_plan(cluster, job)
     requeue(cluster, job, {}, f"preempted: it {why}", goes_first=False)
-    cluster.log("job_preempted", f"{job.name} {why}", job=job)
+    cluster.log(EventKind.JOB_PREEMPTED, f"{job.name} {why}", job=job)
 
 
 def top_up(cluster: Cluster, rack_id: str) -> None:
@@ -145,7 +146,7 @@ def top_up(cluster: Cluster, rack_id: str) -> None:
         if added := after[len(before.spares) :]:
             cluster.set_slices(job, job.slices | {index: replace(before, spares=after)})
             message = f"{job.name} gained the spare {', '.join(added)}"
-            cluster.log("spare_added", message, job=job, nodes=added)
+            cluster.log(EventKind.SPARE_ADDED, message, job=job, nodes=added)
 
 
 def _allowed(cluster: Cluster, job: Job, part: Slice) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from nvl.core.state.agenda import Agenda
 from nvl.core.state.capacity import Capacity
+from nvl.core.state.events import CONTROLLER, Event, EventKind
 from nvl.core.state.incidents import Incidents
 from nvl.core.state.inputs import Instant, NotFound
 from nvl.core.state.job import Job, JobState, Seat, Slice, members_of
@@ -12,12 +13,10 @@ from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, Tray
 from nvl.core.state.policy import Policy
 from nvl.core.state.queue import Queue
 from nvl.core.state.records import (
-    CONTROLLER,
     Alert,
     Brakes,
     Changes,
     Counters,
-    Event,
     Holder,
     Incident,
     Record,
@@ -297,7 +296,7 @@ class Cluster:
 
     def log(
         self,
-        kind: str,
+        kind: EventKind,
         message: str,
         *,
         actor: str = CONTROLLER,
@@ -310,8 +309,9 @@ class Cluster:
         self.counters.event += 1
         self.counters.last_event_at = self.now.unix
         self.save(self.counters)
-        number, name = self.counters.event, job.name if job else None
-        event = Event(number, self.now.unix, actor, kind, message, evidence, name, (*nodes,))
+        number, at = self.counters.event, self.now.unix
+        name, job_id = (job.name, job.id) if job else (None, None)
+        event = Event(number, at, actor, kind, message, evidence, name, (*nodes,), job_id)
         self.changes.events.append(event)
         for incident in self.incidents.witness(event):
             self.save(incident)

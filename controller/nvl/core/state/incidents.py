@@ -4,9 +4,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
+from nvl.core.state.events import Event, EventKind
 from nvl.core.state.inputs import NotFound
 from nvl.core.state.policy import KEPT_CLOSED_INCIDENTS
-from nvl.core.state.records import Event, Incident
+from nvl.core.state.records import Incident
 
 # A long timeline keeps how it began and how it ended.
 _KEPT_FIRST, _KEPT_LAST = 40, 20
@@ -54,7 +55,7 @@ class Incidents:
             event.sequence: event
             for node in incident.nodes
             for event in self._recent.get(node, ())
-            if event.at >= since and event.kind != "node_joined"
+            if event.at >= since and event.kind != EventKind.NODE_JOINED
         }
         for _, event in sorted(earlier.items()):
             append(incident, event)

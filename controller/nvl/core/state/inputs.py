@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nvl.core.state.events import EventKind
 from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind, Verdict
 from nvl.core.state.progress import Progress
 from nvl.core.state.records import AlertName, Severity
@@ -343,8 +344,7 @@ class SlurmReport:
 
 @dataclass(frozen=True, slots=True)
 class SlurmWritten:
-    #: "drained", "resumed" or "requeued".
-    what: str
+    kind: EventKind
     nodes: tuple[str, ...]
     message: str
 

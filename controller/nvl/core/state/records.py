@@ -1,4 +1,4 @@
-"""Alerts, incidents, events and counters, and the changes that a step hands to the store.
+"""Alerts, incidents and counters, and the changes that a step hands to the store.
 
 The fields of each record are the stored format: add only fields that have defaults.
 """
@@ -7,12 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from nvl.core.state.events import Event
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Gpu, Node, Rack, Tray
 from nvl.core.state.site import Site
-
-#: The actor of whatever automation does.
-CONTROLLER = "controller"
 
 
 class AlertName(StrEnum):
@@ -72,18 +70,6 @@ class Alert:
 
 def alert_key(name: AlertName, subject: Mapping[str, str]) -> str:
     return ",".join([name, *(f"{label}={value}" for label, value in sorted(subject.items()))])
-
-
-@dataclass(frozen=True, slots=True)
-class Event:
-    sequence: int
-    at: float
-    actor: str
-    kind: str
-    message: str
-    evidence: str = ""
-    job: str | None = None
-    nodes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

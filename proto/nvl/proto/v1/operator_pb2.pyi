@@ -2812,7 +2812,7 @@ class ListEventsRequest(_message.Message):
     limit: _builtins.int
     """At most this many; 0 means all that are kept."""
     job: _builtins.str
-    """When set, only events about this job name."""
+    """When set, only events about the job with this id, or about jobs of this name."""
     node: _builtins.str
     """When set, only events about this node."""
     after: _builtins.int
@@ -2888,15 +2888,19 @@ class Event(_message.Message):
     EVIDENCE_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     actor: _builtins.str
     """A person's name, or "controller"."""
     kind: _builtins.str
     """A stable name, such as "node_failed" or "member_swapped"."""
     message: _builtins.str
-    """What changed and why, in one line."""
+    """What changed and why, in one line. It is for people, and its wording may change."""
     evidence: _builtins.str
     job: _builtins.str
+    """The job's name, which a later job may take."""
+    job_id: _builtins.str
+    """Set with `job`, except in events that release 0.1.0 stored."""
     @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -2912,13 +2916,19 @@ class Event(_message.Message):
         evidence: _builtins.str = ...,
         job: _builtins.str | None = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
+        job_id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "at", b"at", "job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_job_id", b"_job_id", "at", b"at", "job", b"job", "job_id", b"job_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "actor", b"actor", "at", b"at", "evidence", b"evidence", "job", b"job", "kind", b"kind", "message", b"message", "nodes", b"nodes", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_job_id", b"_job_id", "actor", b"actor", "at", b"at", "evidence", b"evidence", "job", b"job", "job_id", b"job_id", "kind", b"kind", "message", b"message", "nodes", b"nodes", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__job: _TypeAlias = _typing.Literal["job"]  # noqa: Y015
     _WhichOneofArgType__job: _TypeAlias = _typing.Literal["_job", b"_job"]  # noqa: Y015
+    _WhichOneofReturnType__job_id: _TypeAlias = _typing.Literal["job_id"]  # noqa: Y015
+    _WhichOneofArgType__job_id: _TypeAlias = _typing.Literal["_job_id", b"_job_id"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__job) -> _WhichOneofReturnType__job | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__job_id) -> _WhichOneofReturnType__job_id | None: ...
 
 Global___Event: _TypeAlias = Event  # noqa: Y015

@@ -7,11 +7,16 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, Event, EventKind
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.records import CONTROLLER, Changes, Event
+from nvl.core.state.records import Changes
 
 #: By the kind of event, mildest first.
-_RUNGS = {"member_swapped": "swap", "slice_moved": "move", "job_requeued": "requeue"}
+_RUNGS = {
+    EventKind.MEMBER_SWAPPED: "swap",
+    EventKind.SLICE_MOVED: "move",
+    EventKind.JOB_REQUEUED: "requeue",
+}
 _RECOVERY_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 30, 60, 120, 300, 900, 3600)
 _STEP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
@@ -42,7 +47,7 @@ class Timings:
         # A series that first appears at 1 has no increase to show.
         for rung in _RUNGS.values():
             self._recoveries.labels(rung)
-        for kind in (*_RUNGS, "node_failed", "job_failed"):
+        for kind in (*_RUNGS, EventKind.NODE_FAILED, EventKind.JOB_FAILED):
             self._events.labels(kind)
         self._under_way: dict[str, _Recovery] = {}
 
@@ -64,7 +69,7 @@ class Timings:
 
     def _begin(self, cluster: Cluster, event: Event) -> None:
         """A fault during a recovery makes it one longer recovery, on the worse rung."""
-        job = cluster.latest_by_name.get(event.job or "")
+        job = cluster.jobs.get(event.job_id or "")
         if job is None:
             return
         new = _Recovery(min(_troubles_began(cluster, event)), _RUNGS[event.kind])

@@ -9,8 +9,8 @@ from nvl.controller.store.paced_reads import survey
 from nvl.controller.store.writer import Writer
 from nvl.core.nodes import explain, nvlink_blame
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event
 from nvl.core.state.node import Node, Rack
-from nvl.core.state.records import Event
 
 # A rack's default name holds a serial number, which is whatever its agents said.
 _ESCAPES = str.maketrans({mark: f"%{ord(mark):02X}" for mark in "%/#+"})
@@ -23,7 +23,7 @@ class Message(NamedTuple):
 
 
 def event(entry: Event) -> Message:
-    fields = ("sequence", "actor", "kind", "message", "evidence", "job", "nodes")
+    fields = ("sequence", "actor", "kind", "message", "evidence", "job", "job_id", "nodes")
     body = {"at": rfc3339(entry.at), **{name: getattr(entry, name) for name in fields}}
     return Message(f"events/{entry.kind}", json.dumps(body))
 

@@ -20,6 +20,7 @@ from nvl.controller.store.writer import Writer
 from nvl.core.nodes import outside_scheduler
 from nvl.core.nodes.outside_scheduler import Order, Verb
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import SlurmReport, SlurmWritten
 from nvl.core.state.node import Node, natural
 
@@ -145,11 +146,11 @@ class SlurmLink:
         if order.verb in _TAKING_OUT:
             await self._commands.drain(names, order.reason, order.verb.upper())
             await self._record(
-                "drained", names, f"{_spell(names)} drained in Slurm: {order.reason}"
+                EventKind.SLURM_DRAINED, names, f"{_spell(names)} drained in Slurm: {order.reason}"
             )
         elif order.verb is Verb.RESUME:
             await self._commands.resume(names)
-            await self._record("resumed", names, f"{_spell(names)} resumed in Slurm")
+            await self._record(EventKind.SLURM_RESUMED, names, f"{_spell(names)} resumed in Slurm")
         else:
             await self._requeue(order, names)
         await self._refresh(names)
@@ -166,7 +167,7 @@ class SlurmLink:
                 refusals.append(error)
             else:
                 message = f"Slurm's job {job} requeued, off {_spell(names)}: {order.reason}"
-                await self._record("requeued", names, message)
+                await self._record(EventKind.SLURM_REQUEUED, names, message)
         if refusals:
             raise refusals[0]
 
@@ -174,8 +175,8 @@ class SlurmLink:
         seen = await self._commands.nodes(names)
         await self._writer.apply(SlurmReport({name: seen.get(name) for name in names}))
 
-    async def _record(self, what: str, names: Iterable[str], message: str) -> None:
-        await self._writer.apply(SlurmWritten(what, (*names,), message))
+    async def _record(self, kind: EventKind, names: Iterable[str], message: str) -> None:
+        await self._writer.apply(SlurmWritten(kind, (*names,), message))
 
 
 def _spell(names: Iterable[str]) -> str:
