@@ -6,7 +6,7 @@ import pytest
 
 from nvl.cli.commands.overview import as_sketch
 from nvl.controller.api.snapshot import snapshot as take_snapshot
-from nvl.core.scheduling.explain import why_waiting
+from nvl.core.scheduling.explain import reason_of
 from nvl.core.state.node import Verdict
 from nvl.options.spec import JobSpec
 from nvl.proto.v1.operator_pb2 import Snapshot
@@ -83,7 +83,7 @@ def test_a_snapshot_gets_the_answer_of_the_live_core(planner, seed):
         {"rack": cluster.rack_name(s.rack_id), "nodes": len(s.members), "spares": len(s.spares)}
         for s in new.slices.values()
     ]
-    assert answer["feasible"] or why_waiting(cluster, new).startswith(answer["reason"])
+    assert answer["feasible"] or reason_of(cluster, new)[1].startswith(answer["reason"])
 
 
 def test_a_snapshot_lists_causes_in_name_order():
@@ -99,7 +99,7 @@ def test_a_snapshot_with_slurms_racks_gets_the_reason_of_the_live_core(planner):
     assert planner.run(line).stderr == ""
 
     fleet.submit(JobSpec("new", "ana", 32, ("x",)))
-    live = why_waiting(fleet.cluster, fleet.cluster.job("new"))
+    live = reason_of(fleet.cluster, fleet.cluster.job("new"))[1]
     assert live.startswith(planner.json(line)["reason"])
 
 

@@ -11,8 +11,8 @@ from nvl.client import Client, ClientConfig
 from nvl.common.config import load_config
 from nvl.common.errors import BadInput, NvlError, Unreachable
 from nvl.controller.api.cabling_pieces import pieces
-from nvl.core.nodes.explain import BARRED, FENCED, SLURMS
 from nvl.proto.v1 import operator_pb2 as pb
+from nvl.proto.v1 import reasons_pb2 as reasons
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 from nvl.sim import site
 from nvl.sim.hardware import INJECTION, Fault, Injection, load_hardware
@@ -47,9 +47,12 @@ class LocalCluster:
         config = site.write(self.folder, racks, webhook, settings, switches=switches)
 
         def is_ready(node: pb.Node) -> bool:
-            is_due = config.probation_seconds <= 30 and BARRED not in node.reason
-            is_out = node.health == pb.HEALTH_FAILED or FENCED in node.reason
-            is_others = bool(node.holds) or SLURMS in node.reason
+            codes = node.reason_codes
+            is_due = (
+                config.probation_seconds <= 30 and reasons.NODE_REASON_FAILED_TOO_OFTEN not in codes
+            )
+            is_out = node.health == pb.HEALTH_FAILED or reasons.NODE_REASON_RACK_FAULT in codes
+            is_others = bool(node.holds) or reasons.NODE_REASON_OUTSIDE_SCHEDULER in codes
             return node.schedulable or is_others or (is_out and not is_due)
 
         try:

@@ -40,7 +40,7 @@ from nvl.core.state import inputs
 from nvl.core.state.agenda import Agenda
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
-from nvl.core.state.job import Job, JobState
+from nvl.core.state.job import Job, JobPhase, JobState
 from nvl.core.state.progress import Progress
 from nvl.core.state.records import Changes
 
@@ -195,9 +195,9 @@ def _review_job(cluster: Cluster, job: Job) -> None:
     if job.state is JobState.RUNNING:
         spares.keep_within_quota(cluster, job)
         _review_running(cluster, job)
-    elif job.id in cluster.unrecorded:
+    elif job.phase is JobPhase.UNRECORDED:
         stale_store.review_unrecorded(cluster, job)
-    elif job.state is JobState.PENDING:
+    elif job.phase is JobPhase.REQUEUED:
         scheduler.review_kept_slices(cluster, job)
     elif job.state is JobState.FAILED:
         crashes.review_failed(cluster, job)

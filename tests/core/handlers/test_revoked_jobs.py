@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvl.core.handlers import access
-from nvl.core.scheduling.explain import why_waiting
+from nvl.core.scheduling.explain import reason_of
 from nvl.core.state import inputs
 from nvl.core.state.job import JobState
 from nvl.core.state.records import Holder
@@ -25,7 +25,7 @@ def test_a_waiting_job_is_held_until_it_is_released_and_a_running_one_is_left():
     fleet.put(inputs.Revoke("user", ("ana",), "root"))
     assert fleet.cluster.job("runs").state is JobState.RUNNING
     fleet.put(inputs.Cancel(fleet.cluster.job("runs").id, "root"))
-    assert "ana was revoked" in why_waiting(fleet.cluster, fleet.cluster.job("waits"))
+    assert "ana was revoked" in reason_of(fleet.cluster, fleet.cluster.job("waits"))[1]
     assert fleet.cluster.job("waits").state is JobState.PENDING
 
     fleet.put(inputs.Drain(("r1-n01",), "fan", "root"))

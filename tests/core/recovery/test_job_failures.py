@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from nvl.core.scheduling.explain import why_waiting
+from nvl.core.scheduling.explain import reason_of
 from nvl.core.state import inputs
 from nvl.core.state.job import JobState
 from nvl.core.state.node import Exit, Finding, Hardware, Verdict
@@ -119,7 +119,7 @@ def test_a_job_that_needs_a_repair_first_does_not_starve_one_behind_it():
         fleet.put(inputs.Cancel(f"small{number}", "ana"))
         submit(fleet, f"late{number}", 1)
     assert large.state is JobState.RUNNING
-    assert why_waiting(fleet.cluster, whole).count("until nodes return to service") == 1
+    assert reason_of(fleet.cluster, whole)[1].count("until nodes return to service") == 1
 
 
 def test_a_slice_that_must_move_evicts_the_lowest_priority():

@@ -12,8 +12,8 @@ from nvl.cli.render.output import Data, Format, Output, emit, line, note, plain
 from nvl.client import POLL_SECONDS, Client
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.hostlist import compress, expand
-from nvl.core.handlers.node_commands import REREADING
 from nvl.proto.v1 import operator_pb2 as pb
+from nvl.proto.v1 import reasons_pb2 as reasons
 
 app = group("See nodes, and take them out of service and back.")
 
@@ -194,7 +194,7 @@ def clear(
 
 
 def _unread(nodes: Iterable[pb.Node]) -> list[pb.Node]:
-    return [node for node in nodes if REREADING in node.reason]
+    return [node for node in nodes if reasons.NODE_REASON_REREADING in node.reason_codes]
 
 
 @app.command(epilog=examples("nvlctl node remove r001-n18"))

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import count, islice
 
-from nvl.core.scheduling.explain import why_waiting
+from nvl.core.scheduling.explain import reason_of
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job, JobState, Seat
@@ -17,7 +17,7 @@ _FAULT = Noted(Finding("sketch", Verdict.FATAL, "failed in the sketch"), 0)
 
 def why_it_waits(sketch: Sketch, nodes: int, size: int, spares: int) -> str:
     job = Job("asked", 1, JobSpec("asked", "", nodes, ()), size, spares, 0)
-    return why_waiting(_cluster(sketch), job)
+    return reason_of(_cluster(sketch), job)[1]
 
 
 def _cluster(sketch: Sketch) -> Cluster:

@@ -16,14 +16,15 @@ from nvl.core.alerts import brakes
 from nvl.core.handlers import facility
 from nvl.core.nodes import explain, failure_history, nvlink_blame, outside_scheduler, unreachable
 from nvl.core.scheduling import spares
-from nvl.core.scheduling.explain import why_waiting
+from nvl.core.scheduling.explain import reason_of
 from nvl.core.scheduling.placement import by_rack
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Health, Node, Rack, Verdict, natural
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Alert, Incident
-from nvl.proto.v1 import hardware_pb2
+from nvl.proto.v1 import hardware_pb2, reasons_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 
 
@@ -37,10 +38,13 @@ def may_manage(identity: Identity, job: Job) -> bool:
 
 def job_summary(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
     spec = job.spec
+    codes, reason = reason_of(cluster, job)
     view = pb.Job(
         name=job.name,
         state=pb.JobState.Value(f"JOB_STATE_{job.shown_state.name}"),
-        reason=why_waiting(cluster, job) if job.state is JobState.PENDING else job.reason,
+        phase=pb.JobPhase.Value(f"JOB_PHASE_{job.phase.name}"),
+        reason=reason,
+        reason_codes=map(_job_reason, codes),
         generation=job.generation,
         slices=[
             pb.Slice(
@@ -77,13 +81,15 @@ def job_summary(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
     found = (name for name in sorted(job.unrecorded_runs, key=natural) if name in cluster.nodes)
     for rack_id, names in by_rack(cluster, found).items():
         view.slices.add(rack=cluster.rack_name(rack_id), nodes=names)
-    if trouble := cluster.troubles.get(job.id):
-        view.reason = trouble.withheld or trouble.backing_off or view.reason
     if may_manage(reader, job) and not job.is_unrecorded:
         view.command.extend(spec.command)
         view.directory, view.image = spec.directory, spec.image
         view.output_pattern = spec.output_pattern
     return view
+
+
+def _job_reason(code: JobReason) -> reasons_pb2.JobReason.ValueType:
+    return reasons_pb2.JobReason.Value(f"JOB_REASON_{code.name}")
 
 
 def _rack_of(cluster: Cluster, part: Slice) -> str:
@@ -97,7 +103,10 @@ def job_in_full(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
     view = job_summary(cluster, job, reader)
     for generation in job.history:
         view.history.add(
-            generation=generation.number, at=timestamp(generation.at), reason=generation.reason
+            generation=generation.number,
+            at=timestamp(generation.at),
+            reason=generation.reason,
+            reason_code=_job_reason(generation.reason_code),
         )
     training_views.fill(cluster, job, view, with_output=may_manage(reader, job))
     if crash := job.crash:
@@ -116,6 +125,7 @@ def node_summary(cluster: Cluster, node: Node) -> pb.Node:
     seat = cluster.spares.get(node.name) or cluster.members.get(node.name)
     owner = cluster.jobs[seat.job_id] if seat else cluster.unseated_job(node.name)
     occupant, claimant = cluster.occupant(node.name), cluster.claims.get(node.name)
+    codes, reason = explain.why_unschedulable(cluster, node)
     return pb.Node(
         name=node.name,
         rack=cluster.rack_name(node.rack_id) if node.rack_id else None,
@@ -133,7 +143,8 @@ def node_summary(cluster: Cluster, node: Node) -> pb.Node:
             )
             for holder, hold in node.owned_holds
         ],
-        reason=explain.why_unschedulable(cluster, node),
+        reason=reason,
+        reason_codes=[reasons_pb2.NodeReason.Value(f"NODE_REASON_{code.name}") for code in codes],
         tray=node.hardware.tray,
         domain=node.hardware.domain,
         chosen_last=bool(node.chosen_last),

@@ -12,7 +12,7 @@ from nvl.controller.store.interface import StoreError
 from nvl.controller.store.outbox import Notification
 from nvl.core.handlers import backup_merge
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import Event
+from nvl.core.state.events import Event, EventKind
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job
 from nvl.core.state.policy import KEPT_EVENTS, Policy
@@ -43,7 +43,7 @@ def restored(
         backup_merge.settle(cluster, {i for i in cluster.jobs if codec.key(Job, i) in live})
     hours = max(0, now.unix - backup.made_at) / 3600
     message = f"restored a backup that was {hours:,.1f} h old: {what}"
-    cluster.log("store_restored", message, actor=actor)
+    cluster.log(EventKind.STORE_RESTORED, message, actor=actor)
     changed = records | codec.encode_changes(cluster.changes)
     answer = pb.RestoreResponse(
         records=len(backup.records),

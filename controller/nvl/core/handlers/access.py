@@ -15,7 +15,8 @@ from nvl.core.state.inputs import (
     Refused,
     Revoke,
 )
-from nvl.core.state.job import Job, JobState
+from nvl.core.state.job import Job, JobPhase
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Holder, Token
 
 MAX_TOKENS = 1000
@@ -182,11 +183,12 @@ def _hold_jobs(cluster: Cluster, holder: Holder, jobs: Iterable[Job], actor: str
     if any(has_access(other, cluster.now.unix) for other in others):
         return
     for job in due:
-        if job.state is JobState.PENDING and not (job.is_held or job.is_unrecorded):
+        if job.is_in_queue or (job.phase is JobPhase.UNCONFIRMED and not job.is_held):
             leave_plan(cluster, job)
             cluster.leave_queue(job)
             job.is_held = True
-            job.reason = f"held, since {name} was revoked; `nvlctl job release` lets it run"
+            reason = f"held, since {name} was revoked; `nvlctl job release` lets it run"
+            job.set_reason(JobReason.USER_REVOKED, reason)
             cluster.set_slices(job, {})
             cluster.log(EventKind.JOB_HELD, f"{job.name} is {job.reason}", actor=actor, job=job)
 

@@ -19,6 +19,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Logged, Refused, Report
 from nvl.core.state.node import Contact, Exit, Failure, Finding, Node, Noted, Scope, Verdict
 from nvl.core.state.policy import KEPT_FINDINGS, KEPT_LOG_CURSORS
+from nvl.core.state.reasons import NodeReason
 from nvl.options.checks import MAX_NODES
 
 _GPU_RESET = EventKind.GPU_RESET
@@ -38,7 +39,9 @@ def take_report(cluster: Cluster, report: Report) -> None:
     seen = _seen_of_fabric(cluster, node)
     contact.imex_running = report.imex_running
     stale_store.take_runs(cluster, report)
+    not_ready = NodeReason.NOT_READY
     if report.cleared is not None and report.cleared < node.cleared:
+        not_ready = NodeReason.REREADING
         report = replace(report, conditions=(), not_ready=node_commands.REREADING)
     elif (report.cleared or 0) > node.cleared:
         # The store has gone back to a time before a person cleared the node.
@@ -49,6 +52,7 @@ def take_report(cluster: Cluster, report: Report) -> None:
         chosen_last.note_reboot(cluster, node, last_heard)
         _take_reboot(cluster, node)
     _take_facts(cluster, node, report)
+    imex.set_readiness(cluster, node, not_ready, report.not_ready)
     racks.locate(cluster, node)
     _take_serial(cluster, node)
     # A run that has yet to begin loses nothing by a reboot, provided that it can begin now.
@@ -151,7 +155,6 @@ def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
         "hardware": hardware,
         "address": report.address,
         "agent_version": report.agent_version,
-        "not_ready": report.not_ready or imex.problem(cluster, node),
         "conditions": conditions,
         "line_counts": dict(report.line_counts),
         "cleared": max(node.cleared, report.cleared or 0),

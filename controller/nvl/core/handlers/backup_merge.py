@@ -12,10 +12,10 @@ from nvl.core.jobs.lifecycle import finish
 from nvl.core.nodes import racks
 from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import CONTROLLER
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Node, Tray
 from nvl.core.state.policy import KEPT_LOG_CURSORS
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Record
 
 
@@ -25,7 +25,7 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
         after_restore.doubt(old, job, made_at)
         newer = live.jobs.get(job.id)
         if newer and newer.is_unrecorded and newer.state is JobState.CANCELLED:
-            finish(old, job, JobState.CANCELLED, newer.reason, CONTROLLER)
+            finish(old, job, JobReason.CANCELLED, newer.reason)
     counters = old.counters
     counters.port = max(counters.port, live.counters.port)
     counters.task = max(counters.task, live.counters.task)
@@ -56,7 +56,8 @@ def settle(cluster: Cluster, live_jobs: set[str]) -> None:
     for job in cluster.unconfirmed.values():
         namesake = cluster.latest_by_name[job.name]
         if namesake is not job and namesake.id in live_jobs and not job.is_finished:
-            after_restore.hold(cluster, job, "a job of its name has been submitted since")
+            why = "a job of its name has been submitted since"
+            after_restore.hold(cluster, job, JobReason.NAME_TAKEN, why)
 
 
 def _jobs(old: Cluster, live: Cluster) -> list[Job]:
@@ -76,8 +77,7 @@ def _knows_more(live: Job, old: Job) -> bool:
         return False
     if live.state is not JobState.PENDING:
         return True
-    is_sure = not (live.is_unconfirmed or live.is_held)
-    return is_sure and not old.is_finished and live.generation >= old.generation
+    return live.is_in_queue and not old.is_finished and live.generation >= old.generation
 
 
 def _hardware(old: Cluster, live: Cluster) -> Iterator[Record]:

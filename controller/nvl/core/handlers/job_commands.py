@@ -12,6 +12,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Cancel, Checkpointed, Invalid, Refused, Release, Submit, Update
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, USUAL_SPARES
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName
 from nvl.options.checks import JOB_ID, BadOption, check_spec, warning_signal
 from nvl.options.spec import JobSpec
@@ -87,7 +88,7 @@ def cancel(cluster: Cluster, command: Cancel) -> None:
         return
     if job.is_finished:
         raise Refused(f"{job.name} has already {job.state}")
-    finish(cluster, job, JobState.CANCELLED, f"at the request of {command.actor}", command.actor)
+    finish(cluster, job, JobReason.CANCELLED, f"at the request of {command.actor}", command.actor)
 
 
 def release(cluster: Cluster, command: Release) -> None:
@@ -95,7 +96,8 @@ def release(cluster: Cluster, command: Release) -> None:
     if job.is_finished:
         raise Refused(f"{job.name} has already {job.state}")
     if job.is_held:
-        job.is_held, job.reason = False, f"released by {command.actor}"
+        job.is_held = False
+        job.set_reason(JobReason.RELEASED, f"released by {command.actor}")
         cluster.add_job(job)
         cluster.save(job)
         cluster.log(EventKind.JOB_RELEASED, f"{job.name} released", actor=command.actor, job=job)

@@ -20,6 +20,7 @@ from nvl.core.state.inputs import (
 )
 from nvl.core.state.node import Chassis, Node, TaskKind, Verdict
 from nvl.core.state.policy import MAX_REASON_LENGTH
+from nvl.core.state.reasons import NodeReason
 
 REREADING = "it was cleared, and its hardware has yet to be read again"
 
@@ -40,6 +41,7 @@ def clear_nodes(cluster: Cluster, command: ClearNodes) -> None:
         may_have_one = TaskKind.BURN_IN in contact.tasks or not cluster.is_heard(node.name)
         node.owes_burn_in = may_have_one and not command.skips_burn_in
         node.conditions, node.not_ready = (), REREADING
+        node.not_ready_code = NodeReason.REREADING
         node.cleared += 1
         cluster.node_changed(node)
         cluster.reassign([node.name])

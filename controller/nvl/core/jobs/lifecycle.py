@@ -8,17 +8,18 @@ from nvl.core.alerts import alerts
 from nvl.core.jobs import progress, shards
 from nvl.core.nodes import unreachable
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import EventKind
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Generation, Job, JobState, Slice, members_of
 from nvl.core.state.policy import KEPT_FINISHED_JOBS, KEPT_GENERATIONS
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName
 from nvl.options.spec import Recovery
 
+#: A job that ends for any other reason has failed.
 _ENDINGS = {
-    JobState.SUCCEEDED: EventKind.JOB_SUCCEEDED,
-    JobState.FAILED: EventKind.JOB_FAILED,
-    JobState.CANCELLED: EventKind.JOB_CANCELLED,
+    JobReason.COMPLETED: (JobState.SUCCEEDED, EventKind.JOB_SUCCEEDED),
+    JobReason.CANCELLED: (JobState.CANCELLED, EventKind.JOB_CANCELLED),
 }
 
 
@@ -26,6 +27,7 @@ def begin_generation(
     cluster: Cluster,
     job: Job,
     slices: Mapping[int, Slice],
+    code: JobReason,
     reason: str,
     *,
     is_recovery: bool = False,
@@ -70,14 +72,17 @@ def begin_generation(
     if min(launches) == job.generation:
         job.saved_at = cluster.now.unix
     job.running_since, job.warned_at = job.running_since or cluster.now.unix, None
-    job.state, job.reason, job.ranks, job.launches = JobState.RUNNING, reason, new, launches
+    job.state, job.ranks, job.launches = JobState.RUNNING, new, launches
+    job.set_reason(code, reason)
     job.kept_gpus, job.checkpoint_request = kept, 0
     cluster.set_slices(job, slices)
     job.sharding = shards.settle(cluster, job) if job.spec.degradable else None
     job.master_addr, job.master_port = cluster.nodes[new[0]].address, _next_port(cluster, port)
     job.started_at = job.started_at or cluster.now.unix
     job.requeued_at = None
-    job.history.append(Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery))
+    job.history.append(
+        Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery, code)
+    )
     del job.history[:-KEPT_GENERATIONS]
     cluster.leave_queue(job)
     end_trouble(cluster, job)
@@ -96,12 +101,19 @@ def _runs_on(cluster: Cluster, job: Job, rank: int, kept: tuple[int, ...] | None
 
 
 def requeue(
-    cluster: Cluster, job: Job, kept: Mapping[int, Slice], reason: str, *, goes_first: bool = True
+    cluster: Cluster,
+    job: Job,
+    kept: Mapping[int, Slice],
+    code: JobReason,
+    reason: str,
+    *,
+    goes_first: bool = True,
 ) -> None:
     """It spends no retry. `goes_first` puts it ahead of others of its priority."""
     cause = Cause.FAULTS if job.warned_at is None else Cause.MOVES
     _stop_clock(cluster, job, cause if goes_first else Cause.PREEMPTION)
-    job.state, job.reason, job.kept_gpus = JobState.PENDING, reason, {}
+    job.state, job.kept_gpus = JobState.PENDING, {}
+    job.set_reason(code, reason)
     job.requeued_at = cluster.now.unix if goes_first else None
     if kept or not job.destination:
         leave_plan(cluster, job)
@@ -139,12 +151,16 @@ def _stop_clock(cluster: Cluster, job: Job, cause: Cause) -> None:
     job.yields_to = []
 
 
-def finish(cluster: Cluster, job: Job, state: JobState, reason: str, actor: str) -> None:
+def finish(
+    cluster: Cluster, job: Job, code: JobReason, reason: str, actor: str = CONTROLLER
+) -> None:
+    state, kind = _ENDINGS.get(code, (JobState.FAILED, EventKind.JOB_FAILED))
     was_running = job.state is JobState.RUNNING
     last = {i: replace(part, spares=()) for i, part in job.slices.items()} if was_running else {}
     _stop_clock(cluster, job, Cause.ENDING)
     leave_plan(cluster, job)
-    job.state, job.reason, job.finished_at = state, reason, cluster.now.unix
+    job.state, job.finished_at = state, cluster.now.unix
+    job.set_reason(code, reason)
     cluster.set_slices(job, {})
     job.slices = last
     for rack in job.bare_racks:
@@ -154,7 +170,7 @@ def finish(cluster: Cluster, job: Job, state: JobState, reason: str, actor: str)
     job.spec = replace(job.spec, environment={})
     cluster.leave_queue(job)
     end_trouble(cluster, job)
-    cluster.log(_ENDINGS[state], f"{job.name} {state}: {reason}", actor=actor, job=job)
+    cluster.log(kind, f"{job.name} {state}: {reason}", actor=actor, job=job)
     cluster.reassign(job.ranks if was_running else job.unrecorded_runs)
     for rack_id in cluster.racks_short_of_spares:
         cluster.racks_to_review.add(rack_id)
@@ -194,8 +210,14 @@ def _next_port(cluster: Cluster, wanted: int | None) -> int:
 
 
 def restart(
-    cluster: Cluster, job: Job, reason: str, cause: Cause, *, is_recovery: bool = False
+    cluster: Cluster,
+    job: Job,
+    code: JobReason,
+    reason: str,
+    cause: Cause,
+    *,
+    is_recovery: bool = False,
 ) -> None:
-    begin_generation(cluster, job, job.slices, reason, is_recovery=is_recovery, cause=cause)
+    begin_generation(cluster, job, job.slices, code, reason, is_recovery=is_recovery, cause=cause)
     cluster.log(EventKind.JOB_RESTARTED, f"{job.name} {reason}", job=job)
     cluster.jobs_to_review.add(job.id)

@@ -1,71 +1,84 @@
 """Why a node takes no work, and what would bring it back, in a person's words."""
 
+from collections.abc import Iterator
+
 from nvl.core.nodes import failure_history, return_to_service
 from nvl.core.nodes.nvlink_blame import describe
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node, Verdict
+from nvl.core.state.reasons import NodeReason
 
-FENCED = "its rack is out of service"
-BARRED = "its tray stays out"
-SLURMS = "its rack is Slurm's"
+_Reason = tuple[NodeReason, str]
 
 
-def why_unschedulable(cluster: Cluster, node: Node) -> str:
-    """Why the node is not healthy or takes no work, or nothing."""
-    reasons = []
+def why_unschedulable(cluster: Cluster, node: Node) -> tuple[list[NodeReason], str]:
+    """Why the node is not healthy or takes no work: the codes, and the same in words."""
+    reasons = [*_faults(cluster, node), *_holds(cluster, node), *_not_ready(cluster, node)]
+    return [*dict.fromkeys(code for code, _ in reasons)], "; ".join(text for _, text in reasons)
+
+
+def why_barred(cluster: Cluster, node: Node) -> str:
+    policy = cluster.policy
+    often = f"{policy.failure_limit} failures in {policy.failure_window_seconds / 86400:.3g} days"
+    return f"after {often}, its tray stays out until `nvlctl node clear {node.name}`"
+
+
+def _faults(cluster: Cluster, node: Node) -> Iterator[_Reason]:
     if node.rack_id and (fault := cluster.racks[node.rack_id].fault):
-        reasons.append(f"{FENCED}: {describe(fault.links)}")
+        yield NodeReason.RACK_FAULT, f"its rack is out of service: {describe(fault.links)}"
     if node.failure:
-        reasons += [str(node.failure.cause.finding), way_back(cluster, node)]
+        yield NodeReason.FAILED, str(node.failure.cause.finding)
     elif finding := node.first(Verdict.FATAL) or node.draining_for or node.first(Verdict.DEGRADED):
-        reasons.append(f"{finding}, so it takes no new work" if node.draining_for else str(finding))
-    if node.owes_burn_in:
-        reasons.append(way_back(cluster, node) or "it owes a burn-in")
+        code = NodeReason.DRAINING if finding.drains else NodeReason.DEGRADED
+        code = NodeReason.BLAME_PENDING if finding.verdict is Verdict.FATAL else code
+        yield code, f"{finding}, so it takes no new work" if node.draining_for else str(finding)
+    if (node.failure or node.owes_burn_in) and (stage := _way_back(cluster, node)):
+        yield stage
     if node.chosen_last:
-        reasons.append(f"it is chosen last: {node.chosen_last}")
-    for owner, hold in node.owned_holds:
-        left = (hold.deadline or 0) - cluster.now.unix
-        by = (
-            f", to be empty in {left:,.0f} s"
-            if left > 0 and cluster.running_rank(node.name)
-            else ""
-        )
-        reasons.append(f"drained by {owner}{by}: {hold.reason}")
-    return "; ".join(filter(None, [*reasons, _why_not_ready(cluster, node)]))
+        yield NodeReason.CHOSEN_LAST, f"it is chosen last: {node.chosen_last}"
 
 
-def way_back(cluster: Cluster, node: Node) -> str:
-    """Where a failed node has got to. Empty while it only awaits a person's reset."""
+def _way_back(cluster: Cluster, node: Node) -> _Reason | None:
+    """Where a failed or cleared node has got to. None while it only awaits a person's reset."""
     if failure_history.barred_for(cluster, node):
-        policy = cluster.policy
-        often = (
-            f"{policy.failure_limit} failures in {policy.failure_window_seconds / 86400:.3g} days"
-        )
-        return f"after {often}, {BARRED} until `nvlctl node clear {node.name}`"
+        return NodeReason.FAILED_TOO_OFTEN, why_barred(cluster, node)
     if node.task:
-        return f"running its {node.task.kind} command"
+        return NodeReason.REPAIRING, f"running its {node.task.kind} command"
     if node.name in cluster.awaiting_repair:
         kind = "remediation" if node.awaits_reset else "burn-in"
-        return f"its {kind} command {return_to_service.why_not_now(cluster, node)}"
-    return "on probation" if node.failure and node.failure.clean_since is not None else ""
+        why = return_to_service.why_not_now(cluster, node)
+        return NodeReason.AWAITING_REPAIR, f"its {kind} command {why}"
+    if node.failure and node.failure.clean_since is not None:
+        return NodeReason.PROBATION, "on probation"
+    return (NodeReason.AWAITING_REPAIR, "it owes a burn-in") if node.owes_burn_in else None
 
 
-def _why_not_ready(cluster: Cluster, node: Node) -> str:
-    contact = cluster.contacts[node.name]
+def _holds(cluster: Cluster, node: Node) -> Iterator[_Reason]:
+    for owner, hold in node.owned_holds:
+        left = (hold.deadline or 0) - cluster.now.unix
+        is_emptying = left > 0 and cluster.running_rank(node.name)
+        by = f", to be empty in {left:,.0f} s" if is_emptying else ""
+        yield NodeReason.DRAINED, f"drained by {owner}{by}: {hold.reason}"
+
+
+def _not_ready(cluster: Cluster, node: Node) -> Iterator[_Reason]:
+    """At most one."""
     if node.marked_down:
-        return f"marked down {node.marked_down}"
-    if node.silent:
-        return "its agent is silent"
-    if not contact.connected:
-        return "its agent is not connected"
-    if node.not_ready:
-        return "" if node.task else node.not_ready
-    if node.rack_id is None:
-        return "its NVLink domain is not known yet"
-    if node.is_slurms:
-        return SLURMS
-    if not node.in_service or cluster.is_schedulable(node):
-        return ""
-    if job := cluster.unseated_job(node.name):
-        return f"it runs {job.name}, of which the store has no current record"
-    return "an earlier job's processes are stopping"
+        yield NodeReason.MARKED_DOWN, f"marked down {node.marked_down}"
+    elif node.silent:
+        yield NodeReason.SILENT, "its agent is silent"
+    elif not cluster.contacts[node.name].connected:
+        yield NodeReason.DISCONNECTED, "its agent is not connected"
+    elif node.not_ready:
+        if not node.task:
+            yield node.not_ready_code, node.not_ready
+    elif node.rack_id is None:
+        yield NodeReason.NO_DOMAIN, "its NVLink domain is not known yet"
+    elif node.is_slurms:
+        yield NodeReason.OUTSIDE_SCHEDULER, "its rack is Slurm's"
+    elif node.in_service and not cluster.is_schedulable(node):
+        if job := cluster.unseated_job(node.name):
+            text = f"it runs {job.name}, of which the store has no current record"
+            yield NodeReason.UNKNOWN_JOB, text
+        else:
+            yield NodeReason.STOPPING, "an earlier job's processes are stopping"

@@ -2,26 +2,38 @@
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node, Rack
+from nvl.core.state.reasons import NodeReason
 
-NOT_RUNNING = "its IMEX daemon is not running, though its rack's are"
+_DOWN = "its IMEX daemon is not running, though its rack's are"
 _KEPT_ADDRESSES = 72
 
 
-def problem(cluster: Cluster, node: Node) -> str:
+def set_readiness(cluster: Cluster, node: Node, code: NodeReason, why: str) -> None:
+    """With nothing else against it, a node is not ready while it lacks its rack's IMEX."""
+    if not why:
+        code, why = (
+            (NodeReason.IMEX_DOWN, _DOWN) if _is_down(cluster, node) else (NodeReason.NOT_READY, "")
+        )
+    if (node.not_ready_code, node.not_ready) != (code, why):
+        node.not_ready_code, node.not_ready = code, why
+        cluster.save(node)
+
+
+def _is_down(cluster: Cluster, node: Node) -> bool:
     """A site that runs none, or one for each job, has no fault."""
     if cluster.contacts[node.name].imex_running is not False or node.rack_id is None:
-        return ""
+        return False
     told = [cluster.contacts[name].imex_running for name in cluster.rack_nodes[node.rack_id]]
-    return NOT_RUNNING if told.count(True) >= told.count(False) else ""
+    return told.count(True) >= told.count(False)
 
 
 def review(cluster: Cluster, rack: Rack) -> None:
     for node in map(cluster.nodes.__getitem__, sorted(cluster.rack_nodes[rack.id])):
         is_told = cluster.contacts[node.name].imex_running is not None
-        if is_told and node.not_ready in ("", NOT_RUNNING):
-            before, node.not_ready = node.not_ready, problem(cluster, node)
+        if is_told and (not node.not_ready or node.not_ready_code is NodeReason.IMEX_DOWN):
+            before = node.not_ready
+            set_readiness(cluster, node, NodeReason.NOT_READY, "")
             if node.not_ready != before:
-                cluster.save(node)
                 cluster.node_changed(node)
 
 

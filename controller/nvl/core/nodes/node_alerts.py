@@ -54,7 +54,7 @@ def _failure_notes(cluster: Cluster, node: Node, failure: Failure) -> dict[str, 
         "action": cause.action,
     }
     if failure_history.barred_for(cluster, node):
-        notes["action"] = f"Have it repaired: {explain.way_back(cluster, node)}."
+        notes["action"] = f"Have it repaired: {explain.why_barred(cluster, node)}."
     if (count := node.line_counts.get(f"{cause.code} {cause.pci}", 0)) > 1:
         notes["repeats"] = f"The kernel logged {count:,} such lines."
     if echoes := _echoes(cluster, node, failure):

@@ -13,9 +13,10 @@ from nvl.core.jobs import shards
 from nvl.core.jobs.lifecycle import begin_generation, finish, leave_plan, requeue
 from nvl.core.recovery import stop_warnings
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import CONTROLLER, EventKind
+from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Contact, Node, PastRun
+from nvl.core.state.reasons import JobReason
 from nvl.options.spec import Recovery
 
 _LOOK_SECONDS = 0.5
@@ -27,14 +28,16 @@ _Found = Mapping[int, tuple[str, PastRun]]
 
 def doubt(cluster: Cluster, job: Job, known_until: float) -> None:
     """Call for an unfinished job whose record was last true at that time."""
-    if job.is_unconfirmed or job.is_unrecorded:
+    if job.is_in_doubt:
         return
     leave_plan(cluster, job)
     cluster.leave_queue(job)
     job.is_unconfirmed, job.known_until = True, known_until
     job.was_running = job.state is JobState.RUNNING
-    reason = f"{_OUT_OF_DATE}; asking the agents" if not job.is_held else job.reason
-    requeue(cluster, job, {}, reason, goes_first=job.was_running or job.requeued_at is not None)
+    if not job.is_held:
+        job.set_reason(JobReason.UNCONFIRMED, f"{_OUT_OF_DATE}; asking the agents")
+    goes_first = job.was_running or job.requeued_at is not None
+    requeue(cluster, job, {}, job.reason_code, job.reason, goes_first=goes_first)
     if len(cluster.unconfirmed) == 1:
         cluster.reassign(cluster.nodes)
 
@@ -135,7 +138,7 @@ def _confirm(cluster: Cluster, job: Job) -> None:
 
 def _explain(cluster: Cluster, job: Job, why: str) -> None:
     if not job.is_held and job.reason != (reason := f"{_OUT_OF_DATE}; {why}"):
-        job.reason = reason
+        job.set_reason(JobReason.UNCONFIRMED, reason)
         cluster.save(job)
 
 
@@ -194,7 +197,8 @@ def _adopt(cluster: Cluster, job: Job, slices: Mapping[int, Slice], runs: _Found
     saved_at, launches = job.saved_at, dict(enumerate(job.launches))
     job.generation, job.is_held = latest.generation - 1, False
     job.history = [entry for entry in job.history if entry.number < latest.generation]
-    begin_generation(cluster, job, slices, "found running after a restore", kept_gpus=kept)
+    reason = "found running after a restore"
+    begin_generation(cluster, job, slices, JobReason.FOUND_RUNNING, reason, kept_gpus=kept)
     job.saved_at = saved_at
     job.master_addr, job.master_port = latest.master_addr, latest.master_port
     launches |= {rank: seen.launch for rank, (_, seen) in runs.items()}
@@ -245,15 +249,16 @@ def _conclude(cluster: Cluster, job: Job, found: _Found, horizons: list[float]) 
     has_run = _has_run_since(job, found)
     _catch_up(cluster, job, _generation(found))
     if sum(_is_done(seen) for _, seen in runs.values()) == job.spec.nodes:
-        finish(cluster, job, JobState.SUCCEEDED, "every member had exited 0", CONTROLLER)
+        finish(cluster, job, JobReason.COMPLETED, "every member had exited 0")
     elif job.is_held:
         return
     elif has_run:
-        hold(cluster, job, "it has stopped since its record was made, and why is not known")
+        why = "it has stopped since its record was made, and why is not known"
+        hold(cluster, job, JobReason.MAY_HAVE_RUN, why)
     elif job.spec.nodes <= len(horizons) and horizons[-job.spec.nodes] > job.known_until:
-        hold(cluster, job, "it may have run since its record was made")
+        hold(cluster, job, JobReason.MAY_HAVE_RUN, "it may have run since its record was made")
     else:
-        job.reason = "waiting as before" if job.generation else ""
+        job.set_reason(JobReason.RELEASED, "waiting as before" if job.generation else "")
         cluster.add_job(job)
 
 
@@ -263,8 +268,9 @@ def _catch_up(cluster: Cluster, job: Job, generation: int) -> None:
     cluster.save(job)
 
 
-def hold(cluster: Cluster, job: Job, why: str) -> None:
+def hold(cluster: Cluster, job: Job, code: JobReason, why: str) -> None:
     name = job.name if cluster.latest_by_name.get(job.name) is job else job.id
-    job.is_held, job.reason = True, f"held: {why}; `nvlctl job release {name}` lets it run"
+    job.is_held = True
+    job.set_reason(code, f"held: {why}; `nvlctl job release {name}` lets it run")
     cluster.save(job)
     cluster.log(EventKind.JOB_HELD, f"{job.name} is {job.reason}", job=job)

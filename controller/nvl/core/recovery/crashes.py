@@ -7,10 +7,11 @@ from nvl.core.nodes import chosen_last
 from nvl.core.recovery import ladder
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import CONTROLLER, EventKind
+from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
-from nvl.core.state.job import Crash, Job, JobState
+from nvl.core.state.job import Crash, Job
 from nvl.core.state.node import Exit, Verdict
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName, Severity, alert_key
 from nvl.core.state.transient import Trouble
 
@@ -31,7 +32,8 @@ def restart_after_swap(cluster: Cluster, job: Job, crash: Crash) -> bool:
         when = "before an in-place recovery had finished"
     else:
         return False
-    restart(cluster, job, f"restarted: {_describe(crash)} {when}", Cause.FAULTS)
+    reason = f"restarted: {_describe(crash)} {when}"
+    restart(cluster, job, JobReason.RECOVERY_FAILED, reason, Cause.FAULTS)
     return True
 
 
@@ -43,20 +45,20 @@ def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: lis
     is_repeat = _note(cluster, job, crashes)
     job.crash = crash
     if job.retries_used >= job.spec.retries:
-        _fail(cluster, job, what, "No hardware fault was found. ")
+        _fail(cluster, job, JobReason.CRASHED, what, "No hardware fault was found. ")
         return
     reason = _spend_retry(job, what)
     if not (is_repeat and _leave_out(cluster, job, crash.node, reason)):
-        restart(cluster, job, reason, Cause.CRASHES)
+        restart(cluster, job, JobReason.RETRY, reason, Cause.CRASHES)
 
 
 def end_unrecovered(cluster: Cluster, job: Job, crashes: list[Crash], causes: str) -> None:
     """In `observe` mode, once all its members have exited, a fault counts as a crash."""
     job.crash = first(crashes) if crashes else job.crash
     if job.retries_used >= job.spec.retries:
-        _fail(cluster, job, f"{causes}, and observe mode recovers no job", "")
+        _fail(cluster, job, JobReason.NODE_FAULT, f"{causes}, and observe mode recovers no job", "")
         return
-    requeue(cluster, job, {}, _spend_retry(job, causes))
+    requeue(cluster, job, {}, JobReason.RETRY, _spend_retry(job, causes))
     cluster.log(EventKind.JOB_REQUEUED, f"{job.name} requeued for {job.reason}", job=job)
 
 
@@ -126,8 +128,8 @@ def _spend_retry(job: Job, what: str) -> str:
     return f"retry {job.retries_used} of {job.spec.retries}: {what}"
 
 
-def _fail(cluster: Cluster, job: Job, what: str, remark: str) -> None:
-    finish(cluster, job, JobState.FAILED, what, CONTROLLER)
+def _fail(cluster: Cluster, job: Job, code: JobReason, what: str, remark: str) -> None:
+    finish(cluster, job, code, what)
     annotations = {
         "summary": f"{job.name} failed: {what}",
         "user": job.spec.user,

@@ -8,6 +8,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job
 from nvl.core.state.policy import MAX_AVOIDED_NODES
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
 
 #: A job of one node has no others to compare with. It tries so many more: at first, and later.
@@ -51,5 +52,5 @@ def try_again(cluster: Cluster, job: Job, trouble: Trouble, unstarted: dict[str,
         return False
     job.failed_starts.append(job.generation)
     reason = f"restarted: {ladder.describe(cluster, unstarted)}"
-    restart(cluster, job, reason, Cause.START_UP, is_recovery=True)
+    restart(cluster, job, JobReason.START_FAILED, reason, Cause.START_UP, is_recovery=True)
     return True

@@ -16,6 +16,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, Slice, members_of
+from nvl.core.state.reasons import JobReason
 
 
 @dataclass
@@ -181,7 +182,7 @@ def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLE
         )
     }
     job.goodput.stop(replacement.cause, progress.worked_until(cluster, job))
-    requeue(cluster, job, spares.vacate(cluster, job, idle), reason)
+    requeue(cluster, job, spares.vacate(cluster, job, idle), JobReason.NO_REPLACEMENT, reason)
     cluster.log(
         EventKind.JOB_REQUEUED,
         f"{job.name} {reason}",
@@ -228,6 +229,7 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
         cluster,
         job,
         spares.vacate(cluster, job, replacement.slices),
+        _code(replacement, moves),
         reason,
         is_recovery=not replacement.retry,
         cause=replacement.cause,
@@ -241,6 +243,15 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
         draft = Draft.for_job(cluster, job)
         moved = {i: draft.add_spares(job.slices[i], job.spares_wanted) for i in moves}
         cluster.set_slices(job, job.slices | moved)
+
+
+def _code(replacement: Replacement, moves: list[int]) -> JobReason:
+    """The lowest rung that any slice came to."""
+    if replacement.retry:
+        return JobReason.RETRY
+    if not replacement.staying.items() <= replacement.job.kept_gpus.items():
+        return JobReason.REDUCED
+    return JobReason.SLICE_MOVED if moves else JobReason.SWAPPED
 
 
 def describe(cluster: Cluster, leaving: Mapping[str, str]) -> str:

@@ -16,6 +16,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, JobState, members_of
 from nvl.core.state.node import Health, Node
+from nvl.core.state.reasons import JobReason
 from nvl.options.spec import Recovery
 
 #: A checkpoint that a person told of is "just now" for this long.
@@ -118,6 +119,13 @@ def _regrow(cluster: Cluster, job: Job, mended: list[str]) -> None:
     reason = ladder.describe(cluster, dict.fromkeys(mended, "has all its GPUs again"))
     kept = {name: gpus for name, gpus in job.kept_gpus.items() if name not in mended}
     begin_generation(
-        cluster, job, job.slices, reason, is_recovery=True, cause=Cause.FAULTS, kept_gpus=kept
+        cluster,
+        job,
+        job.slices,
+        JobReason.FULL_SIZE,
+        reason,
+        is_recovery=True,
+        cause=Cause.FAULTS,
+        kept_gpus=kept,
     )
     cluster.log(EventKind.MEMBER_RESTORED, f"{job.name}: {reason}", job=job, nodes=mended)

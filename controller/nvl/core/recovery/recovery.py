@@ -12,11 +12,12 @@ from nvl.core.nodes.nvlink_blame import describe, is_suspect
 from nvl.core.recovery import crashes, failed_starts, ladder
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import CONTROLLER, EventKind
+from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
-from nvl.core.state.job import Crash, Job, JobState
+from nvl.core.state.job import Crash, Job
 from nvl.core.state.node import Exit, Node
 from nvl.core.state.policy import Mode
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName, Severity
 from nvl.core.state.transient import Trouble
 from nvl.options.spec import Recovery
@@ -45,7 +46,7 @@ def notice_success(cluster: Cluster, job: Job) -> None:
     ends = (cluster.exit_of(job, rank) for rank in range(len(job.ranks)))
     if not job.is_warned and all(end and end.status == 0 for end in ends):
         chosen_last.note_success(cluster, job.ranks)
-        finish(cluster, job, JobState.SUCCEEDED, "every member exited 0", CONTROLLER)
+        finish(cluster, job, JobReason.COMPLETED, "every member exited 0")
 
 
 def review_running(cluster: Cluster, job: Job) -> None:
@@ -67,7 +68,8 @@ def review_running(cluster: Cluster, job: Job) -> None:
         damage.died = cleared
         if _may_recover(cluster, job, trouble, damage):
             # Every run begins afresh, even in an in-place job, and that ends the doubt.
-            restart(cluster, job, f"restarted: {ladder.describe(cluster, cleared)}", Cause.FAULTS)
+            reason = f"restarted: {ladder.describe(cluster, cleared)}"
+            restart(cluster, job, JobReason.NODE_FAULT, reason, Cause.FAULTS)
     else:
         _judge_crash(cluster, job, trouble, damage)
 
@@ -99,7 +101,8 @@ def _changes_port(cluster: Cluster, job: Job) -> bool:
         return False
     is_recovery = job.history[-1].is_recovery
     reason = f"given another port: {job.master_port} was in use on {job.ranks[0]}"
-    begin_generation(cluster, job, job.slices, reason, is_recovery=is_recovery, port=taken[2])
+    code = JobReason.PORT_IN_USE
+    begin_generation(cluster, job, job.slices, code, reason, is_recovery=is_recovery, port=taken[2])
     cluster.log(EventKind.JOB_RESTARTED, f"{job.name} {reason}", job=job)
     cluster.jobs_to_review.add(job.id)
     return True
@@ -217,7 +220,7 @@ def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> N
         return
     if not leaving:
         reason = f"restarted: {ladder.describe(cluster, died)}, and is ready again"
-        restart(cluster, job, reason, Cause.FAULTS, is_recovery=True)
+        restart(cluster, job, JobReason.NODE_BACK, reason, Cause.FAULTS, is_recovery=True)
         return
     usable = shards.could_stay(cluster, job, [name for name in leaving if name not in died])
     replacement = _plan(cluster, job, leaving, usable)

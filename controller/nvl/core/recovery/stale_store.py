@@ -8,11 +8,12 @@ from dataclasses import replace
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import CONTROLLER, EventKind
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Report, Run
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Exit
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS
+from nvl.core.state.reasons import JobReason
 from nvl.options.checks import JOB_ID, JOB_NAME
 from nvl.options.spec import JobSpec
 
@@ -49,7 +50,7 @@ def _is_newer(cluster: Cluster, report: Report, run: Run) -> bool:
     job = cluster.jobs.get(run.job_id)
     if job is None:
         return run.job_id in report.live_jobs or run.job_number > cluster.counters.job
-    if job.is_unconfirmed or job.is_unrecorded or job.is_finished:
+    if job.is_in_doubt or job.is_finished:
         return False
     if run.user not in ("", job.spec.user):
         return False
@@ -71,7 +72,7 @@ def _go_back(cluster: Cluster, witness: str, named: list[Job]) -> None:
             if not job.is_finished
             and (job.history[-1].at if job.history else job.submitted_at) < start.at
         ]
-    jobs = [job for job in jobs if not (job.is_unconfirmed or job.is_unrecorded)]
+    jobs = [job for job in jobs if not job.is_in_doubt]
     if jobs and not cluster.unconfirmed:
         message = f"the store has gone back in time: {witness} has run what it has no record of"
         cluster.log(EventKind.STORE_OUTDATED, message, nodes=[witness])
@@ -90,7 +91,8 @@ def _record(cluster: Cluster, run: Run) -> Job | None:
     cluster.save(cluster.counters)
     spec = JobSpec(name, run.user, max(1, run.nodes), command=())
     job = Job(run.job_id, cluster.counters.job, spec, spec.nodes, 0, cluster.now.unix)
-    job.generation, job.reason = max(run.generation, run.launch), _UNRECORDED
+    job.generation = max(run.generation, run.launch)
+    job.set_reason(JobReason.UNRECORDED, _UNRECORDED)
     cluster.log(EventKind.JOB_FOUND, f"{name} was found: {_UNRECORDED}", job=job)
     return job
 
@@ -108,7 +110,8 @@ def _take_run(cluster: Cluster, job: Job, report: Report) -> None:
     job.spec = replace(job.spec, nodes=job.slice_size)
     if end is None and job.is_finished and job.state is not JobState.CANCELLED:
         del cluster.finished[job.id]
-        job.state, job.reason, job.finished_at = JobState.PENDING, _UNRECORDED, None
+        job.state, job.finished_at = JobState.PENDING, None
+        job.set_reason(JobReason.UNRECORDED, _UNRECORDED)
     cluster.add_job(job)
     cluster.save(job)
     cluster.jobs_to_review.add(job.id)
@@ -123,7 +126,7 @@ def review_unrecorded(cluster: Cluster, job: Job) -> None:
     ):
         cluster.jobs_to_review.add_at(job.id, cluster.now.serving + _LOOK_SECONDS)
     elif len(ends) >= job.spec.nodes and all(end and end.status == 0 for end in ends.values()):
-        finish(cluster, job, JobState.SUCCEEDED, "every member exited 0", CONTROLLER)
+        finish(cluster, job, JobReason.COMPLETED, "every member exited 0")
     else:
         reason = "it has stopped, and the store has no record from which to start it again"
-        finish(cluster, job, JobState.FAILED, reason, CONTROLLER)
+        finish(cluster, job, JobReason.UNRECORDED, reason)

@@ -8,6 +8,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job
 from nvl.core.state.progress import Phase
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName, Severity
 
 
@@ -58,7 +59,7 @@ def _take_stall(cluster: Cluster, job: Job, signs: progress.Signs) -> None:
     if restarts:
         job.stall_restarts += 1
         reason = f"restarted for a stall ({job.stall_restarts} of {allowed}): {symptom}"
-        restart(cluster, job, reason, Cause.STALLS)
+        restart(cluster, job, JobReason.STALLED, reason, Cause.STALLS)
 
 
 def _restarts_after_loop(cluster: Cluster, job: Job) -> bool:
@@ -68,7 +69,7 @@ def _restarts_after_loop(cluster: Cluster, job: Job) -> bool:
     if not has_left or brakes.why_stopped(cluster):
         return False
     reason = "restarted: its training loop had ended before an in-place recovery began"
-    restart(cluster, job, reason, Cause.FAULTS)
+    restart(cluster, job, JobReason.RECOVERY_FAILED, reason, Cause.FAULTS)
     return True
 
 
@@ -92,5 +93,5 @@ def _gives_up_recovery(cluster: Cluster, job: Job) -> bool:
     if has_joined or not trainings or brakes.why_stopped(cluster):
         return False
     reason = f"restarted: its in-place recovery had not finished after {seconds:g} s"
-    restart(cluster, job, reason, Cause.FAULTS)
+    restart(cluster, job, JobReason.RECOVERY_FAILED, reason, Cause.FAULTS)
     return True

@@ -9,9 +9,10 @@ from nvl.core.jobs.lifecycle import end_notice, end_trouble, finish, restart
 from nvl.core.nodes import unreachable
 from nvl.core.recovery.ladder import Replacement
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import CONTROLLER, EventKind
+from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
-from nvl.core.state.job import Job, JobState, Notice, members_of
+from nvl.core.state.job import Job, Notice, members_of
+from nvl.core.state.reasons import JobReason
 from nvl.options.spec import Recovery
 
 #: A member that exits within this time of a withdrawal may only have been slow to save.
@@ -44,7 +45,7 @@ def give(
     """It adds to any notice that the job already has."""
     earlier = job.notice or Notice((), until)
     job.notice = Notice((*sorted({*earlier.ranks, *ranks}),), until, is_time_limit)
-    job.reason = f"warned: {why}"
+    job.set_reason(JobReason.WARNED, f"warned: {why}")
     end_trouble(cluster, job)
     cluster.job_changed(job)
     cluster.reassign(job.ranks)
@@ -74,7 +75,7 @@ def review(cluster: Cluster, job: Job) -> None:
     if notice and not is_over(cluster, job, notice):
         return
     if is_overdue and (notice or not grace):
-        finish(cluster, job, JobState.FAILED, overdue, CONTROLLER)
+        finish(cluster, job, JobReason.TIME_LIMIT, overdue)
     elif is_overdue:
         give(cluster, job, range(len(job.ranks)), now + grace, overdue, is_time_limit=True)
     elif notice:
@@ -89,11 +90,11 @@ def _withdraw(cluster: Cluster, job: Job, notice: Notice) -> None:
             return
     if any(cluster.exit_of(job, rank) for rank in notice.ranks):
         reason = "restarted: it had stopped for a warning that was then withdrawn"
-        restart(cluster, job, reason, Cause.DRAINS, is_recovery=True)
+        restart(cluster, job, JobReason.WARNING_WITHDRAWN, reason, Cause.DRAINS, is_recovery=True)
         return
     end_notice(cluster, job)
     ranks = sorted({*notice.ranks, *(job.withdrawn.ranks if job.withdrawn else ())})
     job.withdrawn = Notice((*ranks,), cluster.now.unix + _SLOW_SAVE_SECONDS)
-    job.reason = job.history[-1].reason
+    job.set_reason(job.history[-1].reason_code, job.history[-1].reason)
     cluster.reassign(job.ranks)
     cluster.log(EventKind.WARNING_WITHDRAWN, f"{job.name} runs on after all", job=job)

@@ -1,6 +1,7 @@
-"""Why a pending job waits, with the numbers."""
+"""Why a job is as it is. For one in the queue, that is worked out afresh, with the numbers."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from nvl.core.nodes import unreachable
 from nvl.core.scheduling import quotas
@@ -14,6 +15,12 @@ from nvl.core.scheduling.placement import (
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, members_of
 from nvl.core.state.node import Health, natural
+from nvl.core.state.reasons import JobReason
+
+
+class Reason(NamedTuple):
+    code: JobReason
+    text: str
 
 
 def slices_the_fleet_could_hold(cluster: Cluster, size: int) -> int:
@@ -25,20 +32,37 @@ def could_fit(cluster: Cluster, job: Job) -> bool:
     return job.slice_count <= cluster.in_service.slices_that_fit(job.slice_size)
 
 
-def why_barred(cluster: Cluster, job: Job) -> str:
+def why_barred(cluster: Cluster, job: Job) -> Reason | None:
     """Why it may not start, even where it would fit."""
     if job.generation and (unheard := unreachable.cut_off(cluster, job)):
-        return f"{job.reason}; {unreachable.explain(unheard)}"
-    return quotas.why_held(cluster, job)
+        return Reason(JobReason.UNREACHABLE, unreachable.explain(unheard))
+    over = quotas.why_held(cluster, job)
+    return Reason(JobReason.QUOTA, over) if over else None
 
 
-def why_waiting(cluster: Cluster, job: Job) -> str:
-    if job.is_unconfirmed or job.is_held or job.is_unrecorded:
-        return job.reason
-    if barred := why_barred(cluster, job):
-        return barred
-    why = _in_a_plan(cluster, job) or _never_fits(cluster, job) or _no_room(cluster, job)
-    if not (could_fit(cluster, job) or _never_fits(cluster, job)):
+def reason_of(cluster: Cluster, job: Job) -> tuple[list[JobReason], str]:
+    """Why it waits, why it ended, or what last happened to it: the codes, and the same in words."""
+    reasons, trouble = [Reason(job.reason_code, job.reason)], cluster.troubles.get(job.id)
+    if job.is_in_queue:
+        wait = why_barred(cluster, job) or _why_no_nodes(cluster, job)
+        reasons = [*reasons, wait] if job.generation else [wait]
+    elif trouble and trouble.withheld:
+        reasons = [Reason(JobReason.RECOVERY_WITHHELD, trouble.withheld)]
+    elif trouble and trouble.backing_off:
+        reasons = [Reason(JobReason.RETRY_DELAYED, trouble.backing_off)]
+    return [code for code, _ in reasons], "; ".join(text for _, text in reasons)
+
+
+def _why_no_nodes(cluster: Cluster, job: Job) -> Reason:
+    too_large = _never_fits(cluster, job)
+    if job.is_promised:
+        code, why = JobReason.MAKING_ROOM, _in_a_plan(cluster, job)
+    elif too_large:
+        code, why = JobReason.TOO_LARGE, too_large
+    else:
+        code, why = _no_room(cluster, job)
+    if not (too_large or could_fit(cluster, job)):
+        code = JobReason.NODES_OUT_OF_SERVICE
         why += "; it cannot fit until nodes return to service"
     if job.destination and not job.is_promised:
         kept, idle = len(members_of(job.destination)), len(idle_claims(cluster, job))
@@ -48,12 +72,10 @@ def why_waiting(cluster: Cluster, job: Job) -> str:
         why += f"; idle nodes kept for {keeper.name}: {idle}" if idle else ""
     if (defrag_search := cluster.defrag_search) and defrag_search.job_id == job.id:
         why += f"; {defrag_search.verdict or 'looking for jobs to move'}"
-    return f"{job.reason}; {why}" if job.generation else why
+    return Reason(code, why)
 
 
 def _in_a_plan(cluster: Cluster, job: Job) -> str:
-    if not job.is_promised:
-        return ""
     others = [j.name for j in cluster.planned.values() if j.leaves_for == job.id]
     return "room is being made for it" + (f" by {', '.join(others[:4])}" if others else "")
 
@@ -74,13 +96,15 @@ def _never_fits(cluster: Cluster, job: Job) -> str:
     return ""
 
 
-def _no_room(cluster: Cluster, job: Job) -> str:
+def _no_room(cluster: Cluster, job: Job) -> Reason:
     size, missing = job.slice_size, job.slice_count - len(job.slices)
     fitting = slices_that_fit(cluster, job)
     if fitting >= missing or fits_soon(cluster, job, nodes_due(cluster)):
-        return "waiting a moment for nodes to reconnect, or to stop an earlier job"
+        text = "waiting a moment for nodes to reconnect, or to stop an earlier job"
+        return Reason(JobReason.NODES_DUE, text)
     kept = by_rack(cluster, idle_claims(cluster, job))
     free, needed = len(cluster.capacity) + sum(map(len, kept.values())), missing * size
+    code = JobReason.CLUSTER_FULL if free < needed else JobReason.FRAGMENTED
     cause = "too full" if free < needed else "too scattered"
     want = (
         f"{size} node{'s' * (size > 1)} in one rack"
@@ -96,11 +120,12 @@ def _no_room(cluster: Cluster, job: Job) -> str:
         < len(names)
     }
     if not left:
-        return text
+        return Reason(code, text)
     best = min(left, key=lambda rack_id: (-left[rack_id], natural(cluster.rack_name(rack_id))))
     which = "next best" if fitting else "best"
     taken = _taken(cluster, job, best)
-    return f"{text}; {which} is {cluster.rack_name(best)} with {left[best]} ({taken})"
+    best_rack = f"{which} is {cluster.rack_name(best)} with {left[best]} ({taken})"
+    return Reason(code, f"{text}; {best_rack}")
 
 
 def _taken(cluster: Cluster, job: Job, rack_id: str) -> str:

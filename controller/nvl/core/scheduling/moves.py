@@ -13,6 +13,7 @@ from nvl.core.scheduling import spares
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice, members_of
+from nvl.core.state.reasons import JobReason
 
 _HOUR = 3600
 
@@ -188,7 +189,7 @@ def _warn_next(cluster: Cluster) -> None:
             continue
         under_way += bool(job.destination)
         job.warned_at = cluster.now.unix
-        job.reason = f"warned: it is about to be {_fate(cluster, job)}"
+        job.set_reason(JobReason.WARNED, f"warned: it is about to be {_fate(cluster, job)}")
         if job.destination:
             job.moved_at = [*recent_moves(cluster, job), cluster.now.unix]
         cluster.job_changed(job)
@@ -197,9 +198,14 @@ def _warn_next(cluster: Cluster) -> None:
         cluster.log(EventKind.JOB_WARNED, f"{job.name} {job.reason}", job=job)
 
 
+def _is_moving(job: Job) -> bool:
+    """Of a job that leaves for another. Otherwise it is preempted."""
+    return bool(job.destination) or not job.spec.preemptible
+
+
 def _fate(cluster: Cluster, job: Job) -> str:
     waiting = cluster.jobs.get(job.leaves_for)
-    verb = "moved" if job.destination or not job.spec.preemptible else "preempted"
+    verb = "moved" if _is_moving(job) else "preempted"
     return f"{verb} for {waiting.name if waiting else 'another job'}"
 
 
@@ -214,10 +220,9 @@ def review_warned(cluster: Cluster, job: Job, warned_at: float) -> None:
         unreachable.look_again(cluster, job)
     elif is_over or cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
         fate = _fate(cluster, job)
-        is_move = fate.startswith("moved")
-        requeue(cluster, job, {}, fate, goes_first=is_move)
-        cluster.log(
-            EventKind.JOB_MOVED if is_move else EventKind.JOB_PREEMPTED,
-            f"{job.name} {fate}",
-            job=job,
-        )
+        if _is_moving(job):
+            requeue(cluster, job, {}, JobReason.MOVED, fate)
+            cluster.log(EventKind.JOB_MOVED, f"{job.name} {fate}", job=job)
+        else:
+            requeue(cluster, job, {}, JobReason.PREEMPTED, fate, goes_first=False)
+            cluster.log(EventKind.JOB_PREEMPTED, f"{job.name} {fate}", job=job)

@@ -2,7 +2,7 @@
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Refused
-from nvl.core.state.job import Job, JobState
+from nvl.core.state.job import Job, JobPhase
 from nvl.core.state.policy import Quota
 from nvl.core.state.transient import Usage
 from nvl.options.checks import MAX_NODES
@@ -43,8 +43,9 @@ def _usage(cluster: Cluster) -> Usage:
 
 def _counts(job: Job) -> bool:
     """A job that was stopped by a fault or a move keeps its place in the allowance."""
-    is_stopped = job.state is JobState.PENDING and job.requeued_at is not None and not job.is_held
-    return job.state is JobState.RUNNING or job.is_promised or is_stopped
+    if job.phase is JobPhase.UNCONFIRMED:
+        return job.requeued_at is not None and not job.is_held
+    return job.phase in (JobPhase.RUNNING, JobPhase.REQUEUED) or job.is_promised
 
 
 def why_held(cluster: Cluster, job: Job) -> str:

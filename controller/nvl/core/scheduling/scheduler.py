@@ -9,7 +9,8 @@ from nvl.core.scheduling.explain import could_fit, why_barred
 from nvl.core.scheduling.placement import fits_soon, idle_claims, nodes_due, place
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
-from nvl.core.state.job import Job, Slice, members_of
+from nvl.core.state.job import Job, JobPhase, Slice, members_of
+from nvl.core.state.reasons import JobReason
 
 #: How long a choice of nodes to keep stands, before a better one is looked for.
 _KEEP_SECONDS = 10
@@ -171,12 +172,12 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
     reason = f"{'placed again' if job.generation else 'placed'} in {racks}"
     if was_moving:
         reason = f"{job.reason}, and {reason}"
-    if job.requeued_at is not None:
+    if job.phase is JobPhase.REQUEUED:
         # The alerts of the nodes that it lost still say that it is waiting.
         for alert in cluster.alerts.values():
             if "node" in alert.subject and alert.annotations.get("job") == job.name:
                 cluster.displaced[alert.subject["node"]] = job
-    begin_generation(cluster, job, spares.vacate(cluster, job, slices), reason)
+    begin_generation(cluster, job, spares.vacate(cluster, job, slices), JobReason.PLACED, reason)
     if borrowed := sum(name in cluster.spares or name in cluster.claims for name in job.ranks):
         reason += f", borrowing {borrowed} of its nodes"
     if job.spec.time_limit_seconds is not None:

@@ -13,6 +13,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.policy import USUAL_SPARES
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName, Severity
 
 
@@ -113,7 +114,7 @@ def _evict(cluster: Cluster, job: Job, why: str) -> None:
     """With no warning: its lender's job is standing still."""
     assert job.spec.preemptible, f"{job.name} would be evicted without having allowed it"
     leave_plan(cluster, job)
-    requeue(cluster, job, {}, f"preempted: it {why}", goes_first=False)
+    requeue(cluster, job, {}, JobReason.PREEMPTED, f"preempted: it {why}", goes_first=False)
     cluster.log(EventKind.JOB_PREEMPTED, f"{job.name} {why}", job=job)
 
 

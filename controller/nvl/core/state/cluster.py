@@ -8,7 +8,7 @@ from nvl.core.state.capacity import Capacity
 from nvl.core.state.events import CONTROLLER, Event, EventKind
 from nvl.core.state.incidents import Incidents
 from nvl.core.state.inputs import Instant, NotFound
-from nvl.core.state.job import Job, JobState, Seat, Slice, members_of
+from nvl.core.state.job import Job, JobPhase, JobState, Seat, Slice, members_of
 from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, Tray
 from nvl.core.state.policy import Policy
 from nvl.core.state.queue import Queue
@@ -336,9 +336,9 @@ class Cluster:
             self.latest_by_name[job.name] = job
         if job.is_unconfirmed:
             self.unconfirmed[job.id] = job
-        elif job.is_unrecorded and not job.is_finished:
+        elif job.phase is JobPhase.UNRECORDED:
             self.unrecorded[job.id] = job
-        elif job.state is JobState.PENDING and not job.is_held:
+        elif job.is_in_queue:
             self.pending.add(job)
             self.queue_changed = True
 

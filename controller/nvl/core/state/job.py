@@ -6,12 +6,13 @@ The fields of `Job` are the stored format: add only fields that have defaults.
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from nvl.core.state.goodput import Goodput
 from nvl.core.state.node import Exit
 from nvl.core.state.policy import MAX_AVOIDED_NODES
+from nvl.core.state.reasons import JobReason
 from nvl.options.spec import JobSpec
 
 
@@ -21,6 +22,18 @@ class JobState(StrEnum):
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
+
+
+class JobPhase(StrEnum):
+    """`JobState` in more detail: the first five are all pending. operator.proto explains each."""
+
+    QUEUED = auto()
+    REQUEUED = auto()
+    HELD = auto()
+    UNCONFIRMED = auto()
+    UNRECORDED = auto()
+    RUNNING = auto()
+    FINISHED = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +67,7 @@ class Generation:
     replaced: dict[int, str]
     #: It began because a node was lost or taken away.
     is_recovery: bool = False
+    reason_code: JobReason = JobReason.UNSPECIFIED
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +127,7 @@ class Job:
     submitted_at: float
     state: JobState = JobState.PENDING
     reason: str = ""
+    reason_code: JobReason = JobReason.UNSPECIFIED
     #: By slice index, with gaps only while requeued. A finished job's slices own nothing.
     slices: dict[int, Slice] = field(default_factory=dict)
     generation: int = 0
@@ -158,15 +173,14 @@ class Job:
     #: The generation that was found stalled, until the job is seen to work again.
     stalled_generation: int = 0
     stall_restarts: int = 0
-    #: Its record is out of date: it may be running, or over. It is pending, but in no queue.
+    #: Its record is out of date: it may be running, or over.
     is_unconfirmed: bool = False
     #: Up to when that record was true, and whether the job was running then.
     known_until: float = 0
     was_running: bool = True
     #: It may have run while the store was lost, and so waits for a person.
     is_held: bool = False
-    #: For a job that only agents have told of, its nodes and how each run has ended. It has no
-    #: command, and is pending, but in no queue.
+    #: For a job that only agents have told of: its nodes, and how each run has ended.
     unrecorded_runs: dict[str, Exit | None] = field(default_factory=dict)
     notice: Notice | None = None
     #: A notice after which its ranks ran on. Until its end, they may yet leave because of it.
@@ -188,6 +202,28 @@ class Job:
         return self.spec.nodes // self.slice_size
 
     @property
+    def phase(self) -> JobPhase:
+        """A job can be both unconfirmed and held. It is then held once it has been confirmed."""
+        if self.state is not JobState.PENDING:
+            return JobPhase.RUNNING if self.state is JobState.RUNNING else JobPhase.FINISHED
+        if self.unrecorded_runs:
+            return JobPhase.UNRECORDED
+        if self.is_unconfirmed:
+            return JobPhase.UNCONFIRMED
+        if self.is_held:
+            return JobPhase.HELD
+        return JobPhase.QUEUED if self.requeued_at is None else JobPhase.REQUEUED
+
+    @property
+    def is_in_queue(self) -> bool:
+        return self.phase in (JobPhase.QUEUED, JobPhase.REQUEUED)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Agents know more of it than the store does."""
+        return self.phase in (JobPhase.UNCONFIRMED, JobPhase.UNRECORDED)
+
+    @property
     def is_finished(self) -> bool:
         return self.state not in (JobState.PENDING, JobState.RUNNING)
 
@@ -198,7 +234,7 @@ class Job:
     @property
     def shown_state(self) -> JobState:
         """The core leaves alone a job that only agents have told of, but it is running."""
-        return JobState.RUNNING if self.is_unrecorded and not self.is_finished else self.state
+        return JobState.RUNNING if self.phase is JobPhase.UNRECORDED else self.state
 
     @property
     def is_warned(self) -> bool:
@@ -225,6 +261,9 @@ class Job:
         """When its time limit ends it, if it runs on."""
         limit, since = self.spec.time_limit_seconds, self.running_since
         return math.inf if limit is None or since is None else since + limit - self.ran_seconds
+
+    def set_reason(self, code: JobReason, reason: str) -> None:
+        self.reason_code, self.reason = code, reason
 
     def avoid(self, names: Iterable[str]) -> None:
         self.avoids = [*dict.fromkeys([*self.avoids, *names])][-MAX_AVOIDED_NODES:]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from nvl.core.state.progress import Progress
+from nvl.core.state.reasons import NodeReason
 from nvl.core.state.site import SlurmNode
 
 
@@ -206,6 +207,8 @@ class Node:
     agent_version: str = ""
     boot_id: str = ""
     not_ready: str = ""
+    #: Who says so, while `not_ready` is set: the agent, unless this names another cause.
+    not_ready_code: NodeReason = NodeReason.NOT_READY
     #: Findings that hold for as long as the agent reports them.
     conditions: tuple[Finding, ...] = ()
     #: Findings that happened once, in this boot.

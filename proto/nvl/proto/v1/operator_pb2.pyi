@@ -11,6 +11,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from nvl.proto.v1 import control_pb2 as _control_pb2
 from nvl.proto.v1 import hardware_pb2 as _hardware_pb2
+from nvl.proto.v1 import reasons_pb2 as _reasons_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -45,6 +46,48 @@ JOB_STATE_SUCCEEDED: JobState.ValueType  # 3
 JOB_STATE_FAILED: JobState.ValueType  # 4
 JOB_STATE_CANCELLED: JobState.ValueType  # 5
 Global___JobState: _TypeAlias = JobState  # noqa: Y015
+
+class _JobPhase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _JobPhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobPhase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    JOB_PHASE_UNSPECIFIED: _JobPhase.ValueType  # 0
+    JOB_PHASE_QUEUED: _JobPhase.ValueType  # 1
+    """It waits in the queue."""
+    JOB_PHASE_REQUEUED: _JobPhase.ValueType  # 2
+    """A fault or a move stopped it. It waits ahead of other jobs of its priority."""
+    JOB_PHASE_HELD: _JobPhase.ValueType  # 3
+    """It waits for a person to release it."""
+    JOB_PHASE_UNCONFIRMED: _JobPhase.ValueType  # 4
+    """Its record may be out of date, so it may be running, or over."""
+    JOB_PHASE_UNRECORDED: _JobPhase.ValueType  # 5
+    """Agents are running it, and the store has no record of it."""
+    JOB_PHASE_RUNNING: _JobPhase.ValueType  # 6
+    """It has all its nodes."""
+    JOB_PHASE_FINISHED: _JobPhase.ValueType  # 7
+    """It has succeeded, failed or been cancelled."""
+
+class JobPhase(_JobPhase, metaclass=_JobPhaseEnumTypeWrapper):
+    """JobState in more detail: a pending job can be waiting for different things."""
+
+JOB_PHASE_UNSPECIFIED: JobPhase.ValueType  # 0
+JOB_PHASE_QUEUED: JobPhase.ValueType  # 1
+"""It waits in the queue."""
+JOB_PHASE_REQUEUED: JobPhase.ValueType  # 2
+"""A fault or a move stopped it. It waits ahead of other jobs of its priority."""
+JOB_PHASE_HELD: JobPhase.ValueType  # 3
+"""It waits for a person to release it."""
+JOB_PHASE_UNCONFIRMED: JobPhase.ValueType  # 4
+"""Its record may be out of date, so it may be running, or over."""
+JOB_PHASE_UNRECORDED: JobPhase.ValueType  # 5
+"""Agents are running it, and the store has no record of it."""
+JOB_PHASE_RUNNING: JobPhase.ValueType  # 6
+"""It has all its nodes."""
+JOB_PHASE_FINISHED: JobPhase.ValueType  # 7
+"""It has succeeded, failed or been cancelled."""
+Global___JobPhase: _TypeAlias = JobPhase  # noqa: Y015
 
 class _Recovery:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -400,6 +443,8 @@ class Job(_message.Message):
     UNREACHED_FIELD_NUMBER: _builtins.int
     UNRECORDED_FIELD_NUMBER: _builtins.int
     QUEUE_POSITION_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    REASON_CODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___JobState.ValueType
     reason: _builtins.str
@@ -440,6 +485,7 @@ class Job(_message.Message):
     """
     queue_position: _builtins.int
     """Its place among the waiting jobs, from 1. Only set in ListJobs, and while it is in the queue."""
+    phase: Global___JobPhase.ValueType
     @_builtins.property
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
         """The slices that it runs on, keeps while requeued, or ended on."""
@@ -483,6 +529,12 @@ class Job(_message.Message):
     @_builtins.property
     def unreached(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Once it has ended: its members whose agents cannot be reached, and which may still be running."""
+
+    @_builtins.property
+    def reason_codes(self) -> _containers.RepeatedScalarFieldContainer[_reasons_pb2.JobReason.ValueType]:
+        """The codes for `reason`. A job that is back in the queue has two: why it went back, and why it
+        still waits.
+        """
 
     def __init__(
         self,
@@ -528,10 +580,12 @@ class Job(_message.Message):
         unreached: _abc.Iterable[_builtins.str] | None = ...,
         unrecorded: _builtins.bool = ...,
         queue_position: _builtins.int | None = ...,
+        phase: Global___JobPhase.ValueType = ...,
+        reason_codes: _abc.Iterable[_reasons_pb2.JobReason.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "failure", b"failure", "finished_at", b"finished_at", "goodput", b"goodput", "idle_seconds", b"idle_seconds", "queue_position", b"queue_position", "saved_at", b"saved_at", "shard_map", b"shard_map", "started_at", b"started_at", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodes", b"nodes", "output_pattern", b"output_pattern", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "ran_seconds", b"ran_seconds", "reason", b"reason", "recovery", b"recovery", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "warm_spares", b"warm_spares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "warm_spares", b"warm_spares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
@@ -922,8 +976,10 @@ class Generation(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    REASON_CODE_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     reason: _builtins.str
+    reason_code: _reasons_pb2.JobReason.ValueType
     @_builtins.property
     def at(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
@@ -932,10 +988,11 @@ class Generation(_message.Message):
         generation: _builtins.int = ...,
         at: _timestamp_pb2.Timestamp | None = ...,
         reason: _builtins.str = ...,
+        reason_code: _reasons_pb2.JobReason.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "generation", b"generation", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "generation", b"generation", "reason", b"reason", "reason_code", b"reason_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1202,6 +1259,7 @@ class Node(_message.Message):
     BUSY_FIELD_NUMBER: _builtins.int
     CHOSEN_LAST_FIELD_NUMBER: _builtins.int
     DOMAIN_FIELD_NUMBER: _builtins.int
+    REASON_CODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     rack: _builtins.str
     """Unset until its NVLink domain has been read."""
@@ -1229,6 +1287,10 @@ class Node(_message.Message):
     """Its NVLink domain, as in Hardware. The nodes of a partitioned rack have several."""
     @_builtins.property
     def holds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hold]: ...
+    @_builtins.property
+    def reason_codes(self) -> _containers.RepeatedScalarFieldContainer[_reasons_pb2.NodeReason.ValueType]:
+        """One for each part of `reason`."""
+
     def __init__(
         self,
         *,
@@ -1247,10 +1309,11 @@ class Node(_message.Message):
         busy: _builtins.bool = ...,
         chosen_last: _builtins.bool = ...,
         domain: _builtins.str = ...,
+        reason_codes: _abc.Iterable[_reasons_pb2.NodeReason.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "job", b"job", "kept_for", b"kept_for", "lent_to", b"lent_to", "rack", b"rack", "rank", b"rank", "tray", b"tray"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "busy", b"busy", "chosen_last", b"chosen_last", "connected", b"connected", "domain", b"domain", "health", b"health", "holds", b"holds", "job", b"job", "kept_for", b"kept_for", "lent_to", b"lent_to", "name", b"name", "rack", b"rack", "rank", b"rank", "reason", b"reason", "schedulable", b"schedulable", "tray", b"tray"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "busy", b"busy", "chosen_last", b"chosen_last", "connected", b"connected", "domain", b"domain", "health", b"health", "holds", b"holds", "job", b"job", "kept_for", b"kept_for", "lent_to", b"lent_to", "name", b"name", "rack", b"rack", "rank", b"rank", "reason", b"reason", "reason_codes", b"reason_codes", "schedulable", b"schedulable", "tray", b"tray"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__job: _TypeAlias = _typing.Literal["job"]  # noqa: Y015
     _WhichOneofArgType__job: _TypeAlias = _typing.Literal["_job", b"_job"]  # noqa: Y015

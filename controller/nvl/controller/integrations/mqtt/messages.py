@@ -47,6 +47,7 @@ def _level(name: str) -> str:
 
 def _node(cluster: Cluster, node: Node) -> Message:
     job = cluster.lender(node.name) or cluster.occupant(node.name)
+    codes, reason = explain.why_unschedulable(cluster, node)
     body = {
         "name": node.name,
         "rack": cluster.rack_name(node.rack_id) if node.rack_id else None,
@@ -54,7 +55,8 @@ def _node(cluster: Cluster, node: Node) -> Message:
         "schedulable": cluster.is_schedulable(node),
         "job": job.name if job else None,
         "holds": [{"owner": owner, "reason": hold.reason} for owner, hold in node.owned_holds],
-        "reason": explain.why_unschedulable(cluster, node),
+        "reason": reason,
+        "reason_codes": codes,
     }
     return Message(f"nodes/{_level(node.name)}", json.dumps(body))
 
