@@ -155,7 +155,12 @@ class Fabric:
             if name not in self.alerts:
                 self.log.append((self.now, f"+{name}"))
             self.alerts[name] = Alert(
-                cause.name, cause.labels, cause.severity, cause.annotations, 0
+                cause.name,
+                cause.labels,
+                cause.severity,
+                cause.annotations,
+                0,
+                detection=cause.detection,
             )
         for name, alert in list(self.alerts.items()):
             if name not in self.causes and alert.key not in undecided:

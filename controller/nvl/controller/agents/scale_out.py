@@ -99,7 +99,7 @@ class ScaleOut:
 
     def _outline(self, cause: Cause) -> object:
         jobs = set(map(self._jobs.get, cause.nodes))
-        return cause.severity, cause.symptoms, cause.verdict, cause.nodes, jobs
+        return cause.severity, cause.detection, cause.nodes, jobs
 
     async def _follow_cluster(self) -> None:
         async with self._writer.reading() as cluster:
@@ -134,5 +134,5 @@ class ScaleOut:
 
 def fault_of(cause: Cause) -> ScaleOutFault:
     return ScaleOutFault(
-        cause.name, cause.labels, cause.severity, cause.annotations, cause.nodes, cause.verdict
+        cause.name, cause.labels, cause.severity, cause.annotations, cause.nodes, cause.detection
     )

@@ -265,6 +265,7 @@ def incident_summary(incident: Incident) -> pb.Incident:
         annotations=alert.annotations,
         opened_at=timestamp(alert.warned_at or alert.starts_at),
         closed_at=timestamp(alert.ends_at),
+        jobs=[pb.HurtJob(name=job.name, id=job.id) for job in alert.jobs],
     )
 
 
@@ -283,6 +284,7 @@ def alert(firing: Alert) -> pb.Alert:
         annotations=firing.annotations | ({"silenced": "true"} if firing.is_silenced else {}),
         starts_at=timestamp(firing.starts_at),
         fingerprint=fingerprint(firing.labels),
+        jobs=[pb.HurtJob(name=job.name, id=job.id) for job in firing.jobs],
     )
 
 

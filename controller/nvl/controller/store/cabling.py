@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from nvl.controller.store.interface import Store, StoreError
+from nvl.controller.store.interface import DamagedRecord, Store, StoreError
 from nvl.scaleout.cabling.leaves import Cabling, Leaf
 
 T = TypeVar("T")
@@ -110,7 +110,4 @@ def _decode(adapter: TypeAdapter[T], stored: Mapping[str, bytes], key: str) -> T
     try:
         return adapter.validate_json(stored[key])
     except (KeyError, ValidationError):
-        raise StoreError(
-            f"the stored record {key} is missing or damaged; "
-            "start the controller on an empty store, and `nvlctl restore` a backup"
-        ) from None
+        raise DamagedRecord(key, "missing or damaged") from None

@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from nvl.controller.store.interface import StoreError
+from nvl.controller.store.interface import DamagedRecord
 from nvl.controller.store.outbox import Notification
+from nvl.controller.store.upgrades import upgraded
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
@@ -64,13 +65,10 @@ def decode_all(kind: type[T], stored: Mapping[str, bytes]) -> list[T]:
         try:
             records.append(_ADAPTERS[kind].validate_json(stored[name]))
         except ValidationError as error:
-            raise StoreError(
-                f"the stored record {name} is damaged ({error.errors()[0]['msg']}); "
-                "start the controller on an empty store, and `nvlctl restore` a backup"
-            ) from None
+            raise DamagedRecord(name, f"damaged ({error.errors()[0]['msg']})") from None
     return records
 
 
 def decode_core(stored: Mapping[str, bytes]) -> Iterator[Record]:
     for kind in _CORE_KINDS:
-        yield from decode_all(kind, stored)
+        yield from map(upgraded, decode_all(kind, stored))

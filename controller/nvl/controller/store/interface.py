@@ -15,6 +15,14 @@ class StoreError(NvlError):
     """Nothing was changed."""
 
 
+class DamagedRecord(StoreError):
+    def __init__(self, key: str, why: str) -> None:
+        self.cause = f"the stored record {key} is {why}"
+        super().__init__(
+            f"{self.cause}; start the controller on an empty store, and `nvlctl restore` a backup"
+        )
+
+
 class Deposed(Exception):
     """This controller's term is over. A commit that raised it may or may not have been made."""
 

@@ -8,7 +8,7 @@ from nvl.common.errors import BadInput
 from nvl.controller.store import codec
 from nvl.controller.store.backup_file import Backup
 from nvl.controller.store.cabling import cabling_records, decode_cabling
-from nvl.controller.store.interface import StoreError
+from nvl.controller.store.interface import DamagedRecord, StoreError
 from nvl.controller.store.outbox import Notification
 from nvl.core.handlers import backup_merge
 from nvl.core.state.cluster import Cluster
@@ -32,7 +32,7 @@ def restored(
         codec.decode_all(Event, backup.records)
         decode_cabling(backup.records)
     except (StoreError, LookupError, ValueError, AssertionError) as error:
-        cause = str(error).partition(";")[0]
+        cause = error.cause if isinstance(error, DamagedRecord) else error
         raise BadInput(f"the backup is damaged ({cause}); nothing was changed") from None
     if is_older := _descends(live, backup.records):
         records, what = dict(live), "the store already had all of it, and is kept as it was"

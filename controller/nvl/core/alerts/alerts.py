@@ -1,14 +1,25 @@
 """Firing and resolving alerts. Firing one that already fires tells nobody twice."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from nvl.core.alerts import silences
 from nvl.core.state import incidents
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
+from nvl.core.state.job import Job
 from nvl.core.state.node import Node
-from nvl.core.state.records import Alert, AlertName, Incident, Part, Severity, alert_key
+from nvl.core.state.policy import MAX_HURT_JOBS
+from nvl.core.state.records import (
+    Alert,
+    AlertName,
+    Detection,
+    HurtJob,
+    Incident,
+    Part,
+    Severity,
+    alert_key,
+)
 
 _MAX_PARTS = 36
 
@@ -23,10 +34,13 @@ def fire(
     nodes: Sequence[Node] = (),
     pci: str = "",
     shared_part: str = "",
+    jobs: Iterable[Job] = (),
+    detection: Detection | None = None,
 ) -> None:
     """An alert that concerns `nodes` is an incident.
 
     It blames `shared_part`, if there is one, and otherwise the nodes, and their GPU at `pci`.
+    `jobs` are those that it hurts now.
     """
     key = alert_key(name, subject)
     firing, incident = cluster.alerts.get(key), cluster.incidents.open.get(key)
@@ -41,6 +55,7 @@ def fire(
         rack = firing.rack if firing else _rack_of(cluster, subject, nodes)
         alert = Alert(name, dict(subject), severity, notes, now, warned_at=warned_at, rack=rack)
         alert = silences.apply(cluster, alert, firing)
+    alert = replace(alert, jobs=hurt_jobs(firing, jobs), detection=detection)
     if alert == firing:
         return
     cluster.alerts[key] = alert
@@ -77,6 +92,13 @@ def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> No
         cluster.save(incident)
         for old in cluster.incidents.close(incident):
             cluster.delete(old)
+
+
+def hurt_jobs(earlier: Alert | None, jobs: Iterable[Job]) -> tuple[HurtJob, ...]:
+    """Those that have since left stay on record, since leaving is what the fault cost them."""
+    hurt = {job.id: job for job in jobs}.values()
+    left = [old for old in (earlier.jobs if earlier else ()) if not any(map(old.is_job, hurt))]
+    return (*(HurtJob(job.name, job.id) for job in hurt), *left)[:MAX_HURT_JOBS]
 
 
 def earlier_notes(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> dict[str, str]:

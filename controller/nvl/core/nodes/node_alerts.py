@@ -33,6 +33,14 @@ def review(cluster: Cluster, node: Node) -> None:
         _fire(cluster, AlertName.NODE_SILENT, node, annotations)
 
 
+def update_impact(cluster: Cluster, job: Job) -> None:
+    """Call when a requeued job starts: the alerts of the nodes that it lost say that it waits."""
+    for alert in cluster.alerts.values():
+        is_nodes = "node" in alert.subject and alert.detection is None
+        if is_nodes and alert.jobs and alert.jobs[0].is_job(job):
+            cluster.displaced[alert.subject["node"]] = job
+
+
 def is_expected(cluster: Cluster, node: Node) -> bool:
     """A node that is being repaired, or is drained and empty, may well go quiet."""
     if node.marked_down or (node.failure and not node.failure.is_shared):
@@ -116,4 +124,5 @@ def _fire(cluster: Cluster, name: AlertName, node: Node, annotations: dict[str, 
         severity = Severity.CRITICAL if needs_person else severity
     cause = node.failure.cause.finding if node.failure else node.draining_for
     pci = cause.pci if cause else ""
-    alerts.fire(cluster, name, subject, severity, annotations, nodes=[node], pci=pci)
+    jobs = [touched[0]] if touched else []
+    alerts.fire(cluster, name, subject, severity, annotations, nodes=[node], pci=pci, jobs=jobs)

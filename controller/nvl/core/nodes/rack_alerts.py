@@ -4,11 +4,12 @@ rack that has gone dark, `NodeSilent`. All the NVLink domains of one rack share 
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from nvl.core.alerts import alerts
 from nvl.core.nodes import node_alerts, nvlink_blame
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Node, Rack, RackFault, Verdict
 from nvl.core.state.records import AlertName, Severity
 
@@ -51,9 +52,19 @@ def review_darkness(cluster: Cluster, rack: Rack) -> None:
         "action": "Check the rack's power and its management network. If it is off, "
         f"`nvlctl node down --rack {rack.name}` lets its jobs start elsewhere.",
     }
-    notes = alerts.earlier_notes(cluster, name, subject) | notes | _impact(cluster, nodes)
+    impacts = _impacts(cluster, nodes)
+    notes = alerts.earlier_notes(cluster, name, subject) | notes | _impact_note(impacts)
     part = f"the power or management network of {rack.name}"
-    alerts.fire(cluster, name, subject, Severity.CRITICAL, notes, nodes=nodes, shared_part=part)
+    alerts.fire(
+        cluster,
+        name,
+        subject,
+        Severity.CRITICAL,
+        notes,
+        nodes=nodes,
+        shared_part=part,
+        jobs=impacts.values(),
+    )
 
 
 def _is_dark(cluster: Cluster, rack: Rack, nodes: Sequence[Node], *, was_dark: bool) -> bool:
@@ -81,12 +92,13 @@ def _review_fault(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:
         return
     notes, severity = alerts.earlier_notes(cluster, name, subject), Severity.WARNING
     parts = [f"switch tray {tray}" for tray in rack.switch_findings]
+    impacts = _impacts(cluster, nodes) if rack.fault else {}
     if confessed:
         quoted = confessed[:_MAX_QUOTED]
         notes["switches"] = "; ".join(f"{finding} ({finding.evidence})" for finding in quoted)
     if rack.fault:
         parts.insert(0, _chips(rack.fault.links))
-        notes |= _fault_notes(cluster, rack, rack.fault, nodes)
+        notes |= _fault_notes(rack, rack.fault, nodes) | _impact_note(impacts)
         if not all(node.holds for node in nodes) or any(cluster.seat(n.name) for n in nodes):
             severity = Severity.CRITICAL
     else:
@@ -97,16 +109,23 @@ def _review_fault(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:
             "impact": "The rack is in service: its GPUs report nothing that this would explain.",
         }
     part = f"{' and '.join(parts[:_MAX_QUOTED])} of {rack.name}"
-    alerts.fire(cluster, name, subject, severity, notes, nodes=nodes, shared_part=part)
+    alerts.fire(
+        cluster,
+        name,
+        subject,
+        severity,
+        notes,
+        nodes=nodes,
+        shared_part=part,
+        jobs=impacts.values(),
+    )
 
 
 def _chips(links: Sequence[int]) -> str:
     return f"switch chip {', '.join(map(str, links))}" if links else "the NVLink fabric"
 
 
-def _fault_notes(
-    cluster: Cluster, rack: Rack, fault: RackFault, nodes: Sequence[Node]
-) -> dict[str, str]:
+def _fault_notes(rack: Rack, fault: RackFault, nodes: Sequence[Node]) -> dict[str, str]:
     seen = f"{len(fault.witnesses)} of {len(nodes)} nodes report"
     if fault.links:
         links = ", ".join(map(str, fault.links))
@@ -115,19 +134,22 @@ def _fault_notes(
     else:
         seen += " NVLink faults"
         check = "Check the switch trays and the fabric manager"
-    notes = {
+    return {
         "summary": f"{rack.name} is out of service: {nvlink_blame.describe(fault.links)}",
         "evidence": f"{seen}. {fault.evidence}",
         "action": f"{check}, then reboot the failed nodes. See `nvlctl rack show {rack.name}`.",
     }
-    return notes | _impact(cluster, nodes)
 
 
-def _impact(cluster: Cluster, nodes: Sequence[Node]) -> dict[str, str]:
-    touched = (node_alerts.impact(cluster, node) for node in nodes)
-    impacts = list(dict.fromkeys(found[1] for found in touched if found))
+def _impacts(cluster: Cluster, nodes: Sequence[Node]) -> dict[str, Job]:
+    """By what has become of it, each job that is hurt."""
+    touched = filter(None, (node_alerts.impact(cluster, node) for node in nodes))
+    return {text: job for job, text, _ in touched}
+
+
+def _impact_note(impacts: Collection[str]) -> dict[str, str]:
     more = f"; and {len(impacts) - _MAX_QUOTED} more" if len(impacts) > _MAX_QUOTED else ""
-    return {"impact": "; ".join(impacts[:_MAX_QUOTED]) + more} if impacts else {}
+    return {"impact": "; ".join([*impacts][:_MAX_QUOTED]) + more} if impacts else {}
 
 
 def _review_degrading(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:

@@ -4,6 +4,7 @@ Only a cause that names a node can cost that node anything, so one that a leaf o
 never fails nodes one by one. Such a cause makes placement choose its racks last.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from nvl.core.alerts import alerts
@@ -11,11 +12,12 @@ from nvl.core.nodes import failure_history, health
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import CablingImported, ScaleOutFault, ScaleOutFaultEnded
+from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Node, Verdict, natural
+from nvl.core.state.policy import MAX_HURT_JOBS
 from nvl.core.state.records import AlertName, alert_key
 
 _CODE = "scale_out_port"
-_MAX_JOBS_NAMED = 20
 # A switch that dies by degrees takes one port first. An older failure is the node's own.
 _PARDON_SECONDS = 600
 _WAY_BACK = "Once it is mended, reboot the node or run `nvlctl node clear {}`."
@@ -27,7 +29,8 @@ def take_fault(cluster: Cluster, fault: ScaleOutFault) -> None:
     if not nodes:
         return
     key = alert_key(fault.name, fault.subject)
-    notes = fault.annotations | _impact(cluster, fault, nodes)
+    jobs = _running_on(cluster, nodes)
+    notes = fault.annotations | _impact(cluster, key, jobs)
     shared_part = ""
     if "node" in fault.subject:
         node = nodes[0]
@@ -38,8 +41,17 @@ def take_fault(cluster: Cluster, fault: ScaleOutFault) -> None:
         _set_racks(cluster, key, {node.rack_id for node in nodes})
         shared_part = ", ".join(f"{label} {value}" for label, value in fault.subject.items())
         shared_part = shared_part or "the scale-out network"
-    name, subject, severity = fault.name, fault.subject, fault.severity
-    alerts.fire(cluster, name, subject, severity, notes, nodes=nodes, shared_part=shared_part)
+    alerts.fire(
+        cluster,
+        fault.name,
+        fault.subject,
+        fault.severity,
+        notes,
+        nodes=nodes,
+        shared_part=shared_part,
+        jobs=(job for job, _ in jobs),
+        detection=fault.detection,
+    )
 
 
 def take_end(cluster: Cluster, end: ScaleOutFaultEnded) -> None:
@@ -68,13 +80,13 @@ def review(cluster: Cluster, node: Node) -> None:
 
 
 def _finding(fault: ScaleOutFault, node: Node) -> Finding | None:
-    if fault.verdict is None or fault.name is AlertName.CONGESTION:
+    if (verdict := fault.detection.verdict) is None or fault.name is AlertName.CONGESTION:
         return None
     summary, evidence, action = (fault.annotations[n] for n in ("summary", "evidence", "action"))
-    if fault.verdict is Verdict.FATAL:
+    if verdict is Verdict.FATAL:
         action = f"{action} {_WAY_BACK.format(node.name)}"
     summary = summary.replace(f" on {node.name}", "", 1)
-    return Finding(_CODE, fault.verdict, summary, evidence=evidence, action=action)
+    return Finding(_CODE, verdict, summary, evidence=evidence, action=action)
 
 
 def _set_finding(cluster: Cluster, node: Node, key: str, finding: Finding | None) -> None:
@@ -113,20 +125,22 @@ def _set_racks(cluster: Cluster, key: str, rack_ids: Collection[str | None]) -> 
                 index.relist(rack.id)
 
 
-def _impact(cluster: Cluster, fault: ScaleOutFault, nodes: Sequence[Node]) -> dict[str, str]:
-    """`jobs` keeps those that have since left, since a swap is what the fault cost them."""
-    ranks: dict[str, int] = {}
-    for job, _ in filter(None, (cluster.running_rank(node.name) for node in nodes)):
-        ranks[job.name] = ranks.get(job.name, 0) + 1
-    names = sorted(ranks, key=lambda name: (-ranks[name], natural(name)))
-    hurt = [
-        f"{name} ({ranks[name]:,} of {cluster.job(name).spec.nodes:,} nodes)"
-        for name in names[:_MAX_JOBS_NAMED]
+def _running_on(cluster: Cluster, nodes: Sequence[Node]) -> list[tuple[Job, int]]:
+    """Each job with how many of these nodes it has, the most first."""
+    running = filter(None, (cluster.running_rank(node.name) for node in nodes))
+    counts = [
+        (cluster.jobs[i], count) for i, count in Counter(job.id for job, _ in running).items()
     ]
-    if len(names) > len(hurt):
-        hurt.append(f"{len(names) - len(hurt):,} more")
+    return sorted(counts, key=lambda each: (-each[1], natural(each[0].name)))
+
+
+def _impact(cluster: Cluster, key: str, jobs: Sequence[tuple[Job, int]]) -> dict[str, str]:
+    hurt = [
+        f"{job.name} ({count:,} of {job.spec.nodes:,} nodes)" for job, count in jobs[:MAX_HURT_JOBS]
+    ]
+    if len(jobs) > len(hurt):
+        hurt.append(f"{len(jobs) - len(hurt):,} more")
     notes = {"impact": f"It hurts {', '.join(hurt)}." if hurt else "No job is running on it."}
-    earlier = alerts.earlier_notes(cluster, fault.name, fault.subject).get("jobs", "")
-    if named := [*dict.fromkeys(filter(None, [*names, *earlier.split(", ")]))]:
-        notes["jobs"] = ", ".join(named[:_MAX_JOBS_NAMED])
+    if ever := alerts.hurt_jobs(cluster.alerts.get(key), (job for job, _ in jobs)):
+        notes["jobs"] = ", ".join(dict.fromkeys(job.name for job in ever))
     return notes

@@ -3,7 +3,7 @@
 import math
 
 from nvl.core.jobs.lifecycle import begin_generation, leave_plan
-from nvl.core.nodes import unreachable
+from nvl.core.nodes import node_alerts, unreachable
 from nvl.core.scheduling import defrag, moves, preemption, spares
 from nvl.core.scheduling.explain import could_fit, why_barred
 from nvl.core.scheduling.placement import fits_soon, idle_claims, nodes_due, place
@@ -173,10 +173,7 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
     if was_moving:
         reason = f"{job.reason}, and {reason}"
     if job.phase is JobPhase.REQUEUED:
-        # The alerts of the nodes that it lost still say that it is waiting.
-        for alert in cluster.alerts.values():
-            if "node" in alert.subject and alert.annotations.get("job") == job.name:
-                cluster.displaced[alert.subject["node"]] = job
+        node_alerts.update_impact(cluster, job)
     begin_generation(cluster, job, spares.vacate(cluster, job, slices), JobReason.PLACED, reason)
     if borrowed := sum(name in cluster.spares or name in cluster.claims for name in job.ranks):
         reason += f", borrowing {borrowed} of its nodes"

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nvl.core.state.events import EventKind
-from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind, Verdict
+from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind
 from nvl.core.state.progress import Progress
-from nvl.core.state.records import AlertName, Severity
+from nvl.core.state.records import AlertName, Detection, Severity
 from nvl.core.state.site import SlurmNode
 from nvl.options.spec import JobSpec
 
@@ -294,8 +294,7 @@ class ScaleOutFault:
     annotations: dict[str, str]
     #: The nodes that it hurts.
     nodes: tuple[str, ...]
-    #: For the node in `subject`.
-    verdict: Verdict | None = None
+    detection: Detection
 
 
 @dataclass(frozen=True, slots=True)

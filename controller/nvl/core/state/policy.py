@@ -10,6 +10,8 @@ from nvl.core.state.site import Response
 MAX_UNFINISHED_JOBS = 10_000
 MAX_REASON_LENGTH = 500
 MAX_HOLDS = 16
+#: Of one alert.
+MAX_HURT_JOBS = 20
 MAX_AVOIDED_NODES = 64
 #: Of a slice. Any beyond these give way to a waiting job.
 USUAL_SPARES = 2

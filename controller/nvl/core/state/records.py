@@ -9,7 +9,7 @@ from enum import StrEnum
 
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job
-from nvl.core.state.node import Chassis, Gpu, Node, Rack, Tray
+from nvl.core.state.node import Chassis, Gpu, Node, Rack, Tray, Verdict
 from nvl.core.state.site import Site
 
 
@@ -38,11 +38,34 @@ class Severity(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class HurtJob:
+    name: str
+    #: Empty in an alert that release 0.1.0 stored.
+    id: str = ""
+
+    def is_job(self, job: Job) -> bool:
+        return self.id == job.id if self.id else self.name == job.name
+
+
+@dataclass(frozen=True, slots=True)
+class Detection:
+    """What the scale-out detector found. A new controller's detector carries on from it."""
+
+    #: By name, the gravest first.
+    symptoms: tuple[str, ...]
+    #: Those of them that come and go.
+    sporadic: tuple[str, ...] = ()
+    #: For the node that is blamed, if one is.
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Alert:
     name: AlertName
     #: The labels that name the blamed part.
     subject: dict[str, str]
     severity: Severity
+    #: For people. No program reads them.
     annotations: dict[str, str]
     starts_at: float
     ends_at: float | None = None
@@ -53,6 +76,9 @@ class Alert:
     #: The rack that all of it lay within when it began. Receivers know an alert by its labels, so
     #: this never changes.
     rack: str = ""
+    #: The jobs that it has hurt, the latest first.
+    jobs: tuple[HurtJob, ...] = ()
+    detection: Detection | None = None
 
     @property
     def is_silenced(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nvl.core.state.node import Verdict
-from nvl.core.state.records import AlertName, Severity, alert_key
+from nvl.core.state.records import AlertName, Detection, Severity, alert_key
 from nvl.scaleout.detection.layout import Part
 from nvl.scaleout.detection.localise import Culprit, is_shared
 from nvl.scaleout.detection.persistence import Rules
@@ -22,8 +22,6 @@ from nvl.scaleout.detection.symptoms import (
     worst_counter,
 )
 
-SPORADIC = "sporadic_"
-
 
 @dataclass(frozen=True)
 class Cause:
@@ -32,23 +30,29 @@ class Cause:
     #: Without cabling, `rack` and `rail` stand for the leaf.
     labels: dict[str, str]
     severity: Severity
-    #: Each a `Symptom.word`, with SPORADIC before a loss that comes and goes. The gravest first.
-    symptoms: tuple[str, ...]
+    detection: Detection
     summary: str
     evidence: str
     action: str
     #: The nodes that it hurts.
     nodes: tuple[str, ...]
-    #: For the node in `labels`.
-    verdict: Verdict | None
 
     @property
     def key(self) -> str:
         return alert_key(self.name, self.labels)
 
     @property
+    def symptoms(self) -> tuple[str, ...]:
+        """As the alert shows them."""
+        found = self.detection
+        return tuple("sporadic_" * (word in found.sporadic) + word for word in found.symptoms)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.detection.verdict
+
+    @property
     def annotations(self) -> dict[str, str]:
-        """`Detector.restore` reads `symptoms` and `verdict` back, so the alert must keep them."""
         return {
             "summary": self.summary,
             "evidence": self.evidence,
@@ -116,13 +120,13 @@ _CRITICAL = {Symptom.DOWN, Symptom.FLAPS, *LOSSES}
 
 def describe(name: AlertName, part: Part, culprit: Culprit, ports: Ports, rules: Rules) -> Cause:
     layout, state, labels = ports.layout, ports.symptoms, dict(part)
-    words, evidence, summary = [], [], ""
+    sporadic, evidence, summary = [], [], ""
     for symptom in culprit.symptoms:
         showing = culprit.ports[state.confirmed[symptom].take(culprit.ports)]
         levels = state.level[symptom].take(showing)
         recurring = state.episodes[symptom].take(showing) >= rules.repeats[symptom]
         is_sporadic = symptom in LOSSES and 2 * int(recurring.sum()) > len(showing)
-        words.append(SPORADIC * is_sporadic + symptom.word)
+        sporadic += [symptom.word] * is_sporadic
         worst = int(showing[levels.argmax()])
         seen = _reading(symptom, worst, ports)
         if len(culprit.ports) > 1:
@@ -130,7 +134,7 @@ def describe(name: AlertName, part: Part, culprit: Culprit, ports: Ports, rules:
             # Nodes report at different moments, so on some it has yet to last.
             shows = (state.confirmed[symptom] | state.suspected[symptom]).take(culprit.ports)
             seen = f"on {shows.sum():,} of {len(culprit.ports):,} ports, worst {where}, {seen}"
-        evidence.append(f"{words[-1].replace('_', ' ')}: {seen}")
+        evidence.append("sporadic " * is_sporadic + f"{symptom.word.replace('_', ' ')}: {seen}")
         if not summary:
             summary = _WORDS[symptom].summary.format(levels.sum() / len(levels))
             summary += ", on and off" * is_sporadic
@@ -146,12 +150,11 @@ def describe(name: AlertName, part: Part, culprit: Culprit, ports: Ports, rules:
         name,
         labels,
         Severity.CRITICAL if _CRITICAL.intersection(culprit.symptoms) else Severity.WARNING,
-        tuple(words),
+        Detection(tuple(s.word for s in culprit.symptoms), tuple(sporadic), culprit.verdict),
         f"{_title(labels)} {summary}",
         "; ".join(evidence),
         action,
         tuple(layout.names[_distinct(layout.node[culprit.ports])].tolist()),
-        culprit.verdict,
     )
 
 

@@ -5,13 +5,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nvl.core.state.node import Verdict
-from nvl.core.state.records import Alert, AlertName
-from nvl.scaleout.detection.causes import SPORADIC
+from nvl.core.state.records import Alert, AlertName, Detection
 from nvl.scaleout.detection.persistence import Rules
 from nvl.scaleout.detection.ports import Ports
 from nvl.scaleout.detection.symptoms import Mask, Symptom
-
-_BY_WORD = {symptom.word: symptom for symptom in Symptom}
 
 
 class Inherited(NamedTuple):
@@ -22,14 +19,13 @@ class Inherited(NamedTuple):
 
     @classmethod
     def of(cls, alert: Alert, rules: Rules) -> Self:
-        seconds = {}
-        for word in alert.annotations.get("symptoms", "").split(", "):
-            if (symptom := _BY_WORD.get(word.removeprefix(SPORADIC))) is not None:
-                recurs = word.startswith(SPORADIC) or symptom is Symptom.FLAPS
-                gap = float(rules.gap_seconds[symptom]) * recurs
-                seconds[symptom] = max(gap, rules.resolve_seconds)
+        found, seconds = alert.detection or Detection(()), {}
+        for symptom in (symptom for symptom in Symptom if symptom.word in found.symptoms):
+            recurs = symptom.word in found.sporadic or symptom is Symptom.FLAPS
+            gap = float(rules.gap_seconds[symptom]) * recurs
+            seconds[symptom] = max(gap, rules.resolve_seconds)
         usual = Symptom.RETRANSMITS if alert.name is AlertName.PACKET_LOSS else Symptom.STALLS
-        was_fatal = alert.annotations.get("verdict") == Verdict.FATAL
+        was_fatal = found.verdict is Verdict.FATAL
         return cls(alert.subject, seconds or {usual: rules.resolve_seconds}, was_fatal)
 
     def follow(self, ports: Ports) -> Mask:

@@ -2187,6 +2187,7 @@ class Incident(_message.Message):
     TIMELINE_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     left_out: _builtins.int
     """How many entries the timeline has left out, as repeats or for its bound."""
@@ -2212,6 +2213,10 @@ class Incident(_message.Message):
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The nodes that it touches, to blame or not. Left out of ListIncidents."""
 
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___HurtJob]:
+        """As in Alert."""
+
     def __init__(
         self,
         *,
@@ -2224,10 +2229,11 @@ class Incident(_message.Message):
         timeline: _abc.Iterable[Global___Event] | None = ...,
         left_out: _builtins.int = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
+        jobs: _abc.Iterable[Global___HurtJob] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["closed_at", b"closed_at", "opened_at", b"opened_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "closed_at", b"closed_at", "labels", b"labels", "left_out", b"left_out", "nodes", b"nodes", "number", b"number", "opened_at", b"opened_at", "parts", b"parts", "timeline", b"timeline"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "closed_at", b"closed_at", "jobs", b"jobs", "labels", b"labels", "left_out", b"left_out", "nodes", b"nodes", "number", b"number", "opened_at", b"opened_at", "parts", b"parts", "timeline", b"timeline"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2835,6 +2841,7 @@ class Alert(_message.Message):
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
     STARTS_AT_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -2844,6 +2851,10 @@ class Alert(_message.Message):
     def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def starts_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___HurtJob]:
+        """The jobs that it has hurt, the latest first. At most 20."""
+
     def __init__(
         self,
         *,
@@ -2851,14 +2862,38 @@ class Alert(_message.Message):
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         starts_at: _timestamp_pb2.Timestamp | None = ...,
         fingerprint: _builtins.str = ...,
+        jobs: _abc.Iterable[Global___HurtJob] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["starts_at", b"starts_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "fingerprint", b"fingerprint", "labels", b"labels", "starts_at", b"starts_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "fingerprint", b"fingerprint", "jobs", b"jobs", "labels", b"labels", "starts_at", b"starts_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Alert: _TypeAlias = Alert  # noqa: Y015
+
+@_typing.final
+class HurtJob(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    id: _builtins.str
+    """Empty if release 0.1.0 stored the alert."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HurtJob: _TypeAlias = HurtJob  # noqa: Y015
 
 @_typing.final
 class ListEventsRequest(_message.Message):
