@@ -8,6 +8,7 @@ from nvl.cli.commands.overview import as_sketch
 from nvl.controller.api.snapshot import snapshot as take_snapshot
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.state.node import Verdict
+from nvl.core.state.outside import OutsideScheduler
 from nvl.options.spec import JobSpec
 from nvl.proto.v1.operator_pb2 import Snapshot
 from tests.support.fleet import Fleet
@@ -94,7 +95,7 @@ def test_a_snapshot_lists_causes_in_name_order():
 
 
 def test_a_snapshot_with_slurms_racks_gets_the_reason_of_the_live_core(planner):
-    fleet = Fleet([18, 18], nvlctl_racks=frozenset({"r1"}))
+    fleet = Fleet([18, 18], outside=OutsideScheduler("slurm", "Slurm", frozenset({"r1"})))
     line = planner.place(as_sketch(take_snapshot(fleet.cluster)), "--nodes 32")
     assert planner.run(line).stderr == ""
 

@@ -76,8 +76,8 @@ _TAKERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.Pause: brakes.pause,
     inputs.Resume: brakes.resume,
     inputs.FacilitySignal: facility.take_signal,
-    inputs.SlurmReport: outside_scheduler.take_report,
-    inputs.SlurmWritten: outside_scheduler.take_written,
+    inputs.OutsideReport: outside_scheduler.take_report,
+    inputs.OutsideChange: outside_scheduler.take_change,
     inputs.AddSilence: silences.add,
     inputs.EndSilence: silences.end,
     inputs.RaiseAlert: lambda cluster, item: alerts.fire(

@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvl.controller.api import views
-from nvl.core.nodes import outside_scheduler
-from nvl.core.nodes.outside_scheduler import Order, Verb
+from nvl.controller.integrations.slurm import orders
+from nvl.controller.integrations.slurm.orders import Order, SlurmNode, Verb
 from nvl.core.state import inputs
 from nvl.core.state.job import JobState
 from nvl.core.state.node import Remedy, TaskKind
+from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Mode
-from nvl.core.state.site import Response, SlurmNode
+from nvl.core.state.site import Response
 from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 from tests.support.lab import is_running
@@ -18,16 +18,17 @@ from tests.support.waiting import eventually
 NODE, OURS = "r1-n01", "Xid 79 (nvlctl)"
 
 
-def beside_slurm(racks=(2,), ours=(), **settings):
-    return Fleet(racks, nvlctl_racks=frozenset(ours), probation_seconds=0, **settings)
+def beside_slurm(racks=(2,), ours=(), requeues=False, **settings):
+    slurm = OutsideScheduler("slurm", "Slurm", frozenset(ours), requeues)
+    return Fleet(racks, outside=slurm, probation_seconds=0, **settings)
 
 
 def says(fleet, states, reason="", has_epilog=False):
     """Returns what Slurm would then be told."""
     seen = SlurmNode(frozenset(states.split("+")), reason, "ana", has_epilog=has_epilog)
-    fleet.put(inputs.SlurmReport({NODE: seen}))
+    fleet.put(inputs.OutsideReport({NODE: orders.for_core(seen)}))
     fleet.check()
-    return outside_scheduler.allowed(fleet.cluster, fleet.cluster.nodes[NODE])
+    return orders.allowed(fleet.cluster, fleet.cluster.nodes[NODE], seen)
 
 
 def test_nothing_is_placed_or_recovered_in_slurms_racks_until_one_is_handed_over():
@@ -109,13 +110,14 @@ def test_brakes_stop_writes_and_status_names_them(settings, why):
     fleet = beside_slurm(**settings)
     fleet.log(fleet.nodes)
     assert says(fleet, "IDLE") is None
-    assert views.status(fleet.cluster).withheld == [f"draining {NODE} in Slurm is withheld {why}"]
+    withheld = orders.withheld(fleet.cluster, {NODE: SlurmNode(frozenset(["IDLE"]))})
+    assert withheld == [f"draining {NODE} in Slurm is withheld {why}"]
 
 
 @pytest.mark.parametrize("requeues", [True, False])
 def test_a_hold_drains_and_only_an_evacuation_requeues(requeues):
     signals = {"power": Response(False), "leak": Response(True)}
-    fleet = beside_slurm(signals=signals, slurm_requeues=requeues)
+    fleet = beside_slurm(signals=signals, requeues=requeues)
     for name in signals:
         fleet.put(inputs.FacilitySignal(name, "r1", True))
         verb, reason = says(fleet, "ALLOCATED")

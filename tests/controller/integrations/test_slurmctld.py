@@ -8,7 +8,6 @@ import yaml
 from nvl.cli.commands import topology as export
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
-from nvl.controller.api import views
 from nvl.core.state import inputs
 from tests.support.fleet import topology_of
 from tests.support.lab import XID_79
@@ -85,7 +84,7 @@ async def test_requeues_brakes_odd_text_and_uneven_racks(request, rig):
         await rig.put(inputs.Pause("", "sam"))
         slurm.set("r1-n05", "DOWN", f"unseen (nvlctl)\n{NASTY}")
         await rig.fail("r1-n01", "r1-n03", "r1-n05", last, "r3-n01", summary=NASTY)
-        assert (await rig.look(views.status)).withheld == [
+        assert await rig.look(rig.integrations.withheld) == [
             f"draining r1-n[01,03,05],{last} in Slurm is withheld while automation is paused"
         ]
         assert slurm.drain_of("r1-n01") is None

@@ -8,6 +8,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job, JobState, Seat
 from nvl.core.state.node import Failure, Finding, Hold, Node, Noted, Verdict
+from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Policy
 from nvl.options.spec import JobSpec
 from nvl.planning.placement.sketch import Sketch
@@ -22,7 +23,7 @@ def why_it_waits(sketch: Sketch, nodes: int, size: int, spares: int) -> str:
 
 def _cluster(sketch: Sketch) -> Cluster:
     """Only for asking: to stay small, nodes that are alike share a record, and jobs are one."""
-    cluster = Cluster(Policy(), Instant(0, 0))
+    cluster = Cluster(Policy(outside=OutsideScheduler("slurm", "Slurm")), Instant(0, 0))
     others = Job("others", 0, JobSpec("others", "", 1, ()), 1, 0, 0, JobState.RUNNING)
     cluster.add_job(others)
     healthy = Node("", "any")

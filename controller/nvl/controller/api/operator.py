@@ -42,6 +42,7 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
     async def GetStatus(self, _: pb.GetStatusRequest, _context: Context) -> pb.Status:
         async with self._writer.reading() as cluster:
             view = views.status(cluster)
+            view.withheld.extend(self._integrations.withheld(cluster))
         view.version = release()
         view.telemetry_workers.extend(sorted(self._control.workers.streams))
         view.telemetry_shed = self._telemetry.shed

@@ -30,8 +30,8 @@ def _rack(cluster: Cluster, rack: Rack) -> pb.SnapshotRack:
             view.healthy += 1
             is_chosen_last = not node.is_first_choice or bool(rack.scale_out_alerts)
             view.degraded += is_chosen_last and not cluster.seat(node.name)
-        elif node.is_slurms:
-            view.out_of_service["slurm"] += 1
+        elif scheduler := cluster.scheduler_of(node):
+            view.out_of_service[scheduler.name] += 1
         elif node.health is Health.FAILED or node.is_fenced:
             view.out_of_service["failed"] += 1
         else:

@@ -14,7 +14,7 @@ from nvl.controller.api import training_views
 from nvl.controller.integrations.receivers.payload import fingerprint
 from nvl.core.alerts import brakes
 from nvl.core.handlers import facility
-from nvl.core.nodes import explain, failure_history, nvlink_blame, outside_scheduler, unreachable
+from nvl.core.nodes import explain, failure_history, nvlink_blame, unreachable
 from nvl.core.scheduling import spares
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.scheduling.placement import by_rack
@@ -248,8 +248,6 @@ def status(cluster: Cluster) -> pb.Status:
 def _withheld(cluster: Cluster) -> Iterator[str]:
     yield from (trouble.withheld for trouble in cluster.troubles.values() if trouble.withheld)
     yield from facility.withheld(cluster)
-    for what, names in outside_scheduler.withheld(cluster).items():
-        yield what.format(compress(names))
     if cluster.defrag_search and cluster.defrag_search.is_withheld:
         yield cluster.defrag_search.verdict
     waiting = [name for name in cluster.awaiting_repair if cluster.nodes[name].awaits_reset]

@@ -29,6 +29,7 @@ from nvl.controller.config.scale_out import ScaleOutConfig
 from nvl.controller.config.slurm import SlurmConfig
 from nvl.controller.config.switches import SwitchesConfig
 from nvl.core.state.node import Verdict
+from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Mode, Policy, Quota
 from nvl.options.checks import BadOption, warning_signal
 
@@ -168,7 +169,6 @@ class ControllerConfig(Section):
         settings = self.model_dump(include={f.name for f in dataclasses.fields(Policy)})
         settings["users"] = {user: Quota(**limits) for user, limits in settings["users"].items()}
         if slurm := self.slurm:
-            settings.update(
-                nvlctl_racks=frozenset(slurm.nvlctl_racks), slurm_requeues=slurm.requeue
-            )
+            racks = frozenset(slurm.nvlctl_racks)
+            settings["outside"] = OutsideScheduler("slurm", "Slurm", racks, slurm.requeue)
         return Policy(**settings, signals=self.mqtt.responses() if self.mqtt else {})

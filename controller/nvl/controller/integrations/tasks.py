@@ -16,9 +16,10 @@ from nvl.controller.integrations.metrics.links import Tables
 from nvl.controller.integrations.metrics.page import Metric, Page, labels
 from nvl.controller.integrations.mqtt.bridge import Bridge
 from nvl.controller.integrations.receivers.delivery import Receiver
-from nvl.controller.integrations.slurm.bridge import SlurmLink
+from nvl.controller.integrations.slurm.bridge import SlurmBridge
 from nvl.controller.store.outbox import Route
 from nvl.controller.store.writer import Writer
+from nvl.core.state.cluster import Cluster
 
 log = structlog.get_logger()
 
@@ -70,7 +71,7 @@ class Integrations:
             makers[MQTT] = partial(Bridge, config.mqtt, writer, config.state_dir)
             routes[MQTT] = lambda _: True
         if config.slurm:
-            makers["slurm"] = partial(SlurmLink, config.slurm, writer)
+            makers["slurm"] = partial(SlurmBridge, config.slurm, writer)
         parts = {name: self._made(name, make) for name, make in makers.items()}
         self.receivers = {p.name: p for p in parts.values() if isinstance(p, Receiver)}
         self._parts, writer.outbox.routes = parts, routes
@@ -86,6 +87,10 @@ class Integrations:
     @property
     def problems(self) -> list[str]:
         return [part.problem for part in self._parts.values() if part.problem]
+
+    def withheld(self, cluster: Cluster) -> list[str]:
+        bridges = (part for part in self._parts.values() if isinstance(part, SlurmBridge))
+        return [sentence for bridge in bridges for sentence in bridge.withheld(cluster)]
 
     async def run(self) -> None:
         await run_together(asyncio.Event().wait(), *(part.run() for part in self._parts.values()))

@@ -43,6 +43,4 @@ def _is_busy(cluster: Cluster, node: Node) -> bool:
         return True
     if node.awaits_reset:
         return False
-    return bool(contact.live_jobs) or (
-        node.is_slurms and outside_scheduler.may_be_busy(contact.slurm)
-    )
+    return bool(contact.live_jobs) or outside_scheduler.may_be_busy(cluster, node)

@@ -74,8 +74,8 @@ def _not_ready(cluster: Cluster, node: Node) -> Iterator[_Reason]:
             yield node.not_ready_code, node.not_ready
     elif node.rack_id is None:
         yield NodeReason.NO_DOMAIN, "its NVLink domain is not known yet"
-    elif node.is_slurms:
-        yield NodeReason.OUTSIDE_SCHEDULER, "its rack is Slurm's"
+    elif scheduler := cluster.scheduler_of(node):
+        yield NodeReason.OUTSIDE_SCHEDULER, f"its rack is {scheduler.title}'s"
     elif node.in_service and not cluster.is_schedulable(node):
         if job := cluster.unseated_job(node.name):
             text = f"it runs {job.name}, of which the store has no current record"

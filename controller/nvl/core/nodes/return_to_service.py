@@ -94,8 +94,10 @@ def why_not_now(cluster: Cluster, node: Node) -> str:
         return "waits for its agent"
     if cluster.running_rank(node.name) or contact.live_jobs or contact.gpus_in_use:
         return "waits for the node to be empty"
-    if node.is_slurms and not outside_scheduler.has_emptied(contact.slurm):
-        return "waits for Slurm to drain and empty the node"
+    if (scheduler := cluster.scheduler_of(node)) and not outside_scheduler.has_emptied(
+        cluster, node
+    ):
+        return f"waits for {scheduler.title} to drain and empty the node"
     if len(cluster.repairing) >= cluster.policy.repairs_at_once:
         return "waits for other nodes' to end"
     return ""

@@ -55,7 +55,7 @@ def review(cluster: Cluster) -> None:
     horizons = sorted(
         contact.census.complete_since if contact.census else math.inf
         for name, contact in cluster.contacts.items()
-        if not cluster.nodes[name].is_slurms
+        if not cluster.nodes[name].is_outside
     )
     reported = _reported_generations(cluster)
     for job in list(cluster.unconfirmed.values()):

@@ -142,8 +142,8 @@ def _taken(cluster: Cluster, job: Job, rack_id: str) -> str:
         elif node.in_service and (claimant := cluster.claims.get(name)):
             if claimant is not job:
                 causes[f"kept for {claimant.name}"] += 1
-        elif node.is_slurms:
-            causes["Slurm's"] += 1
+        elif scheduler := cluster.scheduler_of(node):
+            causes[f"{scheduler.title}'s"] += 1
         elif node.is_fenced:
             causes["cut off by a fabric fault"] += 1
         elif node.health in (Health.FAILED, Health.UNKNOWN):

@@ -10,6 +10,7 @@ from nvl.core.state.incidents import Incidents
 from nvl.core.state.inputs import Instant, NotFound
 from nvl.core.state.job import Job, JobPhase, JobState, Seat, Slice, members_of
 from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, Tray
+from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Policy
 from nvl.core.state.queue import Queue
 from nvl.core.state.records import (
@@ -231,6 +232,10 @@ class Cluster:
         rack = self.racks.get(rack_id)
         return rack.name if rack else rack_id
 
+    def scheduler_of(self, node: Node) -> OutsideScheduler | None:
+        """None if nvlctl places the jobs on its rack."""
+        return self.policy.outside if node.is_outside else None
+
     def seat(self, node: str) -> Seat | None:
         """A lent spare's is its borrower's."""
         return self.members.get(node) or self.spares.get(node)
@@ -410,8 +415,8 @@ class Cluster:
 
     def reindex(self, node: Node) -> None:
         """Call after changing anything that bears on whether the node can take work."""
-        ours, rack = self.policy.nvlctl_racks, self.racks.get(node.rack_id or "")
-        node.is_slurms = ours is not None and not (rack and rack.label in ours)
+        outside, rack = self.policy.outside, self.racks.get(node.rack_id or "")
+        node.is_slurms = outside is not None and not (rack and rack.label in outside.nvlctl_racks)
         name, schedulable = node.name, self.is_schedulable(node)
         claimant = self.claims.get(name)
         is_idle = schedulable and name not in self.members

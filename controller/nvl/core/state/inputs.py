@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from nvl.core.state.events import EventKind
 from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind
+from nvl.core.state.outside import OutsideNode
 from nvl.core.state.progress import Progress
 from nvl.core.state.records import AlertName, Detection, Severity
-from nvl.core.state.site import SlurmNode
 from nvl.options.spec import JobSpec
 
 
@@ -336,13 +336,15 @@ class FacilitySignal:
 
 
 @dataclass(frozen=True, slots=True)
-class SlurmReport:
-    #: None for a node that Slurm does not know.
-    nodes: Mapping[str, SlurmNode | None]
+class OutsideReport:
+    #: None for a node that the outside scheduler does not know.
+    nodes: Mapping[str, OutsideNode | None]
 
 
 @dataclass(frozen=True, slots=True)
-class SlurmWritten:
+class OutsideChange:
+    """What a bridge has done in its outside scheduler, for the event log."""
+
     kind: EventKind
     nodes: tuple[str, ...]
     message: str
@@ -382,6 +384,6 @@ Input = (
     | AddSilence
     | EndSilence
     | FacilitySignal
-    | SlurmReport
-    | SlurmWritten
+    | OutsideReport
+    | OutsideChange
 )

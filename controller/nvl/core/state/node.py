@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from nvl.core.state.outside import OutsideNode
 from nvl.core.state.progress import Progress
 from nvl.core.state.reasons import NodeReason
-from nvl.core.state.site import SlurmNode
 
 
 class Verdict(StrEnum):
@@ -235,7 +235,7 @@ class Node:
     #: The job and launch that it was running when it was last cleared of a fatal fault.
     cleared_under: tuple[str, int] | None = None
     task: Task | None = None
-    #: Its rack is Slurm's. It follows from the policy, whatever is stored.
+    #: Read it as `is_outside`. It follows from the policy, whatever is stored.
     is_slurms: bool = False
     #: What is wrong with its own scale-out ports, by the key of the alert that says so.
     port_findings: dict[str, Finding] = field(default_factory=dict)
@@ -249,6 +249,11 @@ class Node:
     failed_jobs: dict[str, float] = field(default_factory=dict)
     #: Why it is given work only when no other node will do.
     chosen_last: str = ""
+
+    @property
+    def is_outside(self) -> bool:
+        """Its rack belongs to an outside scheduler."""
+        return self.is_slurms
 
     @property
     def owned_holds(self) -> list[tuple[str, Hold]]:
@@ -304,7 +309,7 @@ class Node:
 
     @property
     def in_service(self) -> bool:
-        if self.holds or self.is_fenced or self.is_slurms or self.owes_burn_in:
+        if self.holds or self.is_fenced or self.is_outside or self.owes_burn_in:
             return False
         health = self.health
         return health is Health.HEALTHY or (health is Health.DEGRADED and not self.draining_for)
@@ -348,8 +353,8 @@ class Contact:
     #: The last word of its run, and when that came, on the serving clock.
     pulse: Progress | None = None
     progress_at: float = 0
-    #: As of the last look, if Slurm knows the node.
-    slurm: SlurmNode | None = None
+    #: As of the last look, if an outside scheduler knows the node.
+    outside: OutsideNode | None = None
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from nvl.core.state.node import Verdict
+from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.site import Response
 
 MAX_UNFINISHED_JOBS = 10_000
@@ -79,9 +80,7 @@ class Policy:
     users: Mapping[str, Quota] = field(default_factory=dict)
     #: By chassis serial.
     rack_names: Mapping[str, str] = field(default_factory=dict)
-    #: Beside Slurm, the names of the only racks that are not its. None without Slurm.
-    nvlctl_racks: frozenset[str] | None = None
-    slurm_requeues: bool = False
+    outside: OutsideScheduler | None = None
     #: By a facility signal's name.
     signals: Mapping[str, Response] = field(default_factory=dict)
     #: After a start, placement waits this long for agents, so that it sees whole racks.

@@ -26,20 +26,6 @@ class Response:
     latches: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class SlurmNode:
-    """What Slurm says of a node."""
-
-    #: Such as MIXED and DRAIN.
-    states: frozenset[str]
-    reason: str = ""
-    #: Who gave the reason.
-    user: str = ""
-    is_in_partition: bool = True
-    #: Slurm runs an epilog there after each job.
-    has_epilog: bool = False
-
-
 @dataclass(slots=True)
 class Alarm:
     """A facility's signal that is on."""

@@ -6,23 +6,24 @@ Nothing is queued: each round works out afresh what is due, so whatever failed i
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import structlog
 
 from nvl.common.hostlist import compress
 from nvl.common.text import shorten
 from nvl.controller.config.slurm import SlurmConfig
+from nvl.controller.integrations.slurm import orders
 from nvl.controller.integrations.slurm.commands import Commands, SlurmError
+from nvl.controller.integrations.slurm.orders import Order, SlurmNode, Verb
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.paced_reads import survey
 from nvl.controller.store.writer import Writer
-from nvl.core.nodes import outside_scheduler
-from nvl.core.nodes.outside_scheduler import Order, Verb
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
-from nvl.core.state.inputs import SlurmReport, SlurmWritten
+from nvl.core.state.inputs import OutsideChange, OutsideReport
 from nvl.core.state.node import Node, natural
+from nvl.core.state.outside import OutsideNode
 
 log = structlog.get_logger()
 
@@ -32,18 +33,23 @@ _NODES_PER_COMMAND = 256
 _TAKING_OUT = (Verb.DRAIN, Verb.FAIL)
 
 
-class SlurmLink:
+class SlurmBridge:
     def __init__(self, config: SlurmConfig, writer: Writer) -> None:
         self._config, self._writer = config, writer
         self._commands = Commands(config)
         #: What has been tried since the last poll, and is not tried again before the next.
         self._tried: set[tuple[Order, str]] = set()
+        #: What Slurm last said of each node that the core has.
+        self._seen: dict[str, SlurmNode] = {}
         self._seen_event = 0
         self._failure = self._mismatch = ""
 
     @property
     def problem(self) -> str:
         return self._failure or self._mismatch
+
+    def withheld(self, cluster: Cluster) -> list[str]:
+        return orders.withheld(cluster, self._seen)
 
     async def run(self) -> None:
         while True:
@@ -79,9 +85,9 @@ class SlurmLink:
         seen = await self._commands.nodes()
         async with self._writer.reading() as cluster:
             names = list(cluster.nodes)
+        self._seen = {name: self._seen[name] for name in names if name in self._seen}
         for start in range(0, len(names), _NODES_PER_REPORT):
-            some = names[start : start + _NODES_PER_REPORT]
-            await self._writer.apply(SlurmReport({name: seen.get(name) for name in some}))
+            await self._report(names[start : start + _NODES_PER_REPORT], seen)
         self._tried.clear()
         self._mismatch = await self._compare({*names} - seen.keys())
 
@@ -91,9 +97,10 @@ class SlurmLink:
         lost: list[str] = []
 
         def look(cluster: Cluster, node: Node) -> None:
-            if outside_scheduler.would_also_place(cluster, node):
+            seen = self._seen.get(node.name)
+            if seen and seen.takes_jobs and not node.is_outside:
                 shared.append(node.name)
-            elif node.is_slurms and node.name in unknown:
+            elif node.is_outside and node.name in unknown:
                 lost.append(node.name)
 
         await survey(self._writer, lambda c: c.nodes, look, 64)
@@ -115,20 +122,18 @@ class SlurmLink:
     async def _carry_out(self) -> str:
         """Returns the first failure. An order that fails holds up no other."""
         self._seen_event = self._writer.last_event
-        orders: defaultdict[Order, list[str]] = defaultdict(list)
+        due: defaultdict[Order, list[str]] = defaultdict(list)
 
         def look(cluster: Cluster, node: Node) -> None:
-            if (order := outside_scheduler.allowed(cluster, node)) and (
-                order,
-                node.name,
-            ) not in self._tried:
+            order = self._allowed(cluster, node)
+            if order and (order, node.name) not in self._tried:
                 self._tried.add((order, node.name))
-                orders[order].append(node.name)
+                due[order].append(node.name)
 
         await survey(self._writer, lambda c: c.nodes, look, 64)
         failures = []
-        for order in sorted(orders, key=lambda order: order.verb not in _TAKING_OUT):
-            names = sorted(orders[order], key=natural)
+        for order in sorted(due, key=lambda order: order.verb not in _TAKING_OUT):
+            names = sorted(due[order], key=natural)
             for start in range(0, len(names), _NODES_PER_COMMAND):
                 try:
                     await self._obey(order, names[start : start + _NODES_PER_COMMAND])
@@ -140,7 +145,7 @@ class SlurmLink:
         """Slurm has no conditional update, so it is asked again at the last moment."""
         await self._refresh(names)
         async with self._writer.reading() as cluster:
-            names = [*outside_scheduler.still_due(cluster, order, names)]
+            names = self._still_due(cluster, order, names)
         if not names:
             return
         if order.verb in _TAKING_OUT:
@@ -159,7 +164,7 @@ class SlurmLink:
         refusals = []
         for job in await self._commands.requeueable_jobs(names):
             async with self._writer.reading() as cluster:
-                if [*outside_scheduler.still_due(cluster, order, names)] != names:
+                if self._still_due(cluster, order, names) != names:
                     break
             try:
                 await self._commands.requeue(job)
@@ -171,12 +176,26 @@ class SlurmLink:
         if refusals:
             raise refusals[0]
 
+    def _allowed(self, cluster: Cluster, node: Node) -> Order | None:
+        return orders.allowed(cluster, node, self._seen.get(node.name))
+
+    def _still_due(self, cluster: Cluster, order: Order, names: Iterable[str]) -> list[str]:
+        nodes = filter(None, map(cluster.nodes.get, names))
+        return [node.name for node in nodes if self._allowed(cluster, node) == order]
+
     async def _refresh(self, names: Sequence[str]) -> None:
-        seen = await self._commands.nodes(names)
-        await self._writer.apply(SlurmReport({name: seen.get(name) for name in names}))
+        await self._report(names, await self._commands.nodes(names))
+
+    async def _report(self, names: Sequence[str], seen: Mapping[str, SlurmNode]) -> None:
+        report: dict[str, OutsideNode | None] = dict.fromkeys(names)
+        for name in names:
+            self._seen.pop(name, None)
+            if name in seen:
+                self._seen[name], report[name] = seen[name], orders.for_core(seen[name])
+        await self._writer.apply(OutsideReport(report))
 
     async def _record(self, kind: EventKind, names: Iterable[str], message: str) -> None:
-        await self._writer.apply(SlurmWritten(kind, (*names,), message))
+        await self._writer.apply(OutsideChange(kind, (*names,), message))
 
 
 def _spell(names: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from dataclasses import replace
 from nvl.common.hostlist import compress
 from nvl.common.text import shorten
 from nvl.controller.config.slurm import SlurmConfig
-from nvl.core.state.site import SlurmNode
+from nvl.controller.integrations.slurm.orders import SlurmNode
 
 MAX_OUTPUT_BYTES = 128 << 20
 # These change what the commands print, or which nodes and jobs they show.

@@ -1,0 +1,136 @@
+"""Between Slurm's node states and the core's terms, each way. Nothing here runs a command.
+
+A drain is ours if its reason ends with our mark. Slurm keeps that, and whoever drains the node
+afterwards replaces it, so no record of ours could say it better.
+
+When an epilog fails Slurm drains the node, but on one that is drained already it notes nothing. So
+a node that has yet to run one is put in the state FAIL, which also keeps new jobs off, and is
+drained once it is empty. If it has both states by then, Slurm has a cause of its own.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from nvl.common.hostlist import compress
+from nvl.core.alerts import brakes
+from nvl.core.nodes import outside_scheduler
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.node import Node, natural
+from nvl.core.state.outside import OutsideDrain, OutsideNode
+
+MARK = "(nvlctl)"
+_MAX_CAUSE_LENGTH = 200
+_UNREACHABLE = "Not responding"
+# Slurm adds these to a reason when the node is rebooted, as a repair needs. Anything else that it
+# adds is a cause of its own.
+_OURS = re.compile(
+    rf"(.* {re.escape(MARK)})(?: : (?:{_UNREACHABLE}|Node unexpectedly rebooted|reboot issued))*"
+)
+_SLURMS_CAUSE = "Epilog error, or another in slurmctld's log, after nvlctl took it out for"
+_OUT = {"DRAIN", "DOWN", "FAIL"}
+_RUNNING = {"ALLOCATED", "MIXED"}
+_BUSY = {*_RUNNING, "COMPLETING"}
+# Resuming would also cancel these, or fail.
+_NOT_TO_RESUME = {"REBOOT_REQUESTED", "REBOOT_ISSUED", "MAINTENANCE", "INVALID_REG"}
+
+
+@dataclass(frozen=True, slots=True)
+class SlurmNode:
+    """What Slurm says of a node."""
+
+    #: Such as MIXED and DRAIN.
+    states: frozenset[str]
+    reason: str = ""
+    #: Who gave the reason.
+    user: str = ""
+    is_in_partition: bool = True
+    #: Slurm runs an epilog there after each job.
+    has_epilog: bool = False
+
+    @property
+    def takes_jobs(self) -> bool:
+        return self.is_in_partition and not self.states & _OUT
+
+
+class Verb(StrEnum):
+    DRAIN = "drain"
+    FAIL = "fail"
+    RESUME = "resume"
+    REQUEUE = "requeue"
+
+
+class Order(NamedTuple):
+    verb: Verb
+    #: On one line, in ASCII.
+    reason: str = ""
+
+
+def for_core(seen: SlurmNode) -> OutsideNode:
+    drain = OutsideDrain(seen.user, _slurms_cause(seen) or seen.reason)
+    is_busy, is_drained = bool(seen.states & _BUSY), "DRAIN" in seen.states
+    return OutsideNode(is_busy, is_drained, drain if _is_someone_elses(seen) else None)
+
+
+def due(cluster: Cluster, node: Node, seen: SlurmNode | None) -> Order | None:
+    """The next command that brings Slurm nearer to what the core demands, brakes aside."""
+    if seen is None or not node.is_outside:
+        return None
+    if said := _slurms_cause(seen):
+        # With no mark, so that it is left to a person.
+        return Order(Verb.DRAIN, said)
+    if (demand := outside_scheduler.demand(cluster, node)) is None:
+        return None
+    if not demand.cause:
+        may_resume = _our_reason(seen) and not seen.states & _NOT_TO_RESUME
+        return Order(Verb.RESUME) if may_resume else None
+    text = demand.cause.strip().encode("unicode_escape").decode()[:_MAX_CAUSE_LENGTH]
+    reason = f"{text} {MARK}"
+    if not _is_someone_elses(seen):
+        if not (seen.has_epilog and seen.states & _BUSY):
+            if _our_reason(seen) != reason or "FAIL" in seen.states:
+                return Order(Verb.DRAIN, reason)
+        elif not _our_reason(seen):
+            # A new reason waits, since writing it could wipe out a drain that has just landed.
+            return Order(Verb.FAIL, reason)
+    return Order(Verb.REQUEUE, text) if demand.evicts and seen.states & _RUNNING else None
+
+
+def allowed(cluster: Cluster, node: Node, seen: SlurmNode | None) -> Order | None:
+    return None if brakes.why_stopped(cluster) else due(cluster, node, seen)
+
+
+def withheld(cluster: Cluster, seen: Mapping[str, SlurmNode]) -> list[str]:
+    """What the brakes keep Slurm from being told, for `nvlctl status`."""
+    if not (stopped := brakes.why_stopped(cluster)):
+        return []
+    doing = {Verb.RESUME: "resuming", Verb.REQUEUE: "requeuing the jobs on"}
+    found: dict[str, list[str]] = {}
+    for node in cluster.nodes.values():
+        if order := due(cluster, node, seen.get(node.name)):
+            found.setdefault(doing.get(order.verb, "draining"), []).append(node.name)
+    return [
+        f"{what} {compress(sorted(names, key=natural))} in Slurm is withheld {stopped}"
+        for what, names in found.items()
+    ]
+
+
+def _our_reason(seen: SlurmNode) -> str | None:
+    """A reason can outlast its drain."""
+    found = _OURS.fullmatch(seen.reason)
+    return found[1] if found and len(seen.states & {"DRAIN", "FAIL"}) == 1 else None
+
+
+def _slurms_cause(seen: SlurmNode) -> str | None:
+    """Only Slurm itself drains a node and leaves it in the state FAIL, and it keeps our reason."""
+    if seen.states >= {"DRAIN", "FAIL"} and (found := _OURS.fullmatch(seen.reason)):
+        return f"{_SLURMS_CAUSE}: {found[1].removesuffix(f' {MARK}')}."
+    return None
+
+
+def _is_someone_elses(seen: SlurmNode) -> bool:
+    """A node that Slurm merely cannot reach may come back by itself, and so still needs a drain."""
+    is_unreachable = seen.reason == _UNREACHABLE and seen.states & _OUT == {"DOWN"}
+    return bool(seen.states & _OUT) and not (is_unreachable or _our_reason(seen))
