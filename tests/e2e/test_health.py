@@ -2,7 +2,7 @@
 
 import re
 
-from nvl.core.state.records import AlertName
+from nvl.core.state.alert import AlertName
 from nvl.sim.gpu_faults import xid_line
 from nvl.sim.hardware import Fault
 from tests.support.lab import ROOT, XID_79, is_running, members

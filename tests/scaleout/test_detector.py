@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from nvl.agent.nics.counters import COLUMNS
 from nvl.common.tables import BLIND, MISSING, Table
+from nvl.core.state.alert import Alert, AlertName, Severity
 from nvl.core.state.node import Verdict
-from nvl.core.state.records import Alert, AlertName, Severity
 from nvl.scaleout.cabling.leaves import Adapter
 from nvl.scaleout.detection.detector import Detector
 from nvl.scaleout.detection.thresholds import Thresholds

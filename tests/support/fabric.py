@@ -8,7 +8,7 @@ import numpy as np
 from nvl.agent.nics import rdma
 from nvl.agent.nics.counters import COLUMNS, ERROR_COLUMNS
 from nvl.common.tables import BLIND, MISSING, Table
-from nvl.core.state.records import Alert
+from nvl.core.state.alert import Alert
 from nvl.scaleout.cabling.leaves import Adapter, Cable, CableIndex, Cabling, Leaf
 from nvl.scaleout.detection.detector import Detector
 from nvl.scaleout.detection.thresholds import Thresholds

@@ -15,7 +15,7 @@ from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.store import codec
 from nvl.controller.store.outbox import Notification, Outbox
 from nvl.core.state import inputs
-from nvl.core.state.records import Alert, AlertName, Severity
+from nvl.core.state.alert import Alert, AlertName, Severity
 from nvl.sim.receiver import Receiver
 from tests.support.lab import XID_79
 from tests.support.ports import free_port

@@ -3,8 +3,8 @@
 import json
 
 from nvl.controller.store import codec
+from nvl.core.state.alert import Detection, HurtJob
 from nvl.core.state.node import Verdict
-from nvl.core.state.records import Detection, HurtJob
 
 
 def opened(name, **annotations):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvl.core.state import inputs
-from nvl.core.state.records import AlertName, Severity
+from nvl.core.state.alert import AlertName, Severity
 from tests.support.fleet import Fleet
 
 

@@ -11,7 +11,7 @@ from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.alerts import silences
 from nvl.core.state import inputs
-from nvl.core.state.records import Alert, AlertName, Severity
+from nvl.core.state.alert import Alert, AlertName, Severity
 from nvl.core.state.site import Silence
 from nvl.proto.v1 import alerting_pb2 as pb
 from nvl.proto.v1.alerting_pb2_grpc import AlertingServicer

@@ -14,9 +14,9 @@ from nvl.common.tls import read_pem
 from nvl.controller.api.access import Access
 from nvl.controller.config.settings import Settings
 from nvl.controller.store.writer import Writer
+from nvl.core.state.alert import AlertName, Severity, alert_key
 from nvl.core.state.inputs import RaiseAlert, ResolveAlert
 from nvl.core.state.node import natural
-from nvl.core.state.records import AlertName, Severity, alert_key
 from nvl.pki.certificates import Life, leaf_of, life_of
 
 _NAME = AlertName.CERTIFICATE_EXPIRING

@@ -16,11 +16,11 @@ from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.cabling import CablingStore, Manifest
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
+from nvl.core.state.alert import Alert
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import CablingImported, Invalid, NotFound
 from nvl.core.state.job import JobState
 from nvl.core.state.node import natural
-from nvl.core.state.records import Alert
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricServicer
 from nvl.scaleout.detection.localise import ALERTS

@@ -18,12 +18,12 @@ from nvl.core.nodes import explain, failure_history, nvlink_blame, unreachable
 from nvl.core.scheduling import spares
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.scheduling.placement import by_rack
+from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Health, Node, Rack, Verdict, natural
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import Alert, Incident
 from nvl.proto.v1 import hardware_pb2, reasons_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 

@@ -18,7 +18,7 @@ from nvl.controller.config.http import (
     read_secret,
     verifying_context,
 )
-from nvl.core.state.records import Alert, AlertName, Severity
+from nvl.core.state.alert import Alert, AlertName, Severity
 
 #: The receiver that `[webhook]` describes.
 WEBHOOK = "webhook"

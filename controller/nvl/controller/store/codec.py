@@ -8,11 +8,12 @@ from pydantic import TypeAdapter, ValidationError
 from nvl.controller.store.interface import DamagedRecord
 from nvl.controller.store.outbox import Notification
 from nvl.controller.store.upgrades import upgraded
+from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
 from nvl.core.state.policy import KEPT_EVENTS
-from nvl.core.state.records import Alert, Brakes, Changes, Counters, Holder, Incident, Record, Token
+from nvl.core.state.records import Brakes, Changes, Counters, Holder, Record, Token
 from nvl.core.state.site import Site
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nvl.controller.config.receivers import WEBHOOK
-from nvl.core.state.records import Alert
+from nvl.core.state.alert import Alert
 
 #: For each receiver.
 MAX_NOTIFICATIONS = 5000

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from nvl.core.state.alert import Alert, AlertName, Detection, HurtJob, Incident
 from nvl.core.state.node import Verdict
-from nvl.core.state.records import Alert, AlertName, Detection, HurtJob, Incident, Record
+from nvl.core.state.records import Record
 
 _SPORADIC = "sporadic_"
 

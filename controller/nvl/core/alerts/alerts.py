@@ -5,12 +5,7 @@ from dataclasses import replace
 
 from nvl.core.alerts import silences
 from nvl.core.state import incidents
-from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import EventKind
-from nvl.core.state.job import Job
-from nvl.core.state.node import Node
-from nvl.core.state.policy import MAX_HURT_JOBS
-from nvl.core.state.records import (
+from nvl.core.state.alert import (
     Alert,
     AlertName,
     Detection,
@@ -20,6 +15,11 @@ from nvl.core.state.records import (
     Severity,
     alert_key,
 )
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
+from nvl.core.state.job import Job
+from nvl.core.state.node import Node
+from nvl.core.state.policy import MAX_HURT_JOBS
 
 _MAX_PARTS = 36
 

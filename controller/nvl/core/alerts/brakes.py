@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from nvl.core.alerts import alerts
+from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Invalid, Pause, Resume
 from nvl.core.state.node import Node
 from nvl.core.state.policy import MAX_REASON_LENGTH, Mode
-from nvl.core.state.records import AlertName, Severity
 
 
 def why_stopped(cluster: Cluster) -> str:

@@ -6,11 +6,11 @@ Whoever was told that an alert began is always told that it ended.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from nvl.core.state.alert import Alert, AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import AddSilence, EndSilence, Invalid, NotFound, Refused
 from nvl.core.state.policy import MAX_REASON_LENGTH
-from nvl.core.state.records import Alert, AlertName, Severity
 from nvl.core.state.site import Silence
 
 MAX_SILENCES = 100

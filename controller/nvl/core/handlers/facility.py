@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from nvl.core.alerts import alerts, brakes
+from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import FacilitySignal, NotFound, Refused
 from nvl.core.state.node import Hold, Node
-from nvl.core.state.records import AlertName, Severity
 from nvl.core.state.site import Alarm, Response
 
 MAX_ALARMS = 256

@@ -7,13 +7,13 @@ from nvl.core.alerts import alerts
 from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.scheduling import quotas
+from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Cancel, Checkpointed, Invalid, Refused, Release, Submit, Update
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, USUAL_SPARES
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import AlertName
 from nvl.options.checks import JOB_ID, BadOption, check_spec, warning_signal
 from nvl.options.spec import JobSpec
 

@@ -7,13 +7,13 @@ from itertools import islice
 from nvl.core.alerts import alerts
 from nvl.core.jobs import progress, shards
 from nvl.core.nodes import unreachable
+from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Generation, Job, JobState, Slice, members_of
 from nvl.core.state.policy import KEPT_FINISHED_JOBS, KEPT_GENERATIONS
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import AlertName
 from nvl.options.spec import Recovery
 
 #: A job that ends for any other reason has failed.

@@ -2,10 +2,10 @@
 
 from nvl.core.alerts import alerts
 from nvl.core.nodes import explain, failure_history, unreachable
+from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Failure, Node, Scope, Verdict
-from nvl.core.state.records import AlertName, Severity
 
 # The driver ends a victim's work with this Xid, which names no link.
 _CLEAN_UP = "xid_45"

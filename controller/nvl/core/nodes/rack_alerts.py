@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 
 from nvl.core.alerts import alerts
 from nvl.core.nodes import node_alerts, nvlink_blame
+from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Node, Rack, RackFault, Verdict
-from nvl.core.state.records import AlertName, Severity
 
 _DEGRADING = "link_degrading"
 _MAX_QUOTED = 4

@@ -9,13 +9,13 @@ from collections.abc import Collection, Sequence
 
 from nvl.core.alerts import alerts
 from nvl.core.nodes import failure_history, health
+from nvl.core.state.alert import AlertName, alert_key
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import CablingImported, ScaleOutFault, ScaleOutFaultEnded
 from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Node, Verdict, natural
 from nvl.core.state.policy import MAX_HURT_JOBS
-from nvl.core.state.records import AlertName, alert_key
 
 _CODE = "scale_out_port"
 # A switch that dies by degrees takes one port first. An older failure is the node's own.

@@ -6,13 +6,13 @@ from nvl.core.jobs.lifecycle import finish, requeue, restart
 from nvl.core.nodes import chosen_last
 from nvl.core.recovery import ladder
 from nvl.core.scheduling.placement import Draft
+from nvl.core.state.alert import AlertName, Severity, alert_key
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job
 from nvl.core.state.node import Exit, Verdict
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import AlertName, Severity, alert_key
 from nvl.core.state.transient import Trouble
 
 #: A generation that crashes within this time has its retry put off, for longer each time.

@@ -11,6 +11,7 @@ from nvl.core.nodes import chosen_last, unreachable
 from nvl.core.nodes.nvlink_blame import describe, is_suspect
 from nvl.core.recovery import crashes, failed_starts, ladder
 from nvl.core.scheduling.placement import Draft
+from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
@@ -18,7 +19,6 @@ from nvl.core.state.job import Crash, Job
 from nvl.core.state.node import Exit, Node
 from nvl.core.state.policy import Mode
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import AlertName, Severity
 from nvl.core.state.transient import Trouble
 from nvl.options.spec import Recovery
 

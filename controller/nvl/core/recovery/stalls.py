@@ -3,13 +3,13 @@
 from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import restart
+from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job
 from nvl.core.state.progress import Phase
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import AlertName, Severity
 
 
 def review(cluster: Cluster, job: Job) -> None:

@@ -9,12 +9,12 @@ from nvl.core.jobs.lifecycle import leave_plan, requeue
 from nvl.core.scheduling import quotas
 from nvl.core.scheduling.explain import could_fit, why_barred
 from nvl.core.scheduling.placement import Draft
+from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.policy import USUAL_SPARES
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import AlertName, Severity
 
 
 def belongs(cluster: Cluster, name: str, part: Slice) -> bool:

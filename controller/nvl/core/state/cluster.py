@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 
 from nvl.core.state.agenda import Agenda
+from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.capacity import Capacity
 from nvl.core.state.events import CONTROLLER, Event, EventKind
 from nvl.core.state.incidents import Incidents
@@ -13,17 +14,7 @@ from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, Tray
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Policy
 from nvl.core.state.queue import Queue
-from nvl.core.state.records import (
-    Alert,
-    Brakes,
-    Changes,
-    Counters,
-    Holder,
-    Incident,
-    Record,
-    Token,
-    name_of,
-)
+from nvl.core.state.records import Brakes, Changes, Counters, Holder, Record, Token, name_of
 from nvl.core.state.site import Site
 from nvl.core.state.transient import DefragSearch, Outage, Start, Trouble, Usage
 

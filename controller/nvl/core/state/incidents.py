@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
+from nvl.core.state.alert import Incident
 from nvl.core.state.events import Event, EventKind
 from nvl.core.state.inputs import NotFound
 from nvl.core.state.policy import KEPT_CLOSED_INCIDENTS
-from nvl.core.state.records import Incident
 
 # A long timeline keeps how it began and how it ended.
 _KEPT_FIRST, _KEPT_LAST = 40, 20

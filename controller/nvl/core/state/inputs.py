@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nvl.core.state.alert import AlertName, Detection, Severity
 from nvl.core.state.events import EventKind
 from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.progress import Progress
-from nvl.core.state.records import AlertName, Detection, Severity
 from nvl.options.spec import JobSpec
 
 

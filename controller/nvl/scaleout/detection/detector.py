@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from nvl.core.state.records import Alert, AlertName, alert_key
+from nvl.core.state.alert import Alert, AlertName, alert_key
 from nvl.scaleout.cabling.leaves import Adapter, CableIndex, Cabling
 from nvl.scaleout.detection import causes
 from nvl.scaleout.detection.causes import Cause

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nvl.core.state.alert import AlertName
 from nvl.core.state.node import Verdict
-from nvl.core.state.records import AlertName
 from nvl.scaleout.detection import echoes
 from nvl.scaleout.detection.blame import SEVERAL, Ballot, Blame, Inquest
 from nvl.scaleout.detection.layout import Part

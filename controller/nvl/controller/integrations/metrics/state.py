@@ -8,10 +8,10 @@ from nvl.controller.store.paced_reads import survey
 from nvl.controller.store.writer import Writer
 from nvl.core.alerts import brakes
 from nvl.core.scheduling import spares
+from nvl.core.state.alert import Alert
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Health, Node, Rack
-from nvl.core.state.records import Alert
 
 BUILD = Metric("nvl_build_info", "The controller's release and mode, in labels.")
 RUNNING = Metric("nvl_automation_running", "1 unless observing, paused or halted.")

@@ -20,7 +20,7 @@ from nvl.controller.config.http import REQUEST_ERRORS, why_failed
 from nvl.controller.config.receivers import WEBHOOK, Kind, ReceiverConfig
 from nvl.controller.integrations.receivers import payload
 from nvl.controller.store.writer import Writer
-from nvl.core.state.records import Alert, Severity
+from nvl.core.state.alert import Alert, Severity
 
 log = structlog.get_logger()
 

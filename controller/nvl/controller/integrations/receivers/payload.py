@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
 from nvl.common.text import printable, shorten
-from nvl.core.state.records import Alert
+from nvl.core.state.alert import Alert
 
 # Go's zero time, which Alertmanager sends for an alert that has not ended.
 _NOT_ENDED = "0001-01-01T00:00:00Z"
