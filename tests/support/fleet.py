@@ -344,7 +344,9 @@ class Fleet:
         """What must hold after every step."""
         cluster = self.cluster
         is_waiting_for_agents = cluster.unheard and self.serving < self.policy.reconnect_seconds
-        assert is_waiting_for_agents or not cluster.queue_changed, "the queue never comes to rest"
+        assert is_waiting_for_agents or not cluster.work.queue_changed, (
+            "the queue never comes to rest"
+        )
         members, spares = [], []
         for job in cluster.jobs.values():
             if job.is_finished:

@@ -37,12 +37,12 @@ from nvl.core.recovery import (
 )
 from nvl.core.scheduling import defrag, moves, scheduler, spares
 from nvl.core.state import inputs
-from nvl.core.state.agenda import Agenda
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobPhase, JobState
 from nvl.core.state.progress import Progress
 from nvl.core.state.records import Changes
+from nvl.core.state.work_lists import Agenda
 
 _TAKERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.Heartbeat: lambda cluster, item: agent_reports.heard(cluster, item.node),
@@ -102,7 +102,7 @@ def step(cluster: Cluster, batch: Sequence[inputs.Input], now: inputs.Instant) -
     The cluster is updated in place. If the changes cannot be stored, the caller must let none of
     them out and must rebuild the cluster from its store. An empty batch lets time pass.
     """
-    cluster.now = now
+    cluster.set_time(now)
     brakes.note_mode(cluster)
     refusals: list[inputs.Refused | None] = []
     for item in batch:
@@ -137,18 +137,18 @@ def step_to_rest(
 
 def next_step_at(cluster: Cluster) -> float:
     """When, on the serving clock, a step may be due even with no input."""
-    return min(agenda.next_at for agenda in (*_agendas(cluster), cluster.queue_to_review))
+    return min(agenda.next_at for agenda in (*_agendas(cluster), cluster.work.queue_timers))
 
 
 def _agendas(cluster: Cluster) -> tuple[Agenda, ...]:
-    return cluster.nvlink_to_review, cluster.nodes_to_review, cluster.jobs_to_review
+    return cluster.work.racks, cluster.work.nodes, cluster.work.jobs
 
 
 def _settle(cluster: Cluster) -> None:
     """Blame first, then running jobs, then the queue: recovery has first call on free nodes."""
     agendas = _agendas(cluster)
     for agenda in agendas:
-        agenda.advance(cluster.now.serving)
+        agenda.advance()
     nodes: dict[str, None] = {}
     rack_ids: dict[str, None] = {}
     scheduler.begin_step(cluster)
@@ -159,20 +159,20 @@ def _settle(cluster: Cluster) -> None:
             scheduler.yield_to_recovery(cluster)
         if not scheduler.schedule(cluster) and not any(agendas):
             break
-    _review_alerts(cluster, nodes | dict.fromkeys(cluster.displaced), rack_ids)
-    cluster.displaced.clear()
-    for job in cluster.reseated.values():
+    _review_alerts(cluster, nodes | dict.fromkeys(cluster.work.displaced), rack_ids)
+    cluster.work.displaced.clear()
+    for job in cluster.work.changed_jobs.values():
         spares.review_alerts(cluster, job)
-    cluster.reseated.clear()
+    cluster.work.changed_jobs.clear()
 
 
 def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None]) -> None:
     """Notes in `nodes` and `rack_ids` what it has looked at."""
-    for rack in filter(None, map(cluster.racks.get, cluster.nvlink_to_review.take())):
+    for rack in filter(None, map(cluster.racks.get, cluster.work.racks.take())):
         rack_ids[rack.id] = None
         imex.review(cluster, rack)
         nvlink_blame.review_rack(cluster, rack)
-    for node in filter(None, map(cluster.nodes.get, cluster.nodes_to_review.take())):
+    for node in filter(None, map(cluster.nodes.get, cluster.work.nodes.take())):
         nodes[node.name] = None
         health.notice_silent(cluster, node)
         health.forget_old_findings(cluster, node)
@@ -180,8 +180,7 @@ def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None])
         scale_out.review(cluster, node)
         return_to_service.review(cluster, node)
         chosen_last.review(cluster, node)
-        planned_changes.notice(cluster, node)
-    jobs = filter(None, map(cluster.jobs.get, cluster.jobs_to_review.take()))
+    jobs = filter(None, map(cluster.jobs.get, cluster.work.jobs.take()))
     for job in sorted(jobs, key=lambda job: (job.spec.preemptible, -job.spec.priority, job.number)):
         _review_job(cluster, job)
 
@@ -191,7 +190,7 @@ def _review_job(cluster: Cluster, job: Job) -> None:
         racks.follow(cluster, job)
     if not job.is_finished:
         spares.release_unfit(cluster, job)
-        cluster.reseated[job.id] = job
+        cluster.work.changed_jobs[job.id] = job
     if job.state is JobState.RUNNING:
         spares.keep_within_quota(cluster, job)
         _review_running(cluster, job)
@@ -208,7 +207,7 @@ def _review_running(cluster: Cluster, job: Job) -> None:
     if not cluster.unheard.isdisjoint(job.ranks):
         # Its agents may yet show that this controller's record of it is out of date.
         remaining = cluster.policy.reconnect_seconds - cluster.now.serving
-        if not cluster.has_elapsed(min(remaining, 0.25), cluster.jobs_to_review, job.id):
+        if not cluster.work.jobs.has_elapsed(job.id, min(remaining, 0.25)):
             return
     if job.warned_at is not None:
         moves.review_warned(cluster, job, job.warned_at)

@@ -4,12 +4,15 @@ from collections import Counter
 from itertools import count, islice
 
 from nvl.core.scheduling.explain import reason_of
-from nvl.core.state.cluster import Cluster
+from nvl.core.state.indexes import Indexes
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job, JobState, Seat
 from nvl.core.state.node import Failure, Finding, Hold, Node, Noted, Verdict
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Policy
+from nvl.core.state.records import Records
+from nvl.core.state.transient import Start, Transient
+from nvl.core.state.view import ClusterView
 from nvl.options.spec import JobSpec
 from nvl.planning.placement.sketch import Sketch
 
@@ -21,11 +24,11 @@ def why_it_waits(sketch: Sketch, nodes: int, size: int, spares: int) -> str:
     return reason_of(_cluster(sketch), job)[1]
 
 
-def _cluster(sketch: Sketch) -> Cluster:
+def _cluster(sketch: Sketch) -> ClusterView:
     """Only for asking: to stay small, nodes that are alike share a record, and jobs are one."""
-    cluster = Cluster(Policy(outside=OutsideScheduler("slurm", "Slurm")), Instant(0, 0))
     others = Job("others", 0, JobSpec("others", "", 1, ()), 1, 0, 0, JobState.RUNNING)
-    cluster.add_job(others)
+    records = Records([others])
+    indexes = Indexes(records)
     healthy = Node("", "any")
     out_of_service = {
         "failed": Node("", "any", failure=Failure(_FAULT, "")),
@@ -41,14 +44,15 @@ def _cluster(sketch: Sketch) -> Cluster:
     fresh = map(str, count())
     for rack, free in sketch.free.items():
         names = list(islice(fresh, sketch.healthy[rack]))
-        cluster.nodes.update(dict.fromkeys(names, healthy))
-        cluster.capacity.add_new(dict.fromkeys(names[:free], True), rack, rack)
-        cluster.in_service.add_new(dict.fromkeys(names, True), rack, rack)
-        cluster.members.update(dict.fromkeys(names[free + spares[rack] :], member))
-        cluster.spares.update(dict.fromkeys(names[free : free + spares[rack]], spare))
+        records.nodes.update(dict.fromkeys(names, healthy))
+        indexes.capacity.add_new(dict.fromkeys(names[:free], True), rack, rack)
+        indexes.in_service.add_new(dict.fromkeys(names, True), rack, rack)
+        indexes.members.update(dict.fromkeys(names[free + spares[rack] :], member))
+        indexes.spares.update(dict.fromkeys(names[free : free + spares[rack]], spare))
         for cause, number in sketch.out_of_service.get(rack, {}).items():
             out = dict.fromkeys(islice(fresh, number), out_of_service[cause])
-            cluster.nodes.update(out)
+            records.nodes.update(out)
             names += out
-        cluster.rack_nodes[rack] = set(names)
-    return cluster
+        indexes.rack_nodes[rack] = set(names)
+    policy = Policy(outside=OutsideScheduler("slurm", "Slurm"))
+    return ClusterView(policy, Instant(0, 0), records, indexes, Transient(Start(0, 0)))

@@ -3,13 +3,13 @@
 from nvl.controller.agents.intake import finding_to_proto
 from nvl.core.jobs import progress, shards
 from nvl.core.nodes import imex
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import control_pb2 as pb
 
 
 def describe(
-    assignment: pb.Assignment, cluster: Cluster, name: str, plans: dict[str, pb.JobPlan]
+    assignment: pb.Assignment, cluster: ClusterView, name: str, plans: dict[str, pb.JobPlan]
 ) -> None:
     """All but its stamp and rack. `plans` keeps what a job's members share, by its id."""
     node = cluster.nodes[name]
@@ -47,7 +47,7 @@ def _is_answered_for(job: Job) -> bool:
     return job.state is JobState.CANCELLED if job.is_unrecorded else not job.is_unconfirmed
 
 
-def _describe_member(cluster: Cluster, member: pb.Member, job: Job, rank: int) -> None:
+def _describe_member(cluster: ClusterView, member: pb.Member, job: Job, rank: int) -> None:
     trouble, policy = cluster.troubles.get(job.id), cluster.policy
     member.rank, member.launch = rank, job.launches[rank]
     member.inquiry = trouble.inquiry if trouble else 0
@@ -58,7 +58,7 @@ def _describe_member(cluster: Cluster, member: pb.Member, job: Job, rank: int) -
         member.boost_watts.update(shards.boost_watts(cluster, job, job.ranks[rank]))
 
 
-def rack_peers(cluster: Cluster, rack_id: str) -> pb.RackPeers:
+def rack_peers(cluster: ClusterView, rack_id: str) -> pb.RackPeers:
     """Of the whole rack, whatever its partitions."""
     rack = cluster.racks[rack_id]
     nodes = cluster.nodes_in(rack.name)
@@ -70,7 +70,7 @@ def rack_peers(cluster: Cluster, rack_id: str) -> pb.RackPeers:
     )
 
 
-def _plan(cluster: Cluster, job: Job) -> pb.JobPlan:
+def _plan(cluster: ClusterView, job: Job) -> pb.JobPlan:
     plan = pb.JobPlan(
         id=job.id,
         name=job.name,

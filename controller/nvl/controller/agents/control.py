@@ -20,9 +20,9 @@ from nvl.controller.rpc.rate_limits import allowances
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Hardware, natural
 from nvl.core.state.records import Changes
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1.control_pb2_grpc import ControlServicer
 from nvl.proto.v1.operator_pb2 import Agent
@@ -176,7 +176,7 @@ class Control(ControlServicer):
                 continue
             return
 
-    async def send_owed(self, cluster: Cluster, changes: Changes) -> bool:
+    async def send_owed(self, cluster: ClusterView, changes: Changes) -> bool:
         """Returns whether more is left. `cluster` must be committed, and not change meanwhile."""
         if changes.records or changes.reassigned:
             self._plans.clear()
@@ -191,7 +191,7 @@ class Control(ControlServicer):
         return bool(self._backlog)
 
     def _update_racks(
-        self, cluster: Cluster, changed: Iterable[str], plans: dict[str, pb.JobPlan]
+        self, cluster: ClusterView, changed: Iterable[str], plans: dict[str, pb.JobPlan]
     ) -> None:
         """Tell the agents that keep a list of their rack's nodes, if it has changed."""
         if not self._is_rack_wanted:
@@ -204,7 +204,7 @@ class Control(ControlServicer):
                 if session and session.wants_rack and session.rack != peers:
                     self._assign(cluster, node.name, plans)
 
-    def _assign(self, cluster: Cluster, name: str, plans: dict[str, pb.JobPlan]) -> None:
+    def _assign(self, cluster: ClusterView, name: str, plans: dict[str, pb.JobPlan]) -> None:
         session, node, writer = self._sessions.get(name), cluster.nodes.get(name), self._writer
         if session is None or node is None:
             return

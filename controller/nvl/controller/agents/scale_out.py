@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import ScaleOutFault, ScaleOutFaultEnded
 from nvl.core.state.node import Hardware
+from nvl.core.state.view import ClusterView
 from nvl.scaleout.cabling.leaves import Adapter, Cabling
 from nvl.scaleout.detection.causes import Cause
 from nvl.scaleout.detection.detector import Counters, Detector
@@ -110,7 +110,7 @@ class ScaleOut:
         if self._detector.is_stale:
             await asyncio.to_thread(self._detector.rearrange)
 
-    def _place_nodes(self, cluster: Cluster) -> None:
+    def _place_nodes(self, cluster: ClusterView) -> None:
         detector = self._detector
         self._jobs = {node: seat.job_id for node, seat in cluster.members.items()}
         detector.set_jobs(self._jobs)

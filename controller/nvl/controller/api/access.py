@@ -25,8 +25,8 @@ from nvl.controller.store.interface import StoreError
 from nvl.controller.store.local_notes import StoreNotes
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.records import Changes, Holder
+from nvl.core.state.view import ClusterView
 from nvl.pki.authority import issued
 from nvl.pki.certificates import Life, leaf_of, life_of
 from nvl.proto.v1 import access_pb2 as pb
@@ -90,7 +90,7 @@ class Access(AccessServicer):
                 if self._unstored.get(key) == life:
                     del self._unstored[key]
 
-    def _enforce(self, _: Cluster, changes: Changes) -> None:
+    def _enforce(self, _: ClusterView, changes: Changes) -> None:
         """Here and not in the call, which its caller could cancel once the commit is under way."""
         changed = (record for record in changes.records.values() if isinstance(record, Holder))
         noted = self._notes.revoked_at

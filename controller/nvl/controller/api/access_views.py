@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Mapping
 from nvl.common.identity import Identity, Role
 from nvl.controller.api.views import timestamp
 from nvl.core.handlers import access
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import JobState
 from nvl.core.state.node import natural
 from nvl.core.state.records import Holder
+from nvl.core.state.view import ClusterView
 from nvl.pki.certificates import Life
 from nvl.proto.v1 import access_pb2 as pb
 
@@ -48,14 +48,14 @@ def holders(
         )
 
 
-def known_names(cluster: Cluster) -> set[str]:
+def known_names(cluster: ClusterView) -> set[str]:
     """As ROLE/NAME. To have been revoked is not enough, since that may have been a typo."""
     known = {h.identity for h in cluster.holders.values() if h.issued_at or h.key_digest}
     return known | {Identity(Role.AGENT, name).key for name in cluster.nodes}
 
 
 def revocations(
-    cluster: Cluster,
+    cluster: ClusterView,
     revoked: Collection[Identity],
     known: Collection[str],
     callers: Collection[Identity],

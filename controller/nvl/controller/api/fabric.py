@@ -17,10 +17,10 @@ from nvl.controller.store.cabling import CablingStore, Manifest
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
 from nvl.core.state.alert import Alert
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import CablingImported, Invalid, NotFound
 from nvl.core.state.job import JobState
 from nvl.core.state.node import natural
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricServicer
 from nvl.scaleout.detection.localise import ALERTS
@@ -162,7 +162,7 @@ def _collector_held() -> Iterator[None]:
         gc.enable()
 
 
-def _firing(cluster: Cluster) -> dict[str, Alert]:
+def _firing(cluster: ClusterView) -> dict[str, Alert]:
     ours = [(key, alert) for key, alert in cluster.alerts.items() if alert.name in ALERTS]
     return dict(sorted(ours, key=lambda pair: pair[1].starts_at))
 

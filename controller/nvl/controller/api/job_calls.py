@@ -11,9 +11,9 @@ from nvl.controller.rpc.interceptor import Context, Forbidden, caller
 from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import KEPT_GENERATIONS
+from nvl.core.state.view import ClusterView
 from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1 import control_pb2
 from nvl.proto.v1 import operator_pb2 as pb
@@ -153,7 +153,7 @@ def _submission(request: pb.SubmitJobRequest, context: Context) -> inputs.Submit
     return inputs.Submit(job_id, spec, views.is_operator(caller(context)))
 
 
-def _own_job(cluster: Cluster, name: str, context: Context) -> Job:
+def _own_job(cluster: ClusterView, name: str, context: Context) -> Job:
     job = cluster.job(name)
     if not views.may_manage(caller(context), job):
         raise Forbidden(f"{job.name} belongs to {job.spec.user}; ask them or an operator")

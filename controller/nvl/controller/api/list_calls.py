@@ -11,9 +11,9 @@ from google.protobuf.message import Message
 from nvl.controller.api import views
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.writer import Writer
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job
 from nvl.core.state.node import natural
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class ListCalls:
             jobs = [j for j in cluster.jobs.values() if not (request.unfinished and j.is_finished)]
             positions = {job.id: number for number, job in enumerate(cluster.pending, 1)}
 
-        def add(cluster: Cluster, job: Job) -> int:
+        def add(cluster: ClusterView, job: Job) -> int:
             nonlocal size
             if (latest := cluster.jobs.get(job.id)) is None:
                 return 0
@@ -76,7 +76,7 @@ class ListCalls:
         async with self._writer.reading() as cluster:
             racks = {f"{natural(n)} {n}": rack.id for n, rack in cluster.racks_by_name().items()}
 
-        def add(cluster: Cluster, rack_id: str) -> int:
+        def add(cluster: ClusterView, rack_id: str) -> int:
             rack = cluster.racks.get(rack_id)
             return _append(answer.racks, views.rack_summary(cluster, rack)) if rack else 0
 
@@ -136,7 +136,7 @@ class ListCalls:
         self,
         request: _Request,
         placed: dict[str, T],
-        add: Callable[[Cluster, T], int],
+        add: Callable[[ClusterView, T], int],
         per_turn: int = 18,
     ) -> str:
         """Add a page's items, in the order of their keys. `add` returns the bytes that one took.

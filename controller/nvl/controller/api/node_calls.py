@@ -13,7 +13,7 @@ from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.recovery.drains import named_nodes
 from nvl.core.state import inputs
-from nvl.core.state.cluster import Cluster
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb
 
 
@@ -107,7 +107,7 @@ class NodeCalls:
             return pb.ChangedNodes(nodes=_summaries(cluster, nodes, racks))
 
 
-def _summaries(cluster: Cluster, nodes: Iterable[str], racks: Iterable[str]) -> list[pb.Node]:
+def _summaries(cluster: ClusterView, nodes: Iterable[str], racks: Iterable[str]) -> list[pb.Node]:
     return [
         views.node_summary(cluster, node) for node in named_nodes(cluster, nodes, racks).values()
     ]

@@ -1,13 +1,13 @@
 """The cluster as counts, which `nvlctl plan place` reads."""
 
 from nvl.core.scheduling import defrag
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job
 from nvl.core.state.node import Health, Rack, natural
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb
 
 
-def snapshot(cluster: Cluster) -> pb.Snapshot:
+def snapshot(cluster: ClusterView) -> pb.Snapshot:
     racks = sorted(cluster.racks.values(), key=lambda rack: natural(rack.name))
     jobs = [job for job in cluster.jobs.values() if job.slices and not job.is_finished]
     return pb.Snapshot(
@@ -15,14 +15,14 @@ def snapshot(cluster: Cluster) -> pb.Snapshot:
     )
 
 
-def _name(cluster: Cluster, rack_id: str) -> str:
+def _name(cluster: ClusterView, rack_id: str) -> str:
     """To a plan, each NVLink domain of a partitioned rack is a rack."""
     name = cluster.rack_name(rack_id)
     ids = sorted(rack.id for rack in cluster.domains(name))
     return name if len(ids) == 1 else f"{name}/{ids.index(rack_id) + 1}"
 
 
-def _rack(cluster: Cluster, rack: Rack) -> pb.SnapshotRack:
+def _rack(cluster: ClusterView, rack: Rack) -> pb.SnapshotRack:
     """A member counts as healthy until it has left, so that no rack's jobs exceed its nodes."""
     view = pb.SnapshotRack(name=_name(cluster, rack.id))
     for node in cluster.nodes_of(rack.id):
@@ -39,7 +39,7 @@ def _rack(cluster: Cluster, rack: Rack) -> pb.SnapshotRack:
     return view
 
 
-def _job(cluster: Cluster, job: Job) -> pb.SnapshotJob:
+def _job(cluster: ClusterView, job: Job) -> pb.SnapshotJob:
     view = pb.SnapshotJob(
         name=job.name,
         restartable=defrag.is_movable(cluster, job),

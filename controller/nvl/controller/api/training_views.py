@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nvl.core.jobs import progress, shards
 from nvl.core.jobs.shards import Replica
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState, Sharding
 from nvl.core.state.node import Verdict
 from nvl.core.state.progress import Phase, Training
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb
 
 #: Above this share of a step, communication deserves a look.
@@ -23,7 +23,7 @@ _SLOWDOWNS = {
 }
 
 
-def fill(cluster: Cluster, job: Job, view: pb.Job, *, with_output: bool) -> None:
+def fill(cluster: ClusterView, job: Job, view: pb.Job, *, with_output: bool) -> None:
     if job.reports_steps or job.goodput.saved_seconds is not None:
         view.goodput.CopyFrom(_goodput(cluster, job))
     if job.state is not JobState.RUNNING:
@@ -41,7 +41,7 @@ def fill(cluster: Cluster, job: Job, view: pb.Job, *, with_output: bool) -> None
             view.standbys[name] = _standby(cluster, job, name, with_output=with_output)
 
 
-def _goodput(cluster: Cluster, job: Job) -> pb.Goodput:
+def _goodput(cluster: ClusterView, job: Job) -> pb.Goodput:
     is_idle = job.reports_steps and job.stepped_generation != job.generation
     kept, lost = job.goodput.as_of(job.finished_at or cluster.now.unix, is_idle=is_idle)
     return pb.Goodput(
@@ -53,7 +53,7 @@ def _goodput(cluster: Cluster, job: Job) -> pb.Goodput:
     )
 
 
-def _standby(cluster: Cluster, job: Job, name: str, *, with_output: bool) -> str:
+def _standby(cluster: ClusterView, job: Job, name: str, *, with_output: bool) -> str:
     pulse = cluster.contacts[name].pulse
     if name in cluster.members:
         return "cold: it is lent"
@@ -67,7 +67,7 @@ def _standby(cluster: Cluster, job: Job, name: str, *, with_output: bool) -> str
     return "warm" if pulse.training and pulse.training.phase is Phase.WARM else "warming"
 
 
-def _steps(cluster: Cluster, job: Job) -> pb.Steps | None:
+def _steps(cluster: ClusterView, job: Job) -> pb.Steps | None:
     heard = {rank: p.training for rank, p in progress.fresh_progress(cluster, job) if p.training}
     if not heard:
         return None
@@ -85,7 +85,9 @@ def _steps(cluster: Cluster, job: Job) -> pb.Steps | None:
     return view
 
 
-def _slowest(cluster: Cluster, job: Job, rank: int, timed: dict[int, Training]) -> pb.SlowestRank:
+def _slowest(
+    cluster: ClusterView, job: Job, rank: int, timed: dict[int, Training]
+) -> pb.SlowestRank:
     node = cluster.nodes[job.ranks[rank]]
     evidence = [str(finding) for finding in node.findings if finding.verdict is not Verdict.IGNORE]
     evidence += [
@@ -114,7 +116,7 @@ def throttling(gpus: Iterable[pb.Reading]) -> Iterator[str]:
             yield f"GPU {gpu.name} shows {' and '.join(reasons)}{at}"
 
 
-def _shard_map(cluster: Cluster, job: Job, sharding: Sharding) -> pb.ShardMap:
+def _shard_map(cluster: ClusterView, job: Job, sharding: Sharding) -> pb.ShardMap:
     replicas = shards.replicas(cluster, job)
     view = pb.ShardMap(tensor_parallel=sharding.tensor_parallel, replicas=len(replicas))
     for replica in replicas:
@@ -130,7 +132,9 @@ def _shard_map(cluster: Cluster, job: Job, sharding: Sharding) -> pb.ShardMap:
     return view
 
 
-def _reduced(cluster: Cluster, job: Job, sharding: Sharding, replica: Replica) -> pb.ReducedReplica:
+def _reduced(
+    cluster: ClusterView, job: Job, sharding: Sharding, replica: Replica
+) -> pb.ReducedReplica:
     ranks = dict.fromkeys(slot // sharding.gpus_per_node for slot in replica.slots)
     view = pb.ReducedReplica(
         index=replica.number,

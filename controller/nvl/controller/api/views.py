@@ -19,11 +19,11 @@ from nvl.core.scheduling import spares
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.scheduling.placement import by_rack
 from nvl.core.state.alert import Alert, Incident
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Health, Node, Rack, Verdict, natural
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import hardware_pb2, reasons_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -36,7 +36,7 @@ def may_manage(identity: Identity, job: Job) -> bool:
     return is_operator(identity) or (identity.role is Role.USER and identity.name == job.spec.user)
 
 
-def job_summary(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
+def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
     spec = job.spec
     codes, reason = reason_of(cluster, job)
     view = pb.Job(
@@ -92,14 +92,14 @@ def _job_reason(code: JobReason) -> reasons_pb2.JobReason.ValueType:
     return reasons_pb2.JobReason.Value(f"JOB_REASON_{code.name}")
 
 
-def _rack_of(cluster: Cluster, part: Slice) -> str:
+def _rack_of(cluster: ClusterView, part: Slice) -> str:
     """An ended job's NVLink domain may be gone, although its rack is not."""
     node = cluster.nodes.get(part.members[0])
     is_gone = part.rack_id not in cluster.racks
     return cluster.rack_name(node.rack_id if is_gone and node and node.rack_id else part.rack_id)
 
 
-def job_in_full(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
+def job_in_full(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
     view = job_summary(cluster, job, reader)
     for generation in job.history:
         view.history.add(
@@ -121,7 +121,7 @@ def job_in_full(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
     return view
 
 
-def node_summary(cluster: Cluster, node: Node) -> pb.Node:
+def node_summary(cluster: ClusterView, node: Node) -> pb.Node:
     seat = cluster.spares.get(node.name) or cluster.members.get(node.name)
     owner = cluster.jobs[seat.job_id] if seat else cluster.unseated_job(node.name)
     occupant, claimant = cluster.occupant(node.name), cluster.claims.get(node.name)
@@ -158,7 +158,7 @@ def node_summary(cluster: Cluster, node: Node) -> pb.Node:
     )
 
 
-def node_in_full(cluster: Cluster, node: Node) -> pb.GetNodeResponse:
+def node_in_full(cluster: ClusterView, node: Node) -> pb.GetNodeResponse:
     causes = [node.failure.cause.finding] if node.failure else []
     findings = [f for f in causes + node.findings if f.verdict is not Verdict.IGNORE]
     return pb.GetNodeResponse(
@@ -174,7 +174,7 @@ def node_in_full(cluster: Cluster, node: Node) -> pb.GetNodeResponse:
     )
 
 
-def rack_summary(cluster: Cluster, rack: Rack) -> pb.Rack:
+def rack_summary(cluster: ClusterView, rack: Rack) -> pb.Rack:
     nodes = cluster.nodes_in(rack.name)
     return pb.Rack(
         name=rack.name,
@@ -202,12 +202,12 @@ def gpu_links(node: Node, readings: Iterable[pb.Reading]) -> Iterator[pb.GpuLink
         yield view
 
 
-def unplaced(cluster: Cluster) -> list[pb.Node]:
+def unplaced(cluster: ClusterView) -> list[pb.Node]:
     names = [name for name, node in cluster.nodes.items() if node.rack_id is None]
     return [node_summary(cluster, cluster.nodes[name]) for name in sorted(names, key=natural)]
 
 
-def status(cluster: Cluster) -> pb.Status:
+def status(cluster: ClusterView) -> pb.Status:
     nodes, unrecorded = cluster.nodes.values(), cluster.unrecorded
     unseated = (node.name for node in nodes if cluster.seat(node.name) is None)
     return pb.Status(
@@ -245,7 +245,7 @@ def status(cluster: Cluster) -> pb.Status:
     )
 
 
-def _withheld(cluster: Cluster) -> Iterator[str]:
+def _withheld(cluster: ClusterView) -> Iterator[str]:
     yield from (trouble.withheld for trouble in cluster.troubles.values() if trouble.withheld)
     yield from facility.withheld(cluster)
     if cluster.defrag_search and cluster.defrag_search.is_withheld:

@@ -19,7 +19,7 @@ from nvl.controller.integrations.receivers.delivery import Receiver
 from nvl.controller.integrations.slurm.bridge import SlurmBridge
 from nvl.controller.store.outbox import Route
 from nvl.controller.store.writer import Writer
-from nvl.core.state.cluster import Cluster
+from nvl.core.state.view import ClusterView
 
 log = structlog.get_logger()
 
@@ -88,7 +88,7 @@ class Integrations:
     def problems(self) -> list[str]:
         return [part.problem for part in self._parts.values() if part.problem]
 
-    def withheld(self, cluster: Cluster) -> list[str]:
+    def withheld(self, cluster: ClusterView) -> list[str]:
         bridges = (part for part in self._parts.values() if isinstance(part, SlurmBridge))
         return [sentence for bridge in bridges for sentence in bridge.withheld(cluster)]
 

@@ -5,10 +5,10 @@ from collections import deque
 
 import structlog
 
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.policy import KEPT_EVENTS
 from nvl.core.state.records import Changes
+from nvl.core.state.view import ClusterView
 
 log = structlog.get_logger()
 
@@ -20,7 +20,7 @@ class EventLog:
         self._waiting: deque[Event] = deque(maxlen=KEPT_EVENTS)
         self._has_some = asyncio.Event()
 
-    def watch(self, _: Cluster, changes: Changes) -> None:
+    def watch(self, _: ClusterView, changes: Changes) -> None:
         if changes.events:
             self._waiting.extend(changes.events)
             self._has_some.set()

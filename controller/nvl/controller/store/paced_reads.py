@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from nvl.controller.store.writer import Writer
-from nvl.core.state.cluster import Cluster
+from nvl.core.state.view import ClusterView
 
 T = TypeVar("T")
 
@@ -14,8 +14,8 @@ _PER_TURN = 18
 
 async def survey(
     writer: Writer,
-    index: Callable[[Cluster], Mapping[str, T]],
-    look: Callable[[Cluster, T], object],
+    index: Callable[[ClusterView], Mapping[str, T]],
+    look: Callable[[ClusterView, T], object],
     per_turn: int = _PER_TURN,
 ) -> None:
     """Steps happen in between, so what is seen is of no single moment."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nvl.core.state.alert import Alert, AlertName, Detection, HurtJob, Incident
+from nvl.core.state.alert import Alert, Detection, HurtJob, Incident
 from nvl.core.state.node import Verdict
 from nvl.core.state.records import Record
 
@@ -20,8 +20,8 @@ def _alert(alert: Alert) -> Alert:
     notes = alert.annotations
     if not alert.jobs and (names := notes.get("jobs") or notes.get("job")):
         alert = replace(alert, jobs=tuple(map(HurtJob, names.split(", "))))
-    if alert.detection is None and alert.name in (AlertName.PACKET_LOSS, AlertName.CONGESTION):
-        words = notes.get("symptoms", "").replace(",", " ").split()
+    if alert.detection is None and "symptoms" in notes:
+        words = notes["symptoms"].split(", ")
         detection = Detection(
             tuple(word.removeprefix(_SPORADIC) for word in words),
             tuple(word.removeprefix(_SPORADIC) for word in words if word.startswith(_SPORADIC)),

@@ -19,6 +19,7 @@ from nvl.core.state.inputs import Heartbeat, Input, Instant
 from nvl.core.state.policy import KEPT_EVENTS, Policy
 from nvl.core.state.progress import Progress
 from nvl.core.state.records import Changes
+from nvl.core.state.view import ClusterView
 from nvl.core.step import step, step_to_rest
 
 log = structlog.get_logger()
@@ -31,7 +32,7 @@ _RETRY_SECONDS = 1.0
 _ANSWER_SECONDS = 0.001
 
 #: Sends agents some of what they are owed, from committed state. Returns whether more is left.
-Sender = Callable[[Cluster, Changes], Awaitable[bool]]
+Sender = Callable[[ClusterView, Changes], Awaitable[bool]]
 
 _Letter = tuple[Input, asyncio.Future[None] | None]
 
@@ -49,7 +50,7 @@ class Writer:
         #: Why the last commit failed, until one succeeds.
         self.problem = ""
         #: Each is shown every committed step, and must be quick.
-        self.watchers: list[Callable[[Cluster, Changes], None]] = []
+        self.watchers: list[Callable[[ClusterView, Changes], None]] = []
 
         # Every caller waits for its answer, so the inbox holds at most one input for each.
         self._inbox: deque[_Letter] = deque()
@@ -91,7 +92,7 @@ class Writer:
             self._wake.set()
 
     @contextlib.asynccontextmanager
-    async def reading(self) -> AsyncIterator[Cluster]:
+    async def reading(self) -> AsyncIterator[ClusterView]:
         """The committed state. Await nothing while holding it."""
         async with self._lock:
             yield self._cluster
@@ -101,11 +102,16 @@ class Writer:
         async with self._lock:
             self._rebuild(policy)
 
-    async def rehearse(self, item: Input) -> tuple[Cluster, list[Event]]:
+    async def rehearse(self, item: Input) -> tuple[ClusterView, list[Event]]:
         """What the input would do, to a copy. That is made in a thread, since it takes a while."""
         async with self._rehearsal:
             async with self.reading() as live:
-                stored, policy, now, start = dict(self._stored), live.policy, live.now, live.start
+                stored, policy, now, start = (
+                    dict(self._stored),
+                    live.policy,
+                    live.now,
+                    live.start,
+                )
                 contacts = {name: copy.copy(contact) for name, contact in live.contacts.items()}
 
             def play() -> tuple[Cluster, list[Event]]:

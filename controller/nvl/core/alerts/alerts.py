@@ -20,6 +20,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job
 from nvl.core.state.node import Node
 from nvl.core.state.policy import MAX_HURT_JOBS
+from nvl.core.state.view import ClusterView
 
 _MAX_PARTS = 36
 
@@ -58,7 +59,6 @@ def fire(
     alert = replace(alert, jobs=hurt_jobs(firing, jobs), detection=detection)
     if alert == firing:
         return
-    cluster.alerts[key] = alert
     cluster.save(alert)
     if incident:
         incident.alert = alert
@@ -76,7 +76,7 @@ def fire(
 
 
 def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> None:
-    alert = cluster.alerts.pop(alert_key(name, subject), None)
+    alert = cluster.alerts.get(alert_key(name, subject))
     if alert is None:
         return
     cluster.delete(alert)
@@ -101,16 +101,18 @@ def hurt_jobs(earlier: Alert | None, jobs: Iterable[Job]) -> tuple[HurtJob, ...]
     return (*(HurtJob(job.name, job.id) for job in hurt), *left)[:MAX_HURT_JOBS]
 
 
-def earlier_notes(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> dict[str, str]:
+def earlier_notes(
+    cluster: ClusterView, name: AlertName, subject: Mapping[str, str]
+) -> dict[str, str]:
     firing = cluster.alerts.get(alert_key(name, subject))
     return dict(firing.annotations) if firing else {}
 
 
-def is_firing(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> bool:
+def is_firing(cluster: ClusterView, name: AlertName, subject: Mapping[str, str]) -> bool:
     return alert_key(name, subject) in cluster.alerts
 
 
-def _rack_of(cluster: Cluster, subject: Mapping[str, str], nodes: Sequence[Node]) -> str:
+def _rack_of(cluster: ClusterView, subject: Mapping[str, str], nodes: Sequence[Node]) -> str:
     """The one rack within which the alert lies, unless its subject names it."""
     if "rack" in subject:
         return ""

@@ -9,9 +9,10 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Invalid, Pause, Resume
 from nvl.core.state.node import Node
 from nvl.core.state.policy import MAX_REASON_LENGTH, Mode
+from nvl.core.state.view import ClusterView
 
 
-def why_stopped(cluster: Cluster) -> str:
+def why_stopped(cluster: ClusterView) -> str:
     """To follow "is withheld". Empty while automation may act."""
     if cluster.policy.mode is not Mode.ENFORCE:
         return "in observe mode"
@@ -20,17 +21,17 @@ def why_stopped(cluster: Cluster) -> str:
     return "while automation is paused" if cluster.brakes.paused else ""
 
 
-def limit(cluster: Cluster) -> int:
+def limit(cluster: ClusterView) -> int:
     policy = cluster.policy
     return max(policy.budget_nodes, int(policy.budget_share * len(cluster.nodes)))
 
 
-def spent(cluster: Cluster) -> dict[str, float]:
+def spent(cluster: ClusterView) -> dict[str, float]:
     since = cluster.now.unix - cluster.policy.budget_seconds
     return {name: at for name, at in cluster.brakes.spent.items() if at > since}
 
 
-def is_planned(cluster: Cluster, node: Node) -> bool:
+def is_planned(cluster: ClusterView, node: Node) -> bool:
     """Whatever befalls a drained, empty node is someone's planned work."""
     return bool(node.holds) and not cluster.running_rank(node.name)
 
@@ -55,6 +56,7 @@ def charge(cluster: Cluster, nodes: Iterable[Node]) -> None:
 def _halt(cluster: Cluster, why: str) -> None:
     brakes, summary = cluster.brakes, f"automation has halted: {why}"
     brakes.is_halted, brakes.spent = True, {}
+    cluster.save(brakes)
     cluster.log(EventKind.AUTOMATION_HALTED, summary)
     annotations = {
         "summary": summary,
@@ -98,7 +100,6 @@ def pause(cluster: Cluster, command: Pause) -> None:
     reason = f": {command.reason}" if command.reason.strip() else ""
     cluster.brakes.paused = f"by {command.actor}{reason}"
     cluster.save(cluster.brakes)
-    cluster.queue_changed = True
     cluster.log(EventKind.AUTOMATION_PAUSED, f"automation paused{reason}", actor=command.actor)
 
 
@@ -110,8 +111,3 @@ def resume(cluster: Cluster, command: Resume) -> None:
         EventKind.AUTOMATION_RESUMED, "automation resumed, with a whole budget", actor=command.actor
     )
     alerts.resolve(cluster, AlertName.AUTOMATION_HALTED, {})
-    cluster.queue_changed = True
-    for job_id in (*cluster.troubles, *cluster.reduced):
-        cluster.jobs_to_review.add(job_id)
-    for name in cluster.awaiting_repair:
-        cluster.nodes_to_review.add(name)

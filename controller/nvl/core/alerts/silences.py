@@ -12,6 +12,7 @@ from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import AddSilence, EndSilence, Invalid, NotFound, Refused
 from nvl.core.state.policy import MAX_REASON_LENGTH
 from nvl.core.state.site import Silence
+from nvl.core.state.view import ClusterView
 
 MAX_SILENCES = 100
 #: In all silences together, which are stored as one record.
@@ -44,7 +45,7 @@ def add(cluster: Cluster, command: AddSilence) -> None:
     cluster.log(EventKind.SILENCE_ADDED, message, actor=command.actor, nodes=nodes)
 
 
-def made_by(cluster: Cluster, command: AddSilence) -> Silence | None:
+def made_by(cluster: ClusterView, command: AddSilence) -> Silence | None:
     """The latest that is just what the command asks for."""
     for each in reversed(cluster.site.silences.values()):
         is_as_long = each.ends_at == each.starts_at + command.seconds > cluster.now.unix
@@ -58,7 +59,7 @@ def _few(values: Sequence[str]) -> str:
     return "|".join(values[:3]) + (f" and {len(values) - 3} more" if len(values) > 3 else "")
 
 
-def _check(cluster: Cluster, matchers: Mapping[str, Sequence[str]]) -> None:
+def _check(cluster: ClusterView, matchers: Mapping[str, Sequence[str]]) -> None:
     """A misspelt name would silence nothing, and page someone in the middle of planned work."""
     if not (matchers and all(matchers.values())):
         raise Invalid("say what to silence: nodes, a rack, a job, an alert's name or a label")
@@ -79,7 +80,7 @@ def _check(cluster: Cluster, matchers: Mapping[str, Sequence[str]]) -> None:
         cluster.domains(name)
 
 
-def find(cluster: Cluster, number: int) -> Silence:
+def find(cluster: ClusterView, number: int) -> Silence:
     if number not in cluster.site.silences:
         raise NotFound(f"there is no silence {number}; `nvlctl alert silences` shows them")
     return cluster.site.silences[number]
@@ -89,7 +90,7 @@ def end(cluster: Cluster, command: EndSilence) -> None:
     _lift(cluster, find(cluster, command.number).number, "was ended", command.actor)
 
 
-def covering(cluster: Cluster, alert: Alert) -> Silence | None:
+def covering(cluster: ClusterView, alert: Alert) -> Silence | None:
     """A node's alerts count as its rack's too."""
     if not cluster.site.silences:
         return None
@@ -103,7 +104,7 @@ def covering(cluster: Cluster, alert: Alert) -> Silence | None:
     return None
 
 
-def apply(cluster: Cluster, alert: Alert, earlier: Alert | None) -> Alert:
+def apply(cluster: ClusterView, alert: Alert, earlier: Alert | None) -> Alert:
     """For an alert that is news. `earlier` is the warning that it was, if any."""
     unsent = earlier.unsent if earlier else ()
     return replace(alert, unsent=(*unsent, alert.severity) if covering(cluster, alert) else unsent)
@@ -120,9 +121,9 @@ def _lift(cluster: Cluster, number: int, how: str, actor: str) -> None:
     silence = cluster.site.silences.pop(number)
     cluster.save(cluster.site)
     cluster.log(EventKind.SILENCE_ENDED, f"silence {number} {how} ({silence.reason})", actor=actor)
-    for key, alert in cluster.alerts.items():
+    for alert in cluster.alerts.values():
         if alert.is_silenced and not covering(cluster, alert):
             unsent = tuple(severity for severity in alert.unsent if severity is not alert.severity)
-            cluster.alerts[key] = told = replace(alert, unsent=unsent)
+            told = replace(alert, unsent=unsent)
             cluster.save(told)
             cluster.changes.notices.append(told)

@@ -18,6 +18,7 @@ from nvl.core.state.inputs import (
 from nvl.core.state.job import Job, JobPhase
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Holder, Token
+from nvl.core.state.view import ClusterView
 
 MAX_TOKENS = 1000
 MAX_TOKEN_NODES = 4096
@@ -43,9 +44,8 @@ def create_token(cluster: Cluster, command: CreateToken) -> None:
     if len(cluster.tokens) - len(expired) >= MAX_TOKENS:
         raise Refused(f"{MAX_TOKENS:,} tokens are still valid; make one for many nodes")
     for token in expired:
-        cluster.delete(cluster.tokens.pop(token.digest))
+        cluster.delete(token)
     token = Token(command.digest, command.nodes, now, now + command.seconds, command.actor)
-    cluster.tokens[token.digest] = token
     cluster.save(token)
     message = f"a token for {len(token.nodes):,} nodes was made, valid for {command.seconds:,.0f} s"
     cluster.log(EventKind.TOKEN_MADE, message, actor=command.actor)
@@ -73,7 +73,7 @@ def enrol(cluster: Cluster, command: Enrol) -> None:
         raise Refused(
             f"{name} is already enrolled; `nvlctl pki revoke agent {name}` frees the name"
         )
-    _keep(cluster, replace(holder, key_digest=command.key_digest, was_live=False))
+    cluster.save(replace(holder, key_digest=command.key_digest, was_live=False))
     evidence = f"from {command.peer}, with the key {command.key_digest[:16]}"
     cluster.log(
         EventKind.NODE_ENROLLED,
@@ -99,7 +99,7 @@ def revoke(cluster: Cluster, command: Revoke) -> None:
             jobs=(),
             was_live=was_live and not command.is_by_admin,
         )
-        _keep(cluster, holder)
+        cluster.save(holder)
         message = f"the certificates of the {command.role} {name} are revoked"
         cluster.log(EventKind.CERTIFICATE_REVOKED, message, actor=command.actor, nodes=nodes)
         _hold_jobs(cluster, holder, jobs[name], command.actor)
@@ -110,7 +110,7 @@ def recall(cluster: Cluster, news: RecallRevocations) -> None:
     for identity, at in news.revoked_at.items():
         holder = cluster.holders.get(identity) or Holder(identity)
         if at > (holder.revoked_at or 0):
-            _keep(cluster, replace(holder, key_digest="", revoked_at=at, jobs=()))
+            cluster.save(replace(holder, key_digest="", revoked_at=at, jobs=()))
             message = f"the store had lost the revocation of {identity}, which still holds"
             cluster.log(EventKind.CERTIFICATE_REVOKED, message)
     revoked = [(h.identity.partition("/")[2], h) for h in cluster.holders.values() if h.revoked_at]
@@ -124,7 +124,7 @@ def take_callers(cluster: Cluster, news: CallersSeen) -> None:
         old = cluster.holders.get(identity)
         new = merged(old or Holder(identity), Holder(identity, "", None, issued_at, expires_at))
         if new != old and (old or len(cluster.holders) < _MAX_HOLDERS):
-            _keep(cluster, new)
+            cluster.save(new)
 
 
 def merged(one: Holder, other: Holder) -> Holder:
@@ -143,7 +143,7 @@ def merged(one: Holder, other: Holder) -> Holder:
     )
 
 
-def holder_of(cluster: Cluster, role: str, name: str) -> Holder:
+def holder_of(cluster: ClusterView, role: str, name: str) -> Holder:
     return cluster.holders.get(f"{role}/{name}") or Holder(f"{role}/{name}")
 
 
@@ -157,7 +157,7 @@ def has_access(holder: Holder, now: float) -> bool:
     return (holder.expires_at or 0) > now and not is_revoked(holder)
 
 
-def unfinished_jobs(cluster: Cluster, users: Iterable[str]) -> dict[str, list[Job]]:
+def unfinished_jobs(cluster: ClusterView, users: Iterable[str]) -> dict[str, list[Job]]:
     jobs: dict[str, list[Job]] = {user: [] for user in users}
     for job in cluster.jobs.values():
         if job.spec.user in jobs and not job.is_finished:
@@ -165,7 +165,7 @@ def unfinished_jobs(cluster: Cluster, users: Iterable[str]) -> dict[str, list[Jo
     return jobs
 
 
-def _is_live(cluster: Cluster, name: str) -> bool:
+def _is_live(cluster: ClusterView, name: str) -> bool:
     if name not in cluster.nodes:
         return False
     return cluster.contacts[name].connected or name in cluster.unheard or bool(cluster.seat(name))
@@ -178,21 +178,15 @@ def _hold_jobs(cluster: Cluster, holder: Holder, jobs: Iterable[Job], actor: str
     due = [job for job in jobs if job.submitted_at <= until and job.id not in dealt_with]
     if not due or role not in _SUBMITTERS:
         return
-    _keep(cluster, replace(holder, jobs=(*holder.jobs, *(job.id for job in due))))
+    cluster.save(replace(holder, jobs=(*holder.jobs, *(job.id for job in due))))
     others = (holder_of(cluster, other, name) for other in _SUBMITTERS if other != role)
     if any(has_access(other, cluster.now.unix) for other in others):
         return
     for job in due:
         if job.is_in_queue or (job.phase is JobPhase.UNCONFIRMED and not job.is_held):
             leave_plan(cluster, job)
-            cluster.leave_queue(job)
             job.is_held = True
             reason = f"held, since {name} was revoked; `nvlctl job release` lets it run"
             job.set_reason(JobReason.USER_REVOKED, reason)
             cluster.set_slices(job, {})
             cluster.log(EventKind.JOB_HELD, f"{job.name} is {job.reason}", actor=actor, job=job)
-
-
-def _keep(cluster: Cluster, holder: Holder) -> None:
-    cluster.holders[holder.identity] = holder
-    cluster.save(holder)

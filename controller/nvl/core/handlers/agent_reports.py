@@ -17,9 +17,10 @@ from nvl.core.recovery import stale_store
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Logged, Refused, Report
-from nvl.core.state.node import Contact, Exit, Failure, Finding, Node, Noted, Scope, Verdict
+from nvl.core.state.node import Exit, Failure, Finding, Node, Noted, Scope, Verdict
 from nvl.core.state.policy import KEPT_FINDINGS, KEPT_LOG_CURSORS
 from nvl.core.state.reasons import NodeReason
+from nvl.core.state.view import ClusterView
 from nvl.options.checks import MAX_NODES
 
 _GPU_RESET = EventKind.GPU_RESET
@@ -27,17 +28,20 @@ _GPU_RESET = EventKind.GPU_RESET
 
 def take_report(cluster: Cluster, report: Report) -> None:
     node = cluster.nodes.get(report.node) or _join(cluster, report)
-    contact = cluster.contacts[node.name]
-    last_heard = contact.heard_at
+    last_heard = cluster.contacts[node.name].heard_at
     heard(cluster, node.name)
-    before = _standing(cluster, node), contact.answered_inquiry
-    contact.connected = True
-    contact.live_jobs = report.live_jobs
-    contact.answered_inquiry = report.answered_inquiry
-    contact.tasks, contact.gpus_in_use = report.tasks, report.gpus_in_use
-    contact.census, contact.port_taken = report.census, report.port_taken
-    seen = _seen_of_fabric(cluster, node)
-    contact.imex_running = report.imex_running
+    with cluster.changing_contact(node) as contact:
+        contact.connected = True
+        contact.live_jobs = report.live_jobs
+        contact.answered_inquiry = report.answered_inquiry
+        contact.tasks, contact.gpus_in_use = report.tasks, report.gpus_in_use
+        contact.census, contact.port_taken = report.census, report.port_taken
+        contact.imex_running = report.imex_running
+        _take_news(cluster, node, report, last_heard)
+
+
+def _take_news(cluster: Cluster, node: Node, report: Report, last_heard: float) -> None:
+    contact = cluster.contacts[node.name]
     stale_store.take_runs(cluster, report)
     not_ready = NodeReason.NOT_READY
     if report.cleared is not None and report.cleared < node.cleared:
@@ -62,20 +66,12 @@ def take_report(cluster: Cluster, report: Report) -> None:
     for logged in report.logged:
         _take_logged(cluster, node, logged)
     if report.logged:
+        # Even repeats are acknowledged.
         cluster.reassign([node.name])
     if report.task_end:
         nvlink_blame.judge_node(cluster, node)
         return_to_service.end_task(cluster, node, report.task_end)
     nvlink_blame.judge_node(cluster, node)
-    if node.rack_id and seen != _seen_of_fabric(cluster, node):
-        cluster.nvlink_to_review.add(node.rack_id)
-
-    # Most reports only say that a run has started. They must not cost a look at the whole job.
-    if before != (_standing(cluster, node), contact.answered_inquiry):
-        cluster.node_changed(node)
-    else:
-        cluster.reindex(node)
-        cluster.nodes_to_review.add(node.name)
 
 
 def heard(cluster: Cluster, name: str) -> None:
@@ -83,50 +79,27 @@ def heard(cluster: Cluster, name: str) -> None:
     if node is None:
         return
     cluster.contacts[name].heard_at = cluster.now.serving
-    cluster.unheard.discard(name)
+    cluster.transient.unheard.discard(name)
     if node.silent:
         node.silent = node.is_counted_lost = False
         node.silent_with, node.marked_down = [], ""
         cluster.contacts[name].returned_at = cluster.now.serving
-        cluster.silent.discard(name)
         cluster.save(node)
         cluster.log(EventKind.NODE_HEARD, f"{name} is in contact again", nodes=[name])
-        cluster.node_changed(node)
-        if node.rack_id:
-            cluster.nvlink_to_review.add(node.rack_id)
 
 
 def disconnected(cluster: Cluster, name: str) -> None:
-    if name in cluster.nodes:
-        cluster.contacts[name].connected = False
-        cluster.reindex(cluster.nodes[name])
+    if node := cluster.nodes.get(name):
+        with cluster.changing_contact(node) as contact:
+            contact.connected = False
         # Its neighbours can no longer be told that their rack is idle.
         cluster.reassign([name])
-        if (running := cluster.running_rank(name)) and running[0].reports_steps:
-            # Another member may already have reported it lost.
-            cluster.jobs_to_review.add(running[0].id)
-
-
-def _standing(cluster: Cluster, node: Node) -> object:
-    """All that the node's job goes by."""
-    port_taken = cluster.contacts[node.name].port_taken
-    return node.health, node.rack_id, node.exit, cluster.is_schedulable(node), port_taken
-
-
-def _seen_of_fabric(cluster: Cluster, node: Node) -> object:
-    """All that the review of its rack goes by."""
-    is_waking, has_imex = (
-        node.is_fenced and node.not_ready,
-        cluster.contacts[node.name].imex_running,
-    )
-    return node.rack_id, node.conditions, [*node.logged], is_waking, has_imex
 
 
 def _join(cluster: Cluster, report: Report) -> Node:
     if len(cluster.nodes) >= MAX_NODES:
         raise Refused(f"the cluster already has its limit of {MAX_NODES:,} nodes")
-    node = cluster.nodes[report.node] = Node(report.node, boot_id=report.boot_id)
-    cluster.contacts[node.name] = Contact(cluster.now.serving)
+    node = Node(report.node, boot_id=report.boot_id)
     cluster.save(node)
     cluster.log(EventKind.NODE_JOINED, f"{node.name} joined", nodes=[node.name])
     return node
@@ -159,19 +132,19 @@ def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
         "line_counts": dict(report.line_counts),
         "cleared": max(node.cleared, report.cleared or 0),
     }
-    for name, value in facts.items():
-        if getattr(node, name) != value:
+    if any(getattr(node, name) != value for name, value in facts.items()):
+        for name, value in facts.items():
             setattr(node, name, value)
-            cluster.save(node)
+        cluster.save(node)
 
 
-def _overridden(cluster: Cluster, finding: Finding) -> Finding:
+def _overridden(cluster: ClusterView, finding: Finding) -> Finding:
     """A site's verdict is the whole of what the finding does."""
     verdict = cluster.policy.verdicts.get(finding.code)
     return replace(finding, verdict=verdict, drains=False) if verdict else finding
 
 
-def _weighed(cluster: Cluster, node: Node, finding: Finding) -> Finding:
+def _weighed(cluster: ClusterView, node: Node, finding: Finding) -> Finding:
     return deferred_faults.weigh(cluster, node, _overridden(cluster, finding))
 
 

@@ -32,7 +32,7 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
     brakes = live.brakes
     brakes.paused = brakes.paused or old.brakes.paused
     brakes.is_halted |= old.brakes.is_halted
-    holders = old.holders | {
+    holders = dict(old.holders) | {
         name: access.merged(old.holders.get(name, holder), holder)
         for name, holder in live.holders.items()
     }
@@ -40,7 +40,7 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
         *_jobs(old, live),
         *_hardware(old, live),
         *_alerts(old, live),
-        *(old.tokens | live.tokens).values(),
+        *{**old.tokens, **live.tokens}.values(),
         *holders.values(),
         _site(old, live),
         brakes,
@@ -90,16 +90,16 @@ def _hardware(old: Cluster, live: Cluster) -> Iterator[Record]:
             _add_restraints(node, earlier, is_working=node.name in live.members)
     for serial, tray in live.trays.items():
         trays[serial] = _both_trays(tray, trays.get(serial, tray))
-    nodes = old.nodes | live.nodes
+    nodes = {**old.nodes, **live.nodes}
     in_use = {node.rack_id for node in nodes.values()}
     for rack in live.racks.values():
         is_idle = live.members.keys().isdisjoint(live.rack_nodes[rack.id])
         if (known := old.racks.get(rack.id)) and is_idle:
             rack.fault = rack.fault or known.fault
-    yield from (rack for rack in (old.racks | live.racks).values() if rack.id in in_use)
+    yield from (rack for rack in {**old.racks, **live.racks}.values() if rack.id in in_use)
     yield from nodes.values()
     yield from trays.values()
-    yield from (old.chassis | live.chassis).values()
+    yield from {**old.chassis, **live.chassis}.values()
 
 
 def _add_cursors(node: Node, earlier: Node) -> None:
@@ -133,7 +133,7 @@ def _alerts(old: Cluster, live: Cluster) -> Iterator[Record]:
     """Those that no longer hold are resolved when their subjects are next reviewed."""
     counters = old.counters
     known = {(each.alert.key, each.alert.starts_at) for each in old.incidents.all.values()}
-    yield from (live.alerts | old.alerts).values()
+    yield from {**live.alerts, **old.alerts}.values()
     yield from old.incidents.all.values()
     for incident in live.incidents.all.values():
         alert = incident.alert

@@ -9,6 +9,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import FacilitySignal, NotFound, Refused
 from nvl.core.state.node import Hold, Node
 from nvl.core.state.site import Alarm, Response
+from nvl.core.state.view import ClusterView
 
 MAX_ALARMS = 256
 
@@ -46,13 +47,13 @@ def review(cluster: Cluster) -> None:
             _respond(cluster, alarm, cluster.policy.signals[alarm.signal])
 
 
-def withheld(cluster: Cluster) -> Iterator[str]:
+def withheld(cluster: ClusterView) -> Iterator[str]:
     if stopped := brakes.why_stopped(cluster):
         for alarm in _unanswered(cluster):
             yield _withholding(alarm, cluster.policy.signals[alarm.signal], stopped)
 
 
-def _unanswered(cluster: Cluster) -> list[Alarm]:
+def _unanswered(cluster: ClusterView) -> list[Alarm]:
     if not cluster.site.alarms:
         return []
     nodes: dict[str, list[str]] = {}
@@ -96,10 +97,8 @@ def _hold(cluster: Cluster, alarm: Alarm, response: Response, nodes: list[Node])
     for node in nodes:
         node.holds[_owner(alarm)] = hold
         cluster.save(node)
-        cluster.node_changed(node)
     alarm.held.update(names)
     cluster.save(cluster.site)
-    cluster.reassign(names)
     kind, how = (
         (EventKind.RACK_EVACUATED, "evacuated")
         if response.evacuates
@@ -121,8 +120,6 @@ def _end(cluster: Cluster, key: str, how: str, *, lifts: bool) -> None:
     for node in held if lifts else ():
         del node.holds[owner]
         cluster.save(node)
-        cluster.node_changed(node)
-        cluster.reassign([node.name])
     fate = "are lifted" if lifts else f"stay until `nvlctl node undrain --owner {owner}`"
     message = f"{alarm.signal} in {alarm.rack} {how}" + f"; its holds {fate}" * bool(held)
     cluster.log(

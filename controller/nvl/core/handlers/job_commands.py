@@ -53,7 +53,6 @@ def submit(cluster: Cluster, command: Submit) -> None:
     alerts.resolve(cluster, AlertName.JOB_FAILED, {"job": spec.name})
     cluster.counters.job += 1
     job = Job(command.job_id, cluster.counters.job, spec, size, spares, cluster.now.unix)
-    cluster.add_job(job)
     cluster.save(job)
     cluster.save(cluster.counters)
     message = f"{job.name} submitted: {spec.nodes} nodes in slices of {size}"
@@ -98,7 +97,6 @@ def release(cluster: Cluster, command: Release) -> None:
     if job.is_held:
         job.is_held = False
         job.set_reason(JobReason.RELEASED, f"released by {command.actor}")
-        cluster.add_job(job)
         cluster.save(job)
         cluster.log(EventKind.JOB_RELEASED, f"{job.name} released", actor=command.actor, job=job)
 
@@ -127,10 +125,7 @@ def update(cluster: Cluster, command: Update) -> None:
     if command.actor == spec.user and spec.priority > job.spec.priority:
         quotas.check(cluster, spec, is_by_operator=command.is_by_operator)
     job.spec = spec
-    cluster.add_job(job)
-    cluster.job_changed(job)
-    cluster.jobs_to_review.add(job.id)
-    cluster.queue_changed = True
+    cluster.save(job)
     cluster.log(
         EventKind.JOB_UPDATED, f"{job.name}: {', '.join(changes)}", actor=command.actor, job=job
     )
@@ -141,5 +136,3 @@ def take_checkpoint(cluster: Cluster, news: Checkpointed) -> None:
     if job.state is not JobState.RUNNING:
         raise Refused(f"{job.name} is {job.state}, and so has no checkpoint to tell of")
     progress.note_checkpoint(cluster, job, min(news.at, cluster.now.unix))
-    if any(cluster.nodes[name].holds for name in job.ranks):
-        cluster.jobs_to_review.add(job.id)

@@ -43,8 +43,7 @@ def clear_nodes(cluster: Cluster, command: ClearNodes) -> None:
         node.conditions, node.not_ready = (), REREADING
         node.not_ready_code = NodeReason.REREADING
         node.cleared += 1
-        cluster.node_changed(node)
-        cluster.reassign([node.name])
+        cluster.save(node)
         message = f"{node.name} cleared" + (f" of its failure ({cause})" if cause else "")
         message += ", with no burn-in" * command.skips_burn_in
         message += f": {command.reason}" if command.reason.strip() else ""
@@ -57,8 +56,6 @@ def forget_faults(cluster: Cluster, node: Node) -> None:
     node.failure = node.suspect_since = None
     node.logged, node.port_findings, node.failed_jobs = [], {}, {}
     cluster.save(node)
-    if node.rack_id:
-        cluster.nvlink_to_review.add(node.rack_id)
 
 
 def mark_down(cluster: Cluster, command: MarkDown) -> None:
@@ -74,10 +71,9 @@ def mark_down(cluster: Cluster, command: MarkDown) -> None:
         health.fall_silent(cluster, node)
         node.marked_down, node.is_counted_lost = f"by {command.actor}: {command.reason}", True
         cluster.save(node)
-        cluster.node_changed(node)
         message = f"{node.name} is down: {command.reason}"
         cluster.log(EventKind.NODE_DOWN, message, actor=command.actor, nodes=[node.name])
-    cluster.queue_changed = True
+    cluster.work.queue_changed = True
 
 
 def remove_nodes(cluster: Cluster, command: RemoveNodes) -> None:
@@ -90,7 +86,7 @@ def remove_rack(cluster: Cluster, command: RemoveRack) -> None:
     _remove(cluster, nodes, command.actor)
     kept = {racks.chassis_of(node) for node in cluster.nodes.values()}
     for serial in serials - kept:
-        if chassis := cluster.chassis.pop(serial, None):
+        if chassis := cluster.chassis.get(serial):
             cluster.delete(chassis)
     cluster.log(EventKind.RACK_REMOVED, f"{command.rack} removed", actor=command.actor)
 
@@ -121,7 +117,7 @@ def _remove(cluster: Cluster, nodes: Collection[Node], actor: str) -> None:
             cluster.set_destination(claimant, {})
         return_to_service.drop_task(cluster, node)
         racks.leave(cluster, node)
-        cluster.forget_node(node)
+        cluster.delete(node)
 
 
 def rename_rack(cluster: Cluster, command: RenameRack) -> None:
@@ -135,6 +131,5 @@ def rename_rack(cluster: Cluster, command: RenameRack) -> None:
         raise Refused(f"another rack is named {name}")
     cluster.log(EventKind.RACK_RENAMED, f"{rack.name} renamed to {name}", actor=command.actor)
     for serial in sorted({racks.chassis_of(node) for node in cluster.nodes_in(rack.name)}):
-        cluster.chassis[serial] = Chassis(serial, name)
-        cluster.save(cluster.chassis[serial])
+        cluster.save(Chassis(serial, name))
     racks.relabel(cluster, rack, name)

@@ -14,6 +14,7 @@ from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Generation, Job, JobState, Slice, members_of
 from nvl.core.state.policy import KEPT_FINISHED_JOBS, KEPT_GENERATIONS
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
 
 #: A job that ends for any other reason has failed.
@@ -76,7 +77,9 @@ def begin_generation(
     job.set_reason(code, reason)
     job.kept_gpus, job.checkpoint_request = kept, 0
     cluster.set_slices(job, slices)
-    job.sharding = shards.settle(cluster, job) if job.spec.degradable else None
+    if job.spec.degradable:
+        job.sharding = shards.settle(cluster, job)
+        cluster.save(job)
     job.master_addr, job.master_port = cluster.nodes[new[0]].address, _next_port(cluster, port)
     job.started_at = job.started_at or cluster.now.unix
     job.requeued_at = None
@@ -84,15 +87,12 @@ def begin_generation(
         Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery, code)
     )
     del job.history[:-KEPT_GENERATIONS]
-    cluster.leave_queue(job)
     end_trouble(cluster, job)
-    cluster.reassign([*new, *replaced.values()])
     if replaced:
         cluster.reassign([new[rank] for rank in replaced], urgent=True)
-    progress.reassign_standbys(cluster, job)
 
 
-def _runs_on(cluster: Cluster, job: Job, rank: int, kept: tuple[int, ...] | None) -> bool:
+def _runs_on(cluster: ClusterView, job: Job, rank: int, kept: tuple[int, ...] | None) -> bool:
     """A process cannot change its CUDA_VISIBLE_DEVICES, unless it has one for each GPU under it."""
     if end := cluster.exit_of(job, rank):
         return end.status == 0
@@ -119,10 +119,6 @@ def requeue(
         leave_plan(cluster, job)
     cluster.set_slices(job, kept)
     end_trouble(cluster, job)
-    cluster.add_job(job)
-    cluster.jobs_to_review.add(job.id)
-    cluster.reassign(job.ranks)
-    progress.reassign_standbys(cluster, job)
 
 
 def leave_plan(cluster: Cluster, job: Job) -> None:
@@ -130,7 +126,6 @@ def leave_plan(cluster: Cluster, job: Job) -> None:
     if job.id in cluster.planned:
         job.leaves_for = ""
         cluster.set_destination(job, {})
-        cluster.queue_changed = True
 
 
 def end_notice(cluster: Cluster, job: Job) -> None:
@@ -161,43 +156,37 @@ def finish(
     leave_plan(cluster, job)
     job.state, job.finished_at = state, cluster.now.unix
     job.set_reason(code, reason)
+    # Environments hold secrets, and this one is not needed again.
+    job.spec = replace(job.spec, environment={})
     cluster.set_slices(job, {})
     job.slices = last
     for rack in job.bare_racks:
         alerts.resolve(cluster, AlertName.SPARES_EXHAUSTED, {"job": job.name, "rack": rack})
     job.bare_racks = []
-    # Environments hold secrets, and this one is not needed again.
-    job.spec = replace(job.spec, environment={})
-    cluster.leave_queue(job)
     end_trouble(cluster, job)
     cluster.log(kind, f"{job.name} {state}: {reason}", actor=actor, job=job)
-    cluster.reassign(job.ranks if was_running else job.unrecorded_runs)
-    for rack_id in cluster.racks_short_of_spares:
-        cluster.racks_to_review.add(rack_id)
+    cluster.work.offer_spares()
     for name in unreachable.unreached(cluster, job):
-        cluster.nodes_to_review.add(name)
-    cluster.finished[job.id] = None
+        cluster.work.nodes.add(name)
     # An agent stops only a run whose job is named to it, so such a job is kept until it can be.
-    ended = map(cluster.jobs.__getitem__, cluster.finished)
+    ended = cluster.finished.values()
     over = (old for old in ended if not (old.is_unconfirmed or unreachable.unreached(cluster, old)))
     for old in [*islice(over, max(0, len(cluster.finished) - KEPT_FINISHED_JOBS))]:
         _forget(cluster, old)
 
 
 def end_trouble(cluster: Cluster, job: Job) -> None:
-    if cluster.troubles.pop(job.id, None):
+    if cluster.transient.troubles.pop(job.id, None):
         # Once calm, it can be moved for a waiting job.
-        cluster.queue_changed = True
+        cluster.work.queue_changed = True
     if not job.stalled_generation:
         alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})
 
 
 def _forget(cluster: Cluster, job: Job) -> None:
-    del cluster.finished[job.id], cluster.jobs[job.id]
-    cluster.delete(job)
     if cluster.latest_by_name.get(job.name) is job:
         alerts.resolve(cluster, AlertName.JOB_FAILED, {"job": job.name})
-        del cluster.latest_by_name[job.name]
+    cluster.delete(job)
 
 
 def _next_port(cluster: Cluster, wanted: int | None) -> int:
@@ -220,4 +209,3 @@ def restart(
 ) -> None:
     begin_generation(cluster, job, job.slices, code, reason, is_recovery=is_recovery, cause=cause)
     cluster.log(EventKind.JOB_RESTARTED, f"{job.name} {reason}", job=job)
-    cluster.jobs_to_review.add(job.id)

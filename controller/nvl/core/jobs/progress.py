@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.progress import Phase, Progress, Training
+from nvl.core.state.view import ClusterView
 
 #: A job that has paused for a while, to evaluate or to save, may do so for this much longer.
 _PAUSE_FACTOR = 3
@@ -56,10 +57,10 @@ def take_progress(cluster: Cluster, pulse: Progress) -> None:
     if training and training.generation == job.generation:
         _take_training(cluster, job, training)
     elif training and training.phase is Phase.DONE:
-        cluster.jobs_to_review.add(job.id)
+        cluster.work.jobs.add(job.id)
     if job.stalled_generation or (pulse.idle_seconds or 0) >= cluster.policy.stall_seconds:
         # However many members say so, one look a second is enough.
-        cluster.jobs_to_review.add_at(job.id, cluster.now.serving + 1)
+        cluster.work.jobs.add_in(job.id, 1)
 
 
 def _take_training(cluster: Cluster, job: Job, training: Training) -> None:
@@ -69,9 +70,7 @@ def _take_training(cluster: Cluster, job: Job, training: Training) -> None:
         if job.sharding and not job.kept_gpus:
             # Among whole replicas this is the map that the workers have worked out already.
             job.sharding = replace(job.sharding, tensor_parallel=training.tensor_parallel)
-            cluster.reassign(job.ranks)
         cluster.save(job)
-        reassign_standbys(cluster, job)
     if training.working_seconds is not None and job.stepped_generation != job.generation:
         job.stepped_generation, job.goodput.saving_seconds = job.generation, 0
         job.goodput.resume(now - training.working_seconds, is_undone=not training.is_continued)
@@ -84,7 +83,7 @@ def _take_training(cluster: Cluster, job: Job, training: Training) -> None:
         if is_unseen and (is_last or now - age - (job.saved_at or 0) >= _CHECKPOINT_SECONDS):
             note_checkpoint(cluster, job, now - age, training.saving_seconds)
     if training.lost or is_answer:
-        cluster.jobs_to_review.add(job.id)
+        cluster.work.jobs.add(job.id)
 
 
 def note_checkpoint(cluster: Cluster, job: Job, at: float, saving_seconds: float = 0) -> None:
@@ -93,12 +92,7 @@ def note_checkpoint(cluster: Cluster, job: Job, at: float, saving_seconds: float
     cluster.save(job)
 
 
-def reassign_standbys(cluster: Cluster, job: Job) -> None:
-    if job.spec.warm_spares:
-        cluster.reassign(name for part in job.slices.values() for name in part.spares)
-
-
-def standby_for(cluster: Cluster, node: str) -> Job | None:
+def standby_for(cluster: ClusterView, node: str) -> Job | None:
     """Only a job that has shown that it knows how to wait is started on its spares."""
     job = cluster.lender(node)
     is_wanted = job and job.spec.warm_spares and job.reports_steps and node not in cluster.members
@@ -109,26 +103,26 @@ def _is_current(pulse: Progress, job: Job, rank: int) -> bool:
     return (pulse.job_id, pulse.launch) == (job.id, job.launches[rank])
 
 
-def progress_of(cluster: Cluster, job: Job, rank: int) -> Progress | None:
+def progress_of(cluster: ClusterView, job: Job, rank: int) -> Progress | None:
     """The last word of the rank's present run, however old."""
     contact = cluster.contacts.get(job.ranks[rank])
     pulse = contact.pulse if contact else None
     return pulse if pulse and _is_current(pulse, job, rank) else None
 
 
-def training_of(cluster: Cluster, job: Job, rank: int) -> Training | None:
+def training_of(cluster: ClusterView, job: Job, rank: int) -> Training | None:
     pulse = progress_of(cluster, job, rank)
     return pulse.training if pulse else None
 
 
-def has_left_loop(cluster: Cluster, job: Job, rank: int) -> bool:
+def has_left_loop(cluster: ClusterView, job: Job, rank: int) -> bool:
     """Its workers will join no further generation, so a replacement would wait in vain."""
     training, end = training_of(cluster, job, rank), cluster.exit_of(job, rank)
     is_done = bool(training and training.phase is Phase.DONE)
     return job.reports_steps and (end.status == 0 if end else is_done)
 
 
-def fresh_progress(cluster: Cluster, job: Job) -> Iterator[tuple[int, Progress]]:
+def fresh_progress(cluster: ClusterView, job: Job) -> Iterator[tuple[int, Progress]]:
     """By rank, of the runs that live and can be heard."""
     oldest = cluster.now.serving - cluster.policy.silence_seconds
     for rank, name in enumerate(job.ranks):
@@ -139,7 +133,7 @@ def fresh_progress(cluster: Cluster, job: Job) -> Iterator[tuple[int, Progress]]
             yield rank, pulse
 
 
-def signs(cluster: Cluster, job: Job) -> Signs:
+def signs(cluster: ClusterView, job: Job) -> Signs:
     """Idleness is as a member told it. No news never adds up to a stall."""
     found = Signs(job.reports_steps)
     for _, pulse in fresh_progress(cluster, job):
@@ -157,7 +151,7 @@ def signs(cluster: Cluster, job: Job) -> Signs:
     return found
 
 
-def worked_until(cluster: Cluster, job: Job) -> float:
+def worked_until(cluster: ClusterView, job: Job) -> float:
     """When the job last got anything done, as far as is known."""
     now = cluster.now
     if not job.reports_steps or job.state is not JobState.RUNNING:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Boost, Job, Sharding
 from nvl.core.state.node import Node
+from nvl.core.state.view import ClusterView
 
 #: The most that racks which are built for boosts allow.
 MOST_BOOST = 1.3
@@ -42,7 +43,7 @@ def sound_gpus(node: Node) -> tuple[int, ...]:
     return tuple(gpu.index for gpu in node.hardware.gpus if gpu.pci not in blamed)
 
 
-def could_stay(cluster: Cluster, job: Job, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+def could_stay(cluster: ClusterView, job: Job, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
     """Of members that should leave, those whose only trouble is a newly failed GPU."""
     usable = {}
     for name in names if job.spec.degradable else ():
@@ -56,7 +57,7 @@ def could_stay(cluster: Cluster, job: Job, names: Iterable[str]) -> dict[str, tu
     return usable
 
 
-def gpus_of(cluster: Cluster, job: Job, name: str) -> Iterable[int]:
+def gpus_of(cluster: ClusterView, job: Job, name: str) -> Iterable[int]:
     """A degradable job's do not change within a generation, whatever NVML comes to show."""
     if job.sharding:
         return job.kept_gpus.get(name) or job.sharding.other_gpus.get(name, job.sharding.whole)
@@ -84,7 +85,7 @@ def settle(cluster: Cluster, job: Job) -> Sharding:
     return job.sharding
 
 
-def _boost(cluster: Cluster, job: Job, replica: Replica, spent: Counter[str]) -> Boost:
+def _boost(cluster: ClusterView, job: Job, replica: Replica, spent: Counter[str]) -> Boost:
     assert job.sharding
     names = [job.ranks[slot // job.sharding.gpus_per_node] for slot in replica.slots]
     pulses = [cluster.contacts[name].pulse for name in names]
@@ -108,12 +109,12 @@ def _boost(cluster: Cluster, job: Job, replica: Replica, spent: Counter[str]) ->
     return Boost(least, watts)
 
 
-def _extra_watts(cluster: Cluster, job: Job) -> Iterable[tuple[str, int]]:
+def _extra_watts(cluster: ClusterView, job: Job) -> Iterable[tuple[str, int]]:
     for (name, _), boost in _boosted(cluster, job):
         yield name, math.ceil(boost.watts - boost.usual_watts)
 
 
-def _boosted(cluster: Cluster, job: Job) -> Iterable[tuple[tuple[str, int], Boost]]:
+def _boosted(cluster: ClusterView, job: Job) -> Iterable[tuple[tuple[str, int], Boost]]:
     """By node and GPU."""
     sharding = job.sharding
     for number, boost in sharding.boosts.items() if sharding else ():
@@ -125,11 +126,11 @@ def _boosted(cluster: Cluster, job: Job) -> Iterable[tuple[tuple[str, int], Boos
                 yield (name, gpu), boost
 
 
-def boost_watts(cluster: Cluster, job: Job, node: str) -> Mapping[int, float]:
+def boost_watts(cluster: ClusterView, job: Job, node: str) -> Mapping[int, float]:
     return {gpu: boost.watts for (name, gpu), boost in _boosted(cluster, job) if name == node}
 
 
-def replicas(cluster: Cluster, job: Job) -> list[Replica]:
+def replicas(cluster: ClusterView, job: Job) -> list[Replica]:
     """Each has the share of a batch that it can finish as soon as the others finish theirs."""
     if (sharding := job.sharding) is None:
         return []

@@ -45,8 +45,10 @@ def note_reboot(cluster: Cluster, node: Node, last_heard: float) -> None:
     is_out = node.failure or node.holds or node.is_fenced or node.owes_burn_in
     if is_out or node.draining_for or node.fatal_findings:
         return
-    together = [o for o in cluster.outages if abs(o.began - last_heard) <= _TOGETHER_SECONDS]
-    cluster.outages.append(Outage(node.name, last_heard, cluster.now.unix))
+    together = [
+        o for o in cluster.transient.outages if abs(o.began - last_heard) <= _TOGETHER_SECONDS
+    ]
+    cluster.transient.outages.append(Outage(node.name, last_heard, cluster.now.unix))
     if len({node.name, *(outage.node for outage in together)}) < _TOGETHER_NODES:
         failure_history.count_reboot(cluster, node)
         return
@@ -75,7 +77,7 @@ def _for_jobs(cluster: Cluster, node: Node) -> str:
     if len(node.failed_jobs) < _JOBS_IN_A_ROW:
         return ""
     remaining = max(node.failed_jobs.values()) + cluster.policy.degraded_seconds - cluster.now.unix
-    if cluster.has_elapsed(remaining, cluster.nodes_to_review, node.name):
+    if cluster.work.nodes.has_elapsed(node.name, remaining):
         return ""
     return f"{_JOBS_IN_A_ROW} jobs in a row failed first on it"
 
@@ -87,5 +89,5 @@ def _for_reboots(cluster: Cluster, node: Node) -> str:
     )
     if len(times) < _REBOOTS:
         return ""
-    cluster.has_elapsed(times[0] + window - cluster.now.unix, cluster.nodes_to_review, node.name)
+    cluster.work.nodes.has_elapsed(node.name, times[0] + window - cluster.now.unix)
     return f"it has had {len(times)} unplanned reboots in {window / 86400:.3g} days"

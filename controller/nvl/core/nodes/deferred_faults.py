@@ -5,11 +5,12 @@ from dataclasses import replace
 from nvl.core.nodes import nvlink_blame, outside_scheduler
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Finding, Node, Verdict
+from nvl.core.state.view import ClusterView
 
 _LOOK_SECONDS = 1
 
 
-def weigh(cluster: Cluster, node: Node, finding: Finding) -> Finding:
+def weigh(cluster: ClusterView, node: Node, finding: Finding) -> Finding:
     """The finding as it counts now."""
     if finding.drains and finding.verdict is Verdict.FATAL and _is_busy(cluster, node):
         return replace(finding, verdict=Verdict.DEGRADED, is_deferred=True)
@@ -20,15 +21,12 @@ def review(cluster: Cluster, node: Node) -> None:
     if not any(finding.is_deferred for finding in node.findings):
         return
     if _is_busy(cluster, node):
-        cluster.nodes_to_review.add_at(node.name, cluster.now.serving + _LOOK_SECONDS)
+        cluster.work.nodes.add_in(node.name, _LOOK_SECONDS)
         return
     node.conditions = tuple(map(_due, node.conditions))
     node.logged = [replace(noted, finding=_due(noted.finding)) for noted in node.logged]
     cluster.save(node)
-    cluster.node_changed(node)
     nvlink_blame.judge_node(cluster, node)
-    if node.rack_id:
-        cluster.nvlink_to_review.add(node.rack_id)
 
 
 def _due(finding: Finding) -> Finding:
@@ -37,7 +35,7 @@ def _due(finding: Finding) -> Finding:
     return finding
 
 
-def _is_busy(cluster: Cluster, node: Node) -> bool:
+def _is_busy(cluster: ClusterView, node: Node) -> bool:
     contact = cluster.contacts[node.name]
     if cluster.running_rank(node.name):
         return True

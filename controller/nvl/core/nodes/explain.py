@@ -4,26 +4,26 @@ from collections.abc import Iterator
 
 from nvl.core.nodes import failure_history, return_to_service
 from nvl.core.nodes.nvlink_blame import describe
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node, Verdict
 from nvl.core.state.reasons import NodeReason
+from nvl.core.state.view import ClusterView
 
 _Reason = tuple[NodeReason, str]
 
 
-def why_unschedulable(cluster: Cluster, node: Node) -> tuple[list[NodeReason], str]:
+def why_unschedulable(cluster: ClusterView, node: Node) -> tuple[list[NodeReason], str]:
     """Why the node is not healthy or takes no work: the codes, and the same in words."""
     reasons = [*_faults(cluster, node), *_holds(cluster, node), *_not_ready(cluster, node)]
     return [*dict.fromkeys(code for code, _ in reasons)], "; ".join(text for _, text in reasons)
 
 
-def why_barred(cluster: Cluster, node: Node) -> str:
+def why_barred(cluster: ClusterView, node: Node) -> str:
     policy = cluster.policy
     often = f"{policy.failure_limit} failures in {policy.failure_window_seconds / 86400:.3g} days"
     return f"after {often}, its tray stays out until `nvlctl node clear {node.name}`"
 
 
-def _faults(cluster: Cluster, node: Node) -> Iterator[_Reason]:
+def _faults(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
     if node.rack_id and (fault := cluster.racks[node.rack_id].fault):
         yield NodeReason.RACK_FAULT, f"its rack is out of service: {describe(fault.links)}"
     if node.failure:
@@ -38,7 +38,7 @@ def _faults(cluster: Cluster, node: Node) -> Iterator[_Reason]:
         yield NodeReason.CHOSEN_LAST, f"it is chosen last: {node.chosen_last}"
 
 
-def _way_back(cluster: Cluster, node: Node) -> _Reason | None:
+def _way_back(cluster: ClusterView, node: Node) -> _Reason | None:
     """Where a failed or cleared node has got to. None while it only awaits a person's reset."""
     if failure_history.barred_for(cluster, node):
         return NodeReason.FAILED_TOO_OFTEN, why_barred(cluster, node)
@@ -53,7 +53,7 @@ def _way_back(cluster: Cluster, node: Node) -> _Reason | None:
     return (NodeReason.AWAITING_REPAIR, "it owes a burn-in") if node.owes_burn_in else None
 
 
-def _holds(cluster: Cluster, node: Node) -> Iterator[_Reason]:
+def _holds(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
     for owner, hold in node.owned_holds:
         left = (hold.deadline or 0) - cluster.now.unix
         is_emptying = left > 0 and cluster.running_rank(node.name)
@@ -61,7 +61,7 @@ def _holds(cluster: Cluster, node: Node) -> Iterator[_Reason]:
         yield NodeReason.DRAINED, f"drained by {owner}{by}: {hold.reason}"
 
 
-def _not_ready(cluster: Cluster, node: Node) -> Iterator[_Reason]:
+def _not_ready(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
     """At most one."""
     if node.marked_down:
         yield NodeReason.MARKED_DOWN, f"marked down {node.marked_down}"

@@ -2,6 +2,7 @@
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Finding, Hardware, Node, Tray
+from nvl.core.state.view import ClusterView
 
 _KEPT_REBOOTS = 32
 
@@ -21,17 +22,17 @@ def shares_no_part(hardware: Hardware, serial: str) -> bool:
     return bool(parts) and is_named and parts.isdisjoint(serial.split("+"))
 
 
-def recent_failures(cluster: Cluster, node: Node) -> int:
+def recent_failures(cluster: ClusterView, node: Node) -> int:
     tray = cluster.trays.get(_key(node))
     return len(_recent(cluster, tray.failed_at)) if tray else 0
 
 
-def recent_reboots(cluster: Cluster, node: Node) -> list[float]:
+def recent_reboots(cluster: ClusterView, node: Node) -> list[float]:
     tray = cluster.trays.get(_key(node))
     return _recent(cluster, tray.rebooted_at) if tray else []
 
 
-def barred_for(cluster: Cluster, node: Node) -> Finding | None:
+def barred_for(cluster: ClusterView, node: Node) -> Finding | None:
     tray = cluster.trays.get(_key(node))
     return tray.barred_for if tray else None
 
@@ -63,12 +64,12 @@ def pardon_reboot(cluster: Cluster, node: Node, at: float) -> None:
     if (tray := cluster.trays.get(_key(node))) and at in tray.rebooted_at:
         tray.rebooted_at.remove(at)
         cluster.save(tray)
-        cluster.nodes_to_review.add(node.name)
+        cluster.work.nodes.add(node.name)
 
 
 def forget(cluster: Cluster, node: Node) -> None:
     if tray := cluster.trays.get(_key(node)):
-        _drop(cluster, tray)
+        cluster.delete(tray)
 
 
 def _key(node: Node) -> str:
@@ -79,15 +80,10 @@ def _record(cluster: Cluster, node: Node) -> Tray:
     """To add to. Records that have lapsed are dropped meanwhile."""
     for tray in list(cluster.trays.values()):
         if not (tray.barred_for or _recent(cluster, [*tray.failed_at, *tray.rebooted_at])):
-            _drop(cluster, tray)
-    return cluster.trays.setdefault(_key(node), Tray(_key(node)))
+            cluster.delete(tray)
+    return cluster.trays.get(_key(node)) or Tray(_key(node))
 
 
-def _recent(cluster: Cluster, times: list[float]) -> list[float]:
+def _recent(cluster: ClusterView, times: list[float]) -> list[float]:
     since = cluster.now.unix - cluster.policy.failure_window_seconds
     return [at for at in times if at > since]
-
-
-def _drop(cluster: Cluster, tray: Tray) -> None:
-    del cluster.trays[tray.serial]
-    cluster.delete(tray)

@@ -31,7 +31,6 @@ def fail(cluster: Cluster, node: Node, finding: Finding, boot_id: str) -> None:
 def note(cluster: Cluster, node: Node, kind: EventKind, message: str, evidence: str = "") -> None:
     """Store a change to the node, log it, and have its consequences drawn."""
     cluster.save(node)
-    cluster.node_changed(node)
     cluster.log(
         kind, message, evidence=evidence, job=cluster.occupant(node.name), nodes=[node.name]
     )
@@ -50,18 +49,18 @@ def log_finding(cluster: Cluster, node: Node, finding: Finding) -> None:
 
 
 def notice_silent(cluster: Cluster, node: Node) -> None:
-    policy, agenda = cluster.policy, cluster.nodes_to_review
+    policy, agenda = cluster.policy, cluster.work.nodes
     quiet = cluster.now.serving - cluster.contacts[node.name].heard_at
     patience = policy.silence_seconds
     if node.name in cluster.unheard:
         # A large fleet cannot all reconnect to a new controller within that.
         queueing = len(cluster.nodes) * _RECONNECT_SECONDS_EACH
         patience = max(patience, min(queueing, policy.replace_after_seconds))
-    if not node.silent and cluster.has_elapsed(patience - quiet, agenda, node.name):
+    if not node.silent and agenda.has_elapsed(node.name, patience - quiet):
         fall_silent(cluster, node)
         message = f"{node.name} has been silent for {patience:g} s"
         note(cluster, node, EventKind.NODE_SILENT, f"{message} and gets no new work")
-    if node.silent and cluster.has_elapsed(policy.replace_after_seconds - quiet, agenda, node.name):
+    if node.silent and agenda.has_elapsed(node.name, policy.replace_after_seconds - quiet):
         brakes.charge_lost(cluster, node)
 
 
@@ -69,10 +68,7 @@ def fall_silent(cluster: Cluster, node: Node) -> None:
     contact = cluster.contacts[node.name]
     node.silent, node.silent_with = True, cluster.with_own_job(node.name, contact.live_jobs)
     contact.live_jobs = frozenset(node.silent_with)
-    cluster.silent.add(node.name)
-    cluster.unheard.discard(node.name)
-    if node.is_fenced and node.rack_id:
-        cluster.nvlink_to_review.add(node.rack_id)
+    cluster.transient.unheard.discard(node.name)
 
 
 def forget_old_findings(cluster: Cluster, node: Node) -> None:
@@ -83,9 +79,8 @@ def forget_old_findings(cluster: Cluster, node: Node) -> None:
         for noted in node.logged
         if noted.finding.verdict is Verdict.FATAL
         or noted.finding.drains
-        or not cluster.has_elapsed(noted.at - expired, cluster.nodes_to_review, node.name)
+        or not cluster.work.nodes.has_elapsed(node.name, noted.at - expired)
     ]
     if len(kept) != len(node.logged):
         node.logged = kept
         cluster.save(node)
-        cluster.node_changed(node)

@@ -3,6 +3,7 @@
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node, Rack
 from nvl.core.state.reasons import NodeReason
+from nvl.core.state.view import ClusterView
 
 _DOWN = "its IMEX daemon is not running, though its rack's are"
 _KEPT_ADDRESSES = 72
@@ -19,7 +20,7 @@ def set_readiness(cluster: Cluster, node: Node, code: NodeReason, why: str) -> N
         cluster.save(node)
 
 
-def _is_down(cluster: Cluster, node: Node) -> bool:
+def _is_down(cluster: ClusterView, node: Node) -> bool:
     """A site that runs none, or one for each job, has no fault."""
     if cluster.contacts[node.name].imex_running is not False or node.rack_id is None:
         return False
@@ -31,10 +32,7 @@ def review(cluster: Cluster, rack: Rack) -> None:
     for node in map(cluster.nodes.__getitem__, sorted(cluster.rack_nodes[rack.id])):
         is_told = cluster.contacts[node.name].imex_running is not None
         if is_told and (not node.not_ready or node.not_ready_code is NodeReason.IMEX_DOWN):
-            before = node.not_ready
             set_readiness(cluster, node, NodeReason.NOT_READY, "")
-            if node.not_ready != before:
-                cluster.node_changed(node)
 
 
 def drop_address(cluster: Cluster, rack_name: str, address: str) -> None:
@@ -42,10 +40,9 @@ def drop_address(cluster: Cluster, rack_name: str, address: str) -> None:
         others = [past for past in rack.past_addresses if past != address]
         rack.past_addresses = [*others, address][-_KEPT_ADDRESSES:]
         cluster.save(rack)
-        cluster.reassign(sorted(cluster.rack_nodes[rack.id]))
 
 
-def may_be_in_use(cluster: Cluster, node: Node) -> bool:
+def may_be_in_use(cluster: ClusterView, node: Node) -> bool:
     """A node that cannot say counts as in use, unless it is expected to be off."""
     contact = cluster.contacts[node.name]
     if cluster.running_rank(node.name):

@@ -6,6 +6,7 @@ from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Failure, Node, Scope, Verdict
+from nvl.core.state.view import ClusterView
 
 # The driver ends a victim's work with this Xid, which names no link.
 _CLEAN_UP = "xid_45"
@@ -38,10 +39,10 @@ def update_impact(cluster: Cluster, job: Job) -> None:
     for alert in cluster.alerts.values():
         is_nodes = "node" in alert.subject and alert.detection is None
         if is_nodes and alert.jobs and alert.jobs[0].is_job(job):
-            cluster.displaced[alert.subject["node"]] = job
+            cluster.work.displaced[alert.subject["node"]] = job
 
 
-def is_expected(cluster: Cluster, node: Node) -> bool:
+def is_expected(cluster: ClusterView, node: Node) -> bool:
     """A node that is being repaired, or is drained and empty, may well go quiet."""
     if node.marked_down or (node.failure and not node.failure.is_shared):
         return False
@@ -49,12 +50,12 @@ def is_expected(cluster: Cluster, node: Node) -> bool:
     return not (node.is_fenced or (node.holds and is_empty))
 
 
-def _is_in_dark_rack(cluster: Cluster, node: Node) -> bool:
+def _is_in_dark_rack(cluster: ClusterView, node: Node) -> bool:
     subject = {"rack": cluster.rack_name(node.rack_id or "")}
     return alerts.is_firing(cluster, AlertName.NODE_SILENT, subject)
 
 
-def _failure_notes(cluster: Cluster, node: Node, failure: Failure) -> dict[str, str]:
+def _failure_notes(cluster: ClusterView, node: Node, failure: Failure) -> dict[str, str]:
     cause = failure.cause.finding
     notes = {
         "summary": f"{node.name} failed: {cause}",
@@ -70,7 +71,7 @@ def _failure_notes(cluster: Cluster, node: Node, failure: Failure) -> dict[str, 
     return notes
 
 
-def _echoes(cluster: Cluster, node: Node, failure: Failure) -> str:
+def _echoes(cluster: ClusterView, node: Node, failure: Failure) -> str:
     """One bad link makes GPUs all over its rack log errors, for which nobody is blamed."""
     cause, window = failure.cause, cluster.policy.coincidence_seconds
     is_fresh = cluster.now.unix - cause.at <= window
@@ -101,7 +102,7 @@ def impact(cluster: Cluster, node: Node) -> tuple[Job, str, bool] | None:
         kept = job.kept_gpus.get(node.name)
         stays = f"goes on with {len(kept)} of its GPUs" if kept else "still has a rank here"
         return job, withheld or f"{job.name} {stays}", needs_person
-    if left := cluster.displaced.get(node.name):
+    if left := cluster.work.displaced.get(node.name):
         return (
             left,
             f"{left.name}: {left.reason}",

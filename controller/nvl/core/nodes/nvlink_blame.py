@@ -15,6 +15,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import SwitchReport
 from nvl.core.state.node import Failure, Finding, Node, Noted, Rack, RackFault, Scope, Verdict
+from nvl.core.state.view import ClusterView
 
 # A node with more links down than this has lost its own way to the fabric, not a chip or a tray.
 _NARROW_LINKS = 6
@@ -40,7 +41,6 @@ def judge_node(cluster: Cluster, node: Node) -> None:
     if not shareable and node.suspect_since is not None:
         node.suspect_since = None
         cluster.save(node)
-        cluster.node_changed(node)
 
 
 def is_suspect(node: Node) -> bool:
@@ -72,7 +72,6 @@ def take_switch_report(cluster: Cluster, report: SwitchReport) -> None:
     before, rack.switch_findings = rack.switch_findings, dict(report.findings)
     if rack.switch_findings != before:
         cluster.save(rack)
-        cluster.nvlink_to_review.add(rack.id)
     for tray, findings in rack.switch_findings.items():
         for finding in findings:
             if finding.key not in [known.key for known in before.get(tray, ())]:
@@ -80,7 +79,7 @@ def take_switch_report(cluster: Cluster, report: SwitchReport) -> None:
                 cluster.log(EventKind.SWITCH_FAULT, message, evidence=finding.evidence, nodes=nodes)
 
 
-def quorum(cluster: Cluster, voters: int) -> int:
+def quorum(cluster: ClusterView, voters: int) -> int:
     """How many of a rack's nodes must agree. Two alike are chance, unless they are all there is."""
     return max(2, min(3, voters), math.ceil(voters * cluster.policy.rack_fault_share - 1e-9))
 
@@ -111,14 +110,14 @@ def review_rack(cluster: Cluster, rack: Rack) -> None:
             health.fail(cluster, node, own[0], node.boot_id)
 
 
-def _has_a_say(cluster: Cluster, node: Node) -> bool:
+def _has_a_say(cluster: ClusterView, node: Node) -> bool:
     """A node that is away, or broken in itself, tells nothing of the fabric."""
     if node.silent or _own_and_shareable(node)[0]:
         return False
     return not (node.failure and node.awaits_reset) or _may_be_shared(cluster, node.failure)
 
 
-def _may_be_shared(cluster: Cluster, failure: Failure) -> bool:
+def _may_be_shared(cluster: ClusterView, failure: Failure) -> bool:
     is_recent = cluster.now.unix - failure.cause.at < cluster.policy.coincidence_seconds
     return failure.is_shared or (is_recent and failure.cause.finding.scope is not Scope.LOCAL)
 
@@ -128,7 +127,7 @@ def _is_firm(cluster: Cluster, node: Node, rack: Rack) -> bool:
     if node.suspect_since is None or _needs_reset(node):
         return True
     remaining = node.suspect_since + cluster.policy.fabric_persist_seconds - cluster.now.unix
-    return cluster.has_elapsed(remaining, cluster.nvlink_to_review, rack.id)
+    return cluster.work.racks.has_elapsed(rack.id, remaining)
 
 
 def _needs_reset(node: Node) -> bool:
@@ -157,11 +156,11 @@ def _has_waited(cluster: Cluster, node: Node, rack: Rack, nodes: Sequence[Node])
         is_busy = any(cluster.running_rank(other.name) for other in unready)
         patience = math.inf if is_busy else node.suspect_since + _BOOT_SPREAD_SECONDS - now.unix
         remaining = max(remaining, min(patience, policy.fabric_persist_seconds or 1))
-    return cluster.has_elapsed(remaining, cluster.nvlink_to_review, rack.id)
+    return cluster.work.racks.has_elapsed(rack.id, remaining)
 
 
 def _shared_links(
-    cluster: Cluster, rack: Rack, evidence: _Evidence, voters: int
+    cluster: ClusterView, rack: Rack, evidence: _Evidence, voters: int
 ) -> tuple[int, ...] | None:
     """The links whose chips are to blame; none for the whole fabric; None if neither is."""
     votes: Counter[int] = Counter()
@@ -241,7 +240,6 @@ def _absolve(cluster: Cluster, node: Node, fault: RackFault, finding: Finding) -
         cause = Noted(finding, cluster.now.unix) if failure is None or is_shared else failure.cause
         node.failure = Failure(cause, node.boot_id, is_shared=is_shared)
         cluster.save(node)
-        cluster.node_changed(node)
 
 
 def _fence(cluster: Cluster, nodes: Sequence[Node], *, is_fenced: bool) -> None:
@@ -249,7 +247,6 @@ def _fence(cluster: Cluster, nodes: Sequence[Node], *, is_fenced: bool) -> None:
         if node.is_fenced != is_fenced:
             node.is_fenced = is_fenced
             cluster.save(node)
-            cluster.node_changed(node)
 
 
 def _serve_probation(cluster: Cluster, rack: Rack, fault: RackFault) -> None:
@@ -266,7 +263,7 @@ def _serve_probation(cluster: Cluster, rack: Rack, fault: RackFault) -> None:
     remaining = fault.clean_since + seconds - cluster.now.unix
     if any(node.name in cluster.unheard for node in witnesses):
         remaining = max(remaining, 1)
-    if not cluster.has_elapsed(remaining, cluster.nvlink_to_review, rack.id):
+    if not cluster.work.racks.has_elapsed(rack.id, remaining):
         return
     rack.fault = None
     cluster.save(rack)

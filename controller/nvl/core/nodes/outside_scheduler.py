@@ -12,6 +12,7 @@ from nvl.core.state.inputs import OutsideChange, OutsideReport
 from nvl.core.state.node import Health, Hold, Node
 from nvl.core.state.outside import OutsideDrain, OutsideScheduler
 from nvl.core.state.policy import MAX_REASON_LENGTH
+from nvl.core.state.view import ClusterView
 
 
 class Demand(NamedTuple):
@@ -26,10 +27,9 @@ class Demand(NamedTuple):
 def take_report(cluster: Cluster, report: OutsideReport) -> None:
     for name, seen in report.nodes.items():
         if node := cluster.nodes.get(name):
-            contact = cluster.contacts[name]
-            if contact.outside != seen and (node.failure or node.owes_burn_in):
-                cluster.nodes_to_review.add(name)
-            contact.outside = seen
+            if cluster.contacts[name].outside != seen:
+                with cluster.changing_contact(node) as contact:
+                    contact.outside = seen
             if scheduler := cluster.scheduler_of(node):
                 _mirror(cluster, scheduler, node, seen.others_drain if seen else None)
 
@@ -47,8 +47,6 @@ def _mirror(
         del node.holds[owner]
     node.holds |= {owner: Hold(reason, cluster.now.unix) for owner, reason in wanted.items()}
     cluster.save(node)
-    cluster.node_changed(node)
-    cluster.reassign([node.name])
     owner, reason = next(iter((wanted or held).items()))
     kind = EventKind.NODE_DRAINED if wanted else EventKind.NODE_UNDRAINED
     message = f"{node.name} {'is' if wanted else 'is no longer'} out in {scheduler.title}: {reason}"
@@ -59,18 +57,18 @@ def take_change(cluster: Cluster, change: OutsideChange) -> None:
     cluster.log(change.kind, change.message, nodes=change.nodes)
 
 
-def has_emptied(cluster: Cluster, node: Node) -> bool:
+def has_emptied(cluster: ClusterView, node: Node) -> bool:
     seen = cluster.contacts[node.name].outside
     return seen is not None and seen.is_drained and not seen.is_busy
 
 
-def may_be_busy(cluster: Cluster, node: Node) -> bool:
+def may_be_busy(cluster: ClusterView, node: Node) -> bool:
     """With one of an outside scheduler's jobs."""
     seen = cluster.contacts[node.name].outside
     return node.is_outside and (seen is None or seen.is_busy)
 
 
-def demand(cluster: Cluster, node: Node) -> Demand | None:
+def demand(cluster: ClusterView, node: Node) -> Demand | None:
     """None if the node is nvlctl's, or too little is known of it to change anything.
 
     Nothing may be done about it while the brakes are on.

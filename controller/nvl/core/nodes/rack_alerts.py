@@ -73,7 +73,7 @@ def _is_dark(cluster: Cluster, rack: Rack, nodes: Sequence[Node], *, was_dark: b
     if not any(node.silent for node in expected):
         return False
     if any(node.name in cluster.unheard for node in nodes):
-        cluster.nvlink_to_review.add_at(rack.id, now + 1)
+        cluster.work.racks.add_in(rack.id, 1)
         return was_dark
     contacts = [cluster.contacts[node.name] for node in nodes if not node.silent]
     if all(now - contact.heard_at > policy.silence_seconds / 2 for contact in contacts):
@@ -81,7 +81,7 @@ def _is_dark(cluster: Cluster, rack: Rack, nodes: Sequence[Node], *, was_dark: b
     # Its nodes come back one by one, and those that are a little slower have no fault.
     returned = max((contact.returned_at for contact in contacts), default=-math.inf)
     remaining = returned + policy.replace_after_seconds - now
-    return was_dark and not cluster.has_elapsed(remaining, cluster.nvlink_to_review, rack.id)
+    return was_dark and not cluster.work.racks.has_elapsed(rack.id, remaining)
 
 
 def _review_fault(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:

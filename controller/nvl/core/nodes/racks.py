@@ -9,6 +9,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, Slice
 from nvl.core.state.node import Node, Rack
+from nvl.core.state.view import ClusterView
 
 
 def locate(cluster: Cluster, node: Node) -> None:
@@ -28,7 +29,9 @@ def locate(cluster: Cluster, node: Node) -> None:
         _chosen_name(cluster, other) != rack.label for other in cluster.nodes_of(rack_id)
     ):
         relabel(cluster, rack, chosen)
-    node.is_fenced = rack.fault is not None
+    if node.is_fenced != (rack.fault is not None):
+        node.is_fenced = rack.fault is not None
+        cluster.save(node)
 
 
 def _move(cluster: Cluster, node: Node, rack_id: str) -> None:
@@ -46,7 +49,6 @@ def _move(cluster: Cluster, node: Node, rack_id: str) -> None:
         cluster.contacts[node.name].relocated_at = cluster.now.serving
         leave(cluster, node, is_partition=is_partition)
     node.rack_id = rack_id
-    cluster.rack_nodes[rack_id].add(node.name)
     cluster.save(node)
 
 
@@ -61,12 +63,11 @@ def _found(cluster: Cluster, node: Node, rack_id: str) -> Rack:
     else:
         default = node.name if node.hardware.standalone else f"rack-{serial or rack_id[:8]}"
         rack = Rack(rack_id, "", _chosen_name(cluster, node) or default, chassis=serial)
-    cluster.racks[rack_id], cluster.rack_nodes[rack_id] = rack, set()
     give_name(cluster, rack)
     return rack
 
 
-def _has_chassis(cluster: Cluster, rack: Rack, serial: str, newcomer: Node) -> bool:
+def _has_chassis(cluster: ClusterView, rack: Rack, serial: str, newcomer: Node) -> bool:
     others = (node for node in cluster.nodes_of(rack.id) if node is not newcomer)
     return rack.chassis == serial or any(_serial(node) == serial for node in others)
 
@@ -76,17 +77,16 @@ def leave(cluster: Cluster, node: Node, *, is_partition: bool = False) -> None:
     if node.rack_id is None:
         return
     old = cluster.racks[node.rack_id]
-    cluster.rack_nodes[old.id].remove(node.name)
-    cluster.unlist(node.name)
+    node.rack_id = None
+    cluster.save(node)
     if not is_partition:
         imex.drop_address(cluster, old.name, node.address)
     kin = cluster.domains(old.name)
     for rack in kin:
-        cluster.nvlink_to_review.add(rack.id)
+        cluster.work.racks.add(rack.id)
     if not cluster.rack_nodes[old.id]:
         if len(kin) == 1:
             rack_alerts.resolve_all(cluster, old)
-        del cluster.rack_nodes[old.id], cluster.racks[old.id]
         cluster.delete(old)
         for rack in cluster.racks.values():
             if rack.label == old.name != rack.name:
@@ -103,7 +103,7 @@ def follow(cluster: Cluster, job: Job) -> None:
         is_same_rack = cluster.rack_name(rack_id) == cluster.rack_name(part.rack_id)
         if not counts[part.rack_id] or (is_same_rack and most > counts[part.rack_id]):
             cluster.set_slices(job, job.slices | {index: Slice(rack_id, part.members)})
-            cluster.racks_to_review.add(rack_id)
+            cluster.work.spares.add(rack_id)
 
 
 def _serial(node: Node) -> str:
@@ -115,7 +115,7 @@ def chassis_of(node: Node) -> str:
     return _serial(node) or node.rack_id or ""
 
 
-def _chosen_name(cluster: Cluster, node: Node) -> str:
+def _chosen_name(cluster: ClusterView, node: Node) -> str:
     """By a person's command, else by the config."""
     renamed = cluster.chassis.get(chassis_of(node))
     return renamed.name if renamed else cluster.policy.rack_names.get(chassis_of(node), "")
@@ -139,10 +139,3 @@ def give_name(cluster: Cluster, rack: Rack) -> None:
         number += 1
         rack.name = f"{rack.label}.{number}"
     cluster.save(rack)
-    cluster.nvlink_to_review.add(rack.id)
-    # The index of free nodes orders racks by name.
-    nodes = cluster.nodes_of(rack.id)
-    for node in nodes:
-        cluster.unlist(node.name)
-    for node in nodes:
-        cluster.node_changed(node)

@@ -6,19 +6,20 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import TaskEnd
 from nvl.core.state.node import Failure, Finding, Node, Remedy, Task, TaskKind, Verdict
+from nvl.core.state.view import ClusterView
 
 # The agent ends a command at its deadline. The controller waits this much longer to hear of it.
 _REPORT_SECONDS = 30
 
 
 def review(cluster: Cluster, node: Node) -> None:
-    cluster.awaiting_repair.pop(node.name, None)
+    cluster.transient.awaiting_repair.pop(node.name, None)
     if node.task and node.name in cluster.unheard:
         # It may have ended in good time, while no controller was there to hear of it.
         return
     if node.task:
         remaining = node.task.deadline + _REPORT_SECONDS - cluster.now.unix
-        if not cluster.has_elapsed(remaining, cluster.nodes_to_review, node.name):
+        if not cluster.work.nodes.has_elapsed(node.name, remaining):
             return
         end_task(cluster, node, TaskEnd(node.task.id, "had not done its work by its deadline"))
     failure = node.failure
@@ -44,7 +45,7 @@ def _serve_probation(cluster: Cluster, node: Node, failure: Failure) -> None:
         return
     seconds = cluster.policy.probation_seconds
     remaining = failure.clean_since + seconds - cluster.now.unix
-    if not cluster.has_elapsed(remaining, cluster.nodes_to_review, node.name):
+    if not cluster.work.nodes.has_elapsed(node.name, remaining):
         return
     if not _take_turn(cluster, node, TaskKind.BURN_IN):
         how = "was reset" if failure.boot_id == node.boot_id else "rebooted"
@@ -59,7 +60,6 @@ def _serve_burn_in(cluster: Cluster, node: Node) -> None:
     if is_read and not node.fatal_findings and not _take_turn(cluster, node, TaskKind.BURN_IN):
         node.owes_burn_in = False
         cluster.save(node)
-        cluster.node_changed(node)
 
 
 def _take_turn(cluster: Cluster, node: Node, kind: TaskKind) -> bool:
@@ -69,21 +69,19 @@ def _take_turn(cluster: Cluster, node: Node, kind: TaskKind) -> bool:
     ].tasks:
         return False
     if why_not_now(cluster, node):
-        cluster.awaiting_repair[node.name] = None
+        cluster.transient.awaiting_repair[node.name] = None
         return True
     policy = cluster.policy
     seconds = policy.burn_in_seconds if kind is TaskKind.BURN_IN else policy.remediation_seconds
     cluster.counters.task += 1
     node.task = Task(cluster.counters.task, kind, cluster.now.unix + seconds)
-    cluster.repairing.add(node.name)
-    cluster.reassign([node.name])
     health.note(
         cluster, node, EventKind.REPAIR_STARTED, f"{node.name} is running its {kind} command"
     )
     return True
 
 
-def why_not_now(cluster: Cluster, node: Node) -> str:
+def why_not_now(cluster: ClusterView, node: Node) -> str:
     """Why a command that is due does not start."""
     contact = cluster.contacts[node.name]
     if node.awaits_reset and (stopped := brakes.why_stopped(cluster)):
@@ -106,11 +104,7 @@ def why_not_now(cluster: Cluster, node: Node) -> str:
 def drop_task(cluster: Cluster, node: Node) -> None:
     if node.task:
         node.task = None
-        cluster.repairing.discard(node.name)
         cluster.save(node)
-        cluster.reassign([node.name])
-        for name in cluster.awaiting_repair:
-            cluster.nodes_to_review.add(name)
 
 
 def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:

@@ -16,6 +16,7 @@ from nvl.core.state.inputs import CablingImported, ScaleOutFault, ScaleOutFaultE
 from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Node, Verdict, natural
 from nvl.core.state.policy import MAX_HURT_JOBS
+from nvl.core.state.view import ClusterView
 
 _CODE = "scale_out_port"
 # A switch that dies by degrees takes one port first. An older failure is the node's own.
@@ -98,11 +99,10 @@ def _set_finding(cluster: Cluster, node: Node, key: str, finding: Finding | None
     else:
         node.port_findings[key] = finding
     cluster.save(node)
-    if finding is None or earlier is None or finding.verdict is not earlier.verdict:
-        cluster.node_changed(node)
-        # A fatal one is logged as its node's failure.
-        if finding and finding.verdict is not Verdict.FATAL:
-            health.log_finding(cluster, node, finding)
+    is_news = earlier is None or (finding and finding.verdict is not earlier.verdict)
+    # A fatal one is logged as its node's failure.
+    if finding and is_news and finding.verdict is not Verdict.FATAL:
+        health.log_finding(cluster, node, finding)
 
 
 def _pardon(cluster: Cluster, node: Node) -> None:
@@ -121,11 +121,9 @@ def _set_racks(cluster: Cluster, key: str, rack_ids: Collection[str | None]) -> 
         if (key in rack.scale_out_alerts) != (rack.id in rack_ids):
             rack.scale_out_alerts = sorted({*rack.scale_out_alerts} ^ {key})
             cluster.save(rack)
-            for index in (cluster.capacity, cluster.lendable):
-                index.relist(rack.id)
 
 
-def _running_on(cluster: Cluster, nodes: Sequence[Node]) -> list[tuple[Job, int]]:
+def _running_on(cluster: ClusterView, nodes: Sequence[Node]) -> list[tuple[Job, int]]:
     """Each job with how many of these nodes it has, the most first."""
     running = filter(None, (cluster.running_rank(node.name) for node in nodes))
     counts = [
@@ -134,7 +132,7 @@ def _running_on(cluster: Cluster, nodes: Sequence[Node]) -> list[tuple[Job, int]
     return sorted(counts, key=lambda each: (-each[1], natural(each[0].name)))
 
 
-def _impact(cluster: Cluster, key: str, jobs: Sequence[tuple[Job, int]]) -> dict[str, str]:
+def _impact(cluster: ClusterView, key: str, jobs: Sequence[tuple[Job, int]]) -> dict[str, str]:
     hurt = [
         f"{job.name} ({count:,} of {job.spec.nodes:,} nodes)" for job, count in jobs[:MAX_HURT_JOBS]
     ]

@@ -2,16 +2,17 @@
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
+from nvl.core.state.view import ClusterView
 
 #: A heartbeat wakes nobody, so whatever waits for one looks again this often.
 LOOK_SECONDS = 1
 
 
 def look_again(cluster: Cluster, job: Job) -> None:
-    cluster.jobs_to_review.add_at(job.id, cluster.now.serving + LOOK_SECONDS)
+    cluster.work.jobs.add_in(job.id, LOOK_SECONDS)
 
 
-def unreached(cluster: Cluster, job: Job) -> list[str]:
+def unreached(cluster: ClusterView, job: Job) -> list[str]:
     """The nodes that were running it when they were last heard, and are not heard now."""
     former = (name for entry in job.history for name in entry.replaced.values())
     return [
@@ -23,7 +24,7 @@ def unreached(cluster: Cluster, job: Job) -> list[str]:
     ]
 
 
-def cut_off(cluster: Cluster, job: Job) -> list[str]:
+def cut_off(cluster: ClusterView, job: Job) -> list[str]:
     """With no member heard, those that may be running. To start it again would make a second copy.
 
     One member that is heard is enough: once it is stopped, the others cannot go on without it.

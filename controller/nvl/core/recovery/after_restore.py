@@ -17,6 +17,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Contact, Node, PastRun
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
 
 _LOOK_SECONDS = 0.5
@@ -31,7 +32,6 @@ def doubt(cluster: Cluster, job: Job, known_until: float) -> None:
     if job.is_in_doubt:
         return
     leave_plan(cluster, job)
-    cluster.leave_queue(job)
     job.is_unconfirmed, job.known_until = True, known_until
     job.was_running = job.state is JobState.RUNNING
     if not job.is_held:
@@ -43,9 +43,9 @@ def doubt(cluster: Cluster, job: Job, known_until: float) -> None:
 
 
 def review(cluster: Cluster) -> None:
-    if not cluster.unconfirmed or cluster.now.serving < cluster.ask_history_at:
+    if not cluster.unconfirmed or cluster.now.serving < cluster.work.confirm_at:
         return
-    cluster.ask_history_at = cluster.now.serving + _LOOK_SECONDS
+    cluster.work.confirm_at = cluster.now.serving + _LOOK_SECONDS
     found, live = _past_runs(cluster)
     # A node that has joined since the record was made is not missed, so it is given time to call.
     is_complete = cluster.now.serving >= cluster.policy.reconnect_seconds and all(
@@ -76,7 +76,7 @@ def review(cluster: Cluster) -> None:
         cluster.reassign(cluster.nodes)
 
 
-def _past_runs(cluster: Cluster) -> tuple[Mapping[str, _Found], Mapping[str, list[str]]]:
+def _past_runs(cluster: ClusterView) -> tuple[Mapping[str, _Found], Mapping[str, list[str]]]:
     """By job: its runs, and the nodes on which it has processes."""
     found: dict[str, dict[int, tuple[str, PastRun]]] = {}
     live: dict[str, list[str]] = {}
@@ -91,7 +91,7 @@ def _past_runs(cluster: Cluster) -> tuple[Mapping[str, _Found], Mapping[str, lis
     return found, live
 
 
-def _reported_generations(cluster: Cluster) -> Counter[str]:
+def _reported_generations(cluster: ClusterView) -> Counter[str]:
     reported = Counter[str]()
     for contact in cluster.contacts.values():
         for job_id, generation in contact.generations.items():
@@ -132,7 +132,6 @@ def _is_running(job: Job, found: _Found) -> bool:
 
 def _confirm(cluster: Cluster, job: Job) -> None:
     job.is_unconfirmed = False
-    del cluster.unconfirmed[job.id]
     cluster.save(job)
 
 
@@ -161,7 +160,7 @@ def _take_up(cluster: Cluster, job: Job, found: _Found) -> None:
     _adopt(cluster, job, slices, runs)
 
 
-def _as_recorded(cluster: Cluster, job: Job) -> dict[int, str]:
+def _as_recorded(cluster: ClusterView, job: Job) -> dict[int, str]:
     """The members that are silent, and so left to the usual recovery, or have yet to begin."""
     if not job.history or job.history[-1].number != job.generation:
         return {}
@@ -212,9 +211,8 @@ def _adopt(cluster: Cluster, job: Job, slices: Mapping[int, Slice], runs: _Found
     for node in map(cluster.nodes.__getitem__, job.ranks):
         cluster.contacts[node.name].missed_launch = False
         cluster.save(node)
-        cluster.node_changed(node)
     for part in slices.values():
-        cluster.racks_to_review.add(part.rack_id)
+        cluster.work.spares.add(part.rack_id)
     cluster.log(EventKind.JOB_FOUND, f"{job.name} {job.reason}", job=job, nodes=job.ranks)
     if warned := [rank for rank, (_, seen) in runs.items() if seen.was_warned]:
         until = cluster.now.unix + cluster.policy.warning_seconds
@@ -232,7 +230,6 @@ def _trust(cluster: Cluster, node: Node, known_until: float) -> None:
     if rack and rack.fault and rack.fault.since <= known_until:
         rack.fault = None
         cluster.save(rack)
-        cluster.nvlink_to_review.add(rack.id)
 
 
 def _conclude(cluster: Cluster, job: Job, found: _Found, horizons: list[float]) -> None:
@@ -259,7 +256,7 @@ def _conclude(cluster: Cluster, job: Job, found: _Found, horizons: list[float]) 
         hold(cluster, job, JobReason.MAY_HAVE_RUN, "it may have run since its record was made")
     else:
         job.set_reason(JobReason.RELEASED, "waiting as before" if job.generation else "")
-        cluster.add_job(job)
+        cluster.save(job)
 
 
 def _catch_up(cluster: Cluster, job: Job, generation: int) -> None:

@@ -14,6 +14,7 @@ from nvl.core.state.job import Crash, Job
 from nvl.core.state.node import Exit, Verdict
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
+from nvl.core.state.view import ClusterView
 
 #: A generation that crashes within this time has its retry put off, for longer each time.
 _QUICK_SECONDS = 300
@@ -67,7 +68,7 @@ def first(crashes: list[Crash]) -> Crash:
     return min(crashes, key=lambda crash: (not crash.exit.not_started, crash.exit.at))
 
 
-def _after_fault(cluster: Cluster, job: Job, crash: Crash) -> str:
+def _after_fault(cluster: ClusterView, job: Job, crash: Crash) -> str:
     """The member that exits first need not be the one whose GPU the job has upset."""
     for name in (crash.node, *job.ranks):
         for noted in reversed(cluster.nodes[name].logged):
@@ -81,7 +82,7 @@ def _backs_off(cluster: Cluster, job: Job, trouble: Trouble, what: str) -> bool:
     earlier = job.quick_crashes if lasted < _QUICK_SECONDS else 0
     seconds = min(2**earlier, _LONGEST_BACK_OFF_SECONDS) if earlier else 0
     remaining = trouble.asked_at + seconds - cluster.now.serving
-    if cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+    if cluster.work.jobs.has_elapsed(job.id, remaining):
         job.quick_crashes = earlier + 1
         return False
     trouble.backing_off = f"waiting {seconds} s before retry {job.retries_used + 1}: {what}"
@@ -136,7 +137,6 @@ def _fail(cluster: Cluster, job: Job, code: JobReason, what: str, remark: str) -
         "action": f"{remark}`nvlctl job show {job.name}` has its last lines.",
     }
     alerts.fire(cluster, AlertName.JOB_FAILED, {"job": job.name}, Severity.WARNING, annotations)
-    cluster.jobs_to_review.add(job.id)
 
 
 def review_failed(cluster: Cluster, job: Job) -> None:
@@ -145,7 +145,7 @@ def review_failed(cluster: Cluster, job: Job) -> None:
     alert = cluster.alerts.get(alert_key(AlertName.JOB_FAILED, subject))
     if alert:
         remaining = alert.starts_at + cluster.policy.job_alert_seconds - cluster.now.unix
-        if cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        if cluster.work.jobs.has_elapsed(job.id, remaining):
             alerts.resolve(cluster, AlertName.JOB_FAILED, subject)
 
 

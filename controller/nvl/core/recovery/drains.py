@@ -15,6 +15,7 @@ from nvl.core.state.inputs import Drain, Invalid, Refused, Undrain
 from nvl.core.state.job import Job, Slice
 from nvl.core.state.node import Hold, Node, owner_of
 from nvl.core.state.policy import MAX_HOLDS, MAX_REASON_LENGTH
+from nvl.core.state.view import ClusterView
 from nvl.options.checks import MAX_SECONDS
 
 #: How often work that has nowhere to go is looked at again.
@@ -23,7 +24,9 @@ _LOOK_SECONDS = 5
 _WARNING_SHARE = 0.25
 
 
-def named_nodes(cluster: Cluster, nodes: Iterable[str], racks: Iterable[str]) -> dict[str, Node]:
+def named_nodes(
+    cluster: ClusterView, nodes: Iterable[str], racks: Iterable[str]
+) -> dict[str, Node]:
     whole = [node for rack in racks for node in cluster.nodes_in(rack)]
     return {node.name: node for node in (*map(cluster.node, nodes), *whole)}
 
@@ -49,7 +52,6 @@ def drain(cluster: Cluster, command: Drain) -> None:
             deadline = until if running[0].id in warned else now
         node.put_hold(command.actor, Hold(command.reason, now, deadline, command.at_checkpoint))
         cluster.save(node)
-        cluster.node_changed(node)
         by = "" if seconds is None else f", to be empty in {seconds:,.0f} s"
         by += ", to be left at a checkpoint" * command.at_checkpoint
         message = f"{node.name} drained{by}: {command.reason}"
@@ -59,7 +61,6 @@ def drain(cluster: Cluster, command: Drain) -> None:
             _warn(cluster, replacement, ranks, until)
     if command.evict and not warned:
         carry_out(cluster, replacements, command.actor)
-    cluster.reassign(nodes)
 
 
 def _check(command: Drain, nodes: Iterable[Node]) -> None:
@@ -75,7 +76,9 @@ def _check(command: Drain, nodes: Iterable[Node]) -> None:
             raise Refused(f"{node.name} has {MAX_HOLDS} holds; lift one first. Nothing was drained")
 
 
-def _check_room(cluster: Cluster, command: Drain, replacements: list[ladder.Replacement]) -> None:
+def _check_room(
+    cluster: ClusterView, command: Drain, replacements: list[ladder.Replacement]
+) -> None:
     flag = "--evict" if command.evict else "--at-checkpoint"
     for replacement in replacements:
         job = replacement.job
@@ -146,7 +149,7 @@ def review_deadlines(cluster: Cluster, job: Job) -> None:
         unreachable.look_again(cluster, job)
         return
     deadline, actor = min(near.values())
-    is_due = cluster.has_elapsed(deadline - now, cluster.jobs_to_review, job.id)
+    is_due = cluster.work.jobs.has_elapsed(job.id, deadline - now)
     if notice and notice.is_time_limit and job.ends_by <= now:
         if is_due:
             job.notice = replace(notice, until=now)
@@ -172,7 +175,7 @@ def _near_deadlines(cluster: Cluster, job: Job) -> dict[str, tuple[float, str]]:
             lead = min(cluster.policy.warning_seconds, _WARNING_SHARE * (deadline - hold.since))
             remaining = deadline - lead - cluster.now.unix
             is_noticed = job.notice and deadline <= job.notice.until
-            if is_noticed or cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+            if is_noticed or cluster.work.jobs.has_elapsed(job.id, remaining):
                 near[name] = min((deadline, owner), near.get(name, (deadline, owner)))
     return near
 
@@ -196,7 +199,7 @@ def due_at_checkpoint(
         hold.deadline for _, _, hold in holds
     ):
         return replacements, actor, max(hold.since for _, _, hold in holds)
-    cluster.jobs_to_review.add_at(job.id, cluster.now.serving + _LOOK_SECONDS)
+    cluster.work.jobs.add_in(job.id, _LOOK_SECONDS)
     return None
 
 
@@ -220,8 +223,6 @@ def undrain(cluster: Cluster, command: Undrain) -> None:
             else:
                 node.holds[key] = replace(node.holds[key], is_passed_over=True)
         cluster.save(node)
-        cluster.node_changed(node)
-        cluster.reassign([node.name])
 
 
 def _reasons(node: Node, owner: str) -> dict[str, str]:

@@ -17,6 +17,7 @@ from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, Slice, members_of
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Replacement:
 
 
 def plan_replacement(
-    cluster: Cluster,
+    cluster: ClusterView,
     draft: Draft,
     job: Job,
     leaving: Mapping[str, str],
@@ -79,7 +80,7 @@ def plan_replacement(
     return replacement
 
 
-def is_modest(cluster: Cluster, replacement: Replacement) -> bool:
+def is_modest(cluster: ClusterView, replacement: Replacement) -> bool:
     """It is whole, and takes only free nodes and the job's own."""
     return replacement.is_whole and all(
         name in cluster.capacity or cluster.occupant(name) is replacement.job
@@ -94,7 +95,7 @@ def _swapped(draft: Draft, part: Slice, gone: list[str], takers: list[str]) -> S
 
 
 def _degrade(
-    cluster: Cluster,
+    cluster: ClusterView,
     draft: Draft,
     replacement: Replacement,
     index: int,
@@ -113,7 +114,7 @@ def _degrade(
     return True
 
 
-def _room_to_move(cluster: Cluster, job: Job) -> Iterator[list[str]]:
+def _room_to_move(cluster: ClusterView, job: Job) -> Iterator[list[str]]:
     """What a slice may have beside free nodes, each lot only if those before it do not do."""
     own = [name for part in job.slices.values() for name in part.spares]
     yield [name for name in own if name not in cluster.members]
@@ -125,11 +126,11 @@ def _room_to_move(cluster: Cluster, job: Job) -> Iterator[list[str]]:
         yield [name for name in victim.ranks if job.spec.preemptible or name not in cluster.spares]
 
 
-def _loss(cluster: Cluster, job: Job) -> tuple[int, float]:
+def _loss(cluster: ClusterView, job: Job) -> tuple[int, float]:
     return job.spec.priority, job.work_at_stake(cluster.now.unix)
 
 
-def _stand_ins(cluster: Cluster, draft: Draft, job: Job, part: Slice) -> list[str]:
+def _stand_ins(cluster: ClusterView, draft: Draft, job: Job, part: Slice) -> list[str]:
     """The slice's own spares, unlent ones first; the rack's free nodes; those kept for a waiting
     job; other slices' spares; then nodes of jobs that give way. Degraded ones come last.
     """
@@ -160,11 +161,9 @@ def _stand_ins(cluster: Cluster, draft: Draft, job: Job, part: Slice) -> list[st
 
 def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLER) -> None:
     job = replacement.job
-    # Members that had finished may have to start again, on nodes that have since failed.
-    cluster.jobs_to_review.add(job.id)
     for name in replacement.leaving:
-        cluster.displaced[name] = job
-        cluster.nodes_to_review.add(name)
+        cluster.work.displaced[name] = job
+        cluster.work.nodes.add(name)
     if replacement.is_whole:
         _swap_and_move(cluster, replacement, actor)
         return
@@ -238,7 +237,7 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
     for kind, text, nodes in steps:
         cluster.log(kind, f"{job.name}: {text}", actor=actor, job=job, nodes=nodes)
     for index in moves:
-        cluster.racks_to_review.add(job.slices[index].rack_id)
+        cluster.work.spares.add(job.slices[index].rack_id)
     if moves:
         draft = Draft.for_job(cluster, job)
         moved = {i: draft.add_spares(job.slices[i], job.spares_wanted) for i in moves}
@@ -254,7 +253,7 @@ def _code(replacement: Replacement, moves: list[int]) -> JobReason:
     return JobReason.SLICE_MOVED if moves else JobReason.SWAPPED
 
 
-def describe(cluster: Cluster, leaving: Mapping[str, str]) -> str:
+def describe(cluster: ClusterView, leaving: Mapping[str, str]) -> str:
     """The nodes of a rack that is out of service leave for one reason, told of the rack."""
     phrases = {}
     for name, why in leaving.items():

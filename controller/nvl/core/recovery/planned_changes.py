@@ -15,8 +15,9 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, JobState, members_of
-from nvl.core.state.node import Health, Node
+from nvl.core.state.node import Health
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
 
 #: A checkpoint that a person told of is "just now" for this long.
@@ -25,21 +26,12 @@ _FRESH_SECONDS = 10
 _PATIENCE_SECONDS = 600
 
 
-def notice(cluster: Cluster, node: Node) -> None:
-    """A failed node's further faults change nothing for it, but do for a job that stays on it."""
-    seat = cluster.members.get(node.name)
-    if seat and seat.job_id in cluster.reduced:
-        job = cluster.reduced[seat.job_id]
-        if node.name in job.kept_gpus:
-            cluster.jobs_to_review.add(job.id)
-
-
 def review(cluster: Cluster, job: Job) -> None:
     generation = job.generation
     if job.state is not JobState.RUNNING or job.is_warned or job.id in cluster.troubles:
         return
     # It has just changed, and its members have yet to be looked at again.
-    if job.id in cluster.jobs_to_review:
+    if job.id in cluster.work.jobs:
         return
     stalls.review(cluster, job)
     if job.generation != generation:
@@ -57,12 +49,11 @@ def review(cluster: Cluster, job: Job) -> None:
             or _is_overdue(cluster, job)
         ):
             restore()
-            cluster.jobs_to_review.add(job.id)
     elif job.checkpoint_request:
         _request(cluster, job, 0)
 
 
-def _asks_first(cluster: Cluster, job: Job, staying: set[str]) -> bool:
+def _asks_first(cluster: ClusterView, job: Job, staying: set[str]) -> bool:
     """There is no need where a whole copy of the model runs on."""
     if not job.reports_steps or job.stalled_generation or job.sharding is None:
         return False
@@ -75,7 +66,7 @@ def _asks_first(cluster: Cluster, job: Job, staying: set[str]) -> bool:
 
 def _is_overdue(cluster: Cluster, job: Job) -> bool:
     remaining = job.checkpoint_request / 1000 + _PATIENCE_SECONDS - cluster.now.unix
-    return cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id)
+    return cluster.work.jobs.has_elapsed(job.id, remaining)
 
 
 def _has_answered(cluster: Cluster, job: Job) -> bool:
@@ -94,7 +85,6 @@ def _has_answered(cluster: Cluster, job: Job) -> bool:
 def _request(cluster: Cluster, job: Job, number: int) -> None:
     job.checkpoint_request = number
     cluster.save(job)
-    cluster.reassign(job.ranks)
 
 
 def _restoration(cluster: Cluster, job: Job) -> tuple[set[str], Callable[[], None]] | None:

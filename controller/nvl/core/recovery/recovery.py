@@ -20,6 +20,7 @@ from nvl.core.state.node import Exit, Node
 from nvl.core.state.policy import Mode
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
+from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
 
 _DRAINING = "takes no new work"
@@ -56,7 +57,7 @@ def review_running(cluster: Cluster, job: Job) -> None:
     if not (damage.causes or damage.crashes):
         end_trouble(cluster, job)
         return
-    trouble = cluster.troubles.setdefault(job.id, Trouble(cluster.now.serving))
+    trouble = cluster.transient.troubles.setdefault(job.id, Trouble(cluster.now.serving))
     members = [cluster.nodes[name] for name in job.ranks]
     is_plain = any(n.failure or n.is_fenced for n in members if n.name in damage.leaving)
     if not is_plain and (any(map(is_suspect, members)) or _is_relocating(cluster, job, damage)):
@@ -104,7 +105,6 @@ def _changes_port(cluster: Cluster, job: Job) -> bool:
     code = JobReason.PORT_IN_USE
     begin_generation(cluster, job, job.slices, code, reason, is_recovery=is_recovery, port=taken[2])
     cluster.log(EventKind.JOB_RESTARTED, f"{job.name} {reason}", job=job)
-    cluster.jobs_to_review.add(job.id)
     return True
 
 
@@ -113,7 +113,7 @@ def _is_relocating(cluster: Cluster, job: Job, damage: _Damage) -> bool:
     latest = max(cluster.contacts[name].relocated_at for name in job.ranks)
     remaining = latest + cluster.policy.fabric_persist_seconds - cluster.now.serving
     is_hurt = damage.crashes or damage.died
-    return not (is_hurt or cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id))
+    return not (is_hurt or cluster.work.jobs.has_elapsed(job.id, remaining))
 
 
 def unfit_to_restart(cluster: Cluster, job: Job) -> dict[str, str]:
@@ -132,7 +132,7 @@ def unfit_to_restart(cluster: Cluster, job: Job) -> dict[str, str]:
     return unfit
 
 
-def _cleared_members(cluster: Cluster, job: Job) -> dict[str, str]:
+def _cleared_members(cluster: ClusterView, job: Job) -> dict[str, str]:
     """Clearing a node does not undo what its fault may have done to the run that it had."""
     return {
         name: "had a fatal fault before its job crashed"
@@ -179,14 +179,14 @@ def _what_others_saw(cluster: Cluster, job: Job, node: Node, signs: Signs) -> st
         return None
     # Pulses wake nobody, so look again soon.
     if signs.idle_seconds is not None:
-        cluster.jobs_to_review.add_at(job.id, cluster.now.serving + 1)
+        cluster.work.jobs.add_in(job.id, 1)
     least = policy.stall_seconds if signs.is_saving else policy.silence_seconds
     if _has_begun(job) and signs.is_stalled(least):
         return f"was silent while its job's {signs.symptom}"
     return None
 
 
-def _last_return(cluster: Cluster, job: Job) -> float:
+def _last_return(cluster: ClusterView, job: Job) -> float:
     return max(cluster.contacts[name].returned_at for name in job.ranks)
 
 
@@ -198,7 +198,7 @@ def _why_given_up(
         return None
     seconds = cluster.policy.replace_after_seconds
     remaining = max(cluster.contacts[node.name].heard_at, returned) + seconds - cluster.now.serving
-    if cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+    if cluster.work.jobs.has_elapsed(job.id, remaining):
         return f"was silent for {seconds:g} s"
     return None
 
@@ -233,7 +233,7 @@ def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> N
 
 
 def _plan(
-    cluster: Cluster, job: Job, leaving: dict[str, str], usable: Mapping[str, tuple[int, ...]]
+    cluster: ClusterView, job: Job, leaving: dict[str, str], usable: Mapping[str, tuple[int, ...]]
 ) -> ladder.Replacement:
     """Members that must start again anyway leave nodes that take no new work, if they can."""
     names = job.ranks if job.spec.recovery is Recovery.RESTART else ()
@@ -262,7 +262,7 @@ def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) 
     )
     if cluster.policy.mode is Mode.OBSERVE and all(ends):
         for name in causes:
-            cluster.displaced[name] = job
+            cluster.work.displaced[name] = job
         crashes.end_unrecovered(cluster, job, damage.crashes, ladder.describe(cluster, causes))
     else:
         _withhold(cluster, job, trouble, causes, f"{stopped}: {ladder.describe(cluster, causes)}")
@@ -277,7 +277,7 @@ def _withhold(
         trouble.withheld = text
         cluster.log(EventKind.RECOVERY_WITHHELD, text, job=job, nodes=causes)
         for name in causes:
-            cluster.nodes_to_review.add(name)
+            cluster.work.nodes.add(name)
     # The alert of a failed or silent node, its rack or a halt already says that a person is needed.
     nodes = [cluster.nodes[name] for name in causes]
     is_told = any(node.failure or node.silent or node.is_fenced for node in nodes)
@@ -309,7 +309,7 @@ def _worth_waiting(cluster: Cluster, replacement: ladder.Replacement, trouble: T
     else:
         return False
     remaining = deadline - cluster.now.serving
-    return not cluster.has_elapsed(min(remaining, 0.25), cluster.jobs_to_review, job.id)
+    return not cluster.work.jobs.has_elapsed(job.id, min(remaining, 0.25))
 
 
 def _judge_crash(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> None:
@@ -360,7 +360,7 @@ def _inquire(cluster: Cluster, job: Job, trouble: Trouble) -> list[str] | None:
     policy, now = cluster.policy, cluster.now
     if not trouble.inquiry:
         remaining = trouble.since + policy.crash_settle_seconds - now.serving
-        if not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+        if not cluster.work.jobs.has_elapsed(job.id, remaining):
             return None
         trouble.inquiry, trouble.asked_at = int(now.unix * 1e6) + 1, now.serving
         cluster.reassign(job.ranks)
@@ -371,6 +371,6 @@ def _inquire(cluster: Cluster, job: Job, trouble: Trouble) -> list[str] | None:
         and not ((end := cluster.exit_of(job, rank)) and end.status == 0)
     ]
     remaining = trouble.asked_at + policy.inquiry_seconds - now.serving
-    if unanswered and not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+    if unanswered and not cluster.work.jobs.has_elapsed(job.id, remaining):
         return None
     return unanswered

@@ -14,6 +14,7 @@ from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Exit
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 from nvl.options.checks import JOB_ID, JOB_NAME
 from nvl.options.spec import JobSpec
 
@@ -45,7 +46,7 @@ def take_runs(cluster: Cluster, report: Report) -> None:
             _take_run(cluster, job, report)
 
 
-def _is_newer(cluster: Cluster, report: Report, run: Run) -> bool:
+def _is_newer(cluster: ClusterView, report: Report, run: Run) -> bool:
     """Whether it was started, warned or stopped by a controller that knew more than the store."""
     job = cluster.jobs.get(run.job_id)
     if job is None:
@@ -64,8 +65,8 @@ def _go_back(cluster: Cluster, witness: str, named: list[Job]) -> None:
     """At a controller's start, all that it has not itself decided is in doubt."""
     start, jobs = cluster.start, named
     is_early = cluster.now.serving < cluster.policy.replace_after_seconds
-    if is_early and not cluster.has_gone_back:
-        cluster.has_gone_back = True
+    if is_early and not cluster.transient.has_gone_back:
+        cluster.transient.has_gone_back = True
         jobs = named + [
             job
             for job in cluster.jobs.values()
@@ -109,12 +110,9 @@ def _take_run(cluster: Cluster, job: Job, report: Report) -> None:
     job.slice_size = max(job.spec.nodes, len(job.unrecorded_runs))
     job.spec = replace(job.spec, nodes=job.slice_size)
     if end is None and job.is_finished and job.state is not JobState.CANCELLED:
-        del cluster.finished[job.id]
         job.state, job.finished_at = JobState.PENDING, None
         job.set_reason(JobReason.UNRECORDED, _UNRECORDED)
-    cluster.add_job(job)
     cluster.save(job)
-    cluster.jobs_to_review.add(job.id)
 
 
 def review_unrecorded(cluster: Cluster, job: Job) -> None:
@@ -124,7 +122,7 @@ def review_unrecorded(cluster: Cluster, job: Job) -> None:
         end is None and name in cluster.nodes and not cluster.nodes[name].marked_down
         for name, end in ends.items()
     ):
-        cluster.jobs_to_review.add_at(job.id, cluster.now.serving + _LOOK_SECONDS)
+        cluster.work.jobs.add_in(job.id, _LOOK_SECONDS)
     elif len(ends) >= job.spec.nodes and all(end and end.status == 0 for end in ends.values()):
         finish(cluster, job, JobReason.COMPLETED, "every member exited 0")
     else:

@@ -10,6 +10,7 @@ from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job
 from nvl.core.state.progress import Phase
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 
 
 def review(cluster: Cluster, job: Job) -> None:
@@ -29,7 +30,7 @@ def review(cluster: Cluster, job: Job) -> None:
         alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})
 
 
-def _works_again(cluster: Cluster, job: Job, signs: progress.Signs) -> bool:
+def _works_again(cluster: ClusterView, job: Job, signs: progress.Signs) -> bool:
     if signs.idle_seconds is None:
         trainings = [pulse.training for _, pulse in progress.fresh_progress(cluster, job)]
         return any(training and training.phase is Phase.DONE for training in trainings)
@@ -81,9 +82,9 @@ def _gives_up_recovery(cluster: Cluster, job: Job) -> bool:
         job.history[-1].at + seconds - cluster.now.unix,
         min(seconds, cluster.policy.silence_seconds) - cluster.now.serving,
     )
-    if not cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+    if not cluster.work.jobs.has_elapsed(job.id, remaining):
         return False
-    cluster.jobs_to_review.add_at(job.id, cluster.now.serving + 1)
+    cluster.work.jobs.add_in(job.id, 1)
     trainings = [p.training for _, p in progress.fresh_progress(cluster, job) if p.training]
     has_joined = any(
         training.phase is Phase.DONE

@@ -13,13 +13,14 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, Notice, members_of
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
 
 #: A member that exits within this time of a withdrawal may only have been slow to save.
 _SLOW_SAVE_SECONDS = 600
 
 
-def ranks_to_warn(cluster: Cluster, replacement: Replacement) -> list[int]:
+def ranks_to_warn(cluster: ClusterView, replacement: Replacement) -> list[int]:
     """Those that the repair would stop. None if a warning would save no work."""
     job = replacement.job
     if not cluster.policy.warning_seconds or _is_broken(cluster, job):
@@ -47,9 +48,7 @@ def give(
     job.notice = Notice((*sorted({*earlier.ranks, *ranks}),), until, is_time_limit)
     job.set_reason(JobReason.WARNED, f"warned: {why}")
     end_trouble(cluster, job)
-    cluster.job_changed(job)
-    cluster.reassign(job.ranks)
-    cluster.jobs_to_review.add(job.id)
+    cluster.save(job)
     cluster.log(EventKind.JOB_WARNED, f"{job.name} {job.reason}", job=job)
 
 
@@ -58,11 +57,11 @@ def is_over(cluster: Cluster, job: Job, notice: Notice) -> bool:
     return (
         all(has_ended)
         or _is_broken(cluster, job)
-        or cluster.has_elapsed(notice.until - cluster.now.unix, cluster.jobs_to_review, job.id)
+        or cluster.work.jobs.has_elapsed(job.id, notice.until - cluster.now.unix)
     )
 
 
-def _is_broken(cluster: Cluster, job: Job) -> bool:
+def _is_broken(cluster: ClusterView, job: Job) -> bool:
     nodes = (cluster.nodes[name] for name in job.ranks if name not in job.kept_gpus)
     return any(node.failure or node.is_fenced or node.marked_down for node in nodes)
 
@@ -70,7 +69,7 @@ def _is_broken(cluster: Cluster, job: Job) -> bool:
 def review(cluster: Cluster, job: Job) -> None:
     """Call once drains have had their turn."""
     notice, now, grace = job.notice, cluster.now.unix, cluster.policy.warning_seconds
-    is_overdue = cluster.has_elapsed(job.ends_by - now, cluster.jobs_to_review, job.id)
+    is_overdue = cluster.work.jobs.has_elapsed(job.id, job.ends_by - now)
     overdue = f"it reached its time limit of {job.spec.time_limit_seconds or 0:,.0f} s"
     if notice and not is_over(cluster, job, notice):
         return
@@ -96,5 +95,4 @@ def _withdraw(cluster: Cluster, job: Job, notice: Notice) -> None:
     ranks = sorted({*notice.ranks, *(job.withdrawn.ranks if job.withdrawn else ())})
     job.withdrawn = Notice((*ranks,), cluster.now.unix + _SLOW_SAVE_SECONDS)
     job.set_reason(job.history[-1].reason_code, job.history[-1].reason)
-    cluster.reassign(job.ranks)
     cluster.log(EventKind.WARNING_WITHDRAWN, f"{job.name} runs on after all", job=job)

@@ -11,6 +11,7 @@ from nvl.core.scheduling.placement import by_rack
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.transient import DefragSearch
+from nvl.core.state.view import ClusterView
 
 #: About 2 ms, which is the longest that a fault waits for the search.
 _STEPS_A_SITTING = 2000
@@ -18,7 +19,7 @@ _STEPS_A_SITTING = 2000
 _REST_SECONDS = 2
 
 
-def is_movable(cluster: Cluster, job: Job) -> bool:
+def is_movable(cluster: ClusterView, job: Job) -> bool:
     """Each of its nodes must be its own to give, and fit for another job."""
     is_calm = job.state is JobState.RUNNING and not (
         job.leaves_for or job.notice or job.id in cluster.troubles
@@ -41,22 +42,24 @@ def consider(cluster: Cluster, job: Job) -> None:
         return
     problem = _problem(cluster, job)
     if problem is None:
-        cluster.defrag_search = None
+        cluster.transient.defrag_search = None
     elif stopped := brakes.why_stopped(cluster):
         verdict = f"defragmentation for {job.name} is withheld {stopped}"
-        cluster.defrag_search = DefragSearch(
+        cluster.transient.defrag_search = DefragSearch(
             job.id, None, float("-inf"), None, verdict, is_withheld=True
         )
     else:
         outline = problem.count, problem.free, [(m.slices, m.spares) for m in problem.jobs]
         rest = defrag_search.began + _REST_SECONDS - cluster.now.serving if defrag_search else 0
         is_new = defrag_search is None or defrag_search.outline != outline
-        if is_new and cluster.has_elapsed(rest, cluster.queue_to_review, "rested"):
+        if is_new and cluster.work.queue_timers.has_elapsed("rested", rest):
             search = Search(problem, cluster.policy.search_steps)
-            cluster.defrag_search = DefragSearch(job.id, outline, cluster.now.serving, search)
+            cluster.transient.defrag_search = DefragSearch(
+                job.id, outline, cluster.now.serving, search
+            )
 
 
-def _room(cluster: Cluster, job: Job) -> dict[str, list[str]]:
+def _room(cluster: ClusterView, job: Job) -> dict[str, list[str]]:
     """By rack: the vacant nodes, and then those of jobs that would give way. None is a spare."""
     names = [name for rack in preemption.vacant_nodes(cluster, job).values() for name in rack]
     names.sort(key=cluster.tray_order)
@@ -75,9 +78,7 @@ def _problem(cluster: Cluster, job: Job) -> Problem | None:
         other = cluster.jobs[job_id]
         if preemption.gives_way(other, job) or not is_movable(cluster, other):
             continue
-        if cluster.has_elapsed(
-            moves.may_move_again_in(cluster, other), cluster.queue_to_review, "capped"
-        ):
+        if cluster.work.queue_timers.has_elapsed("capped", moves.may_move_again_in(cluster, other)):
             slices = tuple((part.rack_id, other.slice_size) for part in other.slices.values())
             idle = Counter(
                 cluster.nodes[name].rack_id or "" for name in _idle_spares(cluster, other)
@@ -86,12 +87,12 @@ def _problem(cluster: Cluster, job: Job) -> Problem | None:
     return Problem(free, movable, count, job.slice_size) if movable else None
 
 
-def _idle_spares(cluster: Cluster, job: Job) -> list[str]:
+def _idle_spares(cluster: ClusterView, job: Job) -> list[str]:
     names = (name for part in job.slices.values() for name in part.spares)
     return [n for n in names if n not in cluster.members and not _is_promised(cluster, n)]
 
 
-def _is_promised(cluster: Cluster, name: str) -> bool:
+def _is_promised(cluster: ClusterView, name: str) -> bool:
     return name in cluster.claims and cluster.claims[name].is_promised
 
 
@@ -101,7 +102,7 @@ def advance(cluster: Cluster) -> None:
         return
     job = cluster.jobs.get(defrag_search.job_id)
     if job is None or job.is_promised or not job.destination or brakes.why_stopped(cluster):
-        cluster.defrag_search, cluster.queue_changed = None, True
+        cluster.transient.defrag_search, cluster.work.queue_changed = None, True
     elif outcome := defrag_search.search.advance(_STEPS_A_SITTING):
         if outcome.plan and (narrowed := defrag_search.search.problem.narrowed_by(outcome.plan)):
             defrag_search.search = Search(narrowed, cluster.policy.search_steps)
@@ -109,12 +110,12 @@ def advance(cluster: Cluster) -> None:
             return
         proven = outcome.proven and not defrag_search.is_narrowed
         # The cluster may have changed meanwhile, and a look at the queue will tell.
-        defrag_search.search, cluster.queue_changed = None, True
+        defrag_search.search, cluster.work.queue_changed = None, True
         if outcome.plan is None:
             how = "would make room" if proven else "were found within the search's budget"
             defrag_search.verdict = f"no moves of restartable jobs {how}"
         elif _adopt(cluster, job, outcome.plan, proven=proven):
-            cluster.defrag_search = None
+            cluster.transient.defrag_search = None
         else:
             defrag_search.outline = None
 
@@ -153,7 +154,7 @@ def _adopt(cluster: Cluster, job: Job, plan: Plan, *, proven: bool) -> bool:
 
 
 def _take(
-    cluster: Cluster, room: Mapping[str, list[str]], racks: Mapping[int, str], size: int
+    cluster: ClusterView, room: Mapping[str, list[str]], racks: Mapping[int, str], size: int
 ) -> dict[int, Slice] | None:
     parts = {}
     for index, rack_id in racks.items():

@@ -12,10 +12,10 @@ from nvl.core.scheduling.placement import (
     nodes_due,
     slices_that_fit,
 )
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, members_of
 from nvl.core.state.node import Health, natural
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 
 
 class Reason(NamedTuple):
@@ -23,16 +23,16 @@ class Reason(NamedTuple):
     text: str
 
 
-def slices_the_fleet_could_hold(cluster: Cluster, size: int) -> int:
+def slices_the_fleet_could_hold(cluster: ClusterView, size: int) -> int:
     return sum(len(names) // size for names in cluster.rack_nodes.values())
 
 
-def could_fit(cluster: Cluster, job: Job) -> bool:
+def could_fit(cluster: ClusterView, job: Job) -> bool:
     """If every other job left, and no node were repaired."""
     return job.slice_count <= cluster.in_service.slices_that_fit(job.slice_size)
 
 
-def why_barred(cluster: Cluster, job: Job) -> Reason | None:
+def why_barred(cluster: ClusterView, job: Job) -> Reason | None:
     """Why it may not start, even where it would fit."""
     if job.generation and (unheard := unreachable.cut_off(cluster, job)):
         return Reason(JobReason.UNREACHABLE, unreachable.explain(unheard))
@@ -40,7 +40,7 @@ def why_barred(cluster: Cluster, job: Job) -> Reason | None:
     return Reason(JobReason.QUOTA, over) if over else None
 
 
-def reason_of(cluster: Cluster, job: Job) -> tuple[list[JobReason], str]:
+def reason_of(cluster: ClusterView, job: Job) -> tuple[list[JobReason], str]:
     """Why it waits, why it ended, or what last happened to it: the codes, and the same in words."""
     reasons, trouble = [Reason(job.reason_code, job.reason)], cluster.troubles.get(job.id)
     if job.is_in_queue:
@@ -53,7 +53,7 @@ def reason_of(cluster: Cluster, job: Job) -> tuple[list[JobReason], str]:
     return [code for code, _ in reasons], "; ".join(text for _, text in reasons)
 
 
-def _why_no_nodes(cluster: Cluster, job: Job) -> Reason:
+def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
     too_large = _never_fits(cluster, job)
     if job.is_promised:
         code, why = JobReason.MAKING_ROOM, _in_a_plan(cluster, job)
@@ -75,12 +75,12 @@ def _why_no_nodes(cluster: Cluster, job: Job) -> Reason:
     return Reason(code, why)
 
 
-def _in_a_plan(cluster: Cluster, job: Job) -> str:
+def _in_a_plan(cluster: ClusterView, job: Job) -> str:
     others = [j.name for j in cluster.planned.values() if j.leaves_for == job.id]
     return "room is being made for it" + (f" by {', '.join(others[:4])}" if others else "")
 
 
-def _never_fits(cluster: Cluster, job: Job) -> str:
+def _never_fits(cluster: ClusterView, job: Job) -> str:
     total, size = len(cluster.nodes), job.slice_size
     if job.spec.nodes > total:
         return f"larger than the whole cluster: needs {job.spec.nodes} nodes, and there are {total}"
@@ -96,7 +96,7 @@ def _never_fits(cluster: Cluster, job: Job) -> str:
     return ""
 
 
-def _no_room(cluster: Cluster, job: Job) -> Reason:
+def _no_room(cluster: ClusterView, job: Job) -> Reason:
     size, missing = job.slice_size, job.slice_count - len(job.slices)
     fitting = slices_that_fit(cluster, job)
     if fitting >= missing or fits_soon(cluster, job, nodes_due(cluster)):
@@ -128,7 +128,7 @@ def _no_room(cluster: Cluster, job: Job) -> Reason:
     return Reason(code, f"{text}; {best_rack}")
 
 
-def _taken(cluster: Cluster, job: Job, rack_id: str) -> str:
+def _taken(cluster: ClusterView, job: Job, rack_id: str) -> str:
     """What keeps each of a rack's other nodes from being free."""
     causes: Counter[str] = Counter()
     for name in cluster.rack_nodes[rack_id]:

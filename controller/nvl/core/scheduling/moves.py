@@ -14,6 +14,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 
 _HOUR = 3600
 
@@ -34,7 +35,7 @@ def adopt(
     victims = [other for other in _in_the_way(cluster, [job, *movers]) if not other.leaves_for]
     for victim in victims:
         victim.leaves_for = job.id
-        cluster.job_changed(victim)
+        cluster.save(victim)
     steps = [
         f"{verb} {names(jobs)}"
         for verb, jobs in (("moving", movers), ("preempting", victims))
@@ -42,7 +43,6 @@ def adopt(
     ]
     message = f"making room for {job.name}: {' and '.join(steps) or 'taking spares'}{remark}"
     cluster.log(EventKind.PLAN_MADE, message, job=job)
-    cluster.queue_changed = True
 
 
 def names(jobs: list[Job]) -> str:
@@ -50,11 +50,11 @@ def names(jobs: list[Job]) -> str:
     return ", ".join(job.name for job in jobs[:4]) + more
 
 
-def recent_moves(cluster: Cluster, job: Job) -> list[float]:
+def recent_moves(cluster: ClusterView, job: Job) -> list[float]:
     return [at for at in job.moved_at if at > cluster.now.unix - _HOUR]
 
 
-def may_move_again_in(cluster: Cluster, job: Job) -> float:
+def may_move_again_in(cluster: ClusterView, job: Job) -> float:
     moves, allowed = recent_moves(cluster, job), cluster.policy.moves_per_job_hour
     return moves[-allowed] + _HOUR - cluster.now.unix if len(moves) >= allowed else 0
 
@@ -69,7 +69,7 @@ def review(cluster: Cluster) -> None:
     _warn_next(cluster)
 
 
-def _in_the_way(cluster: Cluster, jobs: Iterable[Job]) -> list[Job]:
+def _in_the_way(cluster: ClusterView, jobs: Iterable[Job]) -> list[Job]:
     """The other jobs that hold nodes of these jobs' destinations."""
     found: dict[str, None] = {}
     for job in jobs:
@@ -82,7 +82,7 @@ def _in_the_way(cluster: Cluster, jobs: Iterable[Job]) -> list[Job]:
     return [cluster.jobs[job_id] for job_id in found]
 
 
-def _why_broken(cluster: Cluster, job: Job) -> str:
+def _why_broken(cluster: ClusterView, job: Job) -> str:
     for part in job.destination.values():
         if gone := [name for name in part.members if not spares.belongs(cluster, name, part)]:
             return f"{gone[0]} left service"
@@ -111,8 +111,7 @@ def abandon(cluster: Cluster, job: Job, why: str) -> None:
     disturbed = [other for other in group if other.leaves_for and _is_committed(other)]
     for other in group:
         leave_plan(cluster, other)
-        cluster.kept_at.pop(other.id, None)
-        cluster.jobs_to_review.add(other.id)
+        cluster.transient.reserved_at.pop(other.id, None)
     for other in disturbed:
         _send_back(cluster, other, key)
     waiting = cluster.jobs.get(key, job)
@@ -135,7 +134,7 @@ def _send_back(cluster: Cluster, job: Job, key: str) -> None:
         cluster.set_destination(job, old, is_promised=True)
 
 
-def _is_open(cluster: Cluster, name: str, part: Slice, job: Job) -> bool:
+def _is_open(cluster: ClusterView, name: str, part: Slice, job: Job) -> bool:
     if (
         name not in cluster.nodes
         or name in cluster.claims
@@ -155,7 +154,7 @@ def _apply_brakes(cluster: Cluster, stopped: str) -> None:
     for key in dict.fromkeys(job.leaves_for for job in unwarned):
         if (waiting := cluster.planned.get(key)) and not waiting.leaves_for and waiting.is_promised:
             leave_plan(cluster, waiting)
-            cluster.kept_at.pop(waiting.id, None)
+            cluster.transient.reserved_at.pop(waiting.id, None)
             message = f"the plan for {waiting.name} is dropped: moves are withheld {stopped}"
             cluster.log(EventKind.PLAN_DROPPED, message, job=waiting)
 
@@ -192,9 +191,7 @@ def _warn_next(cluster: Cluster) -> None:
         job.set_reason(JobReason.WARNED, f"warned: it is about to be {_fate(cluster, job)}")
         if job.destination:
             job.moved_at = [*recent_moves(cluster, job), cluster.now.unix]
-        cluster.job_changed(job)
-        cluster.reassign(job.ranks)
-        cluster.jobs_to_review.add(job.id)
+        cluster.save(job)
         cluster.log(EventKind.JOB_WARNED, f"{job.name} {job.reason}", job=job)
 
 
@@ -203,7 +200,7 @@ def _is_moving(job: Job) -> bool:
     return bool(job.destination) or not job.spec.preemptible
 
 
-def _fate(cluster: Cluster, job: Job) -> str:
+def _fate(cluster: ClusterView, job: Job) -> str:
     waiting = cluster.jobs.get(job.leaves_for)
     verb = "moved" if _is_moving(job) else "preempted"
     return f"{verb} for {waiting.name if waiting else 'another job'}"
@@ -218,7 +215,7 @@ def review_warned(cluster: Cluster, job: Job, warned_at: float) -> None:
     )
     if unreachable.cut_off(cluster, job):
         unreachable.look_again(cluster, job)
-    elif is_over or cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+    elif is_over or cluster.work.jobs.has_elapsed(job.id, remaining):
         fate = _fate(cluster, job)
         if _is_moving(job):
             requeue(cluster, job, {}, JobReason.MOVED, fate)

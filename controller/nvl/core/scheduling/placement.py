@@ -7,9 +7,9 @@ from itertools import accumulate
 from typing import Self
 
 from nvl.core.state.capacity import Room, Vacancy
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, Slice, members_of
 from nvl.core.state.node import natural
+from nvl.core.state.view import ClusterView
 
 
 def choose_racks(
@@ -85,7 +85,7 @@ class Draft:
     """A plan in the making: hands out each available node at most once."""
 
     def __init__(
-        self, cluster: Cluster, avoid: Collection[str] = (), *, borrows: bool = False
+        self, cluster: ClusterView, avoid: Collection[str] = (), *, borrows: bool = False
     ) -> None:
         self._cluster = cluster
         self._pool = cluster.lendable if borrows else cluster.capacity
@@ -99,7 +99,7 @@ class Draft:
                 self._nodes(rack_id)
 
     @classmethod
-    def for_job(cls, cluster: Cluster, job: Job) -> Self:
+    def for_job(cls, cluster: ClusterView, job: Job) -> Self:
         """Without the nodes that the job avoids."""
         return cls(cluster, avoid=[name for name in job.avoids if name in cluster.nodes])
 
@@ -187,7 +187,7 @@ class Draft:
         return self._left[rack_id]
 
 
-def nodes_due(cluster: Cluster) -> list[str]:
+def nodes_due(cluster: ClusterView) -> list[str]:
     """Those that will be idle in a moment. One that is overdue is not counted on."""
     policy = cluster.policy
     overdue = cluster.now.serving - policy.stop_grace_seconds - policy.reconnect_seconds
@@ -198,7 +198,7 @@ def nodes_due(cluster: Cluster) -> list[str]:
     ]
 
 
-def idle_claims(cluster: Cluster, job: Job) -> list[str]:
+def idle_claims(cluster: ClusterView, job: Job) -> list[str]:
     """The nodes kept for the job that it could start on now."""
     return [
         name
@@ -209,14 +209,14 @@ def idle_claims(cluster: Cluster, job: Job) -> list[str]:
     ]
 
 
-def by_rack(cluster: Cluster, names: Iterable[str]) -> dict[str, list[str]]:
+def by_rack(cluster: ClusterView, names: Iterable[str]) -> dict[str, list[str]]:
     racks: dict[str, list[str]] = {}
     for name in names:
         racks.setdefault(cluster.nodes[name].rack_id or "", []).append(name)
     return racks
 
 
-def slices_that_fit(cluster: Cluster, job: Job, more: Iterable[str] = ()) -> int:
+def slices_that_fit(cluster: ClusterView, job: Job, more: Iterable[str] = ()) -> int:
     """On free nodes, those kept for the job, and `more`, which are neither."""
     size = job.slice_size
     fitting = cluster.capacity.slices_that_fit(size)
@@ -226,7 +226,7 @@ def slices_that_fit(cluster: Cluster, job: Job, more: Iterable[str] = ()) -> int
     return fitting
 
 
-def fits_soon(cluster: Cluster, job: Job, due: Iterable[str]) -> bool:
+def fits_soon(cluster: ClusterView, job: Job, due: Iterable[str]) -> bool:
     coming = [name for name in due if cluster.claims.get(name, job) is job]
     missing = len(job.missing_slices)
     return bool(coming) and slices_that_fit(cluster, job) < missing <= slices_that_fit(
@@ -234,13 +234,13 @@ def fits_soon(cluster: Cluster, job: Job, due: Iterable[str]) -> bool:
     )
 
 
-def place(cluster: Cluster, job: Job) -> dict[int, Slice] | None:
+def place(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
     """All of a pending job's slices, around any that it has kept. None unless the whole fits."""
     slices = _place(cluster, job, borrows=False)
     return slices or (_place(cluster, job, borrows=True) if job.spec.preemptible else None)
 
 
-def _place(cluster: Cluster, job: Job, *, borrows: bool) -> dict[int, Slice] | None:
+def _place(cluster: ClusterView, job: Job, *, borrows: bool) -> dict[int, Slice] | None:
     missing, pool = job.missing_slices, cluster.lendable if borrows else cluster.capacity
     own = [
         *idle_claims(cluster, job),

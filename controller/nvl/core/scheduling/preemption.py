@@ -5,9 +5,9 @@ from itertools import islice
 
 from nvl.core.nodes import unreachable
 from nvl.core.scheduling.placement import by_rack, idle_claims, nodes_due
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import natural
+from nvl.core.state.view import ClusterView
 
 #: What a job's leaving costs. Over several jobs: the worst first part, the sum of the second.
 _Cost = tuple[float, float]
@@ -19,7 +19,7 @@ def gives_way(job: Job, to: Job) -> bool:
     return job.spec.preemptible and job.state is JobState.RUNNING and is_lower and job is not to
 
 
-def victims_for(cluster: Cluster, job: Job) -> list[Job]:
+def victims_for(cluster: ClusterView, job: Job) -> list[Job]:
     """One that is cut off could not be stopped, and one under notice is leaving anyway."""
     return [
         other
@@ -29,7 +29,7 @@ def victims_for(cluster: Cluster, job: Job) -> list[Job]:
     ]
 
 
-def vacant_nodes(cluster: Cluster, job: Job) -> dict[str, list[str]]:
+def vacant_nodes(cluster: ClusterView, job: Job) -> dict[str, list[str]]:
     """By rack, those that the job could have now or in a moment."""
     pool = cluster.lendable if job.spec.preemptible else cluster.capacity
     names = [name for rack in pool.by_rack().values() for name in rack]
@@ -37,7 +37,7 @@ def vacant_nodes(cluster: Cluster, job: Job) -> dict[str, list[str]]:
     return by_rack(cluster, (n for n in dict.fromkeys(names) if cluster.claims.get(n, job) is job))
 
 
-def freed_by(cluster: Cluster, other: Job, job: Job) -> list[str]:
+def freed_by(cluster: ClusterView, other: Job, job: Job) -> list[str]:
     """The nodes that the job could have if the other left."""
     names = []
     for part in other.slices.values():
@@ -46,7 +46,7 @@ def freed_by(cluster: Cluster, other: Job, job: Job) -> list[str]:
     return [n for n in names if cluster.nodes[n].in_service and cluster.claims.get(n, job) is job]
 
 
-def by_preemption(cluster: Cluster, job: Job) -> dict[int, Slice] | None:
+def by_preemption(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
     """The lowest priorities, and then the least work lost."""
     victims, now = victims_for(cluster, job), cluster.now.unix
     if not victims:
@@ -54,7 +54,7 @@ def by_preemption(cluster: Cluster, job: Job) -> dict[int, Slice] | None:
     return _cheapest(cluster, job, victims, lambda j: (j.spec.priority, j.work_at_stake(now)))
 
 
-def by_waiting(cluster: Cluster, job: Job) -> dict[int, Slice] | None:
+def by_waiting(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
     """The soonest by time limits, and then the fewest jobs. None if no wait would do."""
     running = {seat.job_id for seat in cluster.members.values()} - {job.id}
     others = sorted((cluster.jobs[job_id] for job_id in running), key=lambda other: other.number)
@@ -64,7 +64,7 @@ def by_waiting(cluster: Cluster, job: Job) -> dict[int, Slice] | None:
 
 
 def _cheapest(
-    cluster: Cluster, job: Job, others: Iterable[Job], cost: Callable[[Job], _Cost]
+    cluster: ClusterView, job: Job, others: Iterable[Job], cost: Callable[[Job], _Cost]
 ) -> dict[int, Slice] | None:
     vacant, missing, size = vacant_nodes(cluster, job), job.missing_slices, job.slice_size
     obstacles: dict[str, list[_Obstacle]] = {}

@@ -1,10 +1,9 @@
 """Limits on each user's nodes and priority."""
 
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Refused
-from nvl.core.state.job import Job, JobPhase
+from nvl.core.state.job import Job
 from nvl.core.state.policy import Quota
-from nvl.core.state.transient import Usage
+from nvl.core.state.view import ClusterView
 from nvl.options.checks import MAX_NODES
 from nvl.options.spec import JobSpec
 
@@ -12,7 +11,7 @@ from nvl.options.spec import JobSpec
 EVERYONE = "*"
 
 
-def _of(cluster: Cluster, user: str) -> Quota:
+def _of(cluster: ClusterView, user: str) -> Quota:
     own, common = (cluster.policy.users.get(name, Quota()) for name in (user, EVERYONE))
     return Quota(
         common.nodes if own.nodes is None else own.nodes,
@@ -20,7 +19,7 @@ def _of(cluster: Cluster, user: str) -> Quota:
     )
 
 
-def check(cluster: Cluster, spec: JobSpec, *, is_by_operator: bool) -> None:
+def check(cluster: ClusterView, spec: JobSpec, *, is_by_operator: bool) -> None:
     quota = _of(cluster, spec.user)
     highest = 0 if quota.priority is None and not is_by_operator else quota.priority
     if highest is not None and spec.priority > highest:
@@ -32,38 +31,22 @@ def check(cluster: Cluster, spec: JobSpec, *, is_by_operator: bool) -> None:
         raise Refused(f"{spec.user} may use up to {quota.nodes:,} nodes")
 
 
-def _usage(cluster: Cluster) -> Usage:
-    if cluster.usage is None:
-        cluster.usage = usage = Usage()
-        for job in filter(_counts, cluster.jobs.values()):
-            usage.members[job.spec.user] += job.spec.nodes
-            usage.spares[job.spec.user] += sum(len(part.spares) for part in job.slices.values())
-    return cluster.usage
-
-
-def _counts(job: Job) -> bool:
-    """A job that was stopped by a fault or a move keeps its place in the allowance."""
-    if job.phase is JobPhase.UNCONFIRMED:
-        return job.requeued_at is not None and not job.is_held
-    return job.phase in (JobPhase.RUNNING, JobPhase.REQUEUED) or job.is_promised
-
-
-def why_held(cluster: Cluster, job: Job) -> str:
+def why_held(cluster: ClusterView, job: Job) -> str:
     """Spares hold back no job: they are given up when it starts."""
     user = job.spec.user
     limit = _of(cluster, user).nodes
-    if limit is None or _counts(job):
+    if limit is None or job.counts_against_quota:
         return ""
-    used = _usage(cluster).members[user]
+    used = cluster.usage.members[user]
     if used + job.spec.nodes <= limit:
         return ""
     return f"{user} may use up to {limit:,} nodes, and has {used:,} in use"
 
 
-def room_for_spares(cluster: Cluster, user: str) -> int:
+def room_for_spares(cluster: ClusterView, user: str) -> int:
     """Negative while the user has too many."""
     limit = _of(cluster, user).nodes
     if limit is None:
         return MAX_NODES
-    usage = _usage(cluster)
+    usage = cluster.usage
     return limit - usage.members[user] - usage.spares[user]

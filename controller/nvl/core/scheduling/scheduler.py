@@ -11,6 +11,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobPhase, Slice, members_of
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 
 #: How long a choice of nodes to keep stands, before a better one is looked for.
 _KEEP_SECONDS = 10
@@ -19,25 +20,25 @@ _JOBS_A_STEP = 32
 
 
 def begin_step(cluster: Cluster) -> None:
-    cluster.queue_changed |= cluster.queue_is_unfinished
-    cluster.queue_allowance, cluster.queue_is_unfinished = _JOBS_A_STEP, False
+    cluster.work.queue_changed |= cluster.work.queue_is_unfinished
+    cluster.work.queue_allowance, cluster.work.queue_is_unfinished = _JOBS_A_STEP, False
 
 
 def yield_to_recovery(cluster: Cluster) -> None:
     """A replacement is told before a long queue is gone through."""
     if len(cluster.pending) > _JOBS_A_STEP:
-        cluster.queue_allowance = 0
+        cluster.work.queue_allowance = 0
 
 
 def schedule(cluster: Cluster) -> bool:
     """Returns whether it went through the queue, which may call for going through it again."""
     if cluster.unheard and cluster.now.serving < cluster.policy.reconnect_seconds:
         return False
-    cluster.queue_to_review.advance(cluster.now.serving)
-    if not (cluster.queue_to_review.take() or cluster.queue_changed):
+    cluster.work.queue_timers.advance()
+    if not (cluster.work.queue_timers.take() or cluster.work.queue_changed):
         _top_up_spares(cluster)
         return False
-    cluster.queue_changed = False
+    cluster.work.queue_changed = False
     moves.review(cluster)
     for job in [job for job in cluster.planned.values() if job.id in cluster.pending]:
         if (
@@ -51,7 +52,7 @@ def schedule(cluster: Cluster) -> bool:
 
 
 def _top_up_spares(cluster: Cluster) -> None:
-    for rack_id in cluster.racks_to_review.take():
+    for rack_id in cluster.work.spares.take():
         spares.top_up(cluster, rack_id)
 
 
@@ -63,8 +64,8 @@ def _work_through_queue(cluster: Cluster) -> None:
     # By kind of job, the fewest slices that were too many. No job further back can do better.
     too_many: dict[tuple[int, bool], int] = {}
     for job in cluster.pending:
-        if not cluster.queue_allowance:
-            cluster.queue_is_unfinished = True
+        if not cluster.work.queue_allowance:
+            cluster.work.queue_is_unfinished = True
             return
         if _is_barred(cluster, job):
             continue
@@ -78,7 +79,7 @@ def _work_through_queue(cluster: Cluster) -> None:
         if slices := _find_room(cluster, job, may_take_over=not has_head):
             _start(cluster, job, slices)
         elif fits_soon(cluster, job, due):
-            cluster.queue_to_review.add_at("due", cluster.now.serving + 1)
+            cluster.work.queue_timers.add_in("due", 1)
             return
         elif _is_whole(cluster, job) and (slices := preemption.by_preemption(cluster, job)):
             moves.adopt(cluster, job, slices, {})
@@ -87,7 +88,7 @@ def _work_through_queue(cluster: Cluster) -> None:
             if not (job.slices or job.destination):
                 too_many[kind] = job.slice_count
         if job.is_promised or job.id not in cluster.pending:
-            cluster.queue_allowance -= 1
+            cluster.work.queue_allowance -= 1
 
 
 def _is_barred(cluster: Cluster, job: Job) -> bool:
@@ -95,7 +96,7 @@ def _is_barred(cluster: Cluster, job: Job) -> bool:
         return False
     leave_plan(cluster, job)
     if job.generation:
-        cluster.queue_to_review.add_at("due", cluster.now.serving + unreachable.LOOK_SECONDS)
+        cluster.work.queue_timers.add_in("due", unreachable.LOOK_SECONDS)
     return True
 
 
@@ -108,15 +109,17 @@ def _find_room(cluster: Cluster, job: Job, *, may_take_over: bool) -> dict[int, 
     return slices
 
 
-def _is_whole(cluster: Cluster, job: Job) -> bool:
+def _is_whole(cluster: ClusterView, job: Job) -> bool:
     """Whether the slices that it has kept are ready, so that the rest would let it start."""
     return all(cluster.is_schedulable(cluster.nodes[name]) for name in members_of(job.slices))
 
 
 def _is_stale(cluster: Cluster, job: Job) -> bool:
     """If it is not yet, the queue is gone through again when it is."""
-    remaining = cluster.kept_at.get(job.id, -math.inf) + _KEEP_SECONDS - cluster.now.serving
-    return cluster.has_elapsed(remaining, cluster.queue_to_review, "kept")
+    remaining = (
+        cluster.transient.reserved_at.get(job.id, -math.inf) + _KEEP_SECONDS - cluster.now.serving
+    )
+    return cluster.work.queue_timers.has_elapsed("kept", remaining)
 
 
 def _takes_over(cluster: Cluster, job: Job) -> bool:
@@ -129,11 +132,11 @@ def _takes_over(cluster: Cluster, job: Job) -> bool:
         return False
     for other in keeping:
         leave_plan(cluster, other)
-        cluster.kept_at.pop(other.id, None)
+        cluster.transient.reserved_at.pop(other.id, None)
     return True
 
 
-def _has_idle_claim(cluster: Cluster, job: Job) -> bool:
+def _has_idle_claim(cluster: ClusterView, job: Job) -> bool:
     return any(name not in cluster.spares for name in idle_claims(cluster, job))
 
 
@@ -151,7 +154,7 @@ def _keep_nodes(cluster: Cluster, job: Job) -> bool:
     )
     if is_broken or _is_stale(cluster, job):
         slices = preemption.by_waiting(cluster, job) or {}
-        cluster.kept_at[job.id] = cluster.now.serving
+        cluster.transient.reserved_at[job.id] = cluster.now.serving
         if slices != job.destination:
             cluster.set_destination(job, slices)
     if not job.destination:
@@ -177,13 +180,14 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
     begin_generation(cluster, job, spares.vacate(cluster, job, slices), JobReason.PLACED, reason)
     if borrowed := sum(name in cluster.spares or name in cluster.claims for name in job.ranks):
         reason += f", borrowing {borrowed} of its nodes"
-    if job.spec.time_limit_seconds is not None:
-        cluster.jobs_to_review.add(job.id)
+    if job.spec.time_limit_seconds is None:
+        # Placement has just looked at each of its nodes, and there is no timer to set.
+        cluster.work.jobs.discard(job.id)
     cluster.log(EventKind.JOB_STARTED, f"{job.name} {reason}", job=job, nodes=job.ranks)
     spares.keep_within_quota(cluster, job, is_starting=True)
     for part in job.slices.values():
         if len(part.spares) < job.spares_wanted:
-            cluster.racks_to_review.add(part.rack_id)
+            cluster.work.spares.add(part.rack_id)
 
 
 def review_kept_slices(cluster: Cluster, job: Job) -> None:
@@ -192,7 +196,7 @@ def review_kept_slices(cluster: Cluster, job: Job) -> None:
         return
     seconds = cluster.policy.keep_slices_seconds
     remaining = job.requeued_at + seconds - cluster.now.unix
-    if not job.is_promised and cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
+    if not job.is_promised and cluster.work.jobs.has_elapsed(job.id, remaining):
         kept, why = {}, f"it has waited {seconds:g} s"
     else:
         why = "a node of theirs left service"
@@ -203,6 +207,5 @@ def review_kept_slices(cluster: Cluster, job: Job) -> None:
         }
     if released := len(job.slices) - len(kept):
         cluster.set_slices(job, kept)
-        cluster.queue_changed = True
         message = f"{job.name} gave up {released} of its slices: {why}"
         cluster.log(EventKind.SLICES_RELEASED, message, job=job)

@@ -15,9 +15,10 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.policy import USUAL_SPARES
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
 
 
-def belongs(cluster: Cluster, name: str, part: Slice) -> bool:
+def belongs(cluster: ClusterView, name: str, part: Slice) -> bool:
     node = cluster.nodes[name]
     return node.in_service and node.rack_id == part.rack_id
 
@@ -36,7 +37,7 @@ def release(cluster: Cluster, name: str) -> None:
         part = job.slices[seat.slice_index]
         rest = replace(part, spares=tuple(spare for spare in part.spares if spare != name))
         cluster.set_slices(job, job.slices | {seat.slice_index: rest})
-        cluster.racks_to_review.add(part.rack_id)
+        cluster.work.spares.add(part.rack_id)
 
 
 def keep_within_quota(cluster: Cluster, job: Job, *, is_starting: bool = False) -> None:
@@ -58,7 +59,7 @@ def give_up_surplus(cluster: Cluster, waiting: Job) -> bool:
     return bool(surplus)
 
 
-def _by_place(cluster: Cluster, is_meant: Callable[[Job], bool], *, beyond: int) -> list[str]:
+def _by_place(cluster: ClusterView, is_meant: Callable[[Job], bool], *, beyond: int) -> list[str]:
     """The spares that come after so many in their slices, the last first."""
     places = [
         (place, job.number, name)
@@ -90,7 +91,7 @@ def vacate(cluster: Cluster, job: Job, slices: Mapping[int, Slice]) -> dict[int,
         if borrower and borrower is not job:
             _evict(cluster, borrower, f"gave {name} back to {job.name}")
         if (lender := cluster.lender(name)) is job:
-            cluster.racks_to_review.add(job.slices[cluster.spares[name].slice_index].rack_id)
+            cluster.work.spares.add(job.slices[cluster.spares[name].slice_index].rack_id)
         elif lender and not job.spec.preemptible:
             _give_up(cluster, [name], f"{job.name} needed it")
         if (claimant := cluster.claims.get(name, job)) is not job and job.spec.preemptible:
@@ -106,7 +107,7 @@ def vacate(cluster: Cluster, job: Job, slices: Mapping[int, Slice]) -> dict[int,
     }
 
 
-def _is_left(cluster: Cluster, name: str, job: Job) -> bool:
+def _is_left(cluster: ClusterView, name: str, job: Job) -> bool:
     return cluster.lender(name) is job or cluster.seat(name) is None
 
 
@@ -120,7 +121,7 @@ def _evict(cluster: Cluster, job: Job, why: str) -> None:
 
 def top_up(cluster: Cluster, rack_id: str) -> None:
     """From free nodes, then from those of preemptible jobs, which run on as borrowers."""
-    cluster.racks_short_of_spares.pop(rack_id, None)
+    cluster.work.racks_short_of_spares.pop(rack_id, None)
     names = cluster.rack_nodes.get(rack_id, ())
     seats = {seat[:2] for name in names if (seat := cluster.members.get(name))}
     short = sorted(
@@ -134,13 +135,13 @@ def top_up(cluster: Cluster, rack_id: str) -> None:
     if not short:
         return
     if _queue_needs(cluster, rack_id):
-        cluster.racks_short_of_spares[rack_id] = None
+        cluster.work.racks_short_of_spares[rack_id] = None
         return
     for *_, job_id, index in short:
         job = cluster.jobs[job_id]
         before = job.slices[index]
         if (wanted := _allowed(cluster, job, before)) < job.spares_wanted:
-            cluster.racks_short_of_spares[rack_id] = None
+            cluster.work.racks_short_of_spares[rack_id] = None
         after = Draft.for_job(cluster, job).add_spares(before, wanted).spares
         lent = [] if job.spec.preemptible else _borrowable(cluster, rack_id)
         after += (*lent[: max(0, wanted - len(after))],)
@@ -150,19 +151,19 @@ def top_up(cluster: Cluster, rack_id: str) -> None:
             cluster.log(EventKind.SPARE_ADDED, message, job=job, nodes=added)
 
 
-def _allowed(cluster: Cluster, job: Job, part: Slice) -> int:
+def _allowed(cluster: ClusterView, job: Job, part: Slice) -> int:
     wanted = job.spares_wanted
     if wanted > USUAL_SPARES and any(waits_for_nodes(cluster, other) for other in cluster.pending):
         wanted = USUAL_SPARES
     return min(wanted, len(part.spares) + quotas.room_for_spares(cluster, job.spec.user))
 
 
-def waits_for_nodes(cluster: Cluster, job: Job) -> bool:
+def waits_for_nodes(cluster: ClusterView, job: Job) -> bool:
     """One that is preemptible can borrow spares, and so needs none given up."""
     return not job.spec.preemptible and could_fit(cluster, job) and not why_barred(cluster, job)
 
 
-def _borrowable(cluster: Cluster, rack_id: str) -> list[str]:
+def _borrowable(cluster: ClusterView, rack_id: str) -> list[str]:
     """Those of the smallest jobs first, so that little is lost if they are needed."""
     sizes = {
         node.name: job.spec.nodes
@@ -176,7 +177,7 @@ def _borrowable(cluster: Cluster, rack_id: str) -> list[str]:
     return sorted(sizes, key=sizes.__getitem__)
 
 
-def _queue_needs(cluster: Cluster, rack_id: str) -> bool:
+def _queue_needs(cluster: ClusterView, rack_id: str) -> bool:
     """Whether a waiting job, which could not borrow them, could use the rack's unowned nodes."""
     unowned = sum(cluster.seat(name) is None for name in cluster.rack_nodes[rack_id])
     return unowned > 0 and any(
@@ -184,7 +185,7 @@ def _queue_needs(cluster: Cluster, rack_id: str) -> bool:
     )
 
 
-def bare_slices(cluster: Cluster, job: Job) -> list[int]:
+def bare_slices(cluster: ClusterView, job: Job) -> list[int]:
     """Without those that fill their rack, or whose user may have no more: no repair would help."""
     if job.state is not JobState.RUNNING or not job.spares_wanted:
         return []
@@ -207,7 +208,7 @@ def review_alerts(cluster: Cluster, job: Job) -> None:
         is_dark = alerts.is_firing(cluster, AlertName.NODE_SILENT, {"rack": rack})
         if rack not in job.bare_racks and (is_due or is_dark):
             # A node that is about to be free would resolve it at once, and a dark rack has its own.
-            cluster.jobs_to_review.add_at(job.id, cluster.now.serving + 1)
+            cluster.work.jobs.add_in(job.id, 1)
         else:
             bare.setdefault(rack, []).append(index)
     for rack in job.bare_racks:

@@ -237,6 +237,13 @@ class Job:
         return JobState.RUNNING if self.phase is JobPhase.UNRECORDED else self.state
 
     @property
+    def counts_against_quota(self) -> bool:
+        """A job that was stopped by a fault or a move keeps its place in its user's allowance."""
+        if self.phase is JobPhase.UNCONFIRMED:
+            return self.requeued_at is not None and not self.is_held
+        return self.phase in (JobPhase.RUNNING, JobPhase.REQUEUED) or self.is_promised
+
+    @property
     def is_warned(self) -> bool:
         return self.warned_at is not None or self.notice is not None
 

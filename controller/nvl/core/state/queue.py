@@ -23,11 +23,14 @@ class Queue:
         """Over a copy, so that jobs may join and leave meanwhile."""
         return iter(self._jobs.copy())
 
-    def add(self, job: Job) -> None:
-        """Also after a change to its place."""
+    def add(self, job: Job) -> bool:
+        """Returns whether it has joined, or changed its place."""
+        if self._order.get(job.id) == job.queue_order:
+            return False
         self.discard(job)
         self._order[job.id] = job.queue_order
         bisect.insort(self._jobs, job, key=self._place)
+        return True
 
     def discard(self, job: Job) -> bool:
         if job.id not in self._order:

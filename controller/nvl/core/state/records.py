@@ -3,10 +3,13 @@
 The fields of each record are the stored format: add only fields that have defaults.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.events import Event
+from nvl.core.state.incidents import Incidents
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
 from nvl.core.state.site import Site
@@ -23,6 +26,10 @@ class Brakes:
     spent: dict[str, float] = field(default_factory=dict)
     #: The mode as of the last step, so that a change is noticed across a restart.
     mode: str = ""
+
+    @property
+    def flags(self) -> tuple[bool, bool]:
+        return bool(self.paused), self.is_halted
 
 
 @dataclass(slots=True)
@@ -101,6 +108,60 @@ def name_of(record: Record) -> str:
         case Holder():
             return record.identity
     return "last"
+
+
+class Records:
+    """Everything that is stored. Each table is keyed by `name_of`."""
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.counters = Counters()
+        self.brakes = Brakes()
+        self.site = Site()
+        self.racks: dict[str, Rack] = {}
+        self.chassis: dict[str, Chassis] = {}
+        self.trays: dict[str, Tray] = {}
+        self.nodes: dict[str, Node] = {}
+        #: Oldest first.
+        self.jobs: dict[str, Job] = {}
+        self.alerts: dict[str, Alert] = {}
+        self.incidents = Incidents()
+        self.tokens: dict[str, Token] = {}
+        self.holders: dict[str, Holder] = {}
+        self._tables: dict[type[Record], dict[str, Any]] = {
+            Rack: self.racks,
+            Chassis: self.chassis,
+            Tray: self.trays,
+            Node: self.nodes,
+            Job: self.jobs,
+            Alert: self.alerts,
+            Token: self.tokens,
+            Holder: self.holders,
+        }
+        jobs = []
+        for record in records:
+            match record:
+                case Counters():
+                    self.counters = record
+                case Brakes():
+                    self.brakes = record
+                case Site():
+                    self.site = record
+                case Incident():
+                    self.incidents.add(record)
+                case Job():
+                    jobs.append(record)
+                case _:
+                    self.put(name_of(record), record)
+        self.jobs.update((job.id, job) for job in sorted(jobs, key=lambda job: job.number))
+
+    def put(self, name: str, record: Record) -> None:
+        """The records that have no table are changed where they are."""
+        if (table := self._tables.get(type(record))) is not None:
+            table[name] = record
+
+    def remove(self, name: str, record: Record) -> None:
+        if (table := self._tables.get(type(record))) is not None:
+            del table[name]
 
 
 @dataclass(slots=True)

@@ -1,9 +1,12 @@
 """Work under way that is never stored: a new controller starts it afresh."""
 
-from collections import Counter
+from collections import deque
 from dataclasses import dataclass, field
 
 from nvl.core.scheduling.packing.search import Search
+from nvl.core.state.node import Contact
+
+_MAX_OUTAGES = 64
 
 
 @dataclass(slots=True)
@@ -17,14 +20,6 @@ class Trouble:
     withheld: str = ""
     #: The retry that it is waiting for.
     backing_off: str = ""
-
-
-@dataclass(slots=True)
-class Usage:
-    """By user, the nodes of the jobs that run or are sure to."""
-
-    members: Counter[str] = field(default_factory=Counter)
-    spares: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +56,22 @@ class DefragSearch:
     is_withheld: bool = False
     #: Some jobs' spares have been left out of the problem, so its answer proves nothing.
     is_narrowed: bool = False
+
+
+@dataclass(slots=True)
+class Transient:
+    start: Start
+    #: By node.
+    contacts: dict[str, Contact] = field(default_factory=dict)
+    #: Stored nodes whose agents have not called this controller yet.
+    unheard: set[str] = field(default_factory=set)
+    #: The nodes that wait for their turn to run a remediation or burn-in command.
+    awaiting_repair: dict[str, None] = field(default_factory=dict)
+    outages: deque[Outage] = field(default_factory=lambda: deque(maxlen=_MAX_OUTAGES))
+    #: By job id.
+    troubles: dict[str, Trouble] = field(default_factory=dict)
+    #: By waiting job, when nodes were last chosen to be reserved for it, on the serving clock.
+    reserved_at: dict[str, float] = field(default_factory=dict)
+    defrag_search: DefragSearch | None = None
+    #: Agents have shown that the store is older than what they were last told.
+    has_gone_back: bool = False

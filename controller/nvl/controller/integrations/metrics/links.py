@@ -10,8 +10,8 @@ from nvl.controller.integrations.metrics.page import Metric, Page, labels
 from nvl.controller.integrations.metrics.state import place
 from nvl.controller.store.paced_reads import survey
 from nvl.controller.store.writer import Writer
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node
+from nvl.core.state.view import ClusterView
 
 #: A node's latest table of a kind, unless that is stale.
 Tables = Callable[[str, Kind], Table | None]
@@ -81,7 +81,7 @@ class Links:
     async def gather(self, writer: Writer, tables: Tables, page: Page) -> None:
         """Adds each node's totals to the page."""
 
-        def look(cluster: Cluster, node: Node) -> None:
+        def look(cluster: ClusterView, node: Node) -> None:
             for kind, (state, *_) in _COLUMNS.items():
                 if not node.silent and (table := tables(node.name, kind)):
                     self._places[kind].append(where := place(cluster, node))

@@ -9,9 +9,9 @@ from nvl.controller.store.writer import Writer
 from nvl.core.alerts import brakes
 from nvl.core.scheduling import spares
 from nvl.core.state.alert import Alert
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Health, Node, Rack
+from nvl.core.state.view import ClusterView
 
 BUILD = Metric("nvl_build_info", "The controller's release and mode, in labels.")
 RUNNING = Metric("nvl_automation_running", "1 unless observing, paused or halted.")
@@ -41,7 +41,7 @@ _HEALTHS = {health: labels(health=health) for health in Health}
 _USES = ("member", "spare", "free", "kept", "unavailable")
 
 
-def place(cluster: Cluster, node: Node) -> str:
+def place(cluster: ClusterView, node: Node) -> str:
     return labels(node=node.name, rack=cluster.rack_name(node.rack_id) if node.rack_id else "")
 
 
@@ -49,11 +49,13 @@ async def describe(writer: Writer, page: Page) -> None:
     async with writer.reading() as cluster:
         _automation(cluster, page)
     await survey(writer, lambda c: c.nodes, lambda c, node: _node(c, node, page))
-    await survey(writer, Cluster.racks_by_name, lambda c, rack: _rack(c, rack, page), per_turn=4)
+    await survey(
+        writer, ClusterView.racks_by_name, lambda c, rack: _rack(c, rack, page), per_turn=4
+    )
     await _jobs(writer, page)
     firing: Counter[str] = Counter()
 
-    def count(_: Cluster, alert: Alert) -> None:
+    def count(_: ClusterView, alert: Alert) -> None:
         silenced = str(alert.is_silenced).lower()
         firing[labels(name=alert.name, severity=alert.severity, silenced=silenced)] += 1
 
@@ -62,7 +64,7 @@ async def describe(writer: Writer, page: Page) -> None:
         page.add(ALERTS, number, kind)
 
 
-def _automation(cluster: Cluster, page: Page) -> None:
+def _automation(cluster: ClusterView, page: Page) -> None:
     page.add(BUILD, 1, labels(version=release(), mode=cluster.policy.mode))
     page.add(RUNNING, not brakes.why_stopped(cluster))
     page.add(HALTED, cluster.brakes.is_halted)
@@ -72,7 +74,7 @@ def _automation(cluster: Cluster, page: Page) -> None:
     page.add(SILENCES, len(cluster.site.silences))
 
 
-def _node(cluster: Cluster, node: Node, page: Page) -> None:
+def _node(cluster: ClusterView, node: Node, page: Page) -> None:
     where, health = place(cluster, node), node.health
     # What the store says of a node that has not called since a restart may be days old.
     if node.name in cluster.unheard and health is not Health.FAILED:
@@ -83,7 +85,7 @@ def _node(cluster: Cluster, node: Node, page: Page) -> None:
     page.add(HOLDS, len(node.holds), where)
 
 
-def _rack(cluster: Cluster, rack: Rack, page: Page) -> None:
+def _rack(cluster: ClusterView, rack: Rack, page: Page) -> None:
     where = labels(rack=rack.name)
     page.add(FABRIC, rack.fault is None, where)
     uses = Counter(_use(cluster, node.name) for node in cluster.nodes_in(rack.name))
@@ -91,7 +93,7 @@ def _rack(cluster: Cluster, rack: Rack, page: Page) -> None:
         page.add(USE, uses[use], where, labels(use=use))
 
 
-def _use(cluster: Cluster, name: str) -> str:
+def _use(cluster: ClusterView, name: str) -> str:
     if seat := cluster.seat(name):
         return "spare" if seat.rank is None else "member"
     if name in cluster.capacity:
@@ -103,7 +105,7 @@ async def _jobs(writer: Writer, page: Page) -> None:
     states: Counter[JobState] = Counter()
     waits = [0.0]
 
-    def look(cluster: Cluster, job: Job) -> None:
+    def look(cluster: ClusterView, job: Job) -> None:
         states[job.shown_state] += 1
         if job.shown_state is JobState.PENDING:
             waits.append(cluster.now.unix - (job.requeued_at or job.submitted_at))

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, Event, EventKind
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.records import Changes
+from nvl.core.state.view import ClusterView
 
 #: By the kind of event, mildest first.
 _RUNGS = {
@@ -51,7 +51,7 @@ class Timings:
             self._events.labels(kind)
         self._under_way: dict[str, _Recovery] = {}
 
-    def watch(self, cluster: Cluster, changes: Changes) -> None:
+    def watch(self, cluster: ClusterView, changes: Changes) -> None:
         now = time.time()
         if changes.records:
             self._steps.observe(max(0, now - cluster.now.unix))
@@ -67,7 +67,7 @@ class Timings:
                 del self._under_way[job_id]
                 self._recoveries.labels(recovery.rung).observe(max(0, now - recovery.began))
 
-    def _begin(self, cluster: Cluster, event: Event) -> None:
+    def _begin(self, cluster: ClusterView, event: Event) -> None:
         """A fault during a recovery makes it one longer recovery, on the worse rung."""
         job = cluster.jobs.get(event.job_id or "")
         if job is None:
@@ -78,7 +78,7 @@ class Timings:
         self._under_way[job.id] = _Recovery(min(old.began, new.began), rung)
 
 
-def _troubles_began(cluster: Cluster, event: Event) -> Iterator[float]:
+def _troubles_began(cluster: ClusterView, event: Event) -> Iterator[float]:
     yield event.at
     for node in filter(None, map(cluster.nodes.get, event.nodes)):
         if node.failure:
@@ -87,7 +87,7 @@ def _troubles_began(cluster: Cluster, event: Event) -> Iterator[float]:
             yield event.at - (cluster.now.serving - cluster.contacts[node.name].heard_at)
 
 
-def _runs_everywhere(cluster: Cluster, job: Job) -> bool:
+def _runs_everywhere(cluster: ClusterView, job: Job) -> bool:
     return job.state is JobState.RUNNING and all(
         job.id in cluster.contacts[name].live_jobs or cluster.exit_of(job, rank)
         for rank, name in enumerate(job.ranks)

@@ -8,9 +8,9 @@ from nvl.controller.store.outbox import Notification
 from nvl.controller.store.paced_reads import survey
 from nvl.controller.store.writer import Writer
 from nvl.core.nodes import explain, nvlink_blame
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.node import Node, Rack
+from nvl.core.state.view import ClusterView
 
 # A rack's default name holds a serial number, which is whatever its agents said.
 _ESCAPES = str.maketrans({mark: f"%{ord(mark):02X}" for mark in "%/#+"})
@@ -37,7 +37,7 @@ async def state(writer: Writer) -> dict[str, str]:
     """By topic, all that should be retained."""
     retained: dict[str, str] = {}
     await survey(writer, lambda c: c.nodes, lambda c, node: retained.update([_node(c, node)]))
-    await survey(writer, Cluster.racks_by_name, lambda c, r: retained.update([_rack(c, r)]), 4)
+    await survey(writer, ClusterView.racks_by_name, lambda c, r: retained.update([_rack(c, r)]), 4)
     return retained
 
 
@@ -45,7 +45,7 @@ def _level(name: str) -> str:
     return "".join(c if c.isprintable() else "_" for c in name.translate(_ESCAPES))
 
 
-def _node(cluster: Cluster, node: Node) -> Message:
+def _node(cluster: ClusterView, node: Node) -> Message:
     job = cluster.lender(node.name) or cluster.occupant(node.name)
     codes, reason = explain.why_unschedulable(cluster, node)
     body = {
@@ -61,7 +61,7 @@ def _node(cluster: Cluster, node: Node) -> Message:
     return Message(f"nodes/{_level(node.name)}", json.dumps(body))
 
 
-def _rack(cluster: Cluster, rack: Rack) -> Message:
+def _rack(cluster: ClusterView, rack: Rack) -> Message:
     nodes = cluster.nodes_in(rack.name)
     body = {
         "name": rack.name,

@@ -19,11 +19,11 @@ from nvl.controller.integrations.slurm.orders import Order, SlurmNode, Verb
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.paced_reads import survey
 from nvl.controller.store.writer import Writer
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import OutsideChange, OutsideReport
 from nvl.core.state.node import Node, natural
 from nvl.core.state.outside import OutsideNode
+from nvl.core.state.view import ClusterView
 
 log = structlog.get_logger()
 
@@ -48,7 +48,7 @@ class SlurmBridge:
     def problem(self) -> str:
         return self._failure or self._mismatch
 
-    def withheld(self, cluster: Cluster) -> list[str]:
+    def withheld(self, cluster: ClusterView) -> list[str]:
         return orders.withheld(cluster, self._seen)
 
     async def run(self) -> None:
@@ -96,7 +96,7 @@ class SlurmBridge:
         shared: list[str] = []
         lost: list[str] = []
 
-        def look(cluster: Cluster, node: Node) -> None:
+        def look(cluster: ClusterView, node: Node) -> None:
             seen = self._seen.get(node.name)
             if seen and seen.takes_jobs and not node.is_outside:
                 shared.append(node.name)
@@ -124,7 +124,7 @@ class SlurmBridge:
         self._seen_event = self._writer.last_event
         due: defaultdict[Order, list[str]] = defaultdict(list)
 
-        def look(cluster: Cluster, node: Node) -> None:
+        def look(cluster: ClusterView, node: Node) -> None:
             order = self._allowed(cluster, node)
             if order and (order, node.name) not in self._tried:
                 self._tried.add((order, node.name))
@@ -176,10 +176,10 @@ class SlurmBridge:
         if refusals:
             raise refusals[0]
 
-    def _allowed(self, cluster: Cluster, node: Node) -> Order | None:
+    def _allowed(self, cluster: ClusterView, node: Node) -> Order | None:
         return orders.allowed(cluster, node, self._seen.get(node.name))
 
-    def _still_due(self, cluster: Cluster, order: Order, names: Iterable[str]) -> list[str]:
+    def _still_due(self, cluster: ClusterView, order: Order, names: Iterable[str]) -> list[str]:
         nodes = filter(None, map(cluster.nodes.get, names))
         return [node.name for node in nodes if self._allowed(cluster, node) == order]
 

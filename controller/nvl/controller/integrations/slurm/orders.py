@@ -17,9 +17,9 @@ from typing import NamedTuple
 from nvl.common.hostlist import compress
 from nvl.core.alerts import brakes
 from nvl.core.nodes import outside_scheduler
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node, natural
 from nvl.core.state.outside import OutsideDrain, OutsideNode
+from nvl.core.state.view import ClusterView
 
 MARK = "(nvlctl)"
 _MAX_CAUSE_LENGTH = 200
@@ -74,7 +74,7 @@ def for_core(seen: SlurmNode) -> OutsideNode:
     return OutsideNode(is_busy, is_drained, drain if _is_someone_elses(seen) else None)
 
 
-def due(cluster: Cluster, node: Node, seen: SlurmNode | None) -> Order | None:
+def due(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | None:
     """The next command that brings Slurm nearer to what the core demands, brakes aside."""
     if seen is None or not node.is_outside:
         return None
@@ -98,11 +98,11 @@ def due(cluster: Cluster, node: Node, seen: SlurmNode | None) -> Order | None:
     return Order(Verb.REQUEUE, text) if demand.evicts and seen.states & _RUNNING else None
 
 
-def allowed(cluster: Cluster, node: Node, seen: SlurmNode | None) -> Order | None:
+def allowed(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | None:
     return None if brakes.why_stopped(cluster) else due(cluster, node, seen)
 
 
-def withheld(cluster: Cluster, seen: Mapping[str, SlurmNode]) -> list[str]:
+def withheld(cluster: ClusterView, seen: Mapping[str, SlurmNode]) -> list[str]:
     """What the brakes keep Slurm from being told, for `nvlctl status`."""
     if not (stopped := brakes.why_stopped(cluster)):
         return []

@@ -14,9 +14,9 @@ from nvl.controller.integrations.switches.nvue import Unknown
 from nvl.controller.integrations.switches.rack import Findings, SwitchRack
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
-from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import SwitchReport
 from nvl.core.state.node import Rack
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb
 
 log = structlog.get_logger()
@@ -49,7 +49,7 @@ class Switches:
         first, *rest = [p for chassis in self._chassis for p in chassis.problems.values()] or [""]
         return f"{first}; and {len(rest)} more" if rest else first
 
-    def view(self, cluster: Cluster, rack: Rack) -> Iterator[pb.SwitchTray]:
+    def view(self, cluster: ClusterView, rack: Rack) -> Iterator[pb.SwitchTray]:
         own = (c for c in self._chassis if any(d is rack for d in _domains(cluster, c.names)))
         for switches in (chassis.switches for chassis in own):
             for name, readings in switches.readings().items():
@@ -119,7 +119,7 @@ class Switches:
             await self._writer.apply(report)
 
 
-def _domains(cluster: Cluster, names: Sequence[str]) -> list[Rack]:
+def _domains(cluster: ClusterView, names: Sequence[str]) -> list[Rack]:
     """The NVLink domains of the racks that the config names, even if they have been renamed."""
     wanted = set(names)
     stale = wanted - {rack.label for rack in cluster.racks.values()}

@@ -1,0 +1,177 @@
+"""What follows from the records, kept ready so that no step has to look at the whole fleet.
+
+Only `Cluster` changes these. They are never stored.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from nvl.core.state.capacity import Capacity
+from nvl.core.state.job import Job, JobPhase, Seat
+from nvl.core.state.node import Node
+from nvl.core.state.queue import Queue
+from nvl.core.state.records import Records
+
+
+@dataclass(slots=True)
+class Usage:
+    """By user, the nodes of the jobs that run or are sure to."""
+
+    members: Counter[str] = field(default_factory=Counter)
+    spares: Counter[str] = field(default_factory=Counter)
+
+
+class Indexes:
+    def __init__(self, records: Records) -> None:
+        self._records = records
+
+        #: By rack id.
+        self.rack_nodes: dict[str, set[str]] = {}
+        self._rack_of: dict[str, str] = {}
+        #: By node, its `position`. Sorting is much of a placement's cost.
+        self.positions: dict[str, tuple[int, str]] = {}
+        self.silent: set[str] = set()
+        #: The nodes that are running a remediation or burn-in command.
+        self.repairing: set[str] = set()
+
+        #: By node. One is in both only while a preemptible member has borrowed it.
+        self.members: dict[str, Seat] = {}
+        self.spares: dict[str, Seat] = {}
+        #: By node, the job whose destination it is.
+        self.claims: dict[str, Job] = {}
+        #: The nodes that any job may have.
+        self.capacity = Capacity(records.racks)
+        #: Those, with idle spares and reserved nodes, which a preemptible job may borrow.
+        self.lendable = Capacity(records.racks)
+        #: Busy or not.
+        self.in_service = Capacity(records.racks)
+        #: Nodes in service and running no rank, whose agent is away or stopping an old run, and
+        #: since when on the serving clock.
+        self.returning: dict[str, float] = {}
+
+        self.latest_by_name: dict[str, Job] = {}
+        self.pending = Queue()
+        #: The rest are by job id. This one keeps a cancelled job until it has been looked for.
+        self.unconfirmed: dict[str, Job] = {}
+        self.unrecorded: dict[str, Job] = {}
+        #: The running jobs that give way.
+        self.preemptible: dict[str, Job] = {}
+        #: The running jobs that lack some of their GPUs.
+        self.reduced: dict[str, Job] = {}
+        #: The jobs that have a destination, or are leaving for another.
+        self.planned: dict[str, Job] = {}
+        #: In order of finishing.
+        self.finished: dict[str, Job] = {}
+        self._usage: Usage | None = None
+
+    @property
+    def usage(self) -> Usage:
+        if self._usage is None:
+            self._usage = usage = Usage()
+            for job in self._records.jobs.values():
+                if job.counts_against_quota:
+                    usage.members[job.spec.user] += job.spec.nodes
+                    usage.spares[job.spec.user] += sum(len(s.spares) for s in job.slices.values())
+        return self._usage
+
+    def put_job(self, job: Job) -> bool:
+        """Returns whether the queue, or the set of jobs that are part of a plan, has changed."""
+        phase, was_planned = job.phase, job.id in self.planned
+        is_planned = bool(job.destination or job.leaves_for)
+        self._usage = None
+        if job.number >= self.latest_by_name.get(job.name, job).number:
+            self.latest_by_name[job.name] = job
+        for index, belongs in (
+            (self.unconfirmed, job.is_unconfirmed),
+            (self.unrecorded, phase is JobPhase.UNRECORDED),
+            (self.preemptible, phase is JobPhase.RUNNING and job.spec.preemptible),
+            (self.reduced, job.is_reduced),
+            (self.planned, is_planned),
+            (self.finished, phase is JobPhase.FINISHED),
+        ):
+            if belongs:
+                index[job.id] = job
+            elif job.id in index:
+                del index[job.id]
+        has_moved = self.pending.add(job) if job.is_in_queue else self.pending.discard(job)
+        return has_moved or is_planned != was_planned
+
+    def remove_job(self, job: Job) -> None:
+        """It must have finished."""
+        del self.finished[job.id]
+        if self.latest_by_name.get(job.name) is job:
+            del self.latest_by_name[job.name]
+
+    def reseat(self, before: Mapping[str, Seat], after: Mapping[str, Seat]) -> list[str]:
+        """Returns the nodes whose seats have changed."""
+        changed = [name for name in {**before, **after} if before.get(name) != after.get(name)]
+        for name in changed:
+            if seat := before.get(name):
+                del (self.spares if seat.rank is None else self.members)[name]
+            if seat := after.get(name):
+                index = self.spares if seat.rank is None else self.members
+                assert name not in index, f"{name} would have two owners"
+                index[name] = seat
+        return changed
+
+    def reclaim(self, job: Job, before: Iterable[str], after: Iterable[str]) -> None:
+        for name in before:
+            del self.claims[name]
+        for name in after:
+            assert name not in self.claims, f"{name} would be reserved for two jobs"
+            self.claims[name] = job
+
+    def put_node(self, node: Node) -> None:
+        name = node.name
+        self.positions[name] = node.position
+        if self._rack_of.get(name) != node.rack_id:
+            self._leave_rack(name)
+            if node.rack_id is not None:
+                self._rack_of[name] = node.rack_id
+                self.rack_nodes[node.rack_id].add(name)
+        for index, belongs in ((self.silent, node.silent), (self.repairing, node.task)):
+            index.add(name) if belongs else index.discard(name)
+
+    def remove_node(self, name: str) -> None:
+        self._leave_rack(name)
+        del self.positions[name]
+        self.silent.discard(name)
+        self.returning.pop(name, None)
+
+    def _leave_rack(self, name: str) -> None:
+        if (rack_id := self._rack_of.pop(name, None)) is not None:
+            self.rack_nodes[rack_id].remove(name)
+            self.unlist(name)
+
+    def unlist(self, name: str) -> None:
+        for index in (self.capacity, self.lendable, self.in_service):
+            index.discard(name)
+
+    def list_free(self, node: Node, *, is_schedulable: bool) -> bool:
+        """Returns whether the node has newly become one that some job could have."""
+        name, rack, is_news = node.name, self._records.racks.get(node.rack_id or ""), False
+        claimant = self.claims.get(name)
+        is_idle = is_schedulable and name not in self.members
+        for index, belongs in (
+            (self.capacity, is_idle and name not in self.spares and claimant is None),
+            (self.lendable, is_idle and not (claimant and claimant.is_promised)),
+        ):
+            if belongs and rack:
+                is_news |= index.add(name, rack.id, rack.name, clean=node.is_first_choice)
+            else:
+                index.discard(name)
+        return is_news
+
+    def list_in_service(self, node: Node, serving: float, *, is_schedulable: bool) -> bool:
+        """Returns whether the node has entered or left service."""
+        name, rack_id = node.name, node.rack_id if is_schedulable or node.in_service else None
+        if rack_id and not is_schedulable and name not in self.members:
+            self.returning.setdefault(name, serving)
+        else:
+            self.returning.pop(name, None)
+        if rack_id:
+            return self.in_service.add(name, rack_id, "", clean=True)
+        was_listed = name in self.in_service
+        self.in_service.discard(name)
+        return was_listed

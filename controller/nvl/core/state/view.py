@@ -1,0 +1,165 @@
+"""The cluster as a reader sees it. The API, the integrations and the core's own questions get this.
+
+`records`, `indexes` and `transient` say what each attribute holds.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Set
+
+from nvl.core.state.alert import Alert
+from nvl.core.state.indexes import Indexes, Usage
+from nvl.core.state.inputs import Instant, NotFound
+from nvl.core.state.job import Job, JobState, Seat
+from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, Tray
+from nvl.core.state.outside import OutsideScheduler
+from nvl.core.state.policy import Policy
+from nvl.core.state.records import Holder, Records, Token
+from nvl.core.state.transient import DefragSearch, Transient, Trouble
+
+
+class ClusterView:
+    """Its records are the live ones, which a reader must not change."""
+
+    def __init__(
+        self, policy: Policy, now: Instant, records: Records, indexes: Indexes, transient: Transient
+    ) -> None:
+        self.policy, self.now = policy, now
+        self._indexes, self._transient = indexes, transient
+
+        self.counters, self.brakes, self.site = records.counters, records.brakes, records.site
+        self.incidents = records.incidents
+        self.racks: Mapping[str, Rack] = records.racks
+        self.chassis: Mapping[str, Chassis] = records.chassis
+        self.trays: Mapping[str, Tray] = records.trays
+        self.nodes: Mapping[str, Node] = records.nodes
+        self.jobs: Mapping[str, Job] = records.jobs
+        self.alerts: Mapping[str, Alert] = records.alerts
+        self.tokens: Mapping[str, Token] = records.tokens
+        self.holders: Mapping[str, Holder] = records.holders
+
+        self.rack_nodes: Mapping[str, Set[str]] = indexes.rack_nodes
+        #: A key to sort nodes' names by.
+        self.tray_order = indexes.positions.__getitem__
+        self.silent: Set[str] = indexes.silent
+        self.repairing: Set[str] = indexes.repairing
+        self.members: Mapping[str, Seat] = indexes.members
+        self.spares: Mapping[str, Seat] = indexes.spares
+        self.claims: Mapping[str, Job] = indexes.claims
+        self.capacity, self.lendable = indexes.capacity, indexes.lendable
+        self.in_service = indexes.in_service
+        self.returning: Mapping[str, float] = indexes.returning
+        self.latest_by_name: Mapping[str, Job] = indexes.latest_by_name
+        self.pending = indexes.pending
+        self.unconfirmed: Mapping[str, Job] = indexes.unconfirmed
+        self.unrecorded: Mapping[str, Job] = indexes.unrecorded
+        self.preemptible: Mapping[str, Job] = indexes.preemptible
+        self.reduced: Mapping[str, Job] = indexes.reduced
+        self.planned: Mapping[str, Job] = indexes.planned
+        self.finished: Mapping[str, Job] = indexes.finished
+
+        self.start = transient.start
+        self.contacts: Mapping[str, Contact] = transient.contacts
+        self.unheard: Set[str] = transient.unheard
+        self.awaiting_repair: Collection[str] = transient.awaiting_repair
+        self.troubles: Mapping[str, Trouble] = transient.troubles
+
+    @property
+    def usage(self) -> Usage:
+        return self._indexes.usage
+
+    @property
+    def defrag_search(self) -> DefragSearch | None:
+        return self._transient.defrag_search
+
+    def node(self, name: str) -> Node:
+        if name not in self.nodes:
+            raise NotFound(f"no node is named {name[:80]!r}; `nvlctl node list` shows them")
+        return self.nodes[name]
+
+    def job(self, name_or_id: str) -> Job:
+        job = self.jobs.get(name_or_id) or self.latest_by_name.get(name_or_id)
+        if job is None:
+            raise NotFound(f"no job is named {name_or_id[:80]!r}; `nvlctl job list` shows them")
+        return job
+
+    def domains(self, rack_name: str) -> list[Rack]:
+        """One, unless the rack is partitioned."""
+        racks = [rack for rack in self.racks.values() if rack.name == rack_name]
+        if not racks:
+            raise NotFound(f"no rack is named {rack_name[:80]!r}; `nvlctl topology` shows them")
+        return racks
+
+    def racks_by_name(self) -> dict[str, Rack]:
+        """Of a partitioned rack's domains, one that is out of service stands for all."""
+        racks = sorted(self.racks.values(), key=lambda rack: rack.fault is not None)
+        return {rack.name: rack for rack in racks}
+
+    def rack(self, name: str) -> Rack:
+        return sorted(self.domains(name), key=lambda rack: rack.fault is not None)[-1]
+
+    def nodes_in(self, rack_name: str) -> list[Node]:
+        """Of all its domains, in tray order."""
+        names = [name for rack in self.domains(rack_name) for name in self.rack_nodes[rack.id]]
+        return [self.nodes[name] for name in sorted(names, key=self.tray_order)]
+
+    def nodes_of(self, rack_id: str) -> list[Node]:
+        """In tray order."""
+        return [self.nodes[name] for name in sorted(self.rack_nodes[rack_id], key=self.tray_order)]
+
+    def rack_name(self, rack_id: str) -> str:
+        rack = self.racks.get(rack_id)
+        return rack.name if rack else rack_id
+
+    def scheduler_of(self, node: Node) -> OutsideScheduler | None:
+        """None if nvlctl places the jobs on its rack."""
+        return self.policy.outside if node.is_outside else None
+
+    def seat(self, node: str) -> Seat | None:
+        """A lent spare's is its borrower's."""
+        return self.members.get(node) or self.spares.get(node)
+
+    def occupant(self, node: str) -> Job | None:
+        seat = self.seat(node)
+        return self.jobs[seat.job_id] if seat else None
+
+    def lender(self, node: str) -> Job | None:
+        """The job whose spare it is, lent or not."""
+        seat = self.spares.get(node)
+        return self.jobs[seat.job_id] if seat else None
+
+    def running_rank(self, node: str) -> tuple[Job, int] | None:
+        seat = self.members.get(node)
+        if seat is None or seat.rank is None or self.jobs[seat.job_id].state != JobState.RUNNING:
+            return None
+        return self.jobs[seat.job_id], seat.rank
+
+    def unseated_job(self, node: str) -> Job | None:
+        """A job that runs there, and of which the store has no current record."""
+        if not (self.unrecorded or self.unconfirmed):
+            return None
+        for job_id in sorted(self.contacts[node].live_jobs):
+            job = self.unrecorded.get(job_id) or self.unconfirmed.get(job_id)
+            if job and not job.is_finished:
+                return job
+        return None
+
+    def with_own_job(self, node: str, job_ids: Iterable[str]) -> list[str]:
+        """These, and the job that the node has been told to run, unless that run has ended."""
+        running = self.running_rank(node)
+        own = [running[0].id] if running and not self.exit_of(*running) else []
+        return sorted({*job_ids, *own})
+
+    def is_heard(self, node: str) -> bool:
+        """It has missed no more than one heartbeat."""
+        contact = self.contacts[node]
+        quiet = self.now.serving - contact.heard_at
+        return contact.connected and quiet <= self.policy.silence_seconds / 2
+
+    def exit_of(self, job: Job, rank: int) -> Exit | None:
+        """How the rank's present run ended, if it has."""
+        end = self.nodes[job.ranks[rank]].exit
+        return end if end and end.is_of(job.id, job.launches[rank], job.spec.user) else None
+
+    def is_schedulable(self, node: Node) -> bool:
+        contact, seat = self.contacts[node.name], self.seat(node.name)
+        own = {seat.job_id} if seat else set()
+        return node.in_service and contact.connected and contact.live_jobs <= own

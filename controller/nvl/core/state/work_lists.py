@@ -1,0 +1,97 @@
+"""What the core has yet to look at, now or at a set time. None of it is stored."""
+
+import heapq
+from dataclasses import dataclass, field
+
+from nvl.core.state.job import Job
+
+
+class Agenda:
+    """A set of names to review. Reviews are idempotent, so an early or extra one is harmless."""
+
+    def __init__(self) -> None:
+        #: On the serving clock.
+        self.now = 0.0
+        self._due: dict[str, None] = {}
+        self._heap: list[tuple[float, str]] = []
+        self._earliest: dict[str, float] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._due)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._due
+
+    def add(self, name: str) -> None:
+        self._due[name] = None
+
+    def discard(self, name: str) -> None:
+        self._due.pop(name, None)
+
+    def add_in(self, name: str, seconds: float) -> None:
+        """Only a name's earliest time is kept: each review must ask again for what it awaits."""
+        if (at := self.now + seconds) < self._earliest.get(name, float("inf")):
+            self._earliest[name] = at
+            heapq.heappush(self._heap, (at, name))
+
+    def has_elapsed(self, name: str, remaining_seconds: float) -> bool:
+        """Whether a wait is over. If not, `name` is reviewed again when it will be."""
+        if remaining_seconds > 1e-6:
+            self.add_in(name, remaining_seconds)
+            return False
+        return True
+
+    @property
+    def next_at(self) -> float:
+        """No later than the next review."""
+        return self._heap[0][0] if self._heap else float("inf")
+
+    def advance(self) -> None:
+        """Make due whatever has been waiting until now."""
+        while self._heap and self._heap[0][0] <= self.now:
+            at, name = heapq.heappop(self._heap)
+            if self._earliest.get(name) == at:
+                del self._earliest[name]
+                self.add(name)
+
+    def take(self) -> list[str]:
+        due, self._due = self._due, {}
+        return list(due)
+
+
+@dataclass(slots=True)
+class WorkLists:
+    """`Cluster` fills these as records change, and `step` works through them."""
+
+    #: By id, racks whose NVLink faults are to be judged.
+    racks: Agenda = field(default_factory=Agenda)
+    nodes: Agenda = field(default_factory=Agenda)
+    #: By id.
+    jobs: Agenda = field(default_factory=Agenda)
+    #: By id, racks that gained a free node or lost a spare.
+    spares: Agenda = field(default_factory=Agenda)
+    #: Racks whose free nodes are being left for a waiting job instead of becoming spares.
+    racks_short_of_spares: dict[str, None] = field(default_factory=dict)
+
+    queue_changed: bool = True
+    #: When to go through the queue although nothing has changed. Each name is one kind of wait.
+    queue_timers: Agenda = field(default_factory=Agenda)
+    #: How many more waiting jobs this step may serve, and whether some were left for the next.
+    queue_allowance: int = 0
+    queue_is_unfinished: bool = False
+    #: When to look for unconfirmed jobs again, on the serving clock.
+    confirm_at: float = 0
+
+    #: For the alerts at the end of a step. By node, a job that has left it; and by id, the jobs
+    #: whose spares may have changed.
+    displaced: dict[str, Job] = field(default_factory=dict)
+    changed_jobs: dict[str, Job] = field(default_factory=dict)
+
+    def set_time(self, serving: float) -> None:
+        for agenda in (self.racks, self.nodes, self.jobs, self.spares, self.queue_timers):
+            agenda.now = serving
+
+    def offer_spares(self) -> None:
+        """Free nodes that were being left for a waiting job may no longer be needed."""
+        for rack_id in self.racks_short_of_spares:
+            self.spares.add(rack_id)
