@@ -56,6 +56,13 @@ def test_each_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
+def test_the_install_guide_has_one_script_for_each_step():
+    """The test that runs those scripts takes them by position, and is skipped on most machines."""
+    sections = re.split(r"(?m)^## ", (DOCS / "install.md").read_text())
+    steps = [int(section[0].isdigit()) for section in sections]
+    assert [section.count("```sh\n") for section in sections] == steps
+
+
 def test_the_operators_table_and_the_examples_run(start_lab):
     lab = start_lab(stop_grace_seconds=0.5)
     (lab.folder / "torchrun").write_text('#!/bin/sh\necho "$NCCL_DEBUG"; exec sleep 600\n')
@@ -76,7 +83,7 @@ def test_the_operators_table_and_the_examples_run(start_lab):
     (lab.folder / "dmesg").write_text(XID_79)
     values = {"NODES": "r001-n17", "NODE": "r001-n17", "RACK": "r001", "NUMBER": "1"}
     values |= {"FILE": "dmesg", "NAME": "pretrain", "2h": "0"}
-    table = (DOCS / "operate.md").read_text().partition("\n\n[")[0]
+    table = re.search(r"(?m)(^\|.*\n)+", (DOCS / "operate.md").read_text())[0]
     *lines, rename, remove_node, remove_rack = re.findall(r"`nvlctl ([^`]*)`", table)
     (down,) = (line for line in lines if line.startswith("node down"))
     lines.remove(down)
