@@ -17,32 +17,47 @@ from nvl.controller.config.worker import WorkerConfig
 
 DOCS = Path(__file__).parents[2] / "docs"
 FILES = [
-    (ControllerConfig, "nvl-controller reads `/etc/nvlctl/controller.toml`, and again on SIGHUP."),
+    (
+        ControllerConfig,
+        "nvl-controller reads `/etc/nvlctl/controller.toml` when it starts, and again on SIGHUP, "
+        "which `systemctl reload nvl-controller` sends.",
+    ),
     (
         AgentConfig,
-        "nvl-agent reads `/etc/nvlctl/agent.toml` when it starts, which restarts no job.",
+        "nvl-agent reads `/etc/nvlctl/agent.toml` when it starts. Restarting the agent does not "
+        "restart any job.",
     ),
     (WorkerConfig, "nvl-telemetry reads `/etc/nvlctl/telemetry.toml` when it starts."),
     (
         ClientConfig,
-        "nvlctl reads the file that `NVLCTL_CONFIG` names, else `~/.config/nvlctl/nvlctl.toml`, "
-        "else `/etc/nvlctl/nvlctl.toml`. `NO_COLOR` turns colours off.",
+        "nvlctl reads the file that `NVLCTL_CONFIG` names. Without that variable, it reads "
+        "`~/.config/nvlctl/nvlctl.toml` if that exists, and otherwise `/etc/nvlctl/nvlctl.toml`. "
+        "Set `NO_COLOR` to turn colours off.",
     ),
 ]
 _CONFIGURATION = """# Configuration
 
 <!-- `make docs` writes this from the comments in the config models. -->
 
-Config files are TOML. Relative paths start at the file's folder, and a command is a string or a
-list of words, which no shell reads. An unknown key or a bad value stops a program with status 2;
-`nvlctl config check FILE` finds those beforehand. [systemd/](../systemd) has samples.
+Config files are TOML, and [systemd/](../systemd) has samples. A relative path starts at the config
+file's folder. A command can be a string or a list of words, and is not passed through a shell.
+
+If a file has an unknown key or a bad value, the program exits with status 2. To find such mistakes
+beforehand, run `nvlctl config check FILE`.
 """
 _CLI = """# Commands
 
 <!-- `make docs` writes this from the commands' own help. -->
 
-Every command that prints data takes `-o table|json`. Exit codes: 0 done, 1 refused or failed, 2 bad
-usage or input, 3 controller unreachable. NODES is a Slurm hostlist, such as `r001-n[01-04]`.
+Every command that prints data takes `-o table|json`. Programs should read the JSON, because the
+wording of tables and messages may change. NODES is a Slurm hostlist, such as `r001-n[01-04]`.
+
+| Exit status | Meaning |
+|---|---|
+| 0 | The command succeeded. |
+| 1 | The request was refused, or it failed. |
+| 2 | The usage or the input was wrong. |
+| 3 | The controller could not be reached. |
 """
 
 

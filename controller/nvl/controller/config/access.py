@@ -10,11 +10,12 @@ from nvl.pki.authority import Authority
 
 
 class EnrolmentConfig(Section):
-    #: Holds the authority's `ca.crt` and `ca.key`.
+    #: The folder that has the authority's `ca.crt` and `ca.key`.
     authority_dir: ConfigPath
-    #: Where nodes enrol, on port 7473 by default. Without it, certificates are only renewed.
+    #: The address at which new nodes enrol. The default port is 7473. Without this setting, the
+    #: controller only renews certificates.
     listen: EnrolmentAddress | None = None
-    #: How long what it issues lasts.
+    #: How long the certificates that the controller issues are valid.
     certificate_days: Annotated[Number, Field(gt=0, le=3650)] = 90
 
     @model_validator(mode="after")
@@ -30,7 +31,9 @@ class EnrolmentConfig(Section):
 
 
 class UserConfig(Section):
-    #: The most nodes in that user's running jobs. Further jobs wait, and spares fill what is left.
+    #: The most nodes that the user's running jobs may have. Further jobs wait. Spares get only what
+    #: the members leave of this limit.
     nodes: Annotated[int, Field(ge=0)] | None = None
-    #: The highest that the user may ask for. By default 0, and any for an operator.
+    #: The highest priority that the user may ask for. By default it is 0, and an operator has no
+    #: limit.
     priority: int | None = None

@@ -56,106 +56,128 @@ FindingCode = Annotated[str, AfterValidator(canonical_code)]
 
 
 class ControllerConfig(Section):
-    #: The address to serve on. A change takes a restart.
+    #: The address that the controller listens on. Changing it needs a restart.
     listen: Address = f"127.0.0.1:{DEFAULT_PORT}"
-    #: Holds the store. Keep it on a local disk. A change takes a restart.
+    #: The folder for the controller's store. Keep it on a local disk. Changing it needs a restart.
     state_dir: ConfigPath = Path("/var/lib/nvl-controller")
-    #: `debug`, `info`, `warning` or `error`.
+    #: How much to log: `debug`, `info`, `warning` or `error`.
     log_level: LogLevel = "info"
-    #: `enforce` also recovers jobs from failed nodes.
+    #: In `observe` mode, the controller places jobs and sends alerts. In `enforce` mode, it also
+    #: recovers jobs from failed nodes.
     mode: Annotated[Mode, AnyCase] = Policy.mode
-    #: A node that is silent for this long is `unknown`.
+    #: A node that has not been heard for this long is [silent](operate.md#silent-nodes), and its
+    #: health is `unknown`.
     silence_seconds: Annotated[Seconds, Field(ge=1)] = Policy.silence_seconds
-    #: A member that is silent for this long is replaced.
+    #: A job's member that has not been heard for this long is replaced.
     replace_after_seconds: Seconds = Policy.replace_after_seconds
-    #: The wait after a crash for a fault that explains it.
+    #: After a job crashes, how long to wait for a hardware fault that explains the crash.
     crash_settle_seconds: Seconds = Policy.crash_settle_seconds
-    #: A member whose agent takes longer to answer after a crash is replaced.
+    #: After a job crashes, how long each member's agent has to read its hardware again and answer.
+    #: A member that takes longer is replaced.
     inquiry_seconds: Annotated[Seconds, Field(ge=1)] = Policy.inquiry_seconds
-    #: How long a failed node or rack must read clean before it returns.
+    #: How long a failed node or rack must show no fault before it [returns to
+    #: service](health.md#returning-to-service).
     probation_seconds: Seconds = Policy.probation_seconds
-    #: How long a non-fatal Xid counts against its node.
+    #: How long a node stays degraded after an Xid that is not fatal.
     degraded_seconds: Seconds = Policy.degraded_seconds
-    #: How long a requeued job keeps its healthy slices.
+    #: How long a requeued job holds its healthy slices.
     keep_slices_seconds: Seconds = Policy.keep_slices_seconds
-    #: The time between SIGTERM and SIGKILL.
+    #: When a job is stopped, the time between SIGTERM and SIGKILL.
     stop_grace_seconds: Seconds = Policy.stop_grace_seconds
-    #: How long a rack must be quiet before a lost link is blamed on its node.
+    #: A lost NVLink is [blamed on its node](health.md#node-or-switch) once no other node of the
+    #: rack has reported one for this long.
     fabric_settle_seconds: Seconds = Policy.fabric_settle_seconds
-    #: How long NVML must show a link or fabric fault that the kernel has not logged.
+    #: How long NVML must show a fault of an NVLink or of the NVLink fabric before it counts, if the
+    #: kernel has not logged it.
     fabric_persist_seconds: Seconds = Policy.fabric_persist_seconds
-    #: The share of a rack's nodes that must lose the same link for its chip to be blamed.
+    #: The share of a rack's nodes that must lose the same NVLink before the switch chip is blamed.
     rack_fault_share: Share = Policy.rack_fault_share
-    #: Automation halts when more nodes than this fail or are lost within `budget_seconds`.
+    #: [Automation halts](operate.md#the-automation-budget) when more nodes than this fail or are
+    #: lost within `budget_seconds`.
     budget_nodes: Annotated[int, Field(ge=0, le=2**31)] = Policy.budget_nodes
-    #: The same as a share of the fleet. The larger of the two holds.
+    #: The budget as a share of the fleet. The larger of this and `budget_nodes` applies.
     budget_share: Annotated[Number, Field(ge=0, le=1)] = Policy.budget_share
-    #: The span over which the budget is counted.
+    #: The period over which failed and lost nodes count against the budget.
     budget_seconds: Seconds = Policy.budget_seconds
-    #: So many failures within `failure_window_seconds` keep a tray out.
+    #: After this many failures within `failure_window_seconds`, a tray stays out of service until
+    #: someone clears it.
     failure_limit: Positive = Policy.failure_limit
     #: How long a failure counts against its tray.
     failure_window_seconds: Seconds = Policy.failure_window_seconds
-    #: The deadline of the remediation command.
+    #: How long the [remediation command](health.md#repair-commands) may run.
     remediation_seconds: Annotated[Seconds, Field(ge=1)] = Policy.remediation_seconds
-    #: The deadline of the burn-in command.
+    #: How long the burn-in command may run.
     burn_in_seconds: Annotated[Seconds, Field(ge=1)] = Policy.burn_in_seconds
-    #: How many repair commands may run in the whole cluster.
+    #: How many remediation and burn-in commands may run at a time in the whole cluster.
     repairs_at_once: Positive = Policy.repairs_at_once
-    #: The time between SIGTERM and SIGKILL for a preemptible job, if it is the shorter.
+    #: When a preemptible job is stopped, the time between SIGTERM and SIGKILL. If
+    #: `stop_grace_seconds` is shorter, that applies instead.
     yield_seconds: Seconds = Policy.yield_seconds
-    #: What warns a job of a move, a preemption, a drain or its time limit.
+    #: The signal that [warns a job](jobs.md#the-warning) of a move, a preemption, a drain or its
+    #: time limit.
     warning_signal: Annotated[str, AfterValidator(_signal)] = Policy.warning_signal
-    #: How long a warned job has to exit.
+    #: How long a warned job has to save its work and exit.
     warning_seconds: Seconds = Policy.warning_seconds
-    #: How many jobs defragmentation may move at a time.
+    #: How many jobs [defragmentation](jobs.md#defragmentation) may move at a time.
     moves_at_once: Positive = Policy.moves_at_once
-    #: How often it may move one job in an hour.
+    #: How many times defragmentation may move one job in an hour.
     moves_per_job_hour: Annotated[int, Field(gt=0, le=1000)] = Policy.moves_per_job_hour
-    #: The budget of one search for moves: about a second, in sittings of 2 ms.
+    #: The most steps in one search for jobs to move. The default takes about a second, in time
+    #: slices of about 2 ms.
     search_steps: Positive = Policy.search_steps
-    #: The least time without a step, or without its usual traffic, after which a job [has
-    #: stalled](trainer.md).
+    #: The shortest time without a training step, or without its usual traffic, after which a job
+    #: [has stalled](trainer.md#stalls).
     stall_seconds: Annotated[Seconds, Field(ge=1)] = Policy.stall_seconds
-    #: How often a stalled job is restarted. With 0, a stall only alerts.
+    #: How many times to restart a job that has stalled. With 0, a stall only raises an alert.
     stall_restarts: Annotated[int, Field(ge=0, le=1000)] = Policy.stall_restarts
-    #: How long a recovery in place may take before all members restart.
+    #: How long an in-place recovery may take before all the job's members are restarted.
     recovery_seconds: Annotated[Seconds, Field(ge=1)] = Policy.recovery_seconds
-    #: How much more a rack may draw for [reduced replicas](trainer.md). 0 turns boosts off.
+    #: How many extra watts a rack may draw to [speed up reduced replicas](trainer.md#power-boost).
+    #: 0 turns this off.
     power_boost_watts: Annotated[Number, Field(ge=0, le=1e6)] = Policy.power_boost_watts
-    #: Where your site serves [runbook.md](runbook.md). By default, the installed copy.
+    #: The URL at which your site serves [runbook.md](runbook.md). Alerts link to it. By default,
+    #: they link to the installed copy.
     runbook_url: Annotated[str, Field(max_length=500)] = Field(default_factory=_installed_runbook)
-    #: A table of verdicts by a [finding's code](health.md).
+    #: A table that [overrides verdicts](health.md#findings-and-verdicts). Each key is the code of a
+    #: finding.
     verdicts: dict[FindingCode, Annotated[Verdict, AnyCase]] = Field(default_factory=dict)
-    #: The first of the ports that generations take in turn as `MASTER_PORT`.
+    #: The first port of the range from which each generation of a job takes its `MASTER_PORT`.
     master_port_first: Annotated[int, Field(ge=1024, le=65535)] = Policy.master_port_first
-    #: How many such ports there are.
+    #: How many ports that range has.
     master_port_count: Annotated[int, Field(ge=2)] = Policy.master_port_count
-    #: A table of names by chassis serial. Otherwise a rack is `rack-SERIAL`, and a host with no
-    #: multi-node fabric is a rack under its own name.
+    #: A table of rack names. Each key is a chassis serial number. A rack that is not listed is
+    #: named `rack-SERIAL`. A host whose NVLinks reach no other host is a rack of its own, under the
+    #: host's name.
     rack_names: dict[str, Annotated[str, AfterValidator(_rack_name)]] = Field(default_factory=dict)
-    #: Required: the PEM files that `nvlctl pki issue` or `nvl-agent enrol` writes.
+    #: This table is required. It names the PEM files that `nvlctl pki issue` or `nvl-agent enrol`
+    #: writes.
     tls: TlsConfig
-    #: One receiver of all alerts, in Alertmanager's webhook format.
+    #: This table defines one receiver that gets every alert, in the format of Alertmanager's
+    #: webhook.
     webhook: WebhookConfig | None = None
-    #: With this table, the controller [issues and renews certificates](install.md#certificates).
+    #: With this table, the controller [issues and renews certificates](access.md).
     enrolment: EnrolmentConfig | None = None
-    #: Limits for a user. `[users."*"]` has each limit that a user's own table leaves out.
+    #: Each of these tables sets [limits for one user](operate.md#limits-for-users). `[users."*"]`
+    #: supplies each limit that a user's own table leaves out.
     users: dict[str, UserConfig] = Field(default_factory=dict)
-    #: With this table the store is in etcd, and [several controllers](availability.md) can share
-    #: it. A change takes a restart.
+    #: With this table, the store is in etcd, and [several
+    #: controllers](availability.md#several-controllers) can share it. Changing it needs a restart.
     etcd: EtcdConfig | None = None
-    #: Up to 16 [receivers of alerts](alerts.md#receivers).
+    #: Each of these tables defines a [receiver of alerts](alerts.md#receivers). There can be up to
+    #: 16.
     receivers: Receivers = Field(default_factory=dict)
-    #: With this table, [`/metrics`](alerts.md#prometheus) is served.
+    #: With this table, the controller serves [metrics for Prometheus](alerts.md#prometheus) at
+    #: `/metrics`.
     metrics: MetricsConfig | None = None
-    #: With this table, the controller [publishes to a broker](alerts.md#mqtt).
+    #: With this table, the controller [publishes to an MQTT broker](alerts.md#mqtt).
     mqtt: MqttConfig | None = None
-    #: With this table every rack is [Slurm's](slurm.md), but for `nvlctl_racks`.
+    #: With this table, the controller [runs beside Slurm](slurm.md). Every rack belongs to Slurm,
+    #: except those in `nvlctl_racks`.
     slurm: SlurmConfig | None = None
-    #: With this table, [switch trays](health.md) are polled.
+    #: With this table, the controller polls the racks' [switch trays](health.md#switch-trays).
     switches: SwitchesConfig | None = None
-    #: What counts as a [fault of the scale-out fabric](fabric.md).
+    #: This table sets what counts as a [fault of the scale-out
+    #: network](fabric.md#what-is-detected).
     scale_out: ScaleOutConfig = Field(default_factory=ScaleOutConfig)
 
     @model_validator(mode="after")

@@ -16,23 +16,24 @@ def _endpoint(text: str) -> str:
 
 
 class EtcdConfig(Section):
-    #: Each member's client address.
+    #: The client address of each etcd member.
     endpoints: Annotated[
         tuple[Annotated[str, AfterValidator(_endpoint)], ...],
         BeforeValidator(as_list),
         Field(min_length=1, max_length=9),
     ]
-    #: Of all keys. Give each cluster its own.
+    #: The prefix of all nvlctl's keys. Give each cluster its own.
     prefix: Annotated[str, Field(pattern=r"^[!-~]{1,100}$")] = "/nvlctl"
-    #: How long a dead leader is waited for.
+    #: How long the other controllers wait for a dead leader before one of them takes over.
     lease_seconds: Annotated[int, Field(ge=2, le=60)] = 5
-    #: Whether the leader drops all of etcd's history but the last minute or two, and shrinks an
-    #: etcd that is full. By default it does so only while etcd has no key outside `prefix`.
+    #: Whether the leader drops all of etcd's history except the last minute or two, and shrinks
+    #: etcd when it is full. By default, it does so only while etcd has no key outside `prefix`.
     compact: bool | None = None
-    #: Required: a client certificate for etcd, which must refuse callers that have none.
+    #: This table is required. It names a client certificate for etcd, and etcd must refuse callers
+    #: that have none.
     tls: TlsConfig | None = None
-    #: Accepts an etcd that anyone can write to, and on loopback one without TLS. Whoever can
-    #: connect to it can then run anything as any user.
+    #: Whether to accept an etcd that anyone can write to, or one without TLS on loopback. Anyone
+    #: who can connect to that etcd can then run anything as any user.
     allow_anonymous: bool = False
 
     @model_validator(mode="after")

@@ -17,15 +17,15 @@ def _address(text: str) -> str:
 
 
 class MetricsConfig(Section):
-    #: The address to serve it on.
+    #: The address at which metrics are served.
     listen: Annotated[str, AfterValidator(_address)] = f"127.0.0.1:{PORT}"
-    #: Adds series for each NVLink and port.
+    #: Whether to add series for each NVLink and each scale-out port.
     per_link: bool = False
-    #: Turns TLS on.
+    #: The server's certificate. Setting it turns TLS on.
     cert_file: ReadableFile | None = None
-    #: That certificate's key.
+    #: The key for `cert_file`.
     key_file: ReadableFile | None = None
-    #: Scrapers must show a certificate from this authority.
+    #: If this is set, scrapers must present a certificate from this authority.
     client_ca_file: ReadableFile | None = None
 
     @model_validator(mode="after")

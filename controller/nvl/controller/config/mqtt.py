@@ -67,19 +67,20 @@ Text = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class SignalConfig(Section):
-    #: With `{rack}` as one level, unless `racks` is set.
+    #: The topic to listen on. One level of it must be `{rack}`, unless `racks` is set.
     topic: Annotated[str, AfterValidator(_topic)]
-    #: `hold` or `evacuate`.
+    #: What an alarm does. `hold` keeps new work off the rack, and `evacuate` also moves running
+    #: work off.
     action: Annotated[Literal["hold", "evacuate"], AnyCase]
-    #: A hostlist of the racks that the topic speaks of.
+    #: The racks that the topic is about, as a hostlist.
     racks: Annotated[tuple[str, ...], BeforeValidator(hosts), Field(max_length=256)] = ()
-    #: Where a JSON payload has its value.
+    #: If the payload is a JSON object, the key that has the value.
     field: Text = "active"
     #: The values that raise the alarm.
     on: Words = ("true", "1", "on")
-    #: The values that clear it.
+    #: The values that clear the alarm.
     off: Words = ("false", "0", "off")
-    #: Whether its holds stay until a person lifts them.
+    #: Whether the holds stay after the alarm has cleared, until a person lifts them.
     latch: bool = False
 
     @model_validator(mode="after")
@@ -103,25 +104,27 @@ class SignalConfig(Section):
 
 
 class MqttConfig(Section):
-    #: `mqtt://HOST[:1883]`, or `mqtts://HOST[:8883]` for TLS.
+    #: The broker's address: `mqtt://HOST[:1883]`, or `mqtts://HOST[:8883]` for TLS.
     url: Annotated[str, AfterValidator(_url)]
-    #: Of all topics. Give each cluster on a broker its own.
+    #: The prefix of all the topics that nvlctl publishes. Give each cluster on a broker its own.
     prefix: Annotated[str, AfterValidator(_prefix)] = "nvlctl"
-    #: By default, `PREFIX-controller`.
+    #: The controller's MQTT client id. By default, it is `PREFIX-controller`.
     client_id: Text | None = None
-    #: The login.
+    #: The user name with which to log in to the broker.
     username: Text | None = None
-    #: Holds its password.
+    #: A file that contains the password.
     password_file: ReadableFile | None = None
-    #: The authorities to trust. By default, the system's.
+    #: The certificate authorities to trust. By default, the system's are used.
     ca_file: ReadableFile | None = None
-    #: A certificate to show the broker.
+    #: A client certificate to present to the broker.
     cert_file: ReadableFile | None = None
-    #: That certificate's key.
+    #: The key for `cert_file`.
     key_file: ReadableFile | None = None
-    #: The broker sends the last will after 1.5 times as long a silence.
+    #: MQTT's keep-alive interval. If the broker hears nothing for 1.5 times this long, it publishes
+    #: the controller's last will.
     keepalive_seconds: Annotated[int, Field(ge=5, le=3600)] = 30
-    #: Up to 256 [facility signals](alerts.md#facility-signals).
+    #: Each of these tables defines a [facility signal](alerts.md#facility-signals). There can be up
+    #: to 256.
     signals: dict[Annotated[str, AfterValidator(_signal_name)], SignalConfig] = Field(
         default_factory=dict, max_length=_MAX_SIGNALS
     )

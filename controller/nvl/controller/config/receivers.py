@@ -63,14 +63,16 @@ AlertNames = Annotated[
 
 
 class _Endpoint(Section):
-    #: Holds `whsec_` and 24 to 64 bytes in base64. Without it, nothing is signed.
+    #: A file with the secret that signs deliveries: `whsec_`, followed by 24 to 64 bytes in base64.
+    #: Without it, deliveries are not signed.
     secret_file: ReadableFile | None = None
-    #: The authorities to trust for an `https` URL. By default, the system's.
+    #: The certificate authorities to trust for an `https` URL. By default, the system's are used.
     ca_file: ReadableFile | None = None
-    #: An HTTP proxy, with any login in its URL, or "" for none. By default the controller's
-    #: `https_proxy` or `http_proxy`, but for loopback and what `no_proxy` names.
+    #: The URL of an HTTP proxy, which may include a login. Set it to `""` for no proxy. By default,
+    #: the controller's `https_proxy` or `http_proxy` is used, except for loopback and the hosts in
+    #: `no_proxy`.
     proxy: Annotated[str, AfterValidator(_proxy)] | None = None
-    #: For one attempt.
+    #: How long one attempt at delivery may take.
     timeout_seconds: Annotated[Seconds, Field(gt=0)] = 15
 
     @model_validator(mode="after")
@@ -99,19 +101,20 @@ class _Endpoint(Section):
 
 
 class ReceiverConfig(_Endpoint):
-    #: `webhook`, `alertmanager` or `slack`.
+    #: The kind of receiver: `webhook`, `alertmanager` or `slack`.
     kind: Annotated[Kind, AnyCase]
-    #: Where to post.
+    #: The URL to which alerts are posted.
     url: Url | None = None
-    #: In place of `url`, a file that holds it, for a URL that is a secret.
+    #: A file that contains the URL. Use it instead of `url` if the URL is a secret.
     url_file: ReadableFile | None = None
-    #: Holds a bearer token. For basic authentication, put the login in the URL.
+    #: A file that contains a bearer token. For basic authentication, put the login in the URL
+    #: instead.
     token_file: ReadableFile | None = None
-    #: The severities that it gets.
+    #: The receiver gets only alerts of these severities.
     severities: Severities = (*Severity,)
-    #: The names of the alerts that it gets.
+    #: The receiver gets only alerts with these names.
     alerts: AlertNames = (*AlertName,)
-    #: How often Alertmanager is sent what is firing.
+    #: How often the alerts that are firing are sent to Alertmanager again.
     resend_seconds: Annotated[Seconds, Field(ge=0.1, le=3600)] = 60
 
     @model_validator(mode="after")
@@ -145,7 +148,7 @@ class ReceiverConfig(_Endpoint):
 
 
 class WebhookConfig(_Endpoint):
-    #: Where alerts are posted.
+    #: The URL to which alerts are posted.
     url: Url
 
     def as_receiver(self) -> ReceiverConfig:

@@ -9,16 +9,16 @@ from nvl.controller.config.switches import hosts
 
 
 class SlurmConfig(Section):
-    #: A hostlist of the racks in which nvlctl places jobs.
+    #: The racks in which nvlctl places jobs, as a hostlist.
     nvlctl_racks: Annotated[tuple[str, ...], BeforeValidator(hosts)] = ()
-    #: Whether to requeue Slurm's jobs off failed nodes.
+    #: Whether to [requeue Slurm's batch jobs](slurm.md#running-jobs) that are on a failed node.
     requeue: bool = False
     # These two need not exist yet: they may be on a file system that is mounted later.
-    #: Where `scontrol` and `squeue` are. By default, on `PATH`.
+    #: The folder that has `scontrol` and `squeue`. By default, they are found on `PATH`.
     bin_dir: ConfigPath | None = None
-    #: Their `slurm.conf`, if it is not in the usual place.
+    #: The path of `slurm.conf`, if it is not in the usual place.
     conf: ConfigPath | None = None
-    #: Between looks at Slurm's nodes.
+    #: How often to read the state of Slurm's nodes.
     poll_seconds: Annotated[Seconds, Field(ge=0.1)] = 10
-    #: For one command.
+    #: How long one Slurm command may take.
     timeout_seconds: Annotated[Seconds, Field(gt=0)] = 30

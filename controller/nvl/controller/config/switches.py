@@ -41,23 +41,26 @@ Trays = Annotated[tuple[str, ...], BeforeValidator(hosts), Field(max_length=_MAX
 
 
 class SwitchesConfig(Section):
-    #: A table of hostlists by rack name: its switch trays, in the order of their chips.
+    #: A table that gives each rack's switch trays as a hostlist, in the order of their chips. Each
+    #: key is a rack's name.
     racks: dict[str, Trays]
-    #: Holds `USER:PASSWORD` for NVUE.
+    #: A file that contains `USER:PASSWORD` for NVUE.
     credentials_file: ReadableFile
-    #: The authorities to trust, by default the system's. Verification cannot be turned off.
+    #: The certificate authorities to trust. By default, the system's are used. Verification cannot
+    #: be turned off.
     ca_file: ReadableFile | None = None
-    #: Where a tray serves NVUE.
+    #: The URL at which a tray serves NVUE. `{host}` stands for the tray's name.
     nvue_url: Annotated[Template, AfterValidator(_encrypted)] = f"https://{HOST}"
-    #: Where it serves NMX-T, if that is to be read. One tray of each rack is asked.
+    #: The URL at which a tray serves NMX-T. Without it, NMX-T is not read. Only one tray of each
+    #: rack is asked.
     nmxt_url: Template | None = None
-    #: Between a rack's polls.
+    #: How often to poll each rack.
     poll_seconds: Annotated[Seconds, Field(ge=0.1)] = 60
-    #: For one request.
+    #: How long one request may take.
     timeout_seconds: Annotated[Seconds, Field(gt=0)] = 30
     #: How many switch chips a tray has.
     chips_per_tray: Annotated[int, Field(gt=0, le=8)] = 2
-    #: How many NVLink ports each has.
+    #: How many NVLink ports a switch chip has.
     ports_per_chip: Annotated[int, Field(gt=0, le=1024)] = 72
 
     @model_validator(mode="after")

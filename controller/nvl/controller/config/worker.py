@@ -6,13 +6,14 @@ from nvl.common.tls import TlsConfig
 
 
 class WorkerConfig(Section):
-    #: As for the agent.
+    #: The controller's address, as `HOST` or `HOST:PORT`. With several controllers, give a list.
     controller: Addresses
-    #: The address and port to serve on.
+    #: The address and port that the worker listens on.
     listen: Address
-    #: The `HOST:PORT` at which agents reach it, by a name in its certificate.
+    #: The `HOST:PORT` at which agents reach the worker. The host must be a name in its certificate.
     address: Address
-    #: `debug`, `info`, `warning` or `error`.
+    #: How much to log: `debug`, `info`, `warning` or `error`.
     log_level: LogLevel = "info"
-    #: A certificate with the role `controller`.
+    #: The worker needs a certificate with the role `controller`. The keys are the same as in the
+    #: controller's [`[tls]`](#tls).
     tls: TlsConfig
