@@ -1,13 +1,25 @@
 """Firing and resolving alerts. Firing one that already fires tells nobody twice."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from nvl.core.alerts import silences
 from nvl.core.state import incidents
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
+from nvl.core.state.job import Job
 from nvl.core.state.node import Node
-from nvl.core.state.records import Alert, AlertName, Incident, Part, Severity, alert_key
+from nvl.core.state.policy import MAX_HURT_JOBS
+from nvl.core.state.records import (
+    Alert,
+    AlertName,
+    Detection,
+    HurtJob,
+    Incident,
+    Part,
+    Severity,
+    alert_key,
+)
 
 _MAX_PARTS = 36
 
@@ -22,10 +34,13 @@ def fire(
     nodes: Sequence[Node] = (),
     pci: str = "",
     shared_part: str = "",
+    jobs: Iterable[Job] = (),
+    detection: Detection | None = None,
 ) -> None:
     """An alert that concerns `nodes` is an incident.
 
     It blames `shared_part`, if there is one, and otherwise the nodes, and their GPU at `pci`.
+    `jobs` are those that it hurts now.
     """
     key = alert_key(name, subject)
     firing, incident = cluster.alerts.get(key), cluster.incidents.open.get(key)
@@ -40,6 +55,7 @@ def fire(
         rack = firing.rack if firing else _rack_of(cluster, subject, nodes)
         alert = Alert(name, dict(subject), severity, notes, now, warned_at=warned_at, rack=rack)
         alert = silences.apply(cluster, alert, firing)
+    alert = replace(alert, jobs=hurt_jobs(firing, jobs), detection=detection)
     if alert == firing:
         return
     cluster.alerts[key] = alert
@@ -56,7 +72,7 @@ def fire(
         _open_incident(cluster, alert, [_part(node, pci) for node in nodes[:_MAX_PARTS]], [])
     if is_news:
         cluster.changes.notices.append(alert)
-        _log(cluster, "alert_fired", alert, f"{name} fired")
+        _log(cluster, EventKind.ALERT_FIRED, alert, f"{name} fired")
 
 
 def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> None:
@@ -70,12 +86,19 @@ def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> No
         # Receivers know an alert by its labels, so to them the warning is still firing.
         warning = replace(ended, severity=Severity.WARNING, starts_at=alert.warned_at)
         cluster.changes.notices.append(warning)
-    _log(cluster, "alert_resolved", alert, f"{name} resolved")
+    _log(cluster, EventKind.ALERT_RESOLVED, alert, f"{name} resolved")
     if incident := cluster.incidents.open.get(alert.key):
         incident.alert = ended
         cluster.save(incident)
         for old in cluster.incidents.close(incident):
             cluster.delete(old)
+
+
+def hurt_jobs(earlier: Alert | None, jobs: Iterable[Job]) -> tuple[HurtJob, ...]:
+    """Those that have since left stay on record, since leaving is what the fault cost them."""
+    hurt = {job.id: job for job in jobs}.values()
+    left = [old for old in (earlier.jobs if earlier else ()) if not any(map(old.is_job, hurt))]
+    return (*(HurtJob(job.name, job.id) for job in hurt), *left)[:MAX_HURT_JOBS]
 
 
 def earlier_notes(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> dict[str, str]:
@@ -120,7 +143,7 @@ def _shared_part(name: str, nodes: Sequence[Node]) -> Part:
     return Part("", "", serials.pop() if len(serials) == 1 else "", None, None, "", None, name)
 
 
-def _log(cluster: Cluster, kind: str, alert: Alert, what: str) -> None:
+def _log(cluster: Cluster, kind: EventKind, alert: Alert, what: str) -> None:
     cluster.log(
         kind,
         f"{what}: {alert.annotations.get('summary', '')}",

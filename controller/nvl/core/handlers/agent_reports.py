@@ -15,12 +15,14 @@ from nvl.core.nodes import (
 )
 from nvl.core.recovery import stale_store
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Logged, Refused, Report
 from nvl.core.state.node import Contact, Exit, Failure, Finding, Node, Noted, Scope, Verdict
 from nvl.core.state.policy import KEPT_FINDINGS, KEPT_LOG_CURSORS
+from nvl.core.state.reasons import NodeReason
 from nvl.options.checks import MAX_NODES
 
-_GPU_RESET = "gpu_reset"
+_GPU_RESET = EventKind.GPU_RESET
 
 
 def take_report(cluster: Cluster, report: Report) -> None:
@@ -37,7 +39,9 @@ def take_report(cluster: Cluster, report: Report) -> None:
     seen = _seen_of_fabric(cluster, node)
     contact.imex_running = report.imex_running
     stale_store.take_runs(cluster, report)
+    not_ready = NodeReason.NOT_READY
     if report.cleared is not None and report.cleared < node.cleared:
+        not_ready = NodeReason.REREADING
         report = replace(report, conditions=(), not_ready=node_commands.REREADING)
     elif (report.cleared or 0) > node.cleared:
         # The store has gone back to a time before a person cleared the node.
@@ -48,6 +52,7 @@ def take_report(cluster: Cluster, report: Report) -> None:
         chosen_last.note_reboot(cluster, node, last_heard)
         _take_reboot(cluster, node)
     _take_facts(cluster, node, report)
+    imex.set_readiness(cluster, node, not_ready, report.not_ready)
     racks.locate(cluster, node)
     _take_serial(cluster, node)
     # A run that has yet to begin loses nothing by a reboot, provided that it can begin now.
@@ -85,7 +90,7 @@ def heard(cluster: Cluster, name: str) -> None:
         cluster.contacts[name].returned_at = cluster.now.serving
         cluster.silent.discard(name)
         cluster.save(node)
-        cluster.log("node_heard", f"{name} is in contact again", nodes=[name])
+        cluster.log(EventKind.NODE_HEARD, f"{name} is in contact again", nodes=[name])
         cluster.node_changed(node)
         if node.rack_id:
             cluster.nvlink_to_review.add(node.rack_id)
@@ -123,13 +128,13 @@ def _join(cluster: Cluster, report: Report) -> Node:
     node = cluster.nodes[report.node] = Node(report.node, boot_id=report.boot_id)
     cluster.contacts[node.name] = Contact(cluster.now.serving)
     cluster.save(node)
-    cluster.log("node_joined", f"{node.name} joined", nodes=[node.name])
+    cluster.log(EventKind.NODE_JOINED, f"{node.name} joined", nodes=[node.name])
     return node
 
 
 def _take_reboot(cluster: Cluster, node: Node) -> None:
     node.logged, node.suspect_since, node.failed_jobs = [], None, {}
-    cluster.log("node_rebooted", f"{node.name} rebooted", nodes=[node.name])
+    cluster.log(EventKind.NODE_REBOOTED, f"{node.name} rebooted", nodes=[node.name])
     return_to_service.take_reboot(cluster, node)
 
 
@@ -150,7 +155,6 @@ def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
         "hardware": hardware,
         "address": report.address,
         "agent_version": report.agent_version,
-        "not_ready": report.not_ready or imex.problem(cluster, node),
         "conditions": conditions,
         "line_counts": dict(report.line_counts),
         "cleared": max(node.cleared, report.cleared or 0),
@@ -184,11 +188,11 @@ def _take_serial(cluster: Cluster, node: Node) -> None:
     cluster.save(node)
     if earlier:
         message = f"{node.name} is another tray now"
-        health.note(cluster, node, "tray_replaced", message, f"{earlier} -> {serial}")
+        health.note(cluster, node, EventKind.TRAY_REPLACED, message, f"{earlier} -> {serial}")
     if (cause := failure_history.barred_for(cluster, node)) and not node.failure:
         node.failure = Failure(Noted(cause, cluster.now.unix), boot_id="")
         message = f"{node.name} has a tray that failed too often under another name"
-        health.note(cluster, node, "node_failed", message, cause.evidence)
+        health.note(cluster, node, EventKind.NODE_FAILED, message, cause.evidence)
 
 
 def _take_exit(cluster: Cluster, node: Node, report: Report, *, rebooted: bool) -> None:

@@ -8,6 +8,7 @@ from nvl.core.nodes import failure_history, health, racks, return_to_service
 from nvl.core.recovery import drains
 from nvl.core.scheduling import moves, spares
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import (
     ClearNodes,
     Invalid,
@@ -19,6 +20,7 @@ from nvl.core.state.inputs import (
 )
 from nvl.core.state.node import Chassis, Node, TaskKind, Verdict
 from nvl.core.state.policy import MAX_REASON_LENGTH
+from nvl.core.state.reasons import NodeReason
 
 REREADING = "it was cleared, and its hardware has yet to be read again"
 
@@ -39,13 +41,14 @@ def clear_nodes(cluster: Cluster, command: ClearNodes) -> None:
         may_have_one = TaskKind.BURN_IN in contact.tasks or not cluster.is_heard(node.name)
         node.owes_burn_in = may_have_one and not command.skips_burn_in
         node.conditions, node.not_ready = (), REREADING
+        node.not_ready_code = NodeReason.REREADING
         node.cleared += 1
         cluster.node_changed(node)
         cluster.reassign([node.name])
         message = f"{node.name} cleared" + (f" of its failure ({cause})" if cause else "")
         message += ", with no burn-in" * command.skips_burn_in
         message += f": {command.reason}" if command.reason.strip() else ""
-        cluster.log("node_cleared", message, actor=command.actor, nodes=[node.name])
+        cluster.log(EventKind.NODE_CLEARED, message, actor=command.actor, nodes=[node.name])
 
 
 def forget_faults(cluster: Cluster, node: Node) -> None:
@@ -73,7 +76,7 @@ def mark_down(cluster: Cluster, command: MarkDown) -> None:
         cluster.save(node)
         cluster.node_changed(node)
         message = f"{node.name} is down: {command.reason}"
-        cluster.log("node_down", message, actor=command.actor, nodes=[node.name])
+        cluster.log(EventKind.NODE_DOWN, message, actor=command.actor, nodes=[node.name])
     cluster.queue_changed = True
 
 
@@ -89,7 +92,7 @@ def remove_rack(cluster: Cluster, command: RemoveRack) -> None:
     for serial in serials - kept:
         if chassis := cluster.chassis.pop(serial, None):
             cluster.delete(chassis)
-    cluster.log("rack_removed", f"{command.rack} removed", actor=command.actor)
+    cluster.log(EventKind.RACK_REMOVED, f"{command.rack} removed", actor=command.actor)
 
 
 def _remove(cluster: Cluster, nodes: Collection[Node], actor: str) -> None:
@@ -107,7 +110,7 @@ def _remove(cluster: Cluster, nodes: Collection[Node], actor: str) -> None:
             )
     names = {node.name for node in nodes}
     for node in nodes:
-        cluster.log("node_removed", f"{node.name} removed", actor=actor, nodes=[node.name])
+        cluster.log(EventKind.NODE_REMOVED, f"{node.name} removed", actor=actor, nodes=[node.name])
     for alert in [a for a in cluster.alerts.values() if a.subject.get("node") in names]:
         alerts.resolve(cluster, alert.name, alert.subject)
     for node in nodes:
@@ -130,7 +133,7 @@ def rename_rack(cluster: Cluster, command: RenameRack) -> None:
         )
     if name != rack.name and any(other.name == name for other in cluster.racks.values()):
         raise Refused(f"another rack is named {name}")
-    cluster.log("rack_renamed", f"{rack.name} renamed to {name}", actor=command.actor)
+    cluster.log(EventKind.RACK_RENAMED, f"{rack.name} renamed to {name}", actor=command.actor)
     for serial in sorted({racks.chassis_of(node) for node in cluster.nodes_in(rack.name)}):
         cluster.chassis[serial] = Chassis(serial, name)
         cluster.save(cluster.chassis[serial])

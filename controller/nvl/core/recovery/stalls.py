@@ -4,9 +4,11 @@ from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import restart
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job
 from nvl.core.state.progress import Phase
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName, Severity
 
 
@@ -23,7 +25,7 @@ def review(cluster: Cluster, job: Job) -> None:
             job.goodput.resume(cluster.now.unix, is_undone=False)
         job.stalled_generation = 0
         cluster.save(job)
-        cluster.log("job_unstalled", f"{job.name} is working again", job=job)
+        cluster.log(EventKind.JOB_UNSTALLED, f"{job.name} is working again", job=job)
         alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})
 
 
@@ -44,7 +46,7 @@ def _take_stall(cluster: Cluster, job: Job, signs: progress.Signs) -> None:
         job.stalled_generation = job.generation
         job.goodput.stop(Cause.STALLS, cluster.now.unix - (signs.idle_seconds or 0))
         cluster.save(job)
-        cluster.log("job_stalled", f"{job.name} has stalled: {symptom}", job=job)
+        cluster.log(EventKind.JOB_STALLED, f"{job.name} has stalled: {symptom}", job=job)
     if is_news or restarts:
         notes = {
             "summary": f"{job.name} has stalled: {symptom}",
@@ -57,7 +59,7 @@ def _take_stall(cluster: Cluster, job: Job, signs: progress.Signs) -> None:
     if restarts:
         job.stall_restarts += 1
         reason = f"restarted for a stall ({job.stall_restarts} of {allowed}): {symptom}"
-        restart(cluster, job, reason, Cause.STALLS)
+        restart(cluster, job, JobReason.STALLED, reason, Cause.STALLS)
 
 
 def _restarts_after_loop(cluster: Cluster, job: Job) -> bool:
@@ -67,7 +69,7 @@ def _restarts_after_loop(cluster: Cluster, job: Job) -> bool:
     if not has_left or brakes.why_stopped(cluster):
         return False
     reason = "restarted: its training loop had ended before an in-place recovery began"
-    restart(cluster, job, reason, Cause.FAULTS)
+    restart(cluster, job, JobReason.RECOVERY_FAILED, reason, Cause.FAULTS)
     return True
 
 
@@ -91,5 +93,5 @@ def _gives_up_recovery(cluster: Cluster, job: Job) -> bool:
     if has_joined or not trainings or brakes.why_stopped(cluster):
         return False
     reason = f"restarted: its in-place recovery had not finished after {seconds:g} s"
-    restart(cluster, job, reason, Cause.FAULTS)
+    restart(cluster, job, JobReason.RECOVERY_FAILED, reason, Cause.FAULTS)
     return True
