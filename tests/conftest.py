@@ -2,23 +2,12 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from nvl.common.identity import Identity, Role
 from nvl.pki.authority import Authority
 from nvl.sim.receiver import Receiver
-from tests.support import servers
+from tests.support import depth, servers
 from tests.support.lab import USER, Lab
-
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.register_profile("long", settings.get_profile("quick"), max_examples=3000)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture
@@ -81,6 +70,10 @@ def prometheus(tmp_path):
 def alertmanager(tmp_path):
     yield (server := servers.Alertmanager(tmp_path))
     server.kill()
+
+
+def pytest_configure():
+    depth.choose(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_collection_modifyitems(items):

@@ -12,6 +12,7 @@ from nvl.core.state import inputs
 from nvl.core.state.job import JobState
 from nvl.core.state.node import Finding, Scope, Verdict
 from nvl.options.spec import JobSpec, Recovery
+from tests.support import depth
 from tests.support.fleet import Fleet
 
 picks = st.lists(st.integers(0, 99), min_size=1, max_size=3)
@@ -107,12 +108,13 @@ class Operations(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
+        """A job that has been warned is left out: its warning runs out in the meantime."""
         cluster = self.fleet.cluster
         calm = {
             job.id: job.generation
             for job in cluster.jobs.values()
             if job.state is JobState.RUNNING
-            and not (job.id in cluster.troubles or job.notice)
+            and not (job.id in cluster.troubles or job.is_warned)
             and all(self.fleet.nodes[name].is_reachable for name in job.ranks)
         }
         self.fleet.restart(down_seconds=1000)
@@ -175,4 +177,4 @@ class Operations(RuleBasedStateMachine):
 
 
 TestOperations = Operations.TestCase
-TestOperations.settings = settings(stateful_step_count=40)
+TestOperations.settings = settings(stateful_step_count=40, phases=depth.costly_phases())

@@ -11,6 +11,7 @@ from nvl.core.jobs import shards
 from nvl.core.state import inputs
 from nvl.options.spec import JobSpec, Recovery
 from tests.core.test_properties import Operations, picks
+from tests.support import depth
 from tests.support.fleet import PCIS, Fleet, Work
 
 BUDGET_WATTS = 1500
@@ -110,4 +111,6 @@ class Training(Operations):
 
 
 TestTraining = Training.TestCase
-TestTraining.settings = settings(stateful_step_count=25, max_examples=settings().max_examples // 2)
+TestTraining.settings = settings(
+    stateful_step_count=25, max_examples=depth.scaled(50), phases=depth.costly_phases()
+)

@@ -1,7 +1,6 @@
 """Rules 1 and 8 in busy clusters, where jobs are moved and preempted all the time."""
 
 import contextlib
-import os
 import random
 from collections import Counter
 
@@ -10,9 +9,10 @@ import pytest
 from nvl.core.state import inputs
 from nvl.core.state.job import JobState, members_of
 from nvl.options.spec import JobSpec
+from tests.support import depth
 from tests.support.fleet import Fleet
 
-SEEDS = range(3000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 40)
+SEEDS = range(3000 if depth.is_long() else depth.scaled(40))
 ALLOWANCES = [{}, *[{"restartable": True}] * 3, *[{"preemptible": True}] * 2]
 
 
