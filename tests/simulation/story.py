@@ -6,14 +6,14 @@ from nvl.controller.store.backup_file import Backup
 from nvl.core.state import inputs
 from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1 import hardware_pb2 as hw
-from tests.simulation.world import World
+from tests.simulation.world import Parts, World
 
 _BLOWS = 24
 
 
 class Story:
-    def __init__(self, seed, tell=lambda _: None):
-        self._world, self._tell = World(seed, tell), tell
+    def __init__(self, seed, tell=lambda _: None, parts=None):
+        self._world, self._tell = World(seed, tell, parts or Parts()), tell
         self._rng, self._rules = self._world.rng, self._world.rules
         self._submissions, self._asked_last = [], {}
         #: Each with the submissions that had been answered.

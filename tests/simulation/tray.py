@@ -7,7 +7,7 @@ from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1 import hardware_pb2 as hw
 
 _NOWHERE = Path("nowhere")
-#: Few, so that a census has gaps.
+#: Few, so that a run history has gaps.
 _KEPT_RUNS = 3
 
 
@@ -56,6 +56,7 @@ class Tray:
         return report
 
     def _report(self):
+        is_asked = self._assignment and self._assignment.wants_census
         return pb.Report(
             boot_id=self.boot_id,
             not_ready=self.not_ready,
@@ -63,25 +64,31 @@ class Tray:
             runs=reconcile.report(self.runs),
             answered_inquiry=self._answered,
             cleared=self.cleared,
-            census=self._census() if self._assignment and self._assignment.wants_census else None,
+            census=self.run_history() if is_asked else None,
         )
 
-    def _census(self):
+    def run_history(self):
         remembered, forgotten = self.runs[-_KEPT_RUNS:], self.runs[:-_KEPT_RUNS]
-        census = pb.Census(complete_since=max((run.end.at for run in forgotten), default=0))
+        history = pb.Census(complete_since=max((run.end.at for run in forgotten), default=0))
         for run in {run.record.job_id: run for run in remembered}.values():
             rank, job = self._memberships[run.record.number]
-            census.runs.add(
+            history.runs.add(
                 run=reconcile.report([run])[0],
                 generation=job.generation,
                 rank=rank,
                 master_addr=job.master_addr,
                 master_port=job.master_port,
             )
-        return census
+        return history
+
+    def newer_stamp(self, assignment):
+        return reconcile.newer_stamp(assignment, self._stamp)
+
+    def decide(self, assignment):
+        return reconcile.decide(assignment, self.runs, self.boot_id, awaits_gpus=False)
 
     def take(self, assignment):
-        if not self.is_on or (stamp := reconcile.newer_stamp(assignment, self._stamp)) is None:
+        if not self.is_on or (stamp := self.newer_stamp(assignment)) is None:
             return
         self._assignment, self._stamp = assignment, stamp
         done = assignment.acknowledged
@@ -97,7 +104,7 @@ class Tray:
         world = self.world
         if assignment := self._assignment:
             member = assignment.member
-            orders = reconcile.decide(assignment, self.runs, self.boot_id, awaits_gpus=False)
+            orders = self.decide(assignment)
             for run in orders.stop:
                 if not run.is_stopping:
                     world.rules.note_stop(self, run)

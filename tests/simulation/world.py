@@ -3,7 +3,8 @@
 import heapq
 import itertools
 import random
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from nvl.controller.agents import assignments
 from nvl.controller.agents.intake import read_report
@@ -15,7 +16,7 @@ from nvl.core.state.node import Hardware
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.step import step
 from nvl.proto.v1 import control_pb2 as pb
-from tests.simulation.rules import Rules
+from tests.simulation.rules import Rule, Rules, require
 from tests.simulation.tray import Tray
 
 _START = 1_800_000_000.0
@@ -73,7 +74,7 @@ class Controller:
     """One term. It does what the writer and the Control service do, and can die anywhere."""
 
     def __init__(self, world, term):
-        self._world, self.term, self.revision, self._began = world, term, 0, world.now
+        self.world, self.term, self.revision, self._began = world, term, 0, world.now
         self.cluster = world.load(inputs.Instant(world.unix, 0))
         self.links, self._inbox, self._greeted = {}, [], []
         self._is_due = False
@@ -83,12 +84,12 @@ class Controller:
     def put(self, item, on_answer=None, greets=None):
         self._inbox.append((item, on_answer))
         self._greeted += [greets] if greets else []
-        self._step_in(self._world.rng.choice([0, 0, 0.02]))
+        self._step_in(self.world.rng.choice([0, 0, 0.02]))
 
     def _step_in(self, seconds):
         if not self._is_due:
             self._is_due = True
-            self._world.after(seconds, self._step)
+            self.world.after(seconds, self._step)
 
     def tick(self):
         for name, link in self.links.items():
@@ -96,16 +97,23 @@ class Controller:
                 self._inbox.append((inputs.Heartbeat(name), None))
         self._step_in(0)
 
+    def decide(self, batch, now):
+        return step(self.cluster, batch, now)
+
+    def reload(self, now):
+        self.cluster = self.world.load(now, self.cluster)
+
     def _step(self):
-        world, self._is_due = self._world, False
+        world, self._is_due = self.world, False
         if world.controller is not self:
             return
         batch, self._inbox = self._inbox, []
         now = inputs.Instant(world.unix, world.now - self._began)
-        changes, refusals = step(self.cluster, [item for item, _ in batch], now)
+        changes, refusals = self.decide([item for item, _ in batch], now)
         doom = self.doom if changes.records else None
         if doom == "refused":
-            self.doom, self.cluster = None, world.load(now, self.cluster)
+            self.doom = None
+            self.reload(now)
             self._inbox = [each for each in batch if isinstance(each[0], inputs.Report)]
             return
         if doom == "before":
@@ -132,9 +140,18 @@ class Controller:
             self._step_in(0)
 
 
+@dataclass(frozen=True)
+class Parts:
+    """What a world is built from. A planted bug puts a faulty part in place of one of these."""
+
+    controller: type[Controller] = Controller
+    tray: type[Tray] = Tray
+    restored: Callable = restored
+
+
 class World:
-    def __init__(self, seed, tell):
-        self._tell = tell
+    def __init__(self, seed, tell, parts):
+        self._tell, self._parts = tell, parts
         self.rng, self.now = random.Random(seed), 0.0
         self._agenda, self._order = [], itertools.count()
         self._terms = itertools.count(1)
@@ -145,7 +162,7 @@ class World:
         # With the shipped budget, which is larger than any of these fleets, or with a small one.
         self.policy = replace(POLICY, budget_nodes=self.rng.choice([5, Policy.budget_nodes]))
         sizes = [self.rng.randint(1, 5) for _ in range(self.rng.randint(1, 3))]
-        self.trays = [Tray(self, r, n) for r, size in enumerate(sizes) for n in range(size)]
+        self.trays = [parts.tray(self, r, n) for r, size in enumerate(sizes) for n in range(size)]
         self._elect()
         self._tick()
 
@@ -162,7 +179,7 @@ class World:
         for count in itertools.count():
             if self._agenda[0][0] > until:
                 break
-            assert count < 50_000, "it never comes to rest"
+            require(count < 50_000, Rule.COMES_TO_REST)
             self.now, _, action, arguments = heapq.heappop(self._agenda)
             action(*arguments)
         self.now = until
@@ -172,7 +189,7 @@ class World:
         return Cluster(self.policy, now, codec.decode_core(self.stored), *kept)
 
     def restore(self, backup):
-        self.replace_store(restored(backup, self.stored, "root", self.unix)[0])
+        self.replace_store(self._parts.restored(backup, self.stored, "root", self.unix)[0])
 
     def replace_store(self, records):
         self.stored = dict(records)
@@ -206,7 +223,7 @@ class World:
         self.after(self.rng.choice([0, 1, 4, 30]), self._elect)
 
     def _elect(self):
-        self.controller = Controller(self, next(self._terms))
+        self.controller = self._parts.controller(self, next(self._terms))
         self.rules.check_store(self.controller.cluster)
 
     def _tick(self):
