@@ -8,7 +8,7 @@ TORCH := torch==2.13.0
 # Tests start hundreds of processes, each of which would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint format proto docs check-proto bench simulate lock clean
+.PHONY: setup demo test test-fast lint format proto docs check-proto bench simulate lock clean
 
 setup: .venv/.runtime
 
@@ -18,6 +18,9 @@ demo: .venv/.runtime
 # End-to-end tests mostly wait, so more workers than cores still pays.
 test: .venv/.torch
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-fast: .venv/.dev
+	$(BIN)/pytest --fast -rfE -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.torch
 	$(BIN)/ruff check .

@@ -9,6 +9,8 @@ from nvl.sim.receiver import Receiver
 from tests.support import depth, servers
 from tests.support.lab import USER, Lab
 
+TESTS = Path(__file__).parent
+
 
 @pytest.fixture
 def corpus():
@@ -72,17 +74,24 @@ def alertmanager(tmp_path):
     server.kill()
 
 
-def pytest_configure():
-    depth.choose(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+def pytest_configure(config):
+    usual = os.environ.get("HYPOTHESIS_PROFILE", "quick")
+    depth.choose("fast" if config.getoption("--fast") else usual)
+
+
+def pytest_ignore_collect(collection_path):
+    """These are not even imported in a fast run, where torch may be missing."""
+    return (depth.is_fast() and collection_path in (TESTS / "e2e", TESTS / "trainer")) or None
 
 
 def pytest_collection_modifyitems(items):
     """The slow folders go first, so that no worker is left with a long file at the end."""
-    order = {"trainer": 0, "e2e": 1, "integrations": 2}
-    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
+    slow = [TESTS / "trainer", TESTS / "e2e", TESTS / "controller/integrations"]
+    items.sort(key=lambda item: [folder not in item.path.parents for folder in slow])
 
 
 def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="no cluster, no torch and fewer examples")
     parser.addoption("--list-skipped", type=Path, metavar="FILE", help="for a later pytest @FILE")
 
 

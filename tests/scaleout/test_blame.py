@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from nvl.core.state.node import Verdict
 from nvl.scaleout.cabling.leaves import Cabling
+from tests.support import depth
 from tests.support.fabric import (
     AT,
     NIC,
@@ -174,7 +175,7 @@ def test_a_slow_host_is_blamed_for_the_stalls_that_it_causes():
 PARTS = st.sampled_from([{"leaf": "r002-leaf3"}, {"rail": 0}, {"rack": "r003"}])
 
 
-@settings(max_examples=8)
+@settings(max_examples=depth.scaled(8))
 @given(st.integers(0, 2**32), PARTS, st.floats(2e-4, 0.05), st.integers(0, 6))
 def test_a_shared_fault_is_one_alert_from_start_to_end(seed, where, ratio, spread_seconds):
     """Even when it reaches its ports over some seconds, and hurts them unequally."""

@@ -18,6 +18,7 @@ from nvl.scaleout.cabling.check import check
 from nvl.scaleout.cabling.formats import parse
 from nvl.scaleout.cabling.leaves import Adapter, CableIndex, Cabling
 from nvl.scaleout.cabling.wiring import BadCabling
+from tests.support import depth
 from tests.support.captures import NICS, Site
 
 FORMS = [Site.ibnetdiscover, Site.ibnetdiscover_ports, Site.iblinkinfo, Site.iblinkinfo_lines]
@@ -164,7 +165,7 @@ def test_iblinkinfo_of_switches_only(one_line):
     assert check(parse(text, "")) == check(parse(Site().ibnetdiscover(), ""))
 
 
-@settings(max_examples=25)
+@settings(max_examples=depth.scaled(25))
 @given(st.sets(st.tuples(st.integers(0, 2), st.integers(0, 6)), max_size=2), st.randoms())
 def test_rails_are_found_whatever_each_rack_calls_its_nics(nodes, random):
     names = [

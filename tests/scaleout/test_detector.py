@@ -14,6 +14,7 @@ from nvl.core.state.records import Alert, AlertName, Severity
 from nvl.scaleout.cabling.leaves import Adapter
 from nvl.scaleout.detection.detector import Detector
 from nvl.scaleout.detection.thresholds import Thresholds
+from tests.support import depth
 from tests.support.fabric import (
     AT,
     NIC,
@@ -272,7 +273,7 @@ def test_views():
     assert (view.status().reporting, view.ports(NIC["node"])[1].state) == (122, None)
 
 
-@settings(max_examples=6)
+@settings(max_examples=depth.scaled(6))
 @given(st.integers(0, 2**32).map(Random))
 def test_nonsense_from_agents_and_nodes_that_come_and_go_never_stop_the_detector(random):
     detector = Detector(Thresholds(fire_after_seconds=0, sustained_seconds=0, down_seconds=0))

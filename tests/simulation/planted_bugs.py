@@ -11,9 +11,9 @@ from nvl.agent.runs import reconcile
 from nvl.controller.store import codec
 from nvl.controller.store.restore import restored
 from nvl.core.state import inputs
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.job import Job
 from nvl.core.state.node import Node
-from nvl.core.state.records import CONTROLLER
 from nvl.proto.v1 import hardware_pb2 as hw
 from tests.simulation.rules import Rule
 from tests.simulation.tray import Tray
@@ -108,7 +108,7 @@ class TakesSilentNodesForDead(Controller):
     def decide(self, batch, now):
         outcome = super().decide(batch, now)
         for event in outcome.changes.events:
-            if event.kind == "node_silent":
+            if event.kind is EventKind.NODE_SILENT:
                 self.put(inputs.MarkDown(event.nodes, "it is silent", CONTROLLER))
         return outcome
 

@@ -1,4 +1,4 @@
-"""How many examples and seeds the random tests try."""
+"""How deep a run goes: how many examples and seeds it tries, and whether it starts clusters."""
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -25,6 +25,16 @@ def choose(profile):
         # Hypothesis mixes the literals of every imported module into its examples, so that any
         # edit, or another order of tests, changes them. It has no setting to turn that off.
         pytest.MonkeyPatch().setattr(providers, "_get_local_constants", Constants)
+
+
+def is_fast():
+    return settings.get_current_profile_name() == "fast"
+
+
+def skip_if_fast():
+    """Whatever starts a cluster, a service or an outside server calls this first."""
+    if is_fast():
+        pytest.skip("it needs a cluster or a server, so only `make test` runs it")
 
 
 def is_long():

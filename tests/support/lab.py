@@ -15,7 +15,7 @@ from nvl.cli.render.output import plain
 from nvl.client import Client
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.sim.cluster import LocalCluster
-from tests.support import forked
+from tests.support import depth, forked
 from tests.support.ports import MASTER_PORTS, free_port
 from tests.support.waiting import until
 
@@ -75,6 +75,7 @@ class Lab:
         self.config = folder / "nvlctl.toml"
 
     def up(self, racks, webhook, settings, *more):
+        depth.skip_if_fast()
         settings = {"listen": f"127.0.0.1:{free_port()}"} | MASTER_PORTS | settings
         flags = [*more] + [f"--set={key}={value}" for key, value in settings.items()]
         flags += ["--webhook", webhook] if webhook else []

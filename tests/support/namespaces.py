@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.support import depth
 from tests.support.programs import missing, need
 
 UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
@@ -23,6 +24,7 @@ def raise_loopback():
 
 
 def need_namespaces():
+    depth.skip_if_fast()
     need("unshare")
     # Some systems let a user make a namespace, and then do nothing in it.
     trial = [*UNSHARE, need("mount"), "-t", "tmpfs", "tmpfs", "/tmp"]

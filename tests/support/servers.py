@@ -18,7 +18,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support import programs
+from tests.support import depth, programs
 from tests.support.namespaces import need_namespaces
 from tests.support.ports import free_port
 from tests.support.waiting import until
@@ -43,6 +43,7 @@ def missing(what):
 
 
 def binary(program):
+    depth.skip_if_fast()
     names = program, f"prometheus-{program}"
     unpacked = (shutil.which(name, path=UNPACKED / "bin") for name in names)
     found = next(filter(None, [*unpacked, *map(programs.find, names)]), None)
@@ -116,6 +117,7 @@ class Server:
     program: str
 
     def __init__(self, folder):
+        depth.skip_if_fast()
         if not _in_containers():
             binary(self.program)
         self.folder, self.port = folder, free_port()

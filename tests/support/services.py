@@ -10,6 +10,7 @@ import uuid
 import tomli_w
 
 from nvl.pki.authority import tls_table
+from tests.support import depth
 from tests.support.lab import BIN
 
 
@@ -23,6 +24,7 @@ def write_config(folder, role, **table):
 @contextlib.contextmanager
 def service(program, config, env=None, prefix=()):
     """Yields the ready process, and the socket on which it notifies."""
+    depth.skip_if_fast()
     # An abstract address would not reach into another network namespace.
     name = f"{tempfile.gettempdir()}/nvlctl-test-{uuid.uuid4().hex}"
     env = os.environ | {"NOTIFY_SOCKET": name, **(env or {})}

@@ -12,6 +12,7 @@ import struct
 import subprocess
 
 from nvl.common.hostlist import expand
+from tests.support import depth
 from tests.support.namespaces import ran_isolated
 from tests.support.servers import UNPACKED, missing
 from tests.support.waiting import until
@@ -53,6 +54,7 @@ NodeName={nodes} State=CLOUD
 
 def ran_with_slurm(request):
     """As `ran_isolated`."""
+    depth.skip_if_fast()
     if not (UNPACKED / "bin/slurmctld").exists():
         missing("Slurm 24.11 is not unpacked")
     if ran_isolated(request):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from nvl.common.errors import BadInput
 from nvl.controller.store.backup_file import PIECE_BYTES, Backup, check, pack, unpack
+from tests.support import depth
 
 RECORDS = st.dictionaries(st.text(max_size=9), st.integers().map(lambda number: b"%d" % number))
 
@@ -23,7 +24,7 @@ def test_records_come_back_however_the_file_is_cut_or_saved(records, size, is_un
 
 def test_over_a_gibibyte_is_written_and_read_a_piece_at_a_time():
     value = b'"%s"' % (b"x" * (1 << 20))
-    records = {f"job/{number}": value for number in range(1030)}
+    records = {f"job/{number}": value for number in range(depth.scaled(1030))}
     records["noise"] = b'"%s"' % random.Random(1).randbytes(1 << 20).hex().encode()
     tracemalloc.start()
     try:

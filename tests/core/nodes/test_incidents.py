@@ -10,25 +10,28 @@ from nvl.core.state import inputs
 from nvl.core.state.node import Finding, Gpu, Remedy, Scope, TaskKind, Verdict
 from nvl.options.spec import JobSpec
 from tests.bench import incidents
+from tests.support import depth
 from tests.support.fleet import Fleet
 from tests.support.trays import Trays
 
 
 def test_seeded_incidents_are_named_and_the_baseline_shows_that_they_are_hard():
-    ours, baseline = incidents.measure(range(18))
+    seeds = depth.scaled(18)
+    ours, baseline = incidents.measure(range(seeds))
     assert (ours["named"], ours["healthy_failed"]) == (ours["causes"], 0)
-    assert baseline["healthy_failed"] > 50
+    assert baseline["healthy_failed"] > 50 * seeds / 18
 
 
-def test_a_reboot_of_288_nodes_fails_none(tmp_path):
-    fleet = Trays(tmp_path, 16)
+def test_a_reboot_of_every_node_fails_none(tmp_path):
+    racks = depth.scaled(16)
+    fleet = Trays(tmp_path, racks)
     for number, tray in enumerate(fleet.nodes.values()):
         fleet.power_cycle(tray, off_seconds=10, training_seconds=30 + number % 7 * 60)
     fleet.at(60, lambda: held.extend(n for n in fleet.cluster.nodes.values() if n.not_ready))
     held = []
     fleet.play()
-    assert len(held) > 200
-    assert (fleet.notices, len(fleet.cluster.capacity)) == ([], 288)
+    assert len(held) > 12.5 * racks
+    assert (fleet.notices, len(fleet.cluster.capacity)) == ([], 18 * racks)
 
 
 def test_a_chip_that_is_dead_at_boot_is_still_one_incident(tmp_path):

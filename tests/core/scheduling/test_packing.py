@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nvl.core.scheduling.packing.bins import pack
 from nvl.core.scheduling.packing.problem import Movable, Problem
 from nvl.core.scheduling.packing.search import TOLERANCE, Search, solve
-from tests.support import packing_problems
+from tests.support import depth, packing_problems
 
 
 def job(name, *slices, cost=None, **spares):
@@ -28,7 +28,7 @@ def assert_as_exhaustive(problem):
 
 @pytest.mark.parametrize("first", range(0, 200, 50))
 def test_small_clusters_cost_the_same_as_an_exhaustive_search(first):
-    for seed in range(first, first + 50):
+    for seed in range(first, first + depth.scaled(50)):
         assert_as_exhaustive(packing_problems.small(seed))
 
 

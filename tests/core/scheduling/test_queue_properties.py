@@ -137,5 +137,8 @@ def test_only_jobs_that_allowed_it_are_disturbed_and_only_for_a_whole_plan(seed)
 
 
 def test_the_churn_reaches_every_kind_of_disturbance():
-    seen = sum(map(churn, range(10)), Counter())
-    assert {"job_moved", "job_preempted", "plan_dropped", "member_swapped"} <= seen.keys()
+    unseen = {"job_moved", "job_preempted", "plan_dropped", "member_swapped"}
+    for seed in range(10):
+        if not (unseen := unseen - churn(seed).keys()):
+            break
+    assert not unseen
