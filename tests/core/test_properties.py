@@ -9,8 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from nvl.core.nodes import failure_history
 from nvl.core.state import inputs
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.job import JobState
-from nvl.core.state.node import Finding, Scope, Verdict
+from nvl.core.state.node import Finding, Health, Scope, Verdict
+from nvl.core.state.records import AlertName
 from nvl.options.spec import JobSpec, Recovery
 from tests.support import depth
 from tests.support.fleet import Fleet
@@ -134,8 +136,11 @@ class Operations(RuleBasedStateMachine):
     @invariant()
     def a_rack_fault_is_one_alert_and_takes_no_work(self):
         cluster = self.fleet.cluster
+        faults = [a for a in cluster.alerts.values() if a.name is AlertName.RACK_FABRIC_FAULT]
         for rack in cluster.racks.values():
-            assert (f"RackFabricFault,rack={rack.name}" in cluster.alerts) == bool(rack.fault)
+            assert [alert.subject for alert in faults].count({"rack": rack.name}) == bool(
+                rack.fault
+            )
             assert not (rack.fault and cluster.capacity.free_nodes(rack.id))
 
     @invariant()
@@ -144,8 +149,12 @@ class Operations(RuleBasedStateMachine):
         was_braked, brakes = self.is_braked, self.fleet.cluster.brakes
         self.is_braked = bool(brakes.paused or brakes.is_halted)
         if was_braked and self.is_braked:
-            automatic = {event.kind for event in events if event.actor == "controller"}
-            assert not automatic & {"member_swapped", "slice_moved", "job_requeued"}
+            automatic = {event.kind for event in events if event.actor == CONTROLLER}
+            assert not automatic & {
+                EventKind.MEMBER_SWAPPED,
+                EventKind.SLICE_MOVED,
+                EventKind.JOB_REQUEUED,
+            }
 
     def teardown(self):
         """Once all is repaired, everything settles and whatever fits runs."""
@@ -154,7 +163,7 @@ class Operations(RuleBasedStateMachine):
         fleet, names = self.fleet, list(self.fleet.nodes)
         fleet.reconnect(names)
         fleet.put(inputs.Undrain((*names,), "sam", "sam", is_all=True))
-        fleet.reboot([name for name in names if fleet.cluster.nodes[name].health != "healthy"])
+        fleet.reboot([n for n in names if fleet.cluster.nodes[n].health is not Health.HEALTHY])
         fleet.ready(names)
         barred = [
             name
@@ -167,7 +176,8 @@ class Operations(RuleBasedStateMachine):
         cluster = fleet.cluster
         assert all(map(cluster.is_schedulable, cluster.nodes.values()))
         assert not cluster.troubles
-        assert {alert.name for alert in cluster.alerts.values()} <= {"JobFailed", "SparesExhausted"}
+        lasting = {AlertName.JOB_FAILED, AlertName.SPARES_EXHAUSTED}
+        assert {alert.name for alert in cluster.alerts.values()} <= lasting
         assert not any(job.is_promised or job.leaves_for for job in cluster.planned.values())
         for job in cluster.pending:
             assert cluster.capacity.slices_that_fit(job.slice_size) < job.slice_count

@@ -3,11 +3,18 @@
 from collections import deque
 from enum import Enum
 
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.job import JobState
 from nvl.core.state.policy import KEPT_FINDINGS, KEPT_GENERATIONS
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName
 
-_RECOVERIES = {"member_swapped", "slice_moved", "job_requeued", "job_restarted"}
+_RECOVERIES = {
+    EventKind.MEMBER_SWAPPED,
+    EventKind.SLICE_MOVED,
+    EventKind.JOB_REQUEUED,
+    EventKind.JOB_RESTARTED,
+}
 _LASTING_ALERTS = {AlertName.JOB_FAILED, AlertName.SPARES_EXHAUSTED}
 _INDEXES = ("members", "spares", "claims", "planned", "preemptible", "reduced", "silent")
 _INDEXES += ("unconfirmed", "unrecorded")
@@ -108,19 +115,20 @@ class Rules:
         is_braked = bool(cluster.brakes.paused or cluster.brakes.is_halted)
         for event in changes.events:
             require(event.actor and event.message, Rule.EVENT_SAYS_WHO_AND_WHY, event)
-            job = cluster.latest_by_name.get(event.job)
-            if event.kind in _RECOVERIES and event.actor == "controller":
+            job = cluster.jobs.get(event.job_id)
+            if event.kind in _RECOVERIES and event.actor == CONTROLLER:
                 was_warned = self._has_lost_store and job.id in self.may_stop
                 require(was_warned or not self.is_calm, Rule.NO_NEEDLESS_RECOVERY, event)
-                is_retry = event.kind == "job_restarted" and job.id in self.crashed
+                is_retry = event.kind is EventKind.JOB_RESTARTED and job.id in self.crashed
                 is_asked = any(cluster.nodes[name].marked_down for name in event.nodes)
-                is_free = event.kind == "job_restarted" and "ready again" not in event.message
+                begun = {each.reason_code for each in job.history if each.at == event.at}
+                is_free = event.kind is EventKind.JOB_RESTARTED and JobReason.NODE_BACK not in begun
                 is_allowed = is_retry or is_free or is_asked
                 is_withheld = is_braked and self._was_braked
                 require(is_allowed or not is_withheld, Rule.BRAKES_STOP_RECOVERY, event)
-            if event.kind == "job_preempted":
+            if event.kind is EventKind.JOB_PREEMPTED:
                 require(job.spec.preemptible, Rule.DISTURBED_ONLY_IF_ALLOWED, event)
-            if event.kind == "job_warned" and self.is_calm:
+            if event.kind is EventKind.JOB_WARNED and self.is_calm:
                 require(job.spec.restartable, Rule.DISTURBED_ONLY_IF_ALLOWED, event)
         self._was_braked = is_braked
 

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from nvl.core.state import inputs
+from nvl.core.state.events import EventKind
 from nvl.core.state.job import JobState, members_of
 from nvl.options.spec import JobSpec
 from tests.support import depth
@@ -29,6 +30,8 @@ class Churn:
             budget_nodes=1000,
         )
         self.seen = Counter()
+        #: By job, when it was last warned while it allowed itself to be moved.
+        self.allowed_at = {}
 
     def jobs(self):
         return [job for job in self.fleet.cluster.jobs.values() if not job.is_finished]
@@ -81,17 +84,25 @@ class Churn:
         fleet.check()
         for event in fleet.events:
             self.seen[event.kind] += 1
-            assert event.kind != "job_failed", "an exit after a warning is no failure"
-            if event.kind == "job_warned":
-                is_asked = "sam" in event.message or "time limit" in event.message
-                assert is_asked or cluster.job(event.job).spec.restartable
-            if event.kind == "job_preempted":
-                assert cluster.job(event.job).spec.preemptible
+            assert event.kind is not EventKind.JOB_FAILED, "an exit after a warning is no failure"
+            if event.job_id:
+                self.check_allowed(event, cluster.job(event.job_id))
         fleet.events.clear()
         assert not any(job.retries_used for job in cluster.jobs.values())
         for job in cluster.planned.values():
             if job.is_promised:
                 self.check_whole_plan(job)
+
+    def check_allowed(self, event, job):
+        """A drain may warn any job. Only a plan's warning sets `warned_at`."""
+        if event.kind is EventKind.JOB_WARNED:
+            if job.spec.restartable:
+                self.allowed_at[job.id] = event.at
+            assert job.spec.restartable or job.warned_at in (None, self.allowed_at.get(job.id))
+        if event.kind is EventKind.JOB_MOVED:
+            assert self.allowed_at.pop(job.id, None)
+        if event.kind is EventKind.JOB_PREEMPTED:
+            assert job.spec.preemptible
 
     def check_whole_plan(self, job):
         """Every node that it is to have is in service, and idle or about to be."""
@@ -133,11 +144,16 @@ def churn(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_only_jobs_that_allowed_it_are_disturbed_and_only_for_a_whole_plan(seed):
-    assert churn(seed)["job_started"]
+    assert churn(seed)[EventKind.JOB_STARTED]
 
 
 def test_the_churn_reaches_every_kind_of_disturbance():
-    unseen = {"job_moved", "job_preempted", "plan_dropped", "member_swapped"}
+    unseen = {
+        EventKind.JOB_MOVED,
+        EventKind.JOB_PREEMPTED,
+        EventKind.PLAN_DROPPED,
+        EventKind.MEMBER_SWAPPED,
+    }
     for seed in range(10):
         if not (unseen := unseen - churn(seed).keys()):
             break
