@@ -14,16 +14,16 @@ from nvl.controller.api import training_views
 from nvl.controller.integrations.receivers.payload import fingerprint
 from nvl.core.alerts import brakes
 from nvl.core.handlers import facility
-from nvl.core.nodes import explain, failure_history, nvlink_blame, outside_scheduler, unreachable
+from nvl.core.nodes import explain, failure_history, nvlink_blame, unreachable
 from nvl.core.scheduling import spares
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.scheduling.placement import by_rack
+from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Health, Node, Rack, Verdict, natural
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import Alert, Incident
 from nvl.proto.v1 import hardware_pb2, reasons_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -248,8 +248,6 @@ def status(cluster: Cluster) -> pb.Status:
 def _withheld(cluster: Cluster) -> Iterator[str]:
     yield from (trouble.withheld for trouble in cluster.troubles.values() if trouble.withheld)
     yield from facility.withheld(cluster)
-    for what, names in outside_scheduler.withheld(cluster).items():
-        yield what.format(compress(names))
     if cluster.defrag_search and cluster.defrag_search.is_withheld:
         yield cluster.defrag_search.verdict
     waiting = [name for name in cluster.awaiting_repair if cluster.nodes[name].awaits_reset]
