@@ -14,8 +14,8 @@ import numpy as np
 from nvl.cli.files.cabling import read_wiring
 from nvl.scaleout.cabling.leaves import Adapter, Cabling
 from nvl.scaleout.cabling.rails import infer_rails
-from tests.support.fabric import AT, Fabric, racks
-from tests.support.traffic import DAY, Workload
+from tests.support.scale_out_detector import AT, Fabric, racks
+from tests.support.scale_out_traffic import DAY, Workload
 
 CAPTURE = "topology/topograph-8racks-ndr.txt.gz"
 WARM_UP_SECONDS, FAULT_SECONDS = 30, 180

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from nvl.common.tables import pack, unpack
 from nvl.proto.v1 import telemetry_pb2
-from tests.support.fabric import Fabric, racks
-from tests.support.traffic import Workload
+from tests.support.scale_out_detector import Fabric, racks
+from tests.support.scale_out_traffic import Workload
 
 #: In each, every node reports once and the detector judges five times.
 ROUND_SECONDS = 5

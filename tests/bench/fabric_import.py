@@ -20,7 +20,7 @@ from nvl.core.state.inputs import Pause, Report
 from nvl.core.state.node import Hardware, Nic
 from nvl.core.state.policy import Policy
 from nvl.scaleout.detection.thresholds import Thresholds
-from tests.support.fabric import racks
+from tests.support.scale_out_detector import racks
 
 
 class Caller:

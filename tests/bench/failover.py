@@ -6,8 +6,8 @@ import time
 
 from nvl.sim.hardware import Fault
 from tests.bench.printing import row, scratch, verdict
+from tests.support.etcd import Loopback, Quorum, etcd_cluster
 from tests.support.lab import XID_79, members
-from tests.support.quorum import Loopback, Quorum, etcd_cluster
 from tests.support.waiting import until
 
 _LEASE_SECONDS = 5

@@ -15,7 +15,7 @@ from nvl.common.logs import configure_logging
 from nvl.common.tables import Table
 from nvl.pki.authority import Authority
 from nvl.sim.site import free_port
-from tests.support.rig import Rig
+from tests.support.in_process_controller import Rig
 
 _RACKS, _SWAPS = 128, 40
 # Another process, as Prometheus is. It prints the series and seconds of each scrape.

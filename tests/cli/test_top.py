@@ -11,7 +11,7 @@ from nvl.common.identity import Identity, Role
 from nvl.controller.api import views
 from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
-from tests.support.rig import NASTY
+from tests.support.in_process_controller import NASTY
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ from cryptography import x509
 from typer.testing import CliRunner
 
 from nvl.cli.main import assemble
+from tests.support.free_ports import free_port
 from tests.support.lab import BIN, run
-from tests.support.ports import free_port
 from tests.support.services import write_config
 
 app = assemble()

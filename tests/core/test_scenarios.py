@@ -24,7 +24,7 @@ from nvl.core.state.policy import Mode, Quota
 from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1.control_pb2 import Assignment
 from tests.support.fleet import PCIS, START, Fleet, topology_of
-from tests.support.port_steps import PortSteps
+from tests.support.scale_out_steps import PortSteps
 from tests.support.store_steps import StoreSteps
 from tests.support.training_steps import TrainingSteps
 

@@ -16,11 +16,11 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from nvl.common.identity import Identity, Role
 from nvl.pki.authority import Authority
 from nvl.sim.processes import kill_runs
+from tests.support.etcd import rewrite
+from tests.support.free_ports import free_port
 from tests.support.hosts import hosts
 from tests.support.lab import BIN, USER, is_running, run
 from tests.support.namespaces import ran_isolated
-from tests.support.ports import free_port
-from tests.support.quorum import rewrite
 from tests.support.recordings import play, recording
 from tests.support.services import service, write_config
 from tests.support.waiting import until

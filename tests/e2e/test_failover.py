@@ -15,10 +15,10 @@ import pytest
 from nvl.client import Client
 from nvl.common.errors import Unreachable
 from nvl.proto.v1 import operator_pb2 as pb
+from tests.support.etcd import Quorum, etcd_cluster
 from tests.support.hosts import hosts
 from tests.support.lab import XID_79, is_running
 from tests.support.namespaces import ran_isolated
-from tests.support.quorum import Quorum, etcd_cluster
 from tests.support.waiting import until
 
 ROUNDS = int(os.environ.get("NVL_ROUNDS", "6"))

@@ -19,8 +19,8 @@ from nvl.proto.v1.access_pb2_grpc import AccessStub
 from nvl.proto.v1.alerting_pb2_grpc import AlertingStub
 from nvl.proto.v1.operator_pb2_grpc import OperatorStub
 from tests.controller.store.test_store_contract import raw
-from tests.support.ports import free_port
-from tests.support.quorum import Loopback, Quorum, etcd_cluster, rewrite
+from tests.support.etcd import Loopback, Quorum, etcd_cluster, rewrite
+from tests.support.free_ports import free_port
 from tests.support.waiting import until
 
 

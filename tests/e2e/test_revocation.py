@@ -8,8 +8,8 @@ import pytest
 
 from nvl.common.identity import Identity, Role
 from nvl.pki.authority import Authority
+from tests.support.free_ports import free_port
 from tests.support.lab import BIN, USER
-from tests.support.ports import free_port
 from tests.support.services import service, write_config
 from tests.support.waiting import until
 

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from nvl.sim.processes import kill_runs
+from tests.support.free_ports import free_port
 from tests.support.lab import BIN, ROOT, XID_79, is_running, run
-from tests.support.ports import free_port
 from tests.support.recordings import play, recording
 from tests.support.services import service, write_config
 from tests.support.waiting import until

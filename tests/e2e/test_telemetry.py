@@ -12,8 +12,8 @@ from nvl.controller.agents.relay import TelemetryWorkers
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1 import telemetry_pb2
 from tests.e2e.test_access import METHODS, channel_as
+from tests.support.free_ports import free_port
 from tests.support.lab import XID_79
-from tests.support.ports import free_port
 from tests.support.services import service, write_config
 from tests.support.waiting import until
 

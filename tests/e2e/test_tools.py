@@ -14,8 +14,8 @@ from xml.etree import ElementTree
 import pytest
 
 from nvl.cli.commands.doctor_checks import is_next_to
+from tests.support.free_ports import free_port
 from tests.support.lab import BIN, run
-from tests.support.ports import free_port
 from tests.support.recordings import play, recording
 from tests.support.services import write_config
 from tests.support.waiting import until

@@ -1,7 +1,7 @@
 """A little of each benchmark, so that neither they nor what they show can rot."""
 
 from tests.bench import fabric_accuracy, fabric_cost, fabric_import
-from tests.support.fabric import racks
+from tests.support.scale_out_detector import racks
 
 
 def test_blame_on_the_real_cabling(corpus):

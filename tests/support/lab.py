@@ -16,7 +16,7 @@ from nvl.client import Client
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.sim.cluster import LocalCluster
 from tests.support import depth, forked
-from tests.support.ports import MASTER_PORTS, free_port
+from tests.support.free_ports import MASTER_PORTS, free_port
 from tests.support.waiting import until
 
 BIN = Path(sys.executable).parent

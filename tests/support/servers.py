@@ -19,8 +19,8 @@ from pathlib import Path
 import yaml
 
 from tests.support import depth, programs
+from tests.support.free_ports import free_port
 from tests.support.namespaces import need_namespaces
-from tests.support.ports import free_port
 from tests.support.waiting import until
 
 #: Where .ci/servers unpacks them.

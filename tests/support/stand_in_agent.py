@@ -10,7 +10,7 @@ import tempfile
 import threading
 
 from nvl.common.files import replace_file
-from tests.support.journal import Journal
+from tests.support.trainee_folder import Journal
 from tests.support.waiting import until
 
 # A fork costs milliseconds, where importing torch costs seconds.

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from examples import transformer
 from nvl.trainer import ColumnParallelLinear, RowParallelLinear, Trainer
 from nvl.trainer.transport import Gloo
-from tests.support.journal import Journal
 from tests.support.trainee import Pupil, note, pass_trap
+from tests.support.trainee_folder import Journal
 from tests.support.waiting import until
 
 ROWS = 6

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from tests.support.journal import Journal
 from tests.support.lab import BIN, ROOT, XID_79, Lab, is_running, members
 from tests.support.namespaces import ran_isolated
+from tests.support.trainee_folder import Journal
 from tests.support.waiting import until
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}

@@ -18,9 +18,9 @@ from nvl.proto.v1 import control_pb2
 from nvl.scaleout.cabling.formats import parse
 from nvl.scaleout.cabling.leaves import Cabling
 from nvl.scaleout.detection.thresholds import Thresholds
-from tests.support.fabric import Fabric, racks
 from tests.support.fleet import Fleet
-from tests.support.port_steps import FleetLedger
+from tests.support.scale_out_detector import Fabric, racks
+from tests.support.scale_out_steps import FleetLedger
 from tests.support.sysfs import write_roce_port
 
 NODES, CABLING = racks(1)

@@ -5,7 +5,7 @@ import pytest
 from nvl.controller.api.list_calls import ListCalls
 from nvl.core.state import inputs
 from nvl.proto.v1 import operator_pb2 as pb
-from tests.support.rig import Rig
+from tests.support.in_process_controller import Rig
 
 
 @pytest.fixture

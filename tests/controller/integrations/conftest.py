@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.rig import Rig
+from tests.support.in_process_controller import Rig
 
 
 @pytest.fixture

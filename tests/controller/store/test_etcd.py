@@ -17,7 +17,7 @@ from nvl.controller.store.etcd import EtcdStore
 from nvl.controller.store.etcd_client import EtcdError
 from nvl.controller.store.interface import FORMAT, Deposed, Turn
 from tests.controller.store.test_store_contract import leading, raw
-from tests.support.quorum import Loopback, etcd_cluster
+from tests.support.etcd import Loopback, etcd_cluster
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 

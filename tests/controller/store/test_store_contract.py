@@ -14,7 +14,7 @@ from nvl.controller.store.etcd import EtcdStore
 from nvl.controller.store.etcd_client import Etcd, EtcdError
 from nvl.controller.store.interface import FORMAT, Deposed, StoreError
 from nvl.controller.store.sqlite import SqliteStore
-from tests.support.quorum import Loopback, etcd_cluster
+from tests.support.etcd import Loopback, etcd_cluster
 from tests.support.waiting import eventually
 
 #: Far more records and bytes than one etcd transaction takes.

@@ -19,7 +19,7 @@ from nvl.scaleout.cabling.formats import parse
 from nvl.scaleout.cabling.leaves import Adapter, CableIndex, Cabling
 from nvl.scaleout.cabling.wiring import BadCabling
 from tests.support import depth
-from tests.support.captures import NICS, Site
+from tests.support.cabling_captures import NICS, Site
 
 FORMS = [Site.ibnetdiscover, Site.ibnetdiscover_ports, Site.iblinkinfo, Site.iblinkinfo_lines]
 EIGHT_RACKS = [

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nvl.core.state.node import Verdict
 from nvl.scaleout.cabling.leaves import Cabling
 from tests.support import depth
-from tests.support.fabric import (
+from tests.support.scale_out_detector import (
     AT,
     NIC,
     NIC_LOSS,

@@ -15,7 +15,7 @@ from nvl.scaleout.cabling.leaves import Adapter
 from nvl.scaleout.detection.detector import Detector
 from nvl.scaleout.detection.thresholds import Thresholds
 from tests.support import depth
-from tests.support.fabric import (
+from tests.support.scale_out_detector import (
     AT,
     NIC,
     NIC_LOSS,

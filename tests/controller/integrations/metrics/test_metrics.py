@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nvl.common.errors import BadInput
 from nvl.common.tables import BLIND, MISSING, Table
+from tests.support.free_ports import free_port
+from tests.support.in_process_controller import NASTY
 from tests.support.lab import ROOT, XID_79
-from tests.support.ports import free_port
-from tests.support.rig import NASTY
 from tests.support.servers import get, is_listening, run_tool
 from tests.support.waiting import eventually, until
 

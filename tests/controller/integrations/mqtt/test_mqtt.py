@@ -15,9 +15,9 @@ from nvl.controller.integrations.mqtt.signals import is_on
 from nvl.core.state import inputs
 from nvl.core.state.node import Hardware
 from nvl.core.state.policy import KEPT_EVENTS
+from tests.support.free_ports import free_port
+from tests.support.in_process_controller import NASTY
 from tests.support.lab import is_running
-from tests.support.ports import free_port
-from tests.support.rig import NASTY
 from tests.support.servers import get, run_tool
 from tests.support.waiting import PATIENCE_SECONDS, eventually, until
 

@@ -8,7 +8,7 @@ import pytest
 from nvl.common.errors import BadInput
 from nvl.controller.config.http import proxy_from_environment
 from nvl.core.state.alert import Alert, AlertName, Severity
-from tests.support.ports import free_port
+from tests.support.free_ports import free_port
 from tests.support.waiting import eventually
 
 TEST = Alert(AlertName.TEST, {}, Severity.WARNING, {}, 1e9)

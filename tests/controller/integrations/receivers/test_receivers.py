@@ -17,10 +17,10 @@ from nvl.controller.store.outbox import Notification, Outbox
 from nvl.core.state import inputs
 from nvl.core.state.alert import Alert, AlertName, Severity
 from nvl.sim.receiver import Receiver
+from tests.support.free_ports import free_port
+from tests.support.in_process_controller import NASTY
 from tests.support.lab import XID_79
-from tests.support.ports import free_port
 from tests.support.recordings import DATA
-from tests.support.rig import NASTY
 from tests.support.waiting import eventually, until
 
 SECRET = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"

@@ -10,8 +10,8 @@ from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
 from nvl.core.state import inputs
 from tests.support.fleet import topology_of
+from tests.support.in_process_controller import NASTY
 from tests.support.lab import XID_79
-from tests.support.rig import NASTY
 from tests.support.slurm import Slurm, ran_with_slurm
 from tests.support.waiting import eventually, until
 

@@ -15,7 +15,7 @@ from nvl.controller.integrations.switches.nmx import Scrape
 from nvl.controller.integrations.switches.nvue import Unknown
 from nvl.controller.integrations.switches.rack import SwitchRack
 from nvl.pki.authority import Authority
-from tests.support.ports import free_port
+from tests.support.free_ports import free_port
 
 HOSTS, GPUS, CHIPS = ["sw1", "sw2", "sw3"], range(72), range(6)
 RUNNING = {"nmx-controller": {"status": "ok"}, "nmx-telemetry": {"status": "ok"}}

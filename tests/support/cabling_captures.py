@@ -1,4 +1,4 @@
-"""A made-up fabric, printed as each of the InfiniBand tools would."""
+"""A made-up scale-out network, printed as each of the InfiniBand tools would."""
 
 from collections import defaultdict
 from typing import NamedTuple

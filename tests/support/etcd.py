@@ -15,8 +15,8 @@ from nvl.common.tls import CHANNEL_OPTIONS, LEADER_SERVICE
 from nvl.pki.authority import Authority, tls_table
 from nvl.sim import site
 from tests.support import servers
+from tests.support.free_ports import free_port
 from tests.support.lab import BIN, Lab
-from tests.support.ports import free_port
 from tests.support.waiting import until
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.fabric import AT, RATE
+from tests.support.scale_out_detector import AT, RATE
 
 DAY = 86_400
 #: By fault, its alert and the parts that it can strike.

@@ -1,4 +1,4 @@
-"""Story steps for the scale-out fabric: counters go through the real detector to the real core."""
+"""Story steps for the scale-out network: counters go through the real detector and core."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from nvl.controller.agents.scale_out import ScaleOut
 from nvl.core.state.node import Nic
 from nvl.scaleout.cabling.leaves import Adapter, Cable, Cabling, Leaf
 from nvl.scaleout.detection.thresholds import Thresholds
-from tests.support.fabric import AT, RATE, Fabric
+from tests.support.scale_out_detector import AT, RATE, Fabric
 
 RAILS = range(4)
 PACKETS_PER_SECOND = 0.55 * RATE / 4096
