@@ -63,8 +63,7 @@ class Cluster(ClusterView):
         self.work = WorkLists()
         self.changes = Changes()
         self._saved_jobs: dict[str, _SavedJob] = {}
-        self._saved_names: dict[str, tuple[str, str]] = {}
-        self._saved_stop = self.brakes.flags
+        self._saved_brakes = self.brakes.flags
         self.set_time(now)
         self._load(contacts or {})
 
@@ -123,7 +122,7 @@ class Cluster(ClusterView):
             del self._saved_jobs[name]
             self.work.changed_jobs.pop(name, None)
         elif isinstance(record, Rack):
-            del self._indexes.rack_nodes[name], self._saved_names[name]
+            self._indexes.remove_rack(record)
 
     def set_slices(self, job: Job, slices: Mapping[int, Slice]) -> None:
         """The only way in which nodes change hands. It saves the job."""
@@ -226,23 +225,16 @@ class Cluster(ClusterView):
                 self.reassign(name for part in job.slices.values() for name in part.spares)
 
     def _follow_rack(self, rack: Rack) -> None:
-        self._indexes.rack_nodes.setdefault(rack.id, set())
+        is_renamed = self._indexes.put_rack(rack)
         self.work.racks.add(rack.id)
-        self.capacity.relist(rack.id)
-        self.lendable.relist(rack.id)
-        nodes = self.nodes_of(rack.id)
-        self.reassign(node.name for node in nodes)
-        if self._saved_names.get(rack.id) != (rack.name, rack.label):
-            self._saved_names[rack.id] = rack.name, rack.label
-            # Free nodes are listed by their rack's name, and its label says whose it is.
-            for node in nodes:
-                self._indexes.unlist(node.name)
-            for node in nodes:
+        for node in self.nodes_of(rack.id):
+            self.changes.reassigned[node.name] = None
+            if is_renamed:
                 self._follow_node(node)
 
     def _follow_brakes(self, brakes: Brakes) -> None:
-        if self._saved_stop != brakes.flags:
-            self._saved_stop = brakes.flags
+        if self._saved_brakes != brakes.flags:
+            self._saved_brakes = brakes.flags
             self.work.queue_changed = True
             for job_id in (*self.troubles, *self.reduced):
                 self.work.jobs.add(job_id)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from nvl.core.state.capacity import Capacity
 from nvl.core.state.job import Job, JobPhase, Seat
-from nvl.core.state.node import Node
+from nvl.core.state.node import Node, Rack
 from nvl.core.state.queue import Queue
 from nvl.core.state.records import Records
 
@@ -26,6 +26,9 @@ class Indexes:
     def __init__(self, records: Records) -> None:
         self._records = records
 
+        #: By rack name, its NVLink domains.
+        self.domains: dict[str, list[Rack]] = {}
+        self._names: dict[str, tuple[str, str]] = {}
         #: By rack id.
         self.rack_nodes: dict[str, set[str]] = {}
         self._rack_of: dict[str, str] = {}
@@ -122,6 +125,30 @@ class Indexes:
             assert name not in self.claims, f"{name} would be reserved for two jobs"
             self.claims[name] = job
 
+    def put_rack(self, rack: Rack) -> bool:
+        """Returns whether its name or label is new."""
+        self.capacity.relist(rack.id)
+        self.lendable.relist(rack.id)
+        if self._names.get(rack.id) == (rack.name, rack.label):
+            return False
+        self._drop_name(rack)
+        self._names[rack.id] = rack.name, rack.label
+        self.domains[rack.name] = [*self.domains.get(rack.name, ()), rack]
+        # Free nodes are listed by their rack's name.
+        for name in self.rack_nodes.setdefault(rack.id, set()):
+            self._unlist(name)
+        return True
+
+    def remove_rack(self, rack: Rack) -> None:
+        self._drop_name(rack)
+        del self.rack_nodes[rack.id]
+
+    def _drop_name(self, rack: Rack) -> None:
+        if names := self._names.pop(rack.id, None):
+            others = [other for other in self.domains.pop(names[0]) if other.id != rack.id]
+            if others:
+                self.domains[names[0]] = others
+
     def put_node(self, node: Node) -> None:
         name = node.name
         self.positions[name] = node.position
@@ -142,9 +169,9 @@ class Indexes:
     def _leave_rack(self, name: str) -> None:
         if (rack_id := self._rack_of.pop(name, None)) is not None:
             self.rack_nodes[rack_id].remove(name)
-            self.unlist(name)
+            self._unlist(name)
 
-    def unlist(self, name: str) -> None:
+    def _unlist(self, name: str) -> None:
         for index in (self.capacity, self.lendable, self.in_service):
             index.discard(name)
 

@@ -3,7 +3,7 @@
 `records`, `indexes` and `transient` say what each attribute holds.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from nvl.core.state.alert import Alert
 from nvl.core.state.indexes import Indexes, Usage
@@ -81,9 +81,9 @@ class ClusterView:
             raise NotFound(f"no job is named {name_or_id[:80]!r}; `nvlctl job list` shows them")
         return job
 
-    def domains(self, rack_name: str) -> list[Rack]:
+    def domains(self, rack_name: str) -> Sequence[Rack]:
         """One, unless the rack is partitioned."""
-        racks = [rack for rack in self.racks.values() if rack.name == rack_name]
+        racks = self._indexes.domains.get(rack_name)
         if not racks:
             raise NotFound(f"no rack is named {rack_name[:80]!r}; `nvlctl topology` shows them")
         return racks
