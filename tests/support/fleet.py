@@ -391,6 +391,8 @@ class Fleet:
             "repairing",
             "unconfirmed",
             "unrecorded",
+            "finished",
+            "rack_nodes",
         ):
             assert getattr(reloaded, part) == getattr(cluster, part), f"{part} is not as stored"
         assert reloaded.returning.keys() == cluster.returning.keys()
