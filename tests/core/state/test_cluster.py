@@ -39,7 +39,8 @@ def test_a_saved_node_has_its_job_looked_at(fleet):
 
 def test_a_saved_job_leaves_and_joins_the_queue_by_its_phase(fleet):
     cluster, job = fleet.cluster, fleet.cluster.job("waits")
-    for job.is_held, phase, queue in ((True, JobPhase.HELD, []), (False, JobPhase.QUEUED, [job])):
+    for is_held, phase, queue in ((True, JobPhase.HELD, []), (False, JobPhase.QUEUED, [job])):
+        job.is_held = is_held
         cluster.save(job)
         assert (job.phase, [*cluster.pending]) == (phase, queue)
 
