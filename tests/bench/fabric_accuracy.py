@@ -14,7 +14,7 @@ import numpy as np
 from nvl.cli.files.cabling import read_wiring
 from nvl.scaleout.cabling.leaves import Adapter, Cabling
 from nvl.scaleout.cabling.rails import infer_rails
-from tests.support.scale_out_detector import AT, Fabric, racks
+from tests.support.scale_out_detector import AT, Network, racks
 from tests.support.scale_out_traffic import DAY, Workload
 
 CAPTURE = "topology/topograph-8racks-ndr.txt.gz"
@@ -66,34 +66,34 @@ def default_layout():
 class PerPort:
     """The usual rule: an alert for each port that is over a threshold for two 5 s scrapes."""
 
-    def __init__(self, fabric):
-        self._fabric, self._last = fabric, fabric.totals.copy()
-        self._runs = np.zeros((2, len(fabric.node)))
+    def __init__(self, network):
+        self._network, self._last = network, network.totals.copy()
+        self._runs = np.zeros((2, len(network.node)))
         self.fired = np.zeros_like(self._runs, bool)
 
     def scrape(self):
-        rise, self._last = (self._fabric.totals - self._last).T, self._fabric.totals.copy()
+        rise, self._last = (self._network.totals - self._last).T, self._network.totals.copy()
         lost = rise[[AT["port_rcv_errors"], AT["port_xmit_discards"], AT["packet_seq_err"]]].max(0)
         is_lossy = (lost > 1e-4 * rise[AT["tx_packets"]]) & (rise[AT["tx_packets"]] > 50_000)
-        over = [is_lossy | (self._fabric.state != 4), rise[AT["stalled_microseconds"]] > 0.2 * 5e6]
+        over = [is_lossy | (self._network.state != 4), rise[AT["stalled_microseconds"]] > 0.2 * 5e6]
         self._runs = (self._runs + 1) * over
         self.fired |= self._runs >= 2
 
 
 def start(layout, seed):
-    fabric = Fabric(*layout, seed=seed)
+    network = Network(*layout, seed=seed)
     leaf_rails = {leaf.name: leaf.rail for leaf in layout[1].leaves if leaf.rail is not None}
-    fabric.rail = np.array(
-        [leaf_rails.get(*pair) for pair in zip(fabric.leaf, fabric.rail, strict=True)]
+    network.rail = np.array(
+        [leaf_rails.get(*pair) for pair in zip(network.leaf, network.rail, strict=True)]
     )
-    return fabric, Workload(fabric), PerPort(fabric)
+    return network, Workload(network), PerPort(network)
 
 
 def measure(layout, seeds):
     faults = found = alerts = per_port_alerts = wronged = 0
     delays, mistakes = [], []
     for seed in seeds:
-        fabric, workload, per_port = start(layout, seed)
+        network, workload, per_port = start(layout, seed)
         workload.run(WARM_UP_SECONDS)
         for _ in range(1 + seed % 3):
             workload.add_fault()
@@ -102,12 +102,12 @@ def measure(layout, seeds):
             for _ in range(5):
                 workload.run(1)
                 judged |= {
-                    cause.labels["node"] for cause in fabric.causes.values() if cause.verdict
+                    cause.labels["node"] for cause in network.causes.values() if cause.verdict
                 }
             per_port.scrape()
         due = {f"+{fault.name}": fault for fault in workload.faults}
         wronged += sum(all(f"node={node}" not in name for name in due) for node in judged)
-        fired = [(at, entry) for at, entry in fabric.log if entry.startswith("+")]
+        fired = [(at, entry) for at, entry in network.log if entry.startswith("+")]
         faults, alerts = faults + len(due), alerts + len(fired)
         per_port_alerts += int(per_port.fired.sum())
         story = ", ".join(f"{fault.kind} ({fault.name})" for fault in workload.faults)
@@ -116,7 +116,7 @@ def measure(layout, seeds):
                 delays.append(at - due.pop(entry).begins_at)
             else:
                 mistakes.append(f"seed {seed}: fired {entry[1:]} at {at} s, for {story}")
-        missed = [fault.name for fault in workload.faults if fault.name not in fabric.alerts]
+        missed = [fault.name for fault in workload.faults if fault.name not in network.alerts]
         found += len(workload.faults) - len(missed)
         mistakes += [f"seed {seed}: missed {name}, of {story}" for name in missed]
     median = float(np.median(delays))
@@ -125,11 +125,11 @@ def measure(layout, seeds):
 
 def healthy(layout, seconds=DAY, seed=0):
     """What fired, and on how many ports the per-port rule would have."""
-    fabric, workload, per_port = start(layout, seed)
+    network, workload, per_port = start(layout, seed)
     for _ in range(seconds // 5):
         workload.run(5)
         per_port.scrape()
-    return fabric.log, int(per_port.fired.sum())
+    return network.log, int(per_port.fired.sum())
 
 
 def report(trials=300, healthy_seconds=DAY, first_seed=0):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from nvl.common.tables import pack, unpack
 from nvl.proto.v1 import telemetry_pb2
-from tests.support.scale_out_detector import Fabric, racks
+from tests.support.scale_out_detector import Network, racks
 from tests.support.scale_out_traffic import Workload
 
 #: In each, every node reports once and the detector judges five times.
@@ -28,33 +28,33 @@ class Cost(NamedTuple):
 
 class Fleet:
     def __init__(self, count, *, has_faults):
-        self._fabric = fabric = Fabric(*racks(count))
-        self._workload, self._has_faults = Workload(fabric), has_faults
+        self._network = network = Network(*racks(count))
+        self._workload, self._has_faults = Workload(network), has_faults
         self._tables = {}
-        self._nic = fabric.where(node="r001-n03", nic="mlx5_1")
-        self._leaf, self._rail = fabric.where(leaf="r002-leaf0"), fabric.where(rail=2)
+        self._nic = network.where(node="r001-n03", nic="mlx5_1")
+        self._leaf, self._rail = network.where(leaf="r002-leaf0"), network.where(rail=2)
 
     def _second(self):
         """The wire form of what arrives. Errors are too rare here to make agents send early."""
-        fabric = self._fabric
+        network = self._network
         self._workload.prepare()
-        fabric.per_packet.clear()
-        del fabric.per_second["symbol_error"]
+        network.per_packet.clear()
+        del network.per_second["symbol_error"]
         if self._has_faults:
             for column in ("port_rcv_errors", "packet_seq_err"):
-                fabric.per_packet[column] = 0.0003 * self._nic + 0.001 * self._leaf
-            fabric.per_second["stalled_microseconds"][self._rail] = 0.4e6
+                network.per_packet[column] = 0.0003 * self._nic + 0.001 * self._leaf
+            network.per_second["stalled_microseconds"][self._rail] = 0.4e6
         return [
             (
                 node,
                 telemetry_pb2.Sample(ports=pack(table, self._tables.get(node))).SerializeToString(),
             )
-            for node, table in fabric.step()
+            for node, table in network.step()
         ]
 
     def round(self):
         decode = detect = 0
-        detector, tables = self._fabric.detector, self._tables
+        detector, tables = self._network.detector, self._tables
         for _ in range(ROUND_SECONDS):
             messages = self._second()
             gc.disable()
@@ -66,7 +66,7 @@ class Fleet:
             decoded = time.process_time()
             for node, _ in messages:
                 detector.observe(node, tables[node])
-            causes = detector.judge(self._fabric.now)
+            causes = detector.judge(self._network.now)
             decode, detect = decode + decoded - began, detect + time.process_time() - decoded
             gc.enable()
         return Cost(decode, detect, len(causes))
@@ -84,14 +84,14 @@ def measure(counts, *, has_faults, rounds=12):
 
 def memory_bytes(count):
     """All that a detector holds once it has judged every node."""
-    fabric = Fabric(*racks(count))
-    samples = [fabric.step() for _ in range(2 * ROUND_SECONDS)]
+    network = Network(*racks(count))
+    samples = [network.step() for _ in range(2 * ROUND_SECONDS)]
     tracemalloc.start()
-    fabric.restart()
+    network.restart()
     for now, arriving in enumerate(samples):
         for node, table in arriving:
-            fabric.detector.observe(node, table)
-        fabric.detector.judge(now)
+            network.detector.observe(node, table)
+        network.detector.judge(now)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return held

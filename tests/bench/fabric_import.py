@@ -12,7 +12,7 @@ from nvl.common.logs import configure_logging
 from nvl.controller.agents.scale_out import ScaleOut
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api.cabling_pieces import pieces
-from nvl.controller.api.fabric import Fabric
+from nvl.controller.api.fabric import ScaleOutApi
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.controller.store.writer import Writer
@@ -64,7 +64,7 @@ async def measure(folder, count):
         await writer.apply(Pause("", "sam"))
         scale_out = ScaleOut(writer, Thresholds(), stored.cabling)
         await scale_out.judge(0)
-        service = Fabric(writer, stored, scale_out, Telemetry(scale_out))
+        service = ScaleOutApi(writer, stored, scale_out, Telemetry(scale_out))
         resting = await _waits(writer, lambda waits: len(waits) >= 100)
         call = asyncio.create_task(service.ImportCabling(stream(), Caller()))
         busy = await _waits(writer, lambda _: call.done())

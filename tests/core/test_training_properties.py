@@ -67,7 +67,7 @@ class Training(Operations):
                 work.lost = (name,) if what == "miss" else ()
                 if what == "save":
                     work.save(job, fleet.unix)
-        fleet.put(*fleet.pulses())
+        fleet.put(*fleet.progress_reports())
 
     @rule(picks=picks)
     def drain_at_checkpoint(self, picks):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nvl.client import Client
-from nvl.core.state.policy import KEPT_FINISHED_JOBS
+from nvl.core.state.policy import MAX_FINISHED_JOBS
 from nvl.proto.v1 import operator_pb2 as pb
 from tests.support.lab import BIN, members
 from tests.support.waiting import until
@@ -84,7 +84,7 @@ def test_a_forgotten_id_gives_another_user_nothing(lab):
             owner.cancel(owner.submit(f"filler{number}", nodes=32, command=["true"]).id)
 
         with ThreadPoolExecutor(16) as pool:
-            list(pool.map(fill, range(KEPT_FINISHED_JOBS)))
+            list(pool.map(fill, range(MAX_FINISHED_JOBS)))
         other.submit("mine", command=["sh", "-c", "echo own; exit 4"], **whole_rack)
         job = other.wait(job_id)
         request = pb.ReadLogRequest(name=job_id, rank=job.failure.rank)

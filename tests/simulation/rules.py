@@ -5,7 +5,7 @@ from enum import Enum
 
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.job import JobState
-from nvl.core.state.policy import KEPT_FINDINGS, KEPT_GENERATIONS
+from nvl.core.state.policy import MAX_FINDINGS, MAX_GENERATIONS
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName
 
@@ -135,7 +135,7 @@ class Rules:
     def _check_placement(self, cluster):
         members, spares, self._wanted = [], [], set()
         for job in cluster.jobs.values():
-            require(len(job.history) <= KEPT_GENERATIONS, Rule.HISTORY_IS_BOUNDED, job.name)
+            require(len(job.history) <= MAX_GENERATIONS, Rule.HISTORY_IS_BOUNDED, job.name)
             for part in () if job.is_finished else job.slices.values():
                 members += part.members
                 spares += part.spares
@@ -177,7 +177,7 @@ class Rules:
         for node in cluster.nodes.values():
             if node.failure:
                 require(node.name in self.faulty, Rule.HEALTHY_NODE_NOT_FAILED, node.name)
-            require(len(node.logged) <= KEPT_FINDINGS, Rule.HISTORY_IS_BOUNDED, node.name)
+            require(len(node.logged) <= MAX_FINDINGS, Rule.HISTORY_IS_BOUNDED, node.name)
         for job in cluster.jobs.values():
             if (job.retries_used or job.state is JobState.FAILED) and not job.is_unrecorded:
                 rule = Rule.JOB_PAYS_ONLY_FOR_CRASHES

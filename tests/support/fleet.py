@@ -25,7 +25,7 @@ from nvl.core.state.node import (
     natural,
 )
 from nvl.core.state.policy import Mode, Policy
-from nvl.core.state.progress import Phase, Progress, Training
+from nvl.core.state.progress import Progress, Training, TrainingPhase
 from nvl.core.step import step
 from nvl.proto.v1.control_pb2 import Assignment
 from nvl.proto.v1.operator_pb2 import Topology
@@ -102,7 +102,7 @@ class Node:
             imex_running=self.imex_running,
             port_taken=self.port_taken,
             runs=(self.latest,) if self.latest else (),
-            census=RunHistory(self.records, self.complete_since)
+            run_history=RunHistory(self.records, self.complete_since)
             if self.is_asked_for_census
             else None,
         )
@@ -142,10 +142,10 @@ class Work:
     def save(self, job, unix):
         self.saved_at, self.saves, self.answered = unix, self.saves + 1, job.checkpoint_request
 
-    def pulse(self, node, unix):
+    def progress(self, node, unix):
         busy = self.busy.get(node.name, 0.6)
         training = Training(
-            Phase.TRAINING,
+            TrainingPhase.TRAINING,
             self.generation,
             self.step,
             unix - self.began_at,
@@ -260,12 +260,12 @@ class Fleet:
             for job_id, work in self.work.items():
                 if (job := self.cluster.jobs.get(job_id)) and job.state is JobState.RUNNING:
                     work.advance(job, self.unix)
-            self.put(*self.pulses(), *map(inputs.Heartbeat, talking))
+            self.put(*self.progress_reports(), *map(inputs.Heartbeat, talking))
 
-    def pulses(self):
+    def progress_reports(self):
         contacts = self.cluster.contacts
         return [
-            self.work[node.run[0]].pulse(node, self.unix)
+            self.work[node.run[0]].progress(node, self.unix)
             for name, node in self.nodes.items()
             if node.run and node.run[0] in self.work and not node.end
             if node.is_reachable and name in contacts and contacts[name].connected

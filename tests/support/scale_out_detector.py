@@ -35,7 +35,7 @@ def racks(count, nics=NIC_NAMES):
     return nodes, Cabling(tuple(leaves))
 
 
-class Fabric:
+class Network:
     """Set its arrays, which are by port, and `run` it. At first its ports are steadily busy."""
 
     def __init__(self, nodes, cabling, *, seed=0, period=1, knows_cabling=True, **settings):
@@ -78,7 +78,7 @@ class Fabric:
 
     def restart(self):
         self.detector = Detector(Thresholds(**self._settings))
-        self.detector.restore(self.alerts.values())
+        self.detector.inherit(self.alerts.values())
         self.detector.set_cabling(self._cabling)
         for node in self._nodes:
             self.detector.place(*node)
@@ -174,14 +174,14 @@ def title(name, labels):
 
 
 def running(count=2, *, layout=None, **settings):
-    fabric = Fabric(*(layout or racks(count)), **settings)
-    assert fabric.run(max(10, 3 * settings.get("period", 1))) == []
-    return fabric
+    network = Network(*(layout or racks(count)), **settings)
+    assert network.run(max(10, 3 * settings.get("period", 1))) == []
+    return network
 
 
 def nodes(first, last, rack="r001"):
     return [f"{rack}-n{number:02}" for number in range(first, last + 1)]
 
 
-def verdicts(fabric):
-    return [cause.verdict for cause in fabric.causes.values()]
+def verdicts(network):
+    return [cause.verdict for cause in network.causes.values()]

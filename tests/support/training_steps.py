@@ -32,7 +32,7 @@ class TrainingSteps:
 
     def do_saves(self, name):
         self.work(name).save(self.fleet.cluster.job(name), self.fleet.unix)
-        self.fleet.put(*self.fleet.pulses())
+        self.fleet.put(*self.fleet.progress_reports())
 
     def do_checkpointed(self, name):
         self.fleet.put(inputs.Checkpointed(name, self.fleet.unix))
@@ -40,7 +40,7 @@ class TrainingSteps:
     def do_misses(self, name, node):
         self.do_hangs(name)
         self.work(name).lost = (node,)
-        self.fleet.put(*self.fleet.pulses())
+        self.fleet.put(*self.fleet.progress_reports())
 
     def do_computes(self, name, node, seconds):
         self.work(name).busy[node] = float(seconds)

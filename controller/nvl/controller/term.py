@@ -13,7 +13,7 @@ from nvl.controller.api.access import Access
 from nvl.controller.api.alerting import Alerting
 from nvl.controller.api.backups import Backups
 from nvl.controller.api.enrolment import Enrolment
-from nvl.controller.api.fabric import Fabric
+from nvl.controller.api.fabric import ScaleOutApi
 from nvl.controller.api.operator import Operator
 from nvl.controller.config.settings import Settings
 from nvl.controller.integrations.switches.collector import Switches
@@ -51,7 +51,7 @@ class Term:
         cabling = CablingStore(store)
         self._scale_out = ScaleOut(writer, config.scale_out.thresholds(), cabling.cabling)
         self._telemetry = telemetry = Telemetry(self._scale_out.observe)
-        fabric = Fabric(writer, cabling, self._scale_out, telemetry)
+        scale_out_api = ScaleOutApi(writer, cabling, self._scale_out, telemetry)
         self._switches = Switches(config.switches, writer)
         self._integrations = integrations = Integrations(
             config, writer, telemetry.table, lambda: telemetry.shed
@@ -67,7 +67,7 @@ class Term:
         relay = Relay(workers, telemetry, control.is_attached)
         telemetry_pb2_grpc.add_RelayServicer_to_server(relay, server)
         operator_pb2_grpc.add_OperatorServicer_to_server(operator, server)
-        fabric_pb2_grpc.add_FabricServicer_to_server(fabric, server)
+        fabric_pb2_grpc.add_FabricServicer_to_server(scale_out_api, server)
         alerting_pb2_grpc.add_AlertingServicer_to_server(Alerting(writer, integrations), server)
         access_pb2_grpc.add_AccessServicer_to_server(self._access, server)
         backups_pb2_grpc.add_BackupsServicer_to_server(self._backups, server)

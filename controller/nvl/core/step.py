@@ -44,7 +44,7 @@ from nvl.core.state.progress import Progress
 from nvl.core.state.records import Changes
 from nvl.core.state.work_lists import Agenda
 
-_TAKERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
+_HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.Heartbeat: lambda cluster, item: agent_reports.heard(cluster, item.node),
     inputs.Report: agent_reports.take_report,
     Progress: progress.take_progress,
@@ -71,7 +71,7 @@ _TAKERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.RecallRevocations: access.recall,
     inputs.CallersSeen: access.take_callers,
     inputs.Once: lambda cluster, item: repeated_calls.once(
-        cluster, item, _TAKERS[type(item.command)]
+        cluster, item, _HANDLERS[type(item.command)]
     ),
     inputs.Pause: brakes.pause,
     inputs.Resume: brakes.resume,
@@ -107,7 +107,7 @@ def step(cluster: Cluster, batch: Sequence[inputs.Input], now: inputs.Instant) -
     refusals: list[inputs.Refused | None] = []
     for item in batch:
         try:
-            _TAKERS[type(item)](cluster, item)
+            _HANDLERS[type(item)](cluster, item)
             refusals.append(None)
         except inputs.Refused as refusal:
             refusals.append(refusal)
@@ -197,7 +197,7 @@ def _review_job(cluster: Cluster, job: Job) -> None:
     elif job.phase is JobPhase.UNRECORDED:
         stale_store.review_unrecorded(cluster, job)
     elif job.phase is JobPhase.REQUEUED:
-        scheduler.review_kept_slices(cluster, job)
+        scheduler.review_held_slices(cluster, job)
     elif job.state is JobState.FAILED:
         crashes.review_failed(cluster, job)
 
@@ -225,7 +225,7 @@ def _review_alerts(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str,
         if node.rack_id and node.silent:
             rack_ids[node.rack_id] = None
     for rack in map(cluster.racks.__getitem__, rack_ids):
-        rack_alerts.review_darkness(cluster, rack)
+        rack_alerts.review_silent_rack(cluster, rack)
         nodes |= {n.name: None for n in cluster.nodes_of(rack.id) if n.failure or n.silent}
     for node in map(cluster.nodes.__getitem__, nodes):
         node_alerts.review(cluster, node)

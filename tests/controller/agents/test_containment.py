@@ -47,7 +47,7 @@ def test_a_census_gives_its_node_one_rank_of_a_job_and_leaves_room_for_more_gene
     for rank in range(2):
         report.census.runs.add(run=control_pb2.Run(job_id="a"), rank=rank, generation=2**32 - 1)
     hello = control_pb2.Hello(node="n1", address="n1")
-    (seen,) = read_report(report, hello, Hardware(), 0).census.runs.values()
+    (seen,) = read_report(report, hello, Hardware(), 0).run_history.runs.values()
     assert seen.generation <= 2**31
 
 

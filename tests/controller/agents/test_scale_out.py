@@ -19,14 +19,14 @@ from nvl.scaleout.cabling.formats import parse
 from nvl.scaleout.cabling.leaves import Cabling
 from nvl.scaleout.detection.thresholds import Thresholds
 from tests.support.fleet import Fleet
-from tests.support.scale_out_detector import Fabric, racks
+from tests.support.scale_out_detector import Network, racks
 from tests.support.scale_out_steps import FleetLedger
 from tests.support.sysfs import write_roce_port
 
 NODES, CABLING = racks(1)
 
 
-async def serve(path, fabric, seconds):
+async def serve(path, network, seconds):
     """One controller's life. Returns the scale-out alerts that any has fired or resolved."""
 
     async def nobody(*_):
@@ -41,22 +41,22 @@ async def serve(path, fabric, seconds):
         await writer.apply(Report("other", "boot", Hardware(standalone=True)))
         scale_out = ScaleOut(writer, Thresholds(), CABLING)
         for _ in range(seconds):
-            for node, table in fabric.step():
+            for node, table in network.step():
                 scale_out.observe(node, table)
-            await scale_out.judge(fabric.now)
+            await scale_out.judge(network.now)
         stepping.cancel()
         await asyncio.wait([stepping])
         return [event.message for event in writer.events if event.kind.startswith("alert")]
 
 
 async def test_an_alert_fires_once_and_resolves_once_across_restarts(tmp_path):
-    fabric, path = Fabric(NODES, CABLING), tmp_path / "store"
-    fabric.stall(0.4, rail=2)
+    network, path = Network(NODES, CABLING), tmp_path / "store"
+    network.stall(0.4, rail=2)
     fired = "ScaleOutCongestion fired: leaf r001-leaf2 is stalled 40% of the time"
-    assert await serve(path, fabric, 30) == [fired]
-    assert await serve(path, fabric, 30) == [fired]
-    fabric.clear()
-    assert await serve(path, fabric, 30) == [fired, fired.replace("fired", "resolved")]
+    assert await serve(path, network, 30) == [fired]
+    assert await serve(path, network, 30) == [fired]
+    network.clear()
+    assert await serve(path, network, 30) == [fired, fired.replace("fired", "resolved")]
 
 
 async def test_lldp_finds_a_port_by_the_interface_that_its_agent_reports(tmp_path):

@@ -13,7 +13,9 @@ def test_steps_cost_no_commit_and_a_checkpoint_costs_one_record():
 
     def records():
         now = inputs.Instant(fleet.unix, fleet.serving)
-        return [len(step(fleet.cluster, [p], now).changes.records) for p in fleet.pulses()]
+        return [
+            len(step(fleet.cluster, [p], now).changes.records) for p in fleet.progress_reports()
+        ]
 
     work.advance(job, fleet.unix)
     assert records() == [0] * 32

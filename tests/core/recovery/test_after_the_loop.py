@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from nvl.core.state.progress import Phase
+from nvl.core.state.progress import TrainingPhase
 from nvl.options.spec import JobSpec, Recovery
 from tests.support.fleet import Fleet, Work
 
@@ -13,11 +13,15 @@ from tests.support.fleet import Fleet, Work
 class Ending(Work):
     is_done: bool = False
 
-    def pulse(self, node, unix):
-        pulse = super().pulse(node, unix)
+    def progress(self, node, unix):
+        progress = super().progress(node, unix)
         if not self.is_done:
-            return pulse
-        return replace(pulse, training=replace(pulse.training, phase=Phase.DONE), idle_seconds=None)
+            return progress
+        return replace(
+            progress,
+            training=replace(progress.training, phase=TrainingPhase.DONE),
+            idle_seconds=None,
+        )
 
 
 @pytest.fixture
@@ -49,7 +53,7 @@ def test_the_end_of_the_loop_is_heard_only_after_the_swap(training):
     fleet.log(job.ranks[:1])
     assert job.launches == [2, 1]
     work.is_done = True
-    fleet.put(work.pulse(fleet.nodes[job.ranks[1]], fleet.unix))
+    fleet.put(work.progress(fleet.nodes[job.ranks[1]], fleet.unix))
     assert (job.generation, job.launches, job.retries_used) == (3, [3, 3], 0)
 
 

@@ -17,7 +17,7 @@ rooms = st.builds(
 @given(st.lists(rooms, max_size=5), st.integers(1, 6), st.integers(2, 4))
 def test_no_placement_exposes_its_slices_to_fewer_fabric_faults(rooms, count, size):
     def unclean(shares):
-        return sum(n * room.fabric_faults for n, room in zip(shares, rooms, strict=True))
+        return sum(n * room.scale_out_faults for n, room in zip(shares, rooms, strict=True))
 
     index = Rooms()
     for number, room in enumerate(rooms):

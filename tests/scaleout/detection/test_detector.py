@@ -20,7 +20,7 @@ from tests.support.scale_out_detector import (
     NIC,
     NIC_LOSS,
     NIC_STALL,
-    Fabric,
+    Network,
     nodes,
     racks,
     running,
@@ -28,25 +28,25 @@ from tests.support.scale_out_detector import (
 )
 
 
-def flap(fabric, times, **labels):
+def flap(network, times, **labels):
     news = []
     for _ in range(times):
-        fabric.totals[fabric.where(**labels), AT["link_downed"]] += 1
-        news += fabric.run(20)
+        network.totals[network.where(**labels), AT["link_downed"]] += 1
+        news += network.run(20)
     return news
 
 
 @pytest.mark.parametrize("ratio", [0.0001, 0.001, 0.05])
 def test_one_lossy_nic_fires_in_15_seconds_and_resolves_in_20(ratio):
-    fabric = running(1)
-    fabric.lose(ratio, **NIC)
-    assert fabric.run(15) == [f"+{NIC_LOSS}"]
-    cause = fabric.causes[NIC_LOSS]
+    network = running(1)
+    network.lose(ratio, **NIC)
+    assert network.run(15) == [f"+{NIC_LOSS}"]
+    cause = network.causes[NIC_LOSS]
     assert (cause.severity, cause.verdict) == (Severity.CRITICAL, Verdict.DEGRADED)
     assert (cause.symptoms, cause.nodes) == (("physical_loss",), ("r001-n03",))
     assert cause.evidence.endswith("cabled to r001-leaf1 port 3")
-    fabric.clear()
-    assert fabric.run(20) == [f"-{NIC_LOSS}"]
+    network.clear()
+    assert network.run(20) == [f"-{NIC_LOSS}"]
 
 
 @pytest.mark.parametrize(
@@ -63,102 +63,102 @@ def test_one_lossy_nic_fires_in_15_seconds_and_resolves_in_20(ratio):
     ],
 )
 def test_each_symptom_is_named_and_leaves_its_node_alone(setting, value, alert, symptom, severity):
-    fabric = running(1)
+    network = running(1)
     name, *column = setting.split()
-    values = getattr(fabric, name)[column[0]] if column else getattr(fabric, name)
-    before, values[fabric.where(**NIC)] = values[0], value
-    assert fabric.run(75) == [f"+{alert}"]
-    cause = fabric.causes[alert]
+    values = getattr(network, name)[column[0]] if column else getattr(network, name)
+    before, values[network.where(**NIC)] = values[0], value
+    assert network.run(75) == [f"+{alert}"]
+    cause = network.causes[alert]
     assert (cause.symptoms, cause.severity, cause.verdict) == ((symptom,), severity, None)
     values[:] = before
-    assert fabric.run(25) == [f"-{alert}"]
+    assert network.run(25) == [f"-{alert}"]
 
 
 def test_a_bond_that_has_always_lacked_a_member_is_below_its_rate():
-    fabric = running(1)
-    fabric.totals[fabric.where(**NIC), AT["members_down"]] = 1
-    assert fabric.run(75) == [f"+{NIC_LOSS}"]
-    cause = fabric.causes[NIC_LOSS]
+    network = running(1)
+    network.totals[network.where(**NIC), AT["members_down"]] = 1
+    assert network.run(75) == [f"+{NIC_LOSS}"]
+    cause = network.causes[NIC_LOSS]
     assert "with 1 of its bond's members down" in cause.evidence
     assert (cause.symptoms, cause.verdict) == (("below_rate",), None)
 
 
 def test_discards_are_still_seen_once_their_counter_has_filled_up():
-    fabric = running(1)
-    fabric.per_packet["port_xmit_discards"][fabric.where(**NIC)] = 0.02
-    fabric.resend(0.02, **NIC)
-    assert fabric.run(30) == [f"+{NIC_LOSS}"]
-    assert (fabric.causes[NIC_LOSS].symptoms, verdicts(fabric)) == (("buffer_loss",), [None])
-    fabric.clear()
-    assert fabric.run(25) == [f"-{NIC_LOSS}"]
+    network = running(1)
+    network.per_packet["port_xmit_discards"][network.where(**NIC)] = 0.02
+    network.resend(0.02, **NIC)
+    assert network.run(30) == [f"+{NIC_LOSS}"]
+    assert (network.causes[NIC_LOSS].symptoms, verdicts(network)) == (("buffer_loss",), [None])
+    network.clear()
+    assert network.run(25) == [f"-{NIC_LOSS}"]
 
 
 def test_bursts_are_inferred_from_stalls_at_low_use_only():
-    fabric = running(1)
-    fabric.stall(0.14, **NIC)
-    assert fabric.run(75) == []
-    fabric.use[:] = 0.1
-    assert fabric.run(75) == [f"+{NIC_STALL}"]
-    assert "inferred" in fabric.causes[NIC_STALL].summary
+    network = running(1)
+    network.stall(0.14, **NIC)
+    assert network.run(75) == []
+    network.use[:] = 0.1
+    assert network.run(75) == [f"+{NIC_STALL}"]
+    assert "inferred" in network.causes[NIC_STALL].summary
 
 
 def test_background_errors_blips_and_thin_traffic_raise_nothing():
-    fabric = running(1)
-    fabric.lose(2e-5)
-    fabric.stall(0.05)
-    fabric.use[fabric.where(node="r001-n09")] = 1e-5
-    fabric.lose(0.5, node="r001-n09")
+    network = running(1)
+    network.lose(2e-5)
+    network.stall(0.05)
+    network.use[network.where(node="r001-n09")] = 1e-5
+    network.lose(0.5, node="r001-n09")
     for ratio in (0.01, 0) * 2:
-        fabric.lose(ratio, **NIC)
-        assert fabric.run(5 if ratio else 30) == []
+        network.lose(ratio, **NIC)
+        assert network.run(5 if ratio else 30) == []
 
 
 def test_one_long_window_shows_nothing_to_persist():
-    fabric = running(1)
-    fabric.silent[:] = True
-    fabric.lose(0.01, **NIC)
-    fabric.run(60)
-    fabric.clear()
-    fabric.silent[:] = False
-    assert fabric.run(30) == []
+    network = running(1)
+    network.silent[:] = True
+    network.lose(0.01, **NIC)
+    network.run(60)
+    network.clear()
+    network.silent[:] = False
+    assert network.run(30) == []
 
 
 def test_loss_that_keeps_returning_is_sporadic_and_fires_once():
-    fabric, news = running(1), []
+    network, news = running(1), []
     for ratio in (0.002, 0) * 6:
-        fabric.lose(ratio, **NIC)
-        news += fabric.run(2 if ratio else 25)
+        network.lose(ratio, **NIC)
+        news += network.run(2 if ratio else 25)
     assert news == [f"+{NIC_LOSS}"]
-    assert fabric.causes[NIC_LOSS].symptoms == ("sporadic_physical_loss",)
-    assert fabric.run(110) == [f"-{NIC_LOSS}"]
+    assert network.causes[NIC_LOSS].symptoms == ("sporadic_physical_loss",)
+    assert network.run(110) == [f"-{NIC_LOSS}"]
 
 
 def test_a_level_that_hovers_and_data_that_is_missing_resolve_nothing():
-    fabric = running(1)
-    fabric.lose(0.0002, **NIC)
-    assert fabric.run(15) == [f"+{NIC_LOSS}"]
-    fabric.lose(0.00008, **NIC)
-    assert fabric.run(30) == []
-    for missing in (fabric.unreadable, fabric.silent):
+    network = running(1)
+    network.lose(0.0002, **NIC)
+    assert network.run(15) == [f"+{NIC_LOSS}"]
+    network.lose(0.00008, **NIC)
+    assert network.run(30) == []
+    for missing in (network.unreadable, network.silent):
         missing[:] = True
-        fabric.clear()
-        assert fabric.run(150) == []
+        network.clear()
+        assert network.run(150) == []
 
 
 def test_an_alert_on_a_port_that_goes_idle_resolves_only_much_later():
-    fabric = running(1, idle_resolve_seconds=100)
-    fabric.lose(0.001, **NIC)
-    fabric.run(15)
-    fabric.use[:] = 0
-    assert (fabric.run(90), fabric.run(25)) == ([], [f"-{NIC_LOSS}"])
+    network = running(1, idle_resolve_seconds=100)
+    network.lose(0.001, **NIC)
+    network.run(15)
+    network.use[:] = 0
+    assert (network.run(90), network.run(25)) == ([], [f"-{NIC_LOSS}"])
 
 
 def test_flaps_settle_from_the_latest_recovery():
-    fabric = running(1, flap_gap_seconds=100)
-    assert (flap(fabric, 2, **NIC), flap(fabric, 1, **NIC)) == ([], [f"+{NIC_LOSS}"])
-    assert verdicts(fabric) == [Verdict.DEGRADED]
-    assert fabric.run(60) + flap(fabric, 1, **NIC) + fabric.run(70) == []
-    assert fabric.run(20) == [f"-{NIC_LOSS}"]
+    network = running(1, flap_gap_seconds=100)
+    assert (flap(network, 2, **NIC), flap(network, 1, **NIC)) == ([], [f"+{NIC_LOSS}"])
+    assert verdicts(network) == [Verdict.DEGRADED]
+    assert network.run(60) + flap(network, 1, **NIC) + network.run(70) == []
+    assert network.run(20) == [f"-{NIC_LOSS}"]
 
 
 def test_a_flapping_leaf_is_one_alert():
@@ -166,13 +166,13 @@ def test_a_flapping_leaf_is_one_alert():
 
 
 def test_a_port_that_stays_down_fails_its_node_each_time_that_it_is_pulled():
-    fabric = running(1)
+    network = running(1)
     for _ in range(2):
-        fabric.state[fabric.where(**NIC)] = 1
-        assert (fabric.run(55), fabric.run(20)) == ([], [f"+{NIC_LOSS}"])
-        assert verdicts(fabric) == [Verdict.FATAL]
-        fabric.state[:] = 4
-        assert fabric.run(25) == [f"-{NIC_LOSS}"]
+        network.state[network.where(**NIC)] = 1
+        assert (network.run(55), network.run(20)) == ([], [f"+{NIC_LOSS}"])
+        assert verdicts(network) == [Verdict.FATAL]
+        network.state[:] = 4
+        assert network.run(25) == [f"-{NIC_LOSS}"]
 
 
 @pytest.mark.parametrize(
@@ -186,76 +186,76 @@ def test_a_port_that_stays_down_fails_its_node_each_time_that_it_is_pulled():
     ids=["leaf", "rail", "part of a leaf", "no subnet manager"],
 )
 def test_a_shared_outage_fails_no_node(where, state, expected):
-    fabric = running(down_seconds=15)
-    fabric.state[fabric.where(**where)] = state
+    network = running(down_seconds=15)
+    network.state[network.where(**where)] = state
     for _ in range(40):
-        fabric.run(1)
-        assert Verdict.FATAL not in verdicts(fabric)
-    assert verdicts(fabric) == expected
+        network.run(1)
+        assert Verdict.FATAL not in verdicts(network)
+    assert verdicts(network) == expected
 
 
 @pytest.mark.parametrize(("knows_cabling", "news"), [(False, []), (True, [f"+{NIC_LOSS}"])])
 def test_a_port_that_was_never_up_counts_only_if_the_cabling_has_it(knows_cabling, news):
-    fabric = Fabric(*racks(1), knows_cabling=knows_cabling)
-    fabric.state[fabric.where(**NIC)] = 1
-    fabric.use[:] = 0
-    assert fabric.run(80) == news
-    assert verdicts(fabric) == [Verdict.FATAL] * len(news)
+    network = Network(*racks(1), knows_cabling=knows_cabling)
+    network.state[network.where(**NIC)] = 1
+    network.use[:] = 0
+    assert network.run(80) == news
+    assert verdicts(network) == [Verdict.FATAL] * len(news)
 
 
 def test_config_can_fail_a_lossy_node_but_not_those_of_a_lossy_leaf():
-    fabric = running(fail_lossy_nodes=True)
-    fabric.lose(0.02, **NIC)
-    fabric.lose(0.02, leaf="r002-leaf0")
-    fabric.run(30)
-    seen = {name: cause.verdict for name, cause in fabric.causes.items()}
+    network = running(fail_lossy_nodes=True)
+    network.lose(0.02, **NIC)
+    network.lose(0.02, leaf="r002-leaf0")
+    network.run(30)
+    seen = {name: cause.verdict for name, cause in network.causes.items()}
     assert seen == {NIC_LOSS: Verdict.FATAL, "loss leaf=r002-leaf0": None}
 
 
 @pytest.mark.parametrize("period", [1, 30])
 def test_a_restart_repeats_nothing_and_resolves_what_ended_meanwhile(period):
-    fabric = running(4, period=period)
-    fabric.lose(0.001, **NIC)
-    fabric.lose(0.001, leaf="r002-leaf0")
-    fabric.lose(0.001, node="r003-n07")
-    fabric.stall(0.4, leaf=["r001-leaf3", "r004-leaf3"])
+    network = running(4, period=period)
+    network.lose(0.001, **NIC)
+    network.lose(0.001, leaf="r002-leaf0")
+    network.lose(0.001, node="r003-n07")
+    network.stall(0.4, leaf=["r001-leaf3", "r004-leaf3"])
     seconds = 30 + 4 * period
-    assert len(fabric.run(seconds)) == 4
-    before = {name: cause.verdict for name, cause in fabric.causes.items()}
-    fabric.restart()
-    assert fabric.run(seconds) == []
-    assert {name: cause.verdict for name, cause in fabric.causes.items()} == before
-    fabric.clear()
-    fabric.restart()
-    assert sorted(fabric.run(seconds)) == sorted(f"-{name}" for name in before)
+    assert len(network.run(seconds)) == 4
+    before = {name: cause.verdict for name, cause in network.causes.items()}
+    network.restart()
+    assert network.run(seconds) == []
+    assert {name: cause.verdict for name, cause in network.causes.items()} == before
+    network.clear()
+    network.restart()
+    assert sorted(network.run(seconds)) == sorted(f"-{name}" for name in before)
 
 
 def test_after_a_restart_a_silent_nodes_alert_stands_and_a_removed_nodes_ends():
-    fabric = running(1)
-    fabric.lose(0.001, **NIC)
-    fabric.run(20)
-    fabric.silent[fabric.where(node=NIC["node"])] = True
-    fabric.run(2)
-    fabric.restart()
-    assert fabric.run(320) == []
-    fabric.detector.forget(NIC["node"])
-    assert fabric.run(1) == [f"-{NIC_LOSS}"]
+    network = running(1)
+    network.lose(0.001, **NIC)
+    network.run(20)
+    network.silent[network.where(node=NIC["node"])] = True
+    network.run(2)
+    network.restart()
+    assert network.run(320) == []
+    network.detector.forget(NIC["node"])
+    assert network.run(1) == [f"-{NIC_LOSS}"]
 
 
 def test_an_agent_that_starts_again_from_zero_changes_nothing():
-    fabric = running(1)
-    fabric.lose(0.0003, **NIC)
-    fabric.run(20)
-    fabric.totals[:] = 0
-    assert fabric.run(30) == []
+    network = running(1)
+    network.lose(0.0003, **NIC)
+    network.run(20)
+    network.totals[:] = 0
+    assert network.run(30) == []
 
 
 def test_views():
-    fabric = running()
-    fabric.lose(0.001, **NIC)
-    fabric.unreadable[fabric.where(rack="r002", rail=3)] = True
-    fabric.run(80)
-    view = fabric.detector.view(fabric.now)
+    network = running()
+    network.lose(0.001, **NIC)
+    network.unreadable[network.where(rack="r002", rail=3)] = True
+    network.run(80)
+    view = network.detector.view(network.now)
     status = view.status()
     assert (status.ports, status.reporting, status.blind, status.leaves) == (144, 126, 1, 8)
     loss = pytest.approx(0.001, rel=0.1)
@@ -267,9 +267,9 @@ def test_views():
     ages = [point.age_seconds for point in port.history]
     assert (len(ages), ages, port.history[-1].loss) == (60, sorted(ages, reverse=True), loss)
     assert view.ports("stranger") == []
-    assert fabric.detector.view(fabric.now + 100).heatmap("use").rows["r001"] == (None,) * 4
-    fabric.detector.absent = [NIC["node"]]
-    view = fabric.detector.view(fabric.now)
+    assert network.detector.view(network.now + 100).heatmap("use").rows["r001"] == (None,) * 4
+    network.detector.absent = [NIC["node"]]
+    view = network.detector.view(network.now)
     assert (view.status().reporting, view.ports(NIC["node"])[1].state) == (122, None)
 
 
@@ -278,7 +278,7 @@ def test_views():
 def test_nonsense_from_agents_and_nodes_that_come_and_go_never_stop_the_detector(random):
     detector = Detector(Thresholds(fire_after_seconds=0, sustained_seconds=0, down_seconds=0))
     subjects = [{}, {"rail": "1"}, {"leaf": "gone"}, {"node": "n0"}, {"rack": "a", "rail": "0"}]
-    detector.restore(Alert(AlertName.PACKET_LOSS, s, Severity.CRITICAL, {}, 0) for s in subjects)
+    detector.inherit(Alert(AlertName.PACKET_LOSS, s, Severity.CRITICAL, {}, 0) for s in subjects)
     values, placed = [0, 1, 4, 10**6, 10**12, 2**63 - 1, 2**63, BLIND, MISSING], set()
     for now in range(30):
         for node in (f"n{number}" for number in range(5)):

@@ -50,8 +50,8 @@ class GroupReplay(Replay):
             rack_watts = math.ceil(len(_GPUS) * TRAYS_PER_RACK * _WATTS * shards.MOST_BOOST)
             self._cluster.policy = replace(self._cluster.policy, power_boost_watts=rack_watts)
             most = _WATTS * shards.MOST_BOOST
-            pulse = Progress("", "", 0, power_limit_watts=_WATTS, most_power_watts=most)
-            self._put([replace(pulse, node=name) for name in self._hardware])
+            progress = Progress("", "", 0, power_limit_watts=_WATTS, most_power_watts=most)
+            self._put([replace(progress, node=name) for name in self._hardware])
 
     def play(self, until: float, on_time: Callable[[float], None]) -> Tally:
         tally, setup = super().play(until, on_time), self._setup

@@ -122,7 +122,7 @@ class Control(ControlServicer):
         self._sessions[node] = session
         self._is_rack_wanted |= session.wants_rack
         if greeting.HasField("progress"):
-            self._writer.mention(read_progress(node, greeting.progress))
+            self._writer.post_latest(read_progress(node, greeting.progress))
         await self._put(session, report)
         async with self._writer.reading() as cluster:
             self._assign(cluster, node, {})
@@ -141,8 +141,10 @@ class Control(ControlServicer):
                 await asyncio.sleep(owed_seconds)
             if message.HasField("progress") and not session.superseded:
                 # It shares a step with what follows. If that fails, the next one repeats it.
-                pulse = read_progress(node, message.progress)
-                self._writer.mention(pulse, is_urgent=bool(pulse.training and pulse.training.lost))
+                progress = read_progress(node, message.progress)
+                self._writer.post_latest(
+                    progress, is_urgent=bool(progress.training and progress.training.lost)
+                )
             if message.HasField("report"):
                 was_in_use = report.gpus_in_use, report.live_jobs
                 report = read_report(message.report, opening.hello, report.hardware, ahead)
@@ -155,7 +157,7 @@ class Control(ControlServicer):
                     async with self._writer.reading() as cluster:
                         self._update_racks(cluster, [node], {})
             elif not session.superseded:
-                self._writer.mention(inputs.Heartbeat(node))
+                self._writer.post_latest(inputs.Heartbeat(node))
 
     def _route(self, sessions: Iterable[_Session]) -> None:
         address_for = functools.cache(self.workers.address_for)

@@ -20,7 +20,7 @@ from nvl.core.state.node import (
     TaskKind,
     Verdict,
 )
-from nvl.core.state.progress import Phase, Progress, Training
+from nvl.core.state.progress import Progress, Training, TrainingPhase
 from nvl.options.checks import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
 
@@ -43,7 +43,7 @@ _SCOPES = {
     hardware_pb2.SCOPE_FABRIC: Scope.FABRIC,
     hardware_pb2.SCOPE_RECOVERY: Scope.RECOVERY,
 }
-_PHASES = {phase.value: phase for phase in Phase}
+_PHASES = {phase.value: phase for phase in TrainingPhase}
 _TASKS = {
     control_pb2.TASK_KIND_REMEDIATION: TaskKind.REMEDIATION,
     control_pb2.TASK_KIND_BURN_IN: TaskKind.BURN_IN,
@@ -87,7 +87,9 @@ def read_report(
         tasks=frozenset(_TASKS[kind] for kind in message.tasks if kind in _TASKS),
         task_end=_task_end(message.task_end) if message.HasField("task_end") else None,
         gpus_in_use=message.gpus_in_use,
-        census=_census(message.census, clock_ahead_seconds) if message.HasField("census") else None,
+        run_history=_run_history(message.census, clock_ahead_seconds)
+        if message.HasField("census")
+        else None,
         runs=tuple(map(_run, message.runs)),
         imex_running=message.imex_running if message.HasField("imex_running") else None,
         port_taken=_port_taken(message.port_taken) if message.HasField("port_taken") else None,
@@ -112,7 +114,7 @@ def _port_taken(message: control_pb2.PortTaken) -> tuple[str, int, int]:
     return _name(message.job_id), message.generation, message.free_port
 
 
-def _census(message: control_pb2.Census, clock_ahead_seconds: float) -> RunHistory:
+def _run_history(message: control_pb2.Census, clock_ahead_seconds: float) -> RunHistory:
     """One run for each job, or a node could be given two of its ranks."""
     since = message.complete_since - clock_ahead_seconds
     is_whole = message.HasField("complete_since") and math.isfinite(since)
@@ -155,7 +157,7 @@ def read_progress(node: str, message: control_pb2.Progress) -> Progress:
 def _training(message: control_pb2.Training) -> Training:
     has, percentiles = message.HasField, message.step_seconds
     return Training(
-        _PHASES.get(message.phase, Phase.JOINING),
+        _PHASES.get(message.phase, TrainingPhase.JOINING),
         message.generation,
         message.step,
         _amount(message.working_seconds) if has("working_seconds") else None,

@@ -75,13 +75,13 @@ class ScaleOut:
         async with self._lock:
             await self._follow_cluster()
             causes = {cause.key: cause for cause in self._detector.judge(now)}
-            kept = causes.keys() | self._detector.undecided
+            current = causes.keys() | self._detector.undecided
             async with self._writer.reading() as cluster:
                 firing = {key: a for key, a in cluster.alerts.items() if a.name in ALERTS}
             ended = [
                 ScaleOutFaultEnded(a.name, a.subject, self._detector.is_shared(a.name, a.subject))
                 for key, a in firing.items()
-                if key not in kept
+                if key not in current
             ]
         told = {}
         # New alerts go first, so that a fault is never without one while its blame widens.
@@ -104,7 +104,7 @@ class ScaleOut:
     async def _follow_cluster(self) -> None:
         async with self._writer.reading() as cluster:
             if not self._has_restored:
-                self._detector.restore(cluster.alerts.values())
+                self._detector.inherit(cluster.alerts.values())
                 self._has_restored = True
             self._place_nodes(cluster)
         if self._detector.is_stale:

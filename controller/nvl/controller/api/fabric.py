@@ -33,7 +33,7 @@ _METRICS: Mapping[int, Metric] = {
 }
 
 
-class Fabric(FabricServicer):
+class ScaleOutApi(FabricServicer):
     def __init__(
         self, writer: Writer, stored: CablingStore, scale_out: ScaleOut, telemetry: Telemetry
     ) -> None:
@@ -57,7 +57,7 @@ class Fabric(FabricServicer):
 
     async def _import(self, pieces: list[pb.CablingPiece], actor: str) -> pb.ImportCablingResponse:
         async with self._importing:
-            with _collector_held():
+            with _without_garbage_collection():
                 assembly = Assembly()
                 for piece in pieces:
                     assembly.add(piece)
@@ -150,7 +150,7 @@ class Fabric(FabricServicer):
 
 
 @contextlib.contextmanager
-def _collector_held() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """So many new objects would set off a full collection, which stops every thread for long."""
     gc.disable()
     try:

@@ -12,7 +12,7 @@ from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.policy import KEPT_GENERATIONS
+from nvl.core.state.policy import MAX_GENERATIONS
 from nvl.core.state.view import ClusterView
 from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1 import control_pb2
@@ -184,7 +184,7 @@ def _possible_launches(job: Job, rank: int, generation: int) -> Sequence[int]:
     if job.spec.recovery is Recovery.RESTART:
         return [generation]
     arrivals = (g.number for g in job.history if g.number <= generation and rank in g.replaced)
-    return range(generation, max(arrivals, default=1) - 1, -1)[:KEPT_GENERATIONS]
+    return range(generation, max(arrivals, default=1) - 1, -1)[:MAX_GENERATIONS]
 
 
 def _files(job: Job, rank: int, node: str, launches: Sequence[int]) -> list[pb.OutputFile]:

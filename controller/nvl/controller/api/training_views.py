@@ -7,7 +7,7 @@ from nvl.core.jobs import progress, shards
 from nvl.core.jobs.shards import Replica
 from nvl.core.state.job import Job, JobState, Sharding
 from nvl.core.state.node import Verdict
-from nvl.core.state.progress import Phase, Training
+from nvl.core.state.progress import Training, TrainingPhase
 from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -30,7 +30,7 @@ def fill(cluster: ClusterView, job: Job, view: pb.Job, *, with_output: bool) -> 
         return
     view.gpus = sum(len([*shards.gpus_of(cluster, job, name)]) for name in job.ranks)
     view.awaits_checkpoint = bool(job.checkpoint_request)
-    if (idle := progress.signs(cluster, job).idle_seconds) is not None:
+    if (idle := progress.activity_of(cluster, job).idle_seconds) is not None:
         view.idle_seconds = round(idle, 3)
     if job.sharding:
         view.shard_map.CopyFrom(_shard_map(cluster, job, job.sharding))
@@ -54,17 +54,19 @@ def _goodput(cluster: ClusterView, job: Job) -> pb.Goodput:
 
 
 def _standby(cluster: ClusterView, job: Job, name: str, *, with_output: bool) -> str:
-    pulse = cluster.contacts[name].pulse
+    reported = cluster.contacts[name].progress
     if name in cluster.members:
         return "cold: it is lent"
     if not job.reports_steps:
         return "cold: the job has not reported through nvl.trainer"
-    if pulse is None or (pulse.job_id, pulse.launch) != (job.id, 0):
+    if reported is None or (reported.job_id, reported.launch) != (job.id, 0):
         return "warming"
-    if pulse.problem:
+    if reported.problem:
         # After a colon comes the last line that it printed.
-        return f"cold: {pulse.problem if with_output else pulse.problem.partition(':')[0]}"
-    return "warm" if pulse.training and pulse.training.phase is Phase.WARM else "warming"
+        return f"cold: {reported.problem if with_output else reported.problem.partition(':')[0]}"
+    return (
+        "warm" if reported.training and reported.training.phase is TrainingPhase.WARM else "warming"
+    )
 
 
 def _steps(cluster: ClusterView, job: Job) -> pb.Steps | None:
@@ -72,7 +74,7 @@ def _steps(cluster: ClusterView, job: Job) -> pb.Steps | None:
     if not heard:
         return None
     front = max(heard.values(), key=lambda training: (training.generation, training.step))
-    phase = front.phase if front.generation == job.generation else Phase.JOINING
+    phase = front.phase if front.generation == job.generation else TrainingPhase.JOINING
     view = pb.Steps(step=front.step, phase="stalled" if job.stalled_generation else phase)
     timed = {r: t for r, t in heard.items() if t.generation == job.generation and t.step_seconds}
     if timed:
@@ -143,8 +145,10 @@ def _reduced(
         share=replica.share,
     )
     if boost := sharding.boosts.get(replica.number):
-        pulses = (progress.progress_of(cluster, job, rank) for rank in ranks)
-        problem = next((pulse.problem for pulse in pulses if pulse and pulse.problem), "")
+        reports = (progress.progress_of(cluster, job, rank) for rank in ranks)
+        problem = next(
+            (reported.problem for reported in reports if reported and reported.problem), ""
+        )
         view.boost_watts, view.remark = (0, problem) if problem else (boost.watts, boost.remark)
     return view
 

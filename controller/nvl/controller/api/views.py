@@ -124,7 +124,7 @@ def job_in_full(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
 def node_summary(cluster: ClusterView, node: Node) -> pb.Node:
     seat = cluster.spares.get(node.name) or cluster.members.get(node.name)
     owner = cluster.jobs[seat.job_id] if seat else cluster.unseated_job(node.name)
-    occupant, claimant = cluster.occupant(node.name), cluster.claims.get(node.name)
+    occupant, reserved_for = cluster.occupant(node.name), cluster.reserved.get(node.name)
     codes, reason = explain.why_unschedulable(cluster, node)
     return pb.Node(
         name=node.name,
@@ -150,7 +150,7 @@ def node_summary(cluster: ClusterView, node: Node) -> pb.Node:
         chosen_last=bool(node.chosen_last),
         connected=cluster.contacts[node.name].connected,
         lent_to=occupant.name if occupant and occupant is not owner else None,
-        kept_for=claimant.name if claimant else None,
+        kept_for=reserved_for.name if reserved_for else None,
         busy=bool(
             cluster.running_rank(node.name)
             or (cluster.contacts[node.name].live_jobs and not node.silent)
@@ -223,7 +223,7 @@ def status(cluster: ClusterView) -> pb.Status:
             "lent": len(cluster.spares.keys() & cluster.members.keys()),
             "kept": sum(
                 cluster.seat(name) is None and cluster.is_schedulable(cluster.nodes[name])
-                for name in cluster.claims
+                for name in cluster.reserved
             ),
             "free": len(cluster.capacity),
         },
@@ -240,7 +240,7 @@ def status(cluster: ClusterView) -> pb.Status:
                 job=job.name, slice=index, rack=cluster.rack_name(job.slices[index].rack_id)
             )
             for job in cluster.jobs.values()
-            for index in spares.bare_slices(cluster, job)
+            for index in spares.slices_without_spares(cluster, job)
         ],
     )
 

@@ -18,7 +18,7 @@ class Revoked(Refused):
 
 
 @dataclass(eq=False)
-class _Visit:
+class _OpenCall:
     identity: Identity
     life: Life
     timeout: asyncio.Timeout
@@ -33,7 +33,7 @@ class TermServices:
         self.handlers: dict[str, Any] = {}
         #: Is told of each call that is let in.
         self.on_visit: Callable[[Identity, Life], None] = lambda *_: None
-        self._visits: set[_Visit] = set()
+        self._visits: set[_OpenCall] = set()
         self._revoked: Mapping[str, float] = {}
 
     def add_generic_rpc_handlers(self, _: object) -> None:
@@ -44,7 +44,7 @@ class TermServices:
 
     @contextlib.asynccontextmanager
     async def visit(self, identity: Identity, life: Life) -> AsyncIterator[None]:
-        visit = _Visit(identity, life, asyncio.timeout(None))
+        visit = _OpenCall(identity, life, asyncio.timeout(None))
         if refusal := self._refusal(visit):
             raise refusal
         self.on_visit(identity, life)
@@ -74,7 +74,7 @@ class TermServices:
             if self._refusal(visit) and not visit.timeout.expired():
                 visit.timeout.reschedule(0)
 
-    def _refusal(self, visit: _Visit) -> Exception | None:
+    def _refusal(self, visit: _OpenCall) -> Exception | None:
         if self.closed_for:
             return Deposed(self.closed_for)
         who = visit.identity

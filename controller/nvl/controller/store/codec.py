@@ -12,7 +12,7 @@ from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
-from nvl.core.state.policy import KEPT_EVENTS
+from nvl.core.state.policy import MAX_EVENTS
 from nvl.core.state.records import Brakes, Changes, Counters, Holder, Record, Token
 from nvl.core.state.site import Site
 
@@ -53,8 +53,8 @@ def encode_changes(changes: Changes) -> dict[str, bytes | None]:
     }
     for event in changes.events:
         records[key(Event, event.sequence)] = encode(event)
-        if event.sequence > KEPT_EVENTS:
-            records[key(Event, event.sequence - KEPT_EVENTS)] = None
+        if event.sequence > MAX_EVENTS:
+            records[key(Event, event.sequence - MAX_EVENTS)] = None
     return records
 
 

@@ -6,7 +6,7 @@ from collections import deque
 import structlog
 
 from nvl.core.state.events import Event
-from nvl.core.state.policy import KEPT_EVENTS
+from nvl.core.state.policy import MAX_EVENTS
 from nvl.core.state.records import Changes
 from nvl.core.state.view import ClusterView
 
@@ -17,7 +17,7 @@ _AT_ONCE, _PAUSE_SECONDS = 64, 0.01
 
 class EventLog:
     def __init__(self) -> None:
-        self._waiting: deque[Event] = deque(maxlen=KEPT_EVENTS)
+        self._waiting: deque[Event] = deque(maxlen=MAX_EVENTS)
         self._has_some = asyncio.Event()
 
     def watch(self, _: ClusterView, changes: Changes) -> None:
@@ -31,7 +31,7 @@ class EventLog:
                 await asyncio.sleep(_PAUSE_SECONDS)
                 self._write(_AT_ONCE)
         finally:
-            self._write(KEPT_EVENTS)
+            self._write(MAX_EVENTS)
 
     def _write(self, most: int) -> None:
         for _ in range(min(most, len(self._waiting))):

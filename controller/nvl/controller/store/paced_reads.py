@@ -12,7 +12,7 @@ T = TypeVar("T")
 _PER_TURN = 18
 
 
-async def survey(
+async def read_in_turns(
     writer: Writer,
     index: Callable[[ClusterView], Mapping[str, T]],
     look: Callable[[ClusterView, T], object],

@@ -15,7 +15,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event, EventKind
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job
-from nvl.core.state.policy import KEPT_EVENTS, Policy
+from nvl.core.state.policy import MAX_EVENTS, Policy
 from nvl.core.state.records import Counters, name_of
 from nvl.proto.v1 import backups_pb2 as pb
 
@@ -62,7 +62,7 @@ def _descends(live: _Records, backup: _Records) -> bool:
     """Whether the live store is the backup's, carried on. Every change has its event."""
     ours, theirs = (next(iter(codec.decode_all(Counters, x)), Counters()) for x in (live, backup))
     last = codec.key(Event, theirs.event)
-    if ours.event - KEPT_EVENTS >= theirs.event:
+    if ours.event - MAX_EVENTS >= theirs.event:
         return ours.first_event_at == theirs.first_event_at != 0
     return last in backup and live.get(last) == backup[last]
 
@@ -79,7 +79,7 @@ def _merged(backup: Backup, live: _Records, now: Instant) -> dict[str, bytes]:
     notifications = codec.key(Notification, "")
     return {
         **{codec.key(type(record), name_of(record)): codec.encode(record) for record in merged},
-        **{codec.key(Event, e.sequence): codec.encode(e) for e in events[-KEPT_EVENTS:]},
+        **{codec.key(Event, e.sequence): codec.encode(e) for e in events[-MAX_EVENTS:]},
         **{key: value for key, value in live.items() if key.startswith(notifications)},
         **(cabling_records(live) or cabling_records(backup.records)),
     }

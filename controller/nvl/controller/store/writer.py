@@ -16,7 +16,7 @@ from nvl.controller.store.outbox import Notification, Outbox, OutboxChange
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.inputs import Heartbeat, Input, Instant
-from nvl.core.state.policy import KEPT_EVENTS, Policy
+from nvl.core.state.policy import MAX_EVENTS, Policy
 from nvl.core.state.progress import Progress
 from nvl.core.state.records import Changes
 from nvl.core.state.view import ClusterView
@@ -34,7 +34,7 @@ _ANSWER_SECONDS = 0.001
 #: Sends agents some of what they are owed, from committed state. Returns whether more is left.
 Sender = Callable[[ClusterView, Changes], Awaitable[bool]]
 
-_Letter = tuple[Input, asyncio.Future[None] | None]
+_Queued = tuple[Input, asyncio.Future[None] | None]
 
 
 class Writer:
@@ -43,7 +43,7 @@ class Writer:
         self._notify = notify
         self._stored = store.load()
         self._cluster = Cluster(policy, Instant(time.time(), 0), codec.decode_core(self._stored))
-        self.events = deque(codec.decode_all(Event, self._stored), KEPT_EVENTS)
+        self.events = deque(codec.decode_all(Event, self._stored), MAX_EVENTS)
         self.outbox = Outbox(codec.decode_all(Notification, self._stored))
         self.epoch, self.term = store.begin_term()
         self.revision = 0
@@ -53,8 +53,8 @@ class Writer:
         self.watchers: list[Callable[[ClusterView, Changes], None]] = []
 
         # Every caller waits for its answer, so the inbox holds at most one input for each.
-        self._inbox: deque[_Letter] = deque()
-        self._mentioned: dict[tuple[type, str], Input] = {}
+        self._inbox: deque[_Queued] = deque()
+        self._latest: dict[tuple[type, str], Input] = {}
         self._wake = asyncio.Event()
         self._lock = asyncio.Lock()
         self._rehearsal = asyncio.Lock()
@@ -85,9 +85,9 @@ class Writer:
         self._inbox.append((item, None))
         self._wake.set()
 
-    def mention(self, item: Heartbeat | Progress, *, is_urgent: bool = False) -> None:
+    def post_latest(self, item: Heartbeat | Progress, *, is_urgent: bool = False) -> None:
         """It goes first in the next step, unless its node has said the like again by then."""
-        self._mentioned[type(item), item.node] = item
+        self._latest[type(item), item.node] = item
         if is_urgent:
             self._wake.set()
 
@@ -127,8 +127,8 @@ class Writer:
             if not (self._inbox or self._cluster.has_more_to_do or is_more_owed):
                 await wait_for_event(self._wake, _TICK_SECONDS)
             self._wake.clear()
-            mentioned, self._mentioned = self._mentioned, {}
-            batch: list[_Letter] = [(item, None) for item in mentioned.values()]
+            latest, self._latest = self._latest, {}
+            batch: list[_Queued] = [(item, None) for item in latest.values()]
             batch += [self._inbox.popleft() for _ in range(min(len(self._inbox), _MAX_BATCH))]
             async with self._lock:
                 changes, refusals = step(self._cluster, [item for item, _ in batch], self._now())

@@ -18,7 +18,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Logged, Refused, Report
 from nvl.core.state.node import Exit, Failure, Finding, Node, Noted, Scope, Verdict
-from nvl.core.state.policy import KEPT_FINDINGS, KEPT_LOG_CURSORS
+from nvl.core.state.policy import MAX_FINDINGS, MAX_LOG_CURSORS
 from nvl.core.state.reasons import NodeReason
 from nvl.core.state.view import ClusterView
 from nvl.options.checks import MAX_NODES
@@ -35,7 +35,7 @@ def take_report(cluster: Cluster, report: Report) -> None:
         contact.live_jobs = report.live_jobs
         contact.answered_inquiry = report.answered_inquiry
         contact.tasks, contact.gpus_in_use = report.tasks, report.gpus_in_use
-        contact.census, contact.port_taken = report.census, report.port_taken
+        contact.run_history, contact.port_taken = report.run_history, report.port_taken
         contact.imex_running = report.imex_running
         _take_news(cluster, node, report, last_heard)
 
@@ -116,7 +116,7 @@ def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
     if not hardware.gpus and report.not_ready:
         # The driver cannot be read just now: what it last said is still the best description.
         hardware = replace(node.hardware, nics=hardware.nics)
-    conditions = tuple(_weighed(cluster, node, finding) for finding in report.conditions)
+    conditions = tuple(_as_it_counts(cluster, node, finding) for finding in report.conditions)
     known = {finding.key for finding in node.conditions}
     for finding in conditions:
         if finding.verdict is not Verdict.FATAL and finding.key not in known:
@@ -144,8 +144,8 @@ def _overridden(cluster: ClusterView, finding: Finding) -> Finding:
     return replace(finding, verdict=verdict, drains=False) if verdict else finding
 
 
-def _weighed(cluster: ClusterView, node: Node, finding: Finding) -> Finding:
-    return deferred_faults.weigh(cluster, node, _overridden(cluster, finding))
+def _as_it_counts(cluster: ClusterView, node: Node, finding: Finding) -> Finding:
+    return deferred_faults.defer_if_busy(cluster, node, _overridden(cluster, finding))
 
 
 def _take_serial(cluster: Cluster, node: Node) -> None:
@@ -191,7 +191,7 @@ def _take_logged(cluster: Cluster, node: Node, logged: Logged) -> None:
     if logged.sequence <= node.log_cursors.get(logged.stream, -1):
         return
     node.log_cursors[logged.stream] = logged.sequence
-    while len(node.log_cursors) > KEPT_LOG_CURSORS:
+    while len(node.log_cursors) > MAX_LOG_CURSORS:
         del node.log_cursors[next(iter(node.log_cursors))]
     cluster.save(node)
 
@@ -209,25 +209,25 @@ def _take_logged(cluster: Cluster, node: Node, logged: Logged) -> None:
         withdrawn = (given.code, given.pci, Verdict.DEGRADED, ())
         node.logged = [noted for noted in node.logged if noted.finding.key != withdrawn]
     else:
-        _keep(cluster, node, deferred_faults.weigh(cluster, node, finding))
+        _retain_finding(cluster, node, deferred_faults.defer_if_busy(cluster, node, finding))
 
 
-def _keep(cluster: Cluster, node: Node, finding: Finding) -> None:
+def _retain_finding(cluster: Cluster, node: Node, finding: Finding) -> None:
     others = [noted for noted in node.logged if noted.finding.key != finding.key]
     is_repeat = len(others) < len(node.logged)
     # A fatal one is logged as its node's failure or its rack's, unless the node has one already.
-    if not is_repeat and (finding.verdict is not Verdict.FATAL or _is_further(node)):
+    if not is_repeat and (finding.verdict is not Verdict.FATAL or _has_own_failure(node)):
         health.log_finding(cluster, node, finding)
     if is_repeat and finding.verdict is Verdict.FATAL:
         return
     node.logged = [*others, Noted(finding, cluster.now.unix)]
-    if len(node.logged) > KEPT_FINDINGS:
-        node.logged.remove(min(reversed(node.logged), key=_gravity))
+    if len(node.logged) > MAX_FINDINGS:
+        node.logged.remove(min(reversed(node.logged), key=_severity))
 
 
-def _gravity(noted: Noted) -> tuple[int, bool]:
+def _severity(noted: Noted) -> tuple[int, bool]:
     return list(Verdict).index(noted.finding.verdict), noted.finding.drains
 
 
-def _is_further(node: Node) -> bool:
+def _has_own_failure(node: Node) -> bool:
     return node.failure is not None and node.awaits_reset and not node.failure.is_shared

@@ -14,7 +14,7 @@ from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Node, Tray
-from nvl.core.state.policy import KEPT_LOG_CURSORS
+from nvl.core.state.policy import MAX_LOG_CURSORS
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Record
 
@@ -22,7 +22,7 @@ from nvl.core.state.records import Record
 def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
     """`old` is the backup's cluster, as of `made_at`. Both are used up."""
     for job in [job for job in old.jobs.values() if not job.is_finished]:
-        after_restore.doubt(old, job, made_at)
+        after_restore.mark_unconfirmed(old, job, made_at)
         newer = live.jobs.get(job.id)
         if newer and newer.is_unrecorded and newer.state is JobState.CANCELLED:
             finish(old, job, JobReason.CANCELLED, newer.reason)
@@ -87,7 +87,7 @@ def _hardware(old: Cluster, live: Cluster) -> Iterator[Record]:
             if node.cleared > earlier.cleared:
                 trays.pop(earlier.serial, None)
             _add_cursors(node, earlier)
-            _add_restraints(node, earlier, is_working=node.name in live.members)
+            _add_holds_and_failure(node, earlier, is_working=node.name in live.members)
     for serial, tray in live.trays.items():
         trays[serial] = _both_trays(tray, trays.get(serial, tray))
     nodes = {**old.nodes, **live.nodes}
@@ -105,10 +105,10 @@ def _hardware(old: Cluster, live: Cluster) -> Iterator[Record]:
 def _add_cursors(node: Node, earlier: Node) -> None:
     """A log line that the backup had dealt with does not count again if it is told again."""
     cursors = {s: max(n, earlier.log_cursors.get(s, n)) for s, n in node.log_cursors.items()}
-    node.log_cursors = dict([*(earlier.log_cursors | cursors).items()][-KEPT_LOG_CURSORS:])
+    node.log_cursors = dict([*(earlier.log_cursors | cursors).items()][-MAX_LOG_CURSORS:])
 
 
-def _add_restraints(node: Node, earlier: Node, *, is_working: bool) -> None:
+def _add_holds_and_failure(node: Node, earlier: Node, *, is_working: bool) -> None:
     """Nothing in a backup takes work off a node that the live store has given it."""
     for owner, hold in earlier.owned_holds:
         if (owner, hold.reason) not in [(name, held.reason) for name, held in node.owned_holds]:

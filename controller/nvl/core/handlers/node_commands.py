@@ -84,8 +84,8 @@ def remove_rack(cluster: Cluster, command: RemoveRack) -> None:
     nodes = cluster.nodes_in(command.rack)
     serials = {racks.chassis_of(node) for node in nodes}
     _remove(cluster, nodes, command.actor)
-    kept = {racks.chassis_of(node) for node in cluster.nodes.values()}
-    for serial in serials - kept:
+    in_use = {racks.chassis_of(node) for node in cluster.nodes.values()}
+    for serial in serials - in_use:
         if chassis := cluster.chassis.get(serial):
             cluster.delete(chassis)
     cluster.log(EventKind.RACK_REMOVED, f"{command.rack} removed", actor=command.actor)
@@ -111,10 +111,10 @@ def _remove(cluster: Cluster, nodes: Collection[Node], actor: str) -> None:
         alerts.resolve(cluster, alert.name, alert.subject)
     for node in nodes:
         spares.release(cluster, node.name)
-        if (claimant := cluster.claims.get(node.name)) and claimant.is_promised:
-            moves.abandon(cluster, claimant, f"{node.name} was removed")
-        if claimant := cluster.claims.get(node.name):
-            cluster.set_destination(claimant, {})
+        if (reserved_for := cluster.reserved.get(node.name)) and reserved_for.is_promised:
+            moves.abandon(cluster, reserved_for, f"{node.name} was removed")
+        if reserved_for := cluster.reserved.get(node.name):
+            cluster.set_destination(reserved_for, {})
         return_to_service.drop_task(cluster, node)
         racks.leave(cluster, node)
         cluster.delete(node)

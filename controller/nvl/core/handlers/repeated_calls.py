@@ -7,7 +7,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Once
 
 #: A repeat follows within seconds, as soon as there is a leader again.
-KEPT_RECEIPTS = 256
+MAX_RECEIPTS = 256
 
 
 def once(cluster: Cluster, item: Once, take: Callable[[Cluster, Any], None]) -> None:
@@ -15,5 +15,5 @@ def once(cluster: Cluster, item: Once, take: Callable[[Cluster, Any], None]) -> 
     site = cluster.site
     if item.receipt not in site.receipts:
         take(cluster, item.command)
-        site.receipts = [*site.receipts, item.receipt][-KEPT_RECEIPTS:]
+        site.receipts = [*site.receipts, item.receipt][-MAX_RECEIPTS:]
         cluster.save(site)

@@ -12,7 +12,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Generation, Job, JobState, Slice, members_of
-from nvl.core.state.policy import KEPT_FINISHED_JOBS, KEPT_GENERATIONS
+from nvl.core.state.policy import MAX_FINISHED_JOBS, MAX_GENERATIONS
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
@@ -33,26 +33,26 @@ def begin_generation(
     *,
     is_recovery: bool = False,
     cause: Cause = Cause.START_UP,
-    kept_gpus: Mapping[str, tuple[int, ...]] | None = None,
+    remaining_gpus: Mapping[str, tuple[int, ...]] | None = None,
     port: int | None = None,
 ) -> None:
     """Run the job on these slices. In a recovery, an in-place job's survivors are left running.
 
-    Without `kept_gpus`, members that are reduced stay so. With `port`, the last generation could
-    not meet on its own, so the runs that began for it begin again.
+    Without `remaining_gpus`, members that are reduced stay so. With `port`, the last generation
+    could not use its own rendezvous port, so the runs that began for it begin again.
     """
     old = job.ranks
     new = members_of(slices)
     replaced = {rank: name for rank, name in enumerate(old) if name != new[rank]}
-    given = job.kept_gpus if kept_gpus is None else kept_gpus
-    kept = {name: given[name] for name in new if name in given}
+    given = job.kept_gpus if remaining_gpus is None else remaining_gpus
+    remaining = {name: given[name] for name in new if name in given}
     launches = [job.generation + 1] * len(new)
     if is_recovery and job.spec.recovery is Recovery.IN_PLACE and job.warned_at is None:
         afresh = {*replaced, *(job.notice.ranks if job.notice else ())}
         if port:
             afresh |= {rank for rank, at in enumerate(job.launches) if at == job.generation}
         for rank, name in enumerate(new):
-            if rank not in afresh and _runs_on(cluster, job, rank, kept.get(name)):
+            if rank not in afresh and _runs_on(cluster, job, rank, remaining.get(name)):
                 launches[rank] = job.launches[rank]
         survivors = (rank for rank, launch in enumerate(launches) if launch <= job.generation)
         if any(progress.has_left_loop(cluster, job, rank) for rank in survivors):
@@ -75,10 +75,10 @@ def begin_generation(
     job.running_since, job.warned_at = job.running_since or cluster.now.unix, None
     job.state, job.ranks, job.launches = JobState.RUNNING, new, launches
     job.set_reason(code, reason)
-    job.kept_gpus, job.checkpoint_request = kept, 0
+    job.kept_gpus, job.checkpoint_request = remaining, 0
     cluster.set_slices(job, slices)
     if job.spec.degradable:
-        job.sharding = shards.settle(cluster, job)
+        job.sharding = shards.make_sharding(cluster, job)
         cluster.save(job)
     job.master_addr, job.master_port = cluster.nodes[new[0]].address, _next_port(cluster, port)
     job.started_at = job.started_at or cluster.now.unix
@@ -86,24 +86,24 @@ def begin_generation(
     job.history.append(
         Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery, code)
     )
-    del job.history[:-KEPT_GENERATIONS]
+    del job.history[:-MAX_GENERATIONS]
     end_trouble(cluster, job)
     if replaced:
         cluster.reassign([new[rank] for rank in replaced], urgent=True)
 
 
-def _runs_on(cluster: ClusterView, job: Job, rank: int, kept: tuple[int, ...] | None) -> bool:
+def _runs_on(cluster: ClusterView, job: Job, rank: int, remaining: tuple[int, ...] | None) -> bool:
     """A process cannot change its CUDA_VISIBLE_DEVICES, unless it has one for each GPU under it."""
     if end := cluster.exit_of(job, rank):
         return end.status == 0
     training = progress.training_of(cluster, job, rank)
-    return kept == job.kept_gpus.get(job.ranks[rank]) or bool(training and training.is_per_gpu)
+    return remaining == job.kept_gpus.get(job.ranks[rank]) or bool(training and training.is_per_gpu)
 
 
 def requeue(
     cluster: Cluster,
     job: Job,
-    kept: Mapping[int, Slice],
+    held: Mapping[int, Slice],
     code: JobReason,
     reason: str,
     *,
@@ -115,9 +115,9 @@ def requeue(
     job.state, job.kept_gpus = JobState.PENDING, {}
     job.set_reason(code, reason)
     job.requeued_at = cluster.now.unix if goes_first else None
-    if kept or not job.destination:
+    if held or not job.destination:
         leave_plan(cluster, job)
-    cluster.set_slices(job, kept)
+    cluster.set_slices(job, held)
     end_trouble(cluster, job)
 
 
@@ -171,7 +171,7 @@ def finish(
     # An agent stops only a run whose job is named to it, so such a job is kept until it can be.
     ended = cluster.finished.values()
     over = (old for old in ended if not (old.is_unconfirmed or unreachable.unreached(cluster, old)))
-    for old in [*islice(over, max(0, len(cluster.finished) - KEPT_FINISHED_JOBS))]:
+    for old in [*islice(over, max(0, len(cluster.finished) - MAX_FINISHED_JOBS))]:
         _forget(cluster, old)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.progress import Phase, Progress, Training
+from nvl.core.state.progress import Progress, Training, TrainingPhase
 from nvl.core.state.view import ClusterView
 
 #: A job that has paused for a while, to evaluate or to save, may do so for this much longer.
@@ -19,7 +19,7 @@ _CHECKPOINT_SECONDS = 5
 
 
 @dataclass
-class Signs:
+class Activity:
     """What the members that can be heard say, taken together."""
 
     #: Whether the next two are of steps, or of traffic.
@@ -46,19 +46,19 @@ class Signs:
         return self.idle_seconds is not None and self.idle_seconds >= allowed
 
 
-def take_progress(cluster: Cluster, pulse: Progress) -> None:
-    if (contact := cluster.contacts.get(pulse.node)) is None:
+def take_progress(cluster: Cluster, progress: Progress) -> None:
+    if (contact := cluster.contacts.get(progress.node)) is None:
         return
-    contact.pulse, contact.progress_at = pulse, cluster.now.serving
-    running = cluster.running_rank(pulse.node)
-    if running is None or not _is_current(pulse, *running):
+    contact.progress, contact.progress_at = progress, cluster.now.serving
+    running = cluster.running_rank(progress.node)
+    if running is None or not _is_current(progress, *running):
         return
-    job, training = running[0], pulse.training
+    job, training = running[0], progress.training
     if training and training.generation == job.generation:
         _take_training(cluster, job, training)
-    elif training and training.phase is Phase.DONE:
+    elif training and training.phase is TrainingPhase.DONE:
         cluster.work.jobs.add(job.id)
-    if job.stalled_generation or (pulse.idle_seconds or 0) >= cluster.policy.stall_seconds:
+    if job.stalled_generation or (progress.idle_seconds or 0) >= cluster.policy.stall_seconds:
         # However many members say so, one look a second is enough.
         cluster.work.jobs.add_in(job.id, 1)
 
@@ -78,7 +78,7 @@ def _take_training(cluster: Cluster, job: Job, training: Training) -> None:
     is_answer = training.checkpoint_request == job.checkpoint_request != 0
     if (age := training.checkpoint_age_seconds) is not None:
         # Its last checkpoint before a stop decides how much the stop costs, so that one counts.
-        is_last = is_answer or job.is_warned or training.phase is Phase.DONE
+        is_last = is_answer or job.is_warned or training.phase is TrainingPhase.DONE
         is_unseen = training.saving_seconds > job.goodput.saving_seconds
         if is_unseen and (is_last or now - age - (job.saved_at or 0) >= _CHECKPOINT_SECONDS):
             note_checkpoint(cluster, job, now - age, training.saving_seconds)
@@ -99,26 +99,26 @@ def standby_for(cluster: ClusterView, node: str) -> Job | None:
     return job if job and is_wanted and job.state is JobState.RUNNING else None
 
 
-def _is_current(pulse: Progress, job: Job, rank: int) -> bool:
-    return (pulse.job_id, pulse.launch) == (job.id, job.launches[rank])
+def _is_current(progress: Progress, job: Job, rank: int) -> bool:
+    return (progress.job_id, progress.launch) == (job.id, job.launches[rank])
 
 
 def progress_of(cluster: ClusterView, job: Job, rank: int) -> Progress | None:
     """The last word of the rank's present run, however old."""
     contact = cluster.contacts.get(job.ranks[rank])
-    pulse = contact.pulse if contact else None
-    return pulse if pulse and _is_current(pulse, job, rank) else None
+    progress = contact.progress if contact else None
+    return progress if progress and _is_current(progress, job, rank) else None
 
 
 def training_of(cluster: ClusterView, job: Job, rank: int) -> Training | None:
-    pulse = progress_of(cluster, job, rank)
-    return pulse.training if pulse else None
+    progress = progress_of(cluster, job, rank)
+    return progress.training if progress else None
 
 
 def has_left_loop(cluster: ClusterView, job: Job, rank: int) -> bool:
     """Its workers will join no further generation, so a replacement would wait in vain."""
     training, end = training_of(cluster, job, rank), cluster.exit_of(job, rank)
-    is_done = bool(training and training.phase is Phase.DONE)
+    is_done = bool(training and training.phase is TrainingPhase.DONE)
     return job.reports_steps and (end.status == 0 if end else is_done)
 
 
@@ -127,27 +127,34 @@ def fresh_progress(cluster: ClusterView, job: Job) -> Iterator[tuple[int, Progre
     oldest = cluster.now.serving - cluster.policy.silence_seconds
     for rank, name in enumerate(job.ranks):
         contact = cluster.contacts[name]
-        pulse = contact.pulse
-        is_fresh = pulse and contact.connected and contact.progress_at > oldest
-        if pulse and is_fresh and _is_current(pulse, job, rank) and not cluster.exit_of(job, rank):
-            yield rank, pulse
+        progress = contact.progress
+        is_fresh = progress and contact.connected and contact.progress_at > oldest
+        if (
+            progress
+            and is_fresh
+            and _is_current(progress, job, rank)
+            and not cluster.exit_of(job, rank)
+        ):
+            yield rank, progress
 
 
-def signs(cluster: ClusterView, job: Job) -> Signs:
+def activity_of(cluster: ClusterView, job: Job) -> Activity:
     """Idleness is as a member told it. No news never adds up to a stall."""
-    found = Signs(job.reports_steps)
-    for _, pulse in fresh_progress(cluster, job):
-        training = pulse.training
+    found = Activity(job.reports_steps)
+    for _, progress in fresh_progress(cluster, job):
+        training = progress.training
         if job.reports_steps:
             if training is None or training.generation != job.generation:
                 continue
-            found.lost |= dict.fromkeys(training.lost, pulse.node)
-            found.is_saving |= training.phase is Phase.SAVING
-        if (idle := pulse.idle_seconds) is not None:
+            found.lost |= dict.fromkeys(training.lost, progress.node)
+            found.is_saving |= training.phase is TrainingPhase.SAVING
+        if (idle := progress.idle_seconds) is not None:
             found.idle_seconds = (
                 idle if found.idle_seconds is None else min(idle, found.idle_seconds)
             )
-            found.longest_idle_seconds = max(found.longest_idle_seconds, pulse.longest_idle_seconds)
+            found.longest_idle_seconds = max(
+                found.longest_idle_seconds, progress.longest_idle_seconds
+            )
     return found
 
 
@@ -160,9 +167,9 @@ def worked_until(cluster: ClusterView, job: Job) -> float:
         return job.goodput.since or now.unix
     # A member that has not spoken since may have stepped on. So take the last to have spoken.
     heard = [
-        (cluster.contacts[pulse.node].progress_at, pulse.idle_seconds)
+        (cluster.contacts[progress.node].progress_at, progress.idle_seconds)
         for rank in range(len(job.ranks))
-        if (pulse := progress_of(cluster, job, rank)) and pulse.idle_seconds is not None
+        if (progress := progress_of(cluster, job, rank)) and progress.idle_seconds is not None
     ]
     _, idle = max(heard, default=(0, 0))
     return now.unix - idle

@@ -64,7 +64,7 @@ def gpus_of(cluster: ClusterView, job: Job, name: str) -> Iterable[int]:
     return [gpu.index for gpu in cluster.nodes[name].hardware.gpus]
 
 
-def settle(cluster: Cluster, job: Job) -> Sharding:
+def make_sharding(cluster: Cluster, job: Job) -> Sharding:
     """Call once the new generation has its members."""
     present = {
         name: tuple(gpu.index for gpu in cluster.nodes[name].hardware.gpus) for name in job.ranks
@@ -88,8 +88,8 @@ def settle(cluster: Cluster, job: Job) -> Sharding:
 def _boost(cluster: ClusterView, job: Job, replica: Replica, spent: Counter[str]) -> Boost:
     assert job.sharding
     names = [job.ranks[slot // job.sharding.gpus_per_node] for slot in replica.slots]
-    pulses = [cluster.contacts[name].pulse for name in names]
-    limits = [(p.power_limit_watts, p.most_power_watts) if p else (0, 0) for p in pulses]
+    reports = [cluster.contacts[name].progress for name in names]
+    limits = [(p.power_limit_watts, p.most_power_watts) if p else (0, 0) for p in reports]
     usual, most = max(limit for limit, _ in limits), min(most for _, most in limits)
     least = min(limit for limit, _ in limits)
     if not (most and least):

@@ -20,7 +20,7 @@ def note_failed_first(cluster: Cluster, node: Node, job: Job) -> None:
     _set_failed_jobs(cluster, node, dict(latest))
 
 
-def pardon_job(cluster: Cluster, names: Iterable[str], job: Job) -> None:
+def uncount_failed_job(cluster: Cluster, names: Iterable[str], job: Job) -> None:
     """It fails wherever it runs."""
     for node in filter(None, map(cluster.nodes.get, names)):
         _set_failed_jobs(
@@ -54,7 +54,7 @@ def note_reboot(cluster: Cluster, node: Node, last_heard: float) -> None:
         return
     for outage in together:
         if other := cluster.nodes.get(outage.node):
-            failure_history.pardon_reboot(cluster, other, outage.counted_at)
+            failure_history.uncount_reboot(cluster, other, outage.counted_at)
 
 
 def review(cluster: Cluster, node: Node) -> None:

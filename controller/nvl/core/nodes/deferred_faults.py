@@ -10,7 +10,7 @@ from nvl.core.state.view import ClusterView
 _LOOK_SECONDS = 1
 
 
-def weigh(cluster: ClusterView, node: Node, finding: Finding) -> Finding:
+def defer_if_busy(cluster: ClusterView, node: Node, finding: Finding) -> Finding:
     """The finding as it counts now."""
     if finding.drains and finding.verdict is Verdict.FATAL and _is_busy(cluster, node):
         return replace(finding, verdict=Verdict.DEGRADED, is_deferred=True)

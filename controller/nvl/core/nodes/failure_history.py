@@ -4,7 +4,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Finding, Hardware, Node, Tray
 from nvl.core.state.view import ClusterView
 
-_KEPT_REBOOTS = 32
+_MAX_REBOOTS = 32
 
 
 def serial_of(hardware: Hardware) -> str:
@@ -45,7 +45,7 @@ def count_failure(cluster: Cluster, node: Node, cause: Finding) -> None:
     cluster.save(tray)
 
 
-def pardon_last(cluster: Cluster, node: Node) -> None:
+def uncount_last_failure(cluster: Cluster, node: Node) -> None:
     """Its latest failure has turned out to be the rack's doing."""
     if node.failure and (tray := cluster.trays.get(_key(node))):
         tray.failed_at = [at for at in tray.failed_at if at != node.failure.cause.at]
@@ -56,11 +56,11 @@ def pardon_last(cluster: Cluster, node: Node) -> None:
 
 def count_reboot(cluster: Cluster, node: Node) -> None:
     tray = _record(cluster, node)
-    tray.rebooted_at = [*_recent(cluster, tray.rebooted_at), cluster.now.unix][-_KEPT_REBOOTS:]
+    tray.rebooted_at = [*_recent(cluster, tray.rebooted_at), cluster.now.unix][-_MAX_REBOOTS:]
     cluster.save(tray)
 
 
-def pardon_reboot(cluster: Cluster, node: Node, at: float) -> None:
+def uncount_reboot(cluster: Cluster, node: Node, at: float) -> None:
     if (tray := cluster.trays.get(_key(node))) and at in tray.rebooted_at:
         tray.rebooted_at.remove(at)
         cluster.save(tray)

@@ -74,13 +74,13 @@ def fall_silent(cluster: Cluster, node: Node) -> None:
 def forget_old_findings(cluster: Cluster, node: Node) -> None:
     """Log lines have no end of their own. All lapse but those that call for a reset."""
     expired = cluster.now.unix - cluster.policy.degraded_seconds
-    kept = [
+    current = [
         noted
         for noted in node.logged
         if noted.finding.verdict is Verdict.FATAL
         or noted.finding.drains
         or not cluster.work.nodes.has_elapsed(node.name, noted.at - expired)
     ]
-    if len(kept) != len(node.logged):
-        node.logged = kept
+    if len(current) != len(node.logged):
+        node.logged = current
         cluster.save(node)

@@ -6,7 +6,7 @@ from nvl.core.state.reasons import NodeReason
 from nvl.core.state.view import ClusterView
 
 _DOWN = "its IMEX daemon is not running, though its rack's are"
-_KEPT_ADDRESSES = 72
+_MAX_PAST_ADDRESSES = 72
 
 
 def set_readiness(cluster: Cluster, node: Node, code: NodeReason, why: str) -> None:
@@ -38,7 +38,7 @@ def review(cluster: Cluster, rack: Rack) -> None:
 def drop_address(cluster: Cluster, rack_name: str, address: str) -> None:
     for rack in cluster.domains(rack_name) if address else ():
         others = [past for past in rack.past_addresses if past != address]
-        rack.past_addresses = [*others, address][-_KEPT_ADDRESSES:]
+        rack.past_addresses = [*others, address][-_MAX_PAST_ADDRESSES:]
         cluster.save(rack)
 
 

@@ -26,7 +26,7 @@ def review(cluster: Cluster, node: Node) -> None:
         alerts.resolve(cluster, AlertName.NODE_DRAINING, subject)
     if not node.silent or node.marked_down:
         alerts.resolve(cluster, AlertName.NODE_SILENT, subject)
-    elif is_expected(cluster, node) and not _is_in_dark_rack(cluster, node):
+    elif is_expected(cluster, node) and not _is_in_silent_rack(cluster, node):
         annotations = {
             "summary": f"{node.name} has stopped reporting",
             "action": "Check the node's power and network, and `systemctl status nvl-agent`.",
@@ -50,7 +50,7 @@ def is_expected(cluster: ClusterView, node: Node) -> bool:
     return not (node.is_fenced or (node.holds and is_empty))
 
 
-def _is_in_dark_rack(cluster: ClusterView, node: Node) -> bool:
+def _is_in_silent_rack(cluster: ClusterView, node: Node) -> bool:
     subject = {"rack": cluster.rack_name(node.rack_id or "")}
     return alerts.is_firing(cluster, AlertName.NODE_SILENT, subject)
 
@@ -66,12 +66,12 @@ def _failure_notes(cluster: ClusterView, node: Node, failure: Failure) -> dict[s
         notes["action"] = f"Have it repaired: {explain.why_barred(cluster, node)}."
     if (count := node.line_counts.get(f"{cause.code} {cause.pci}", 0)) > 1:
         notes["repeats"] = f"The kernel logged {count:,} such lines."
-    if echoes := _echoes(cluster, node, failure):
+    if echoes := _related_errors(cluster, node, failure):
         notes["related"] = echoes
     return notes
 
 
-def _echoes(cluster: ClusterView, node: Node, failure: Failure) -> str:
+def _related_errors(cluster: ClusterView, node: Node, failure: Failure) -> str:
     """One bad link makes GPUs all over its rack log errors, for which nobody is blamed."""
     cause, window = failure.cause, cluster.policy.coincidence_seconds
     is_fresh = cluster.now.unix - cause.at <= window
@@ -99,8 +99,10 @@ def impact(cluster: Cluster, node: Node) -> tuple[Job, str, bool] | None:
         withheld = trouble.withheld if trouble else ""
         # A halt has paged already, once for all of its nodes.
         needs_person = bool(withheld) and not cluster.brakes.is_halted
-        kept = job.kept_gpus.get(node.name)
-        stays = f"goes on with {len(kept)} of its GPUs" if kept else "still has a rank here"
+        remaining = job.kept_gpus.get(node.name)
+        stays = (
+            f"goes on with {len(remaining)} of its GPUs" if remaining else "still has a rank here"
+        )
         return job, withheld or f"{job.name} {stays}", needs_person
     if left := cluster.work.displaced.get(node.name):
         return (

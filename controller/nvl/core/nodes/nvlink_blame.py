@@ -51,14 +51,14 @@ def is_suspect(node: Node) -> bool:
 def _own_and_shareable(node: Node) -> tuple[list[Finding], list[Finding]]:
     """Those that are plainly the node's own, and those that need not be. Log lines come first."""
     findings = [*(noted.finding for noted in node.logged), *node.conditions]
-    on_fabric = [finding for finding in findings if finding.scope is Scope.FABRIC]
+    on_nvlink = [finding for finding in findings if finding.scope is Scope.FABRIC]
     local: list[Finding] = []
     shareable: list[Finding] = []
     for finding in findings:
         if finding.verdict is Verdict.FATAL:
             # After one GPU's fatal link error, the driver asks for a reset of its neighbours too.
             follows = finding.scope is Scope.RECOVERY and any(
-                cause.pci == finding.pci or cause.verdict is Verdict.FATAL for cause in on_fabric
+                cause.pci == finding.pci or cause.verdict is Verdict.FATAL for cause in on_nvlink
             )
             (shareable if follows or finding.scope is Scope.FABRIC else local).append(finding)
     for group in (local, shareable):
@@ -86,11 +86,13 @@ def quorum(cluster: ClusterView, voters: int) -> int:
 
 def review_rack(cluster: Cluster, rack: Rack) -> None:
     nodes = cluster.nodes_of(rack.id)
-    voters = [node for node in nodes if _has_a_say(cluster, node)]
+    voters = [node for node in nodes if _can_vote(cluster, node)]
     evidence = {node.name: found for node in voters if (found := _own_and_shareable(node)[1])}
-    firm = {n: found for n, found in evidence.items() if _is_firm(cluster, cluster.nodes[n], rack)}
-    if (links := _shared_links(cluster, rack, firm, len(voters))) is not None:
-        _declare(cluster, rack, links, firm)
+    confirmed = {
+        n: found for n, found in evidence.items() if _is_confirmed(cluster, cluster.nodes[n], rack)
+    }
+    if (links := _shared_links(cluster, rack, confirmed, len(voters))) is not None:
+        _fail_rack(cluster, rack, links, confirmed)
     elif rack.fault:
         _serve_probation(cluster, rack, rack.fault)
     _fence(cluster, nodes, is_fenced=rack.fault is not None)
@@ -100,17 +102,17 @@ def review_rack(cluster: Cluster, rack: Rack) -> None:
         found = _own_and_shareable(node)[1]
         own = _unexplained(found, rack.fault.links) if rack.fault else found
         if rack.fault and found and not own:
-            _absolve(cluster, node, rack.fault, found[0])
+            _blame_rack_instead(cluster, node, rack.fault, found[0])
         elif (
             own
             and (likely is None or _unexplained(own, likely))
-            and _is_firm(cluster, node, rack)
+            and _is_confirmed(cluster, node, rack)
             and _has_waited(cluster, node, rack, nodes)
         ):
             health.fail(cluster, node, own[0], node.boot_id)
 
 
-def _has_a_say(cluster: ClusterView, node: Node) -> bool:
+def _can_vote(cluster: ClusterView, node: Node) -> bool:
     """A node that is away, or broken in itself, tells nothing of the fabric."""
     if node.silent or _own_and_shareable(node)[0]:
         return False
@@ -122,7 +124,7 @@ def _may_be_shared(cluster: ClusterView, failure: Failure) -> bool:
     return failure.is_shared or (is_recent and failure.cause.finding.scope is not Scope.LOCAL)
 
 
-def _is_firm(cluster: Cluster, node: Node, rack: Rack) -> bool:
+def _is_confirmed(cluster: Cluster, node: Node, rack: Rack) -> bool:
     """A fatal log line is firm at once. A reading must last."""
     if node.suspect_since is None or _needs_reset(node):
         return True
@@ -168,7 +170,7 @@ def _shared_links(
         if len(links := {link for finding in findings for link in finding.links}) <= _NARROW_LINKS:
             votes.update(links)
     # A switch's word moves no job by itself, but with it one GPU's is enough.
-    confessed = {
+    switch_reported = {
         link
         for findings in rack.switch_findings.values()
         for finding in findings
@@ -179,7 +181,9 @@ def _shared_links(
     known = rack.fault.links if rack.fault else ()
     # Once one chip has failed, a second is likelier than a coincidence.
     enough = 2 if known else needed
-    blamed = sorted(link for link, count in votes.items() if count >= enough or link in confessed)
+    blamed = sorted(
+        link for link, count in votes.items() if count >= enough or link in switch_reported
+    )
     if blamed:
         others = sum(bool(_unexplained(found, [*blamed, *known])) for found in evidence.values())
         is_whole = rack.fault is not None and not known
@@ -191,7 +195,7 @@ def _unexplained(findings: Sequence[Finding], links: Collection[int]) -> list[Fi
     return [f for f in findings if links and not all(link in links for link in f.links)]
 
 
-def _declare(cluster: Cluster, rack: Rack, links: tuple[int, ...], evidence: _Evidence) -> None:
+def _fail_rack(cluster: Cluster, rack: Rack, links: tuple[int, ...], evidence: _Evidence) -> None:
     if fault := rack.fault:
         is_narrow = links or not any(_unexplained(f, fault.links) for f in evidence.values())
         # A fault of the whole fabric stays one, or nodes that are slow to recover would be blamed.
@@ -222,7 +226,7 @@ def describe(links: Sequence[int]) -> str:
     return f"its switch chips {', '.join(map(str, links))} have failed"
 
 
-def _absolve(cluster: Cluster, node: Node, fault: RackFault, finding: Finding) -> None:
+def _blame_rack_instead(cluster: Cluster, node: Node, fault: RackFault, finding: Finding) -> None:
     """The rack's fault explains all that the node reports, even if it was blamed a moment ago."""
     if node.name not in fault.witnesses and node.rack_id:
         fault.witnesses.append(node.name)
@@ -230,7 +234,7 @@ def _absolve(cluster: Cluster, node: Node, fault: RackFault, finding: Finding) -
     failure = node.failure
     if failure and node.awaits_reset:
         if not failure.is_shared and _may_be_shared(cluster, failure):
-            failure_history.pardon_last(cluster, node)
+            failure_history.uncount_last_failure(cluster, node)
             failure.is_shared = True
             message = f"{node.name} is not to blame: its rack's fault explains its failure"
             health.note(cluster, node, EventKind.NODE_ABSOLVED, message)

@@ -37,14 +37,14 @@ def resolve_all(cluster: Cluster, rack: Rack) -> None:
         alerts.resolve(cluster, name, {"rack": rack.alerted_as})
 
 
-def review_darkness(cluster: Cluster, rack: Rack) -> None:
+def review_silent_rack(cluster: Cluster, rack: Rack) -> None:
     """Call before its nodes' own alerts are reviewed, since this one stands for theirs."""
     name, subject = AlertName.NODE_SILENT, {"rack": rack.name}
-    was_dark = alerts.is_firing(cluster, name, subject)
-    if not (was_dark or cluster.silent):
+    was_silent = alerts.is_firing(cluster, name, subject)
+    if not (was_silent or cluster.silent):
         return
     nodes = cluster.nodes_in(rack.name)
-    if not _is_dark(cluster, rack, nodes, was_dark=was_dark):
+    if not _is_rack_silent(cluster, rack, nodes, was_silent=was_silent):
         alerts.resolve(cluster, name, subject)
         return
     notes = {
@@ -67,34 +67,38 @@ def review_darkness(cluster: Cluster, rack: Rack) -> None:
     )
 
 
-def _is_dark(cluster: Cluster, rack: Rack, nodes: Sequence[Node], *, was_dark: bool) -> bool:
+def _is_rack_silent(
+    cluster: Cluster, rack: Rack, nodes: Sequence[Node], *, was_silent: bool
+) -> bool:
     policy, now = cluster.policy, cluster.now.serving
     expected = [node for node in nodes if node_alerts.is_expected(cluster, node)]
     if not any(node.silent for node in expected):
         return False
     if any(node.name in cluster.unheard for node in nodes):
         cluster.work.racks.add_in(rack.id, 1)
-        return was_dark
+        return was_silent
     contacts = [cluster.contacts[node.name] for node in nodes if not node.silent]
     if all(now - contact.heard_at > policy.silence_seconds / 2 for contact in contacts):
-        return was_dark or len(expected) > 1
+        return was_silent or len(expected) > 1
     # Its nodes come back one by one, and those that are a little slower have no fault.
     returned = max((contact.returned_at for contact in contacts), default=-math.inf)
     remaining = returned + policy.replace_after_seconds - now
-    return was_dark and not cluster.work.racks.has_elapsed(rack.id, remaining)
+    return was_silent and not cluster.work.racks.has_elapsed(rack.id, remaining)
 
 
 def _review_fault(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:
     name, subject = AlertName.RACK_FABRIC_FAULT, {"rack": rack.name}
-    confessed = [finding for findings in rack.switch_findings.values() for finding in findings]
-    if not (rack.fault or confessed):
+    switch_reported = [
+        finding for findings in rack.switch_findings.values() for finding in findings
+    ]
+    if not (rack.fault or switch_reported):
         alerts.resolve(cluster, name, subject)
         return
     notes, severity = alerts.earlier_notes(cluster, name, subject), Severity.WARNING
     parts = [f"switch tray {tray}" for tray in rack.switch_findings]
     impacts = _impacts(cluster, nodes) if rack.fault else {}
-    if confessed:
-        quoted = confessed[:_MAX_QUOTED]
+    if switch_reported:
+        quoted = switch_reported[:_MAX_QUOTED]
         notes["switches"] = "; ".join(f"{finding} ({finding.evidence})" for finding in quoted)
     if rack.fault:
         parts.insert(0, _chips(rack.fault.links))
@@ -103,9 +107,9 @@ def _review_fault(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:
             severity = Severity.CRITICAL
     else:
         notes |= {
-            "summary": f"{rack.name}: {confessed[0]}",
-            "evidence": confessed[0].evidence,
-            "action": confessed[0].action,
+            "summary": f"{rack.name}: {switch_reported[0]}",
+            "evidence": switch_reported[0].evidence,
+            "action": switch_reported[0].action,
             "impact": "The rack is in service: its GPUs report nothing that this would explain.",
         }
     part = f"{' and '.join(parts[:_MAX_QUOTED])} of {rack.name}"
@@ -155,13 +159,13 @@ def _impact_note(impacts: Collection[str]) -> dict[str, str]:
 def _review_degrading(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:
     """The same link on many nodes is one switch chip."""
     name = AlertName.NVLINK_DEGRADING
-    worn = {node.name: _worn_links(node) for node in nodes}
-    votes = Counter(link for found in worn.values() for link in {f.links for f in found})
+    degrading = {node.name: _degrading_links(node) for node in nodes}
+    votes = Counter(link for found in degrading.values() for link in {f.links for f in found})
     needed = nvlink_blame.quorum(cluster, len(nodes))
     shared = sorted(links for links, count in votes.items() if count >= needed)
     for node in nodes:
         subject = {"node": node.name}
-        own = [finding for finding in worn[node.name] if finding.links not in shared]
+        own = [finding for finding in degrading[node.name] if finding.links not in shared]
         if not own or node.failure:
             alerts.resolve(cluster, name, subject)
             continue
@@ -185,5 +189,5 @@ def _review_degrading(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> No
     alerts.fire(cluster, name, subject, Severity.WARNING, notes, nodes=nodes, shared_part=part)
 
 
-def _worn_links(node: Node) -> list[Finding]:
+def _degrading_links(node: Node) -> list[Finding]:
     return [f for f in node.conditions if f.code == _DEGRADING and f.verdict is not Verdict.IGNORE]

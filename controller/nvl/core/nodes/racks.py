@@ -36,7 +36,7 @@ def locate(cluster: Cluster, node: Node) -> None:
 
 def _move(cluster: Cluster, node: Node, rack_id: str) -> None:
     old = cluster.racks.get(node.rack_id or "")
-    rack = cluster.racks.get(rack_id) or _found(cluster, node, rack_id)
+    rack = cluster.racks.get(rack_id) or _new_rack(cluster, node, rack_id)
     if old:
         is_partition = old.name == rack.name
         what = "changed its NVLink domain within" if is_partition else "left"
@@ -52,7 +52,7 @@ def _move(cluster: Cluster, node: Node, rack_id: str) -> None:
     cluster.save(node)
 
 
-def _found(cluster: Cluster, node: Node, rack_id: str) -> Rack:
+def _new_rack(cluster: Cluster, node: Node, rack_id: str) -> Rack:
     """A new domain of a known chassis has its name, and all that is known of its switches."""
     serial = _serial(node)
     known = [cluster.racks[node.rack_id]] if node.rack_id else []

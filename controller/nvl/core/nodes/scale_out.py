@@ -20,7 +20,7 @@ from nvl.core.state.view import ClusterView
 
 _CODE = "scale_out_port"
 # A switch that dies by degrees takes one port first. An older failure is the node's own.
-_PARDON_SECONDS = 600
+_WITHDRAW_WITHIN_SECONDS = 600
 _WAY_BACK = "Once it is mended, reboot the node or run `nvlctl node clear {}`."
 
 
@@ -60,7 +60,7 @@ def take_end(cluster: Cluster, end: ScaleOutFaultEnded) -> None:
     if node := cluster.nodes.get(end.subject.get("node", "")):
         _set_finding(cluster, node, key, None)
         if end.has_widened:
-            _pardon(cluster, node)
+            _withdraw_failure(cluster, node)
     else:
         _set_racks(cluster, key, ())
     alerts.resolve(cluster, end.name, end.subject)
@@ -105,12 +105,12 @@ def _set_finding(cluster: Cluster, node: Node, key: str, finding: Finding | None
         health.log_finding(cluster, node, finding)
 
 
-def _pardon(cluster: Cluster, node: Node) -> None:
+def _withdraw_failure(cluster: Cluster, node: Node) -> None:
     cause = node.failure.cause if node.failure and node.awaits_reset else None
     if cause is None or cause.finding.code != _CODE or node.first(Verdict.FATAL):
         return
-    if cluster.now.unix - cause.at < _PARDON_SECONDS:
-        failure_history.pardon_last(cluster, node)
+    if cluster.now.unix - cause.at < _WITHDRAW_WITHIN_SECONDS:
+        failure_history.uncount_last_failure(cluster, node)
         node.failure = None
         message = f"{node.name} is not to blame: a fault that it shares explains its failure"
         health.note(cluster, node, EventKind.NODE_ABSOLVED, message)

@@ -27,7 +27,7 @@ _OUT_OF_DATE = "its record may be out of date"
 _Found = Mapping[int, tuple[str, PastRun]]
 
 
-def doubt(cluster: Cluster, job: Job, known_until: float) -> None:
+def mark_unconfirmed(cluster: Cluster, job: Job, known_until: float) -> None:
     """Call for an unfinished job whose record was last true at that time."""
     if job.is_in_doubt:
         return
@@ -49,11 +49,11 @@ def review(cluster: Cluster) -> None:
     found, live = _past_runs(cluster)
     # A node that has joined since the record was made is not missed, so it is given time to call.
     is_complete = cluster.now.serving >= cluster.policy.reconnect_seconds and all(
-        contact.census is not None or name in cluster.silent
+        contact.run_history is not None or name in cluster.silent
         for name, contact in cluster.contacts.items()
     )
-    horizons = sorted(
-        contact.census.complete_since if contact.census else math.inf
+    history_starts = sorted(
+        contact.run_history.complete_since if contact.run_history else math.inf
         for name, contact in cluster.contacts.items()
         if not cluster.nodes[name].is_outside
     )
@@ -63,13 +63,13 @@ def review(cluster: Cluster) -> None:
         if job.is_finished:
             _confirm(cluster, job)
         elif _is_running(job, runs):
-            _take_up(cluster, job, runs)
+            _adopt_if_all_found(cluster, job, runs)
         elif is_complete and reported[job.id] > max(job.generation, _generation(runs)):
             # A node has run it since, and can say no more than that.
             job.was_running = True
             _catch_up(cluster, job, reported[job.id])
         elif is_complete:
-            _conclude(cluster, job, runs, horizons)
+            _settle_not_running(cluster, job, runs, history_starts)
         if not job.is_unconfirmed:
             cluster.reassign(live.get(job.id, ()))
     if not cluster.unconfirmed:
@@ -83,7 +83,7 @@ def _past_runs(cluster: ClusterView) -> tuple[Mapping[str, _Found], Mapping[str,
     for name, contact in cluster.contacts.items():
         for job_id in contact.live_jobs:
             live.setdefault(job_id, []).append(name)
-        runs = contact.census.runs if contact.census else {}
+        runs = contact.run_history.runs if contact.run_history else {}
         for seen in map(runs.__getitem__, runs.keys() & cluster.unconfirmed.keys()):
             ranks = found.setdefault(seen.job_id, {})
             if seen.rank not in ranks or ranks[seen.rank][1].generation < seen.generation:
@@ -141,7 +141,7 @@ def _explain(cluster: Cluster, job: Job, why: str) -> None:
         cluster.save(job)
 
 
-def _take_up(cluster: Cluster, job: Job, found: _Found) -> None:
+def _adopt_if_all_found(cluster: Cluster, job: Job, found: _Found) -> None:
     runs, generation = _last_generation(job, found), _generation(found)
     names = _as_recorded(cluster, job) if generation == job.generation else {}
     names |= {rank: name for rank, (name, _) in runs.items()}
@@ -166,10 +166,14 @@ def _as_recorded(cluster: ClusterView, job: Job) -> dict[int, str]:
         return {}
 
     def has_yet_to_begin(rank: int, contact: Contact) -> bool:
-        census, began_at = contact.census, job.history[-1].at
-        if census is None or census.complete_since > began_at or contact.live_jobs - {job.id}:
+        run_history, began_at = contact.run_history, job.history[-1].at
+        if (
+            run_history is None
+            or run_history.complete_since > began_at
+            or contact.live_jobs - {job.id}
+        ):
             return False
-        seen = census.runs.get(job.id)
+        seen = run_history.runs.get(job.id)
         return job.launches[rank] == job.generation > (seen.launch if seen else 0)
 
     return {
@@ -182,22 +186,24 @@ def _as_recorded(cluster: ClusterView, job: Job) -> dict[int, str]:
 
 def _adopt(cluster: Cluster, job: Job, slices: Mapping[int, Slice], runs: _Found) -> None:
     """As a new generation would begin, but with all that its processes were told left as it is."""
-    kept = {
+    remaining = {
         name: seen.gpus
         for name, seen in runs.values()
         if job.spec.degradable and seen.gpus != tuple(shards.gpus_of(cluster, job, name))
     }
     latest = max((seen for _, seen in runs.values()), key=lambda seen: seen.generation)
     for name, seen in runs.values():
-        if seen.launch > job.generation and name not in kept:
-            _trust(cluster, cluster.nodes[name], job.known_until)
-        if claimant := cluster.claims.get(name):
-            leave_plan(cluster, claimant)
+        if seen.launch > job.generation and name not in remaining:
+            _drop_outdated_faults(cluster, cluster.nodes[name], job.known_until)
+        if reserved_for := cluster.reserved.get(name):
+            leave_plan(cluster, reserved_for)
     saved_at, launches = job.saved_at, dict(enumerate(job.launches))
     job.generation, job.is_held = latest.generation - 1, False
     job.history = [entry for entry in job.history if entry.number < latest.generation]
     reason = "found running after a restore"
-    begin_generation(cluster, job, slices, JobReason.FOUND_RUNNING, reason, kept_gpus=kept)
+    begin_generation(
+        cluster, job, slices, JobReason.FOUND_RUNNING, reason, remaining_gpus=remaining
+    )
     job.saved_at = saved_at
     job.master_addr, job.master_port = latest.master_addr, latest.master_port
     launches |= {rank: seen.launch for rank, (_, seen) in runs.items()}
@@ -219,7 +225,7 @@ def _adopt(cluster: Cluster, job: Job, slices: Mapping[int, Slice], runs: _Found
         stop_warnings.give(cluster, job, warned, until, "before its record was lost")
 
 
-def _trust(cluster: Cluster, node: Node, known_until: float) -> None:
+def _drop_outdated_faults(cluster: Cluster, node: Node, known_until: float) -> None:
     """It has been given work since, so what the record had against it had been mended."""
     if node.failure and node.failure.cause.at <= known_until:
         node.failure, node.logged = None, [noted for noted in node.logged if noted.at > known_until]
@@ -232,10 +238,12 @@ def _trust(cluster: Cluster, node: Node, known_until: float) -> None:
         cluster.save(rack)
 
 
-def _conclude(cluster: Cluster, job: Job, found: _Found, horizons: list[float]) -> None:
+def _settle_not_running(
+    cluster: Cluster, job: Job, found: _Found, history_starts: list[float]
+) -> None:
     """It runs nowhere that has answered. One that may have run is never started again unasked.
 
-    `horizons` has, for each node, the time since which it can tell all that has run there.
+    `history_starts` has, for each node, the time since which it can tell all that has run there.
     """
     runs = _last_generation(job, found)
     unheard = [n for n in job.ranks if n in cluster.silent and not cluster.nodes[n].marked_down]
@@ -252,7 +260,9 @@ def _conclude(cluster: Cluster, job: Job, found: _Found, horizons: list[float]) 
     elif has_run:
         why = "it has stopped since its record was made, and why is not known"
         hold(cluster, job, JobReason.MAY_HAVE_RUN, why)
-    elif job.spec.nodes <= len(horizons) and horizons[-job.spec.nodes] > job.known_until:
+    elif (
+        job.spec.nodes <= len(history_starts) and history_starts[-job.spec.nodes] > job.known_until
+    ):
         hold(cluster, job, JobReason.MAY_HAVE_RUN, "it may have run since its record was made")
     else:
         job.set_reason(JobReason.RELEASED, "waiting as before" if job.generation else "")

@@ -43,7 +43,7 @@ def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: lis
     what = _describe(crash) + _after_fault(cluster, job, crash)
     if job.retries_used < job.spec.retries and _backs_off(cluster, job, trouble, what):
         return
-    is_repeat = _note(cluster, job, crashes)
+    is_repeat = _count_against_node(cluster, job, crashes)
     job.crash = crash
     if job.retries_used >= job.spec.retries:
         _fail(cluster, job, JobReason.CRASHED, what, "No hardware fault was found. ")
@@ -89,13 +89,13 @@ def _backs_off(cluster: Cluster, job: Job, trouble: Trouble, what: str) -> bool:
     return True
 
 
-def _note(cluster: Cluster, job: Job, crashes: list[Crash]) -> bool:
+def _count_against_node(cluster: Cluster, job: Job, crashes: list[Crash]) -> bool:
     """Hold it against the node, if only it fails the job. Returns whether it did last time too."""
     crash, earlier = first(crashes), job.crash
     is_everywhere = _is_everywhere(job, crashes)
     if is_everywhere or job.avoids or (earlier and earlier.node != crash.node):
         names = [*job.avoids, *([earlier.node] if earlier else [])]
-        chosen_last.pardon_job(cluster, [name for name in names if name != crash.node], job)
+        chosen_last.uncount_failed_job(cluster, [name for name in names if name != crash.node], job)
     else:
         chosen_last.note_failed_first(cluster, cluster.nodes[crash.node], job)
     return not is_everywhere and earlier is not None and earlier.node == crash.node
@@ -116,7 +116,7 @@ def _leave_out(cluster: Cluster, job: Job, name: str, reason: str) -> bool:
     replacement = ladder.plan_replacement(
         cluster, Draft.for_job(cluster, job), job, {name: "kept failing first"}
     )
-    if not ladder.is_modest(cluster, replacement):
+    if not ladder.disturbs_no_other_job(cluster, replacement):
         return False
     job.avoid([name])
     replacement.cause, replacement.retry = Cause.CRASHES, reason

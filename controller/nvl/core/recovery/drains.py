@@ -119,8 +119,8 @@ def _plan_eviction(
     for name in nodes:
         if running := cluster.running_rank(name):
             leaving.setdefault(running[0].id, {})[name] = f"was evicted by {actor}"
-        elif (claimant := cluster.claims.get(name)) and claimant.notice:
-            leaving.setdefault(claimant.id, {})
+        elif (reserved_for := cluster.reserved.get(name)) and reserved_for.notice:
+            leaving.setdefault(reserved_for.id, {})
     draft, replacements, taken = Draft(cluster, avoid=nodes), [], set[str]()
     jobs = [cluster.jobs[job_id] for job_id in leaving]
     for job in sorted(jobs, key=lambda job: (job.spec.preemptible, job.queue_order)):
@@ -211,7 +211,7 @@ def undrain(cluster: Cluster, command: Undrain) -> None:
     if not held and (other := next((node for node in nodes if node.holds), None)):
         owners = ", ".join(dict.fromkeys(map(owner_of, other.holds)))
         raise Refused(f"{owner} has no hold on {other.name}; it is held by {owners}")
-    meant = _meant(command, nodes, held)
+    meant = _reasons_to_lift(command, nodes, held)
     for node in held:
         for key, reason in _reasons(node, owner).items():
             if reason in meant:
@@ -229,7 +229,9 @@ def _reasons(node: Node, owner: str) -> dict[str, str]:
     return {key: hold.reason for key, hold in node.holds.items() if owner_of(key) == owner}
 
 
-def _meant(command: Undrain, nodes: Collection[Node], held: list[Node]) -> Collection[str]:
+def _reasons_to_lift(
+    command: Undrain, nodes: Collection[Node], held: list[Node]
+) -> Collection[str]:
     """The reasons of the holds to lift."""
     names: dict[str, list[str]] = {}
     for node in held:

@@ -35,7 +35,9 @@ def nodes_at_fault(job: Job, crashes: list[Crash]) -> dict[str, str]:
 def swap(cluster: Cluster, job: Job, unstarted: dict[str, str]) -> bool:
     """It spends no retry. A job that has never run may be at fault, and so disturbs no other."""
     replacement = ladder.plan_replacement(cluster, Draft.for_job(cluster, job), job, unstarted)
-    if not (replacement.is_whole if has_run(job) else ladder.is_modest(cluster, replacement)):
+    if not (
+        replacement.is_whole if has_run(job) else ladder.disturbs_no_other_job(cluster, replacement)
+    ):
         return False
     for name in unstarted:
         chosen_last.note_failed_first(cluster, cluster.nodes[name], job)

@@ -57,7 +57,7 @@ def plan_replacement(
     # Slices that their own spares can mend go first, so that no neighbour takes those spares.
     for index in sorted(broken, key=lambda i: len(broken[i]) - len(job.slices[i].spares)):
         part, gone = job.slices[index], broken[index]
-        takers = _stand_ins(cluster, draft, job, part)[: len(gone)]
+        takers = _swap_candidates(cluster, draft, job, part)[: len(gone)]
         if len(takers) < len(gone):
             replacement.unswappable.append(index)
             continue
@@ -80,7 +80,7 @@ def plan_replacement(
     return replacement
 
 
-def is_modest(cluster: ClusterView, replacement: Replacement) -> bool:
+def disturbs_no_other_job(cluster: ClusterView, replacement: Replacement) -> bool:
     """It is whole, and takes only free nodes and the job's own."""
     return replacement.is_whole and all(
         name in cluster.capacity or cluster.occupant(name) is replacement.job
@@ -105,7 +105,7 @@ def _degrade(
     part = replacement.job.slices[index]
     gone = [name for name in part.members if name in replacement.leaving]
     gone.sort(key=lambda name: len(usable.get(name, ())))
-    takers = _stand_ins(cluster, draft, replacement.job, part)[: len(gone)]
+    takers = _swap_candidates(cluster, draft, replacement.job, part)[: len(gone)]
     staying = gone[len(takers) :]
     if not staying or any(name not in usable for name in staying):
         return False
@@ -118,7 +118,7 @@ def _room_to_move(cluster: ClusterView, job: Job) -> Iterator[list[str]]:
     """What a slice may have beside free nodes, each lot only if those before it do not do."""
     own = [name for part in job.slices.values() for name in part.spares]
     yield [name for name in own if name not in cluster.members]
-    yield [name for name in cluster.claims if cluster.seat(name) is None]
+    yield [name for name in cluster.reserved if cluster.seat(name) is None]
     if job.spec.preemptible:
         yield [name for name in cluster.spares if name not in cluster.members]
     yield own
@@ -130,7 +130,7 @@ def _loss(cluster: ClusterView, job: Job) -> tuple[int, float]:
     return job.spec.priority, job.work_at_stake(cluster.now.unix)
 
 
-def _stand_ins(cluster: ClusterView, draft: Draft, job: Job, part: Slice) -> list[str]:
+def _swap_candidates(cluster: ClusterView, draft: Draft, job: Job, part: Slice) -> list[str]:
     """The slice's own spares, unlent ones first; the rack's free nodes; those kept for a waiting
     job; other slices' spares; then nodes of jobs that give way. Degraded ones come last.
     """
@@ -145,7 +145,7 @@ def _stand_ins(cluster: ClusterView, draft: Draft, job: Job, part: Slice) -> lis
         if name in part.spares:
             return int(bool(running)), loss
         if running is None:
-            return 4 if name in cluster.spares else 3 if name in cluster.claims else 2, loss
+            return 4 if name in cluster.spares else 3 if name in cluster.reserved else 2, loss
         is_reclaimable = name in cluster.spares and not job.spec.preemptible
         return (5, loss) if is_reclaimable or preemption.gives_way(running[0], job) else None
 
@@ -170,11 +170,11 @@ def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLE
     causes = describe(cluster, replacement.leaving)
     reason = f"requeued: {causes}, and no spare or rack could take over"
     # A slice that could move still waits with the rest: it claims no new rack meanwhile.
-    kept = {i: part for i, part in replacement.slices.items() if i not in replacement.unswappable}
+    held = {i: part for i, part in replacement.slices.items() if i not in replacement.unswappable}
     # Nor does it evict anyone: it may be a long wait. A borrower keeps nothing from its lenders.
     idle = {
         index: part
-        for index, part in kept.items()
+        for index, part in held.items()
         if not job.spec.preemptible
         and all(
             name not in cluster.members or cluster.occupant(name) is job for name in part.members
@@ -232,7 +232,7 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
         reason,
         is_recovery=not replacement.retry,
         cause=replacement.cause,
-        kept_gpus=job.kept_gpus | replacement.staying,
+        remaining_gpus=job.kept_gpus | replacement.staying,
     )
     for kind, text, nodes in steps:
         cluster.log(kind, f"{job.name}: {text}", actor=actor, job=job, nodes=nodes)

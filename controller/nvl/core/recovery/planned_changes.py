@@ -41,14 +41,14 @@ def review(cluster: Cluster, job: Job) -> None:
         fresh = max(since, cluster.now.unix - _FRESH_SECONDS)
         if _has_answered(cluster, job) if job.reports_steps else (job.saved_at or 0) >= fresh:
             drains.carry_out(cluster, replacements, actor)
-    elif restoration := _restoration(cluster, job):
-        staying, restore = restoration
+    elif change := _plan_full_size(cluster, job):
+        staying, make_change = change
         if (
             not _asks_first(cluster, job, staying)
             or _has_answered(cluster, job)
             or _is_overdue(cluster, job)
         ):
-            restore()
+            make_change()
     elif job.checkpoint_request:
         _request(cluster, job, 0)
 
@@ -77,8 +77,8 @@ def _has_answered(cluster: Cluster, job: Job) -> bool:
             EventKind.CHECKPOINT_REQUESTED, f"{job.name} is asked for a checkpoint", job=job
         )
     return any(
-        pulse.training and pulse.training.checkpoint_request == job.checkpoint_request
-        for _, pulse in progress.fresh_progress(cluster, job)
+        reported.training and reported.training.checkpoint_request == job.checkpoint_request
+        for _, reported in progress.fresh_progress(cluster, job)
     )
 
 
@@ -87,7 +87,7 @@ def _request(cluster: Cluster, job: Job, number: int) -> None:
     cluster.save(job)
 
 
-def _restoration(cluster: Cluster, job: Job) -> tuple[set[str], Callable[[], None]] | None:
+def _plan_full_size(cluster: Cluster, job: Job) -> tuple[set[str], Callable[[], None]] | None:
     """What would give a reduced job some GPUs back, and the members that it would not touch."""
     if not job.kept_gpus or job.leaves_for or brakes.why_stopped(cluster):
         return None
@@ -97,7 +97,7 @@ def _restoration(cluster: Cluster, job: Job) -> tuple[set[str], Callable[[], Non
         return None
     sound = (Health.HEALTHY, Health.DEGRADED)
     if mended := [name for name in job.kept_gpus if cluster.nodes[name].health in sound]:
-        return {*job.ranks} - {*mended}, lambda: _regrow(cluster, job, mended)
+        return {*job.ranks} - {*mended}, lambda: _use_all_gpus(cluster, job, mended)
     leaving = {name: f"had only {len(gpus)} GPUs left" for name, gpus in job.kept_gpus.items()}
     replacement = ladder.plan_replacement(cluster, Draft(cluster), job, leaving, job.kept_gpus)
     if not replacement.is_whole or replacement.staying == job.kept_gpus:
@@ -105,9 +105,9 @@ def _restoration(cluster: Cluster, job: Job) -> tuple[set[str], Callable[[], Non
     return {*members_of(replacement.slices)}, lambda: ladder.carry_out(cluster, replacement)
 
 
-def _regrow(cluster: Cluster, job: Job, mended: list[str]) -> None:
+def _use_all_gpus(cluster: Cluster, job: Job, mended: list[str]) -> None:
     reason = ladder.describe(cluster, dict.fromkeys(mended, "has all its GPUs again"))
-    kept = {name: gpus for name, gpus in job.kept_gpus.items() if name not in mended}
+    remaining = {name: gpus for name, gpus in job.kept_gpus.items() if name not in mended}
     begin_generation(
         cluster,
         job,
@@ -116,6 +116,6 @@ def _regrow(cluster: Cluster, job: Job, mended: list[str]) -> None:
         reason,
         is_recovery=True,
         cause=Cause.FAULTS,
-        kept_gpus=kept,
+        remaining_gpus=remaining,
     )
     cluster.log(EventKind.MEMBER_RESTORED, f"{job.name}: {reason}", job=job, nodes=mended)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import progress, shards
 from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
-from nvl.core.jobs.progress import Signs
+from nvl.core.jobs.progress import Activity
 from nvl.core.nodes import chosen_last, unreachable
 from nvl.core.nodes.nvlink_blame import describe, is_suspect
 from nvl.core.recovery import crashes, failed_starts, ladder
@@ -82,16 +82,16 @@ def _damage(cluster: Cluster, job: Job) -> _Damage:
         for rank, end in enumerate(ends)
         if end and end.status
     ]
-    damage, signs = _Damage(crashed, {}, {}, {}), progress.signs(cluster, job)
+    damage, activity = _Damage(crashed, {}, {}, {}), progress.activity_of(cluster, job)
     returned = _last_return(cluster, job)
     for rank, (name, end) in enumerate(zip(job.ranks, ends, strict=True)):
         if end and end.status == 0:
             continue
         if end and end.status is None:
             damage.died[name] = end.last_lines
-        if why := _why_leaving(cluster, job, rank, end, signs, confirmed=bool(crashed)):
+        if why := _why_leaving(cluster, job, rank, end, activity, confirmed=bool(crashed)):
             damage.leaving[name] = why
-        elif why := _why_given_up(cluster, job, cluster.nodes[name], signs, returned):
+        elif why := _why_given_up(cluster, job, cluster.nodes[name], activity, returned):
             damage.quiet[name] = why
     return damage
 
@@ -118,7 +118,7 @@ def _is_relocating(cluster: Cluster, job: Job, damage: _Damage) -> bool:
 
 def unfit_to_restart(cluster: Cluster, job: Job) -> dict[str, str]:
     """The members on whose nodes a new generation must not start, and why."""
-    unfit, signs, returned = {}, progress.signs(cluster, job), _last_return(cluster, job)
+    unfit, activity, returned = {}, progress.activity_of(cluster, job), _last_return(cluster, job)
     warned = job.notice.ranks if job.notice else ()
     for rank, name in enumerate(job.ranks):
         end = cluster.exit_of(job, rank)
@@ -126,8 +126,8 @@ def unfit_to_restart(cluster: Cluster, job: Job) -> dict[str, str]:
             if job.spec.recovery is Recovery.IN_PLACE and rank not in warned:
                 continue
             end = None
-        why = _why_leaving(cluster, job, rank, end, signs, confirmed=False)
-        if why := why or _why_given_up(cluster, job, cluster.nodes[name], signs, returned):
+        why = _why_leaving(cluster, job, rank, end, activity, confirmed=False)
+        if why := why or _why_given_up(cluster, job, cluster.nodes[name], activity, returned):
             unfit[name] = why
     return unfit
 
@@ -142,7 +142,7 @@ def _cleared_members(cluster: ClusterView, job: Job) -> dict[str, str]:
 
 
 def _why_leaving(
-    cluster: Cluster, job: Job, rank: int, end: Exit | None, signs: Signs, *, confirmed: bool
+    cluster: Cluster, job: Job, rank: int, end: Exit | None, activity: Activity, *, confirmed: bool
 ) -> str | None:
     """Why a member must be replaced. `confirmed` means that its job has shown trouble."""
     node = cluster.nodes[job.ranks[rank]]
@@ -150,9 +150,9 @@ def _why_leaving(
         return f"was marked down {node.marked_down}"
     if node.rack_id and (fault := cluster.racks[node.rack_id].fault):
         return f"is out of service: {describe(fault.links)}"
-    kept = job.kept_gpus.get(node.name)
-    if node.failure and not (kept and {*kept} <= {*shards.sound_gpus(node)}):
-        latest = node.fatal_findings[-1:] if kept else []
+    remaining_gpus = job.kept_gpus.get(node.name)
+    if node.failure and not (remaining_gpus and {*remaining_gpus} <= {*shards.sound_gpus(node)}):
+        latest = node.fatal_findings[-1:] if remaining_gpus else []
         return f"failed ({latest[0] if latest else node.failure.cause.finding})"
     # One that is not heard may have moved with the rest, and have yet to say so.
     is_elsewhere = node.rack_id != job.slices[rank // job.slice_size].rack_id
@@ -160,29 +160,29 @@ def _why_leaving(
         return "left its NVLink domain"
     if end and end.status is None and not cluster.is_schedulable(node):
         return end.last_lines
-    if node.not_ready and confirmed and not kept:
+    if node.not_ready and confirmed and not remaining_gpus:
         return f"was not ready when a member crashed ({node.not_ready})"
-    if node.draining_for and confirmed and not kept:
+    if node.draining_for and confirmed and not remaining_gpus:
         return f"{_DRAINING} ({node.draining_for})"
     if node.silent and confirmed:
         return "was silent when a member crashed"
-    return _what_others_saw(cluster, job, node, signs)
+    return _what_others_saw(cluster, job, node, activity)
 
 
-def _what_others_saw(cluster: Cluster, job: Job, node: Node, signs: Signs) -> str | None:
+def _what_others_saw(cluster: Cluster, job: Job, node: Node, activity: Activity) -> str | None:
     """For a member whose agent is away, the rest of its job is the witness."""
     contact, policy = cluster.contacts[node.name], cluster.policy
     # An agent that has yet to find a new controller has closed no stream.
-    if node.name in signs.lost and not (contact.connected or node.name in cluster.unheard):
-        return f"lost its connection, and {signs.lost[node.name]} saw its processes die"
+    if node.name in activity.lost and not (contact.connected or node.name in cluster.unheard):
+        return f"lost its connection, and {activity.lost[node.name]} saw its processes die"
     if not node.silent:
         return None
     # Pulses wake nobody, so look again soon.
-    if signs.idle_seconds is not None:
+    if activity.idle_seconds is not None:
         cluster.work.jobs.add_in(job.id, 1)
-    least = policy.stall_seconds if signs.is_saving else policy.silence_seconds
-    if _has_begun(job) and signs.is_stalled(least):
-        return f"was silent while its job's {signs.symptom}"
+    least = policy.stall_seconds if activity.is_saving else policy.silence_seconds
+    if _has_begun(job) and activity.is_stalled(least):
+        return f"was silent while its job's {activity.symptom}"
     return None
 
 
@@ -191,10 +191,10 @@ def _last_return(cluster: ClusterView, job: Job) -> float:
 
 
 def _why_given_up(
-    cluster: Cluster, job: Job, node: Node, signs: Signs, returned: float
+    cluster: Cluster, job: Job, node: Node, activity: Activity, returned: float
 ) -> str | None:
     """After a partition, members come back one by one. So each return gives the rest more time."""
-    if not node.silent or (_has_begun(job) and signs.is_stepping):
+    if not node.silent or (_has_begun(job) and activity.is_stepping):
         return None
     seconds = cluster.policy.replace_after_seconds
     remaining = max(cluster.contacts[node.name].heard_at, returned) + seconds - cluster.now.serving
@@ -320,7 +320,7 @@ def _judge_crash(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) 
         _recover(cluster, job, trouble, damage)
     elif unanswered is None:
         trouble.withheld = ""
-    elif _mends_start(cluster, job, trouble, damage) or crashes.restart_after_swap(
+    elif _handles_failed_start(cluster, job, trouble, damage) or crashes.restart_after_swap(
         cluster, job, first
     ):
         return
@@ -333,7 +333,7 @@ def _judge_crash(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) 
         crashes.blame_application(cluster, job, trouble, damage.crashes)
 
 
-def _mends_start(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
+def _handles_failed_start(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
     """A job that has run before is not failed for want of a node that can start it. It waits."""
     unstarted, stopped = (
         failed_starts.nodes_at_fault(job, damage.crashes),

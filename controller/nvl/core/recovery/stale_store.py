@@ -30,7 +30,9 @@ def take_runs(cluster: Cluster, report: Report) -> None:
     if newer:
         own = cluster.running_rank(report.node)
         named = [*(cluster.jobs.get(run.job_id) for run in newer), own and own[0]]
-        _go_back(cluster, report.node, [job for job in named if job and not job.is_finished])
+        _take_stale_store(
+            cluster, report.node, [job for job in named if job and not job.is_finished]
+        )
     for run in newer:
         if run.job_number > cluster.counters.job:
             cluster.counters.job = run.job_number
@@ -61,7 +63,7 @@ def _is_newer(cluster: ClusterView, report: Report, run: Run) -> bool:
     return max(run.generation, run.launch) > job.generation or (is_wanted and is_disturbed)
 
 
-def _go_back(cluster: Cluster, witness: str, named: list[Job]) -> None:
+def _take_stale_store(cluster: Cluster, witness: str, named: list[Job]) -> None:
     """At a controller's start, all that it has not itself decided is in doubt."""
     start, jobs = cluster.start, named
     is_early = cluster.now.serving < cluster.policy.replace_after_seconds
@@ -78,7 +80,7 @@ def _go_back(cluster: Cluster, witness: str, named: list[Job]) -> None:
         message = f"the store has gone back in time: {witness} has run what it has no record of"
         cluster.log(EventKind.STORE_OUTDATED, message, nodes=[witness])
     for job in jobs:
-        after_restore.doubt(cluster, job, start.known_until)
+        after_restore.mark_unconfirmed(cluster, job, start.known_until)
 
 
 def _record(cluster: Cluster, run: Run) -> Job | None:

@@ -8,7 +8,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job
-from nvl.core.state.progress import Phase
+from nvl.core.state.progress import TrainingPhase
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 
@@ -18,10 +18,10 @@ def review(cluster: Cluster, job: Job) -> None:
         _restarts_after_loop(cluster, job) or _gives_up_recovery(cluster, job)
     ):
         return
-    signs, policy = progress.signs(cluster, job), cluster.policy
-    if signs.is_stalled(policy.stall_seconds):
-        _take_stall(cluster, job, signs)
-    elif job.stalled_generation and _works_again(cluster, job, signs):
+    activity, policy = progress.activity_of(cluster, job), cluster.policy
+    if activity.is_stalled(policy.stall_seconds):
+        _take_stall(cluster, job, activity)
+    elif job.stalled_generation and _works_again(cluster, job, activity):
         if job.stalled_generation == job.generation:
             job.goodput.resume(cluster.now.unix, is_undone=False)
         job.stalled_generation = 0
@@ -30,22 +30,22 @@ def review(cluster: Cluster, job: Job) -> None:
         alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})
 
 
-def _works_again(cluster: ClusterView, job: Job, signs: progress.Signs) -> bool:
-    if signs.idle_seconds is None:
-        trainings = [pulse.training for _, pulse in progress.fresh_progress(cluster, job)]
-        return any(training and training.phase is Phase.DONE for training in trainings)
+def _works_again(cluster: ClusterView, job: Job, activity: progress.Activity) -> bool:
+    if activity.idle_seconds is None:
+        trainings = [reported.training for _, reported in progress.fresh_progress(cluster, job)]
+        return any(training and training.phase is TrainingPhase.DONE for training in trainings)
     has_stepped = job.stepped_generation == job.generation or not job.reports_steps
-    return has_stepped and signs.idle_seconds < cluster.policy.stall_seconds
+    return has_stepped and activity.idle_seconds < cluster.policy.stall_seconds
 
 
-def _take_stall(cluster: Cluster, job: Job, signs: progress.Signs) -> None:
+def _take_stall(cluster: Cluster, job: Job, activity: progress.Activity) -> None:
     allowed = cluster.policy.stall_restarts
     restarts = job.stall_restarts < allowed and not brakes.why_stopped(cluster)
-    symptom = f"its {signs.symptom}"
+    symptom = f"its {activity.symptom}"
     is_news = job.stalled_generation != job.generation
     if is_news:
         job.stalled_generation = job.generation
-        job.goodput.stop(Cause.STALLS, cluster.now.unix - (signs.idle_seconds or 0))
+        job.goodput.stop(Cause.STALLS, cluster.now.unix - (activity.idle_seconds or 0))
         cluster.save(job)
         cluster.log(EventKind.JOB_STALLED, f"{job.name} has stalled: {symptom}", job=job)
     if is_news or restarts:
@@ -66,7 +66,9 @@ def _take_stall(cluster: Cluster, job: Job, signs: progress.Signs) -> None:
 def _restarts_after_loop(cluster: Cluster, job: Job) -> bool:
     """A survivor may leave its loop in the moment before it hears of a swap."""
     trainings = (progress.training_of(cluster, job, rank) for rank in range(len(job.ranks)))
-    has_left = any(t and t.phase is Phase.DONE and t.generation < job.generation for t in trainings)
+    has_left = any(
+        t and t.phase is TrainingPhase.DONE and t.generation < job.generation for t in trainings
+    )
     if not has_left or brakes.why_stopped(cluster):
         return False
     reason = "restarted: its training loop had ended before an in-place recovery began"
@@ -87,8 +89,8 @@ def _gives_up_recovery(cluster: Cluster, job: Job) -> bool:
     cluster.work.jobs.add_in(job.id, 1)
     trainings = [p.training for _, p in progress.fresh_progress(cluster, job) if p.training]
     has_joined = any(
-        training.phase is Phase.DONE
-        or (training.generation == job.generation and training.phase is not Phase.JOINING)
+        training.phase is TrainingPhase.DONE
+        or (training.generation == job.generation and training.phase is not TrainingPhase.JOINING)
         for training in trainings
     )
     if has_joined or not trainings or brakes.why_stopped(cluster):

@@ -14,7 +14,7 @@ from nvl.core.state.transient import DefragSearch
 from nvl.core.state.view import ClusterView
 
 #: About 2 ms, which is the longest that a fault waits for the search.
-_STEPS_A_SITTING = 2000
+_STEPS_PER_TIME_SLICE = 2000
 #: The least time between two searches for one job.
 _REST_SECONDS = 2
 
@@ -93,7 +93,7 @@ def _idle_spares(cluster: ClusterView, job: Job) -> list[str]:
 
 
 def _is_promised(cluster: ClusterView, name: str) -> bool:
-    return name in cluster.claims and cluster.claims[name].is_promised
+    return name in cluster.reserved and cluster.reserved[name].is_promised
 
 
 def advance(cluster: Cluster) -> None:
@@ -103,7 +103,7 @@ def advance(cluster: Cluster) -> None:
     job = cluster.jobs.get(defrag_search.job_id)
     if job is None or job.is_promised or not job.destination or brakes.why_stopped(cluster):
         cluster.transient.defrag_search, cluster.work.queue_changed = None, True
-    elif outcome := defrag_search.search.advance(_STEPS_A_SITTING):
+    elif outcome := defrag_search.search.advance(_STEPS_PER_TIME_SLICE):
         if outcome.plan and (narrowed := defrag_search.search.problem.narrowed_by(outcome.plan)):
             defrag_search.search = Search(narrowed, cluster.policy.search_steps)
             defrag_search.is_narrowed = True

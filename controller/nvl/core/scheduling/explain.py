@@ -8,7 +8,7 @@ from nvl.core.scheduling import quotas
 from nvl.core.scheduling.placement import (
     by_rack,
     fits_soon,
-    idle_claims,
+    idle_reserved_nodes,
     nodes_due,
     slices_that_fit,
 )
@@ -32,11 +32,11 @@ def could_fit(cluster: ClusterView, job: Job) -> bool:
     return job.slice_count <= cluster.in_service.slices_that_fit(job.slice_size)
 
 
-def why_barred(cluster: ClusterView, job: Job) -> Reason | None:
+def why_blocked(cluster: ClusterView, job: Job) -> Reason | None:
     """Why it may not start, even where it would fit."""
     if job.generation and (unheard := unreachable.cut_off(cluster, job)):
         return Reason(JobReason.UNREACHABLE, unreachable.explain(unheard))
-    over = quotas.why_held(cluster, job)
+    over = quotas.why_over_quota(cluster, job)
     return Reason(JobReason.QUOTA, over) if over else None
 
 
@@ -44,7 +44,7 @@ def reason_of(cluster: ClusterView, job: Job) -> tuple[list[JobReason], str]:
     """Why it waits, why it ended, or what last happened to it: the codes, and the same in words."""
     reasons, trouble = [Reason(job.reason_code, job.reason)], cluster.troubles.get(job.id)
     if job.is_in_queue:
-        wait = why_barred(cluster, job) or _why_no_nodes(cluster, job)
+        wait = why_blocked(cluster, job) or _why_no_nodes(cluster, job)
         reasons = [*reasons, wait] if job.generation else [wait]
     elif trouble and trouble.withheld:
         reasons = [Reason(JobReason.RECOVERY_WITHHELD, trouble.withheld)]
@@ -65,11 +65,11 @@ def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
         code = JobReason.NODES_OUT_OF_SERVICE
         why += "; it cannot fit until nodes return to service"
     if job.destination and not job.is_promised:
-        kept, idle = len(members_of(job.destination)), len(idle_claims(cluster, job))
-        why += f"; {kept} nodes are kept for it, {idle} of them idle"
-    elif keeper := next((j for j in cluster.planned.values() if j is not job), None):
-        idle = len(idle_claims(cluster, keeper))
-        why += f"; idle nodes kept for {keeper.name}: {idle}" if idle else ""
+        reserved, idle = len(members_of(job.destination)), len(idle_reserved_nodes(cluster, job))
+        why += f"; {reserved} nodes are kept for it, {idle} of them idle"
+    elif holder := next((j for j in cluster.planned.values() if j is not job), None):
+        idle = len(idle_reserved_nodes(cluster, holder))
+        why += f"; idle nodes kept for {holder.name}: {idle}" if idle else ""
     if (defrag_search := cluster.defrag_search) and defrag_search.job_id == job.id:
         why += f"; {defrag_search.verdict or 'looking for jobs to move'}"
     return Reason(code, why)
@@ -102,8 +102,8 @@ def _no_room(cluster: ClusterView, job: Job) -> Reason:
     if fitting >= missing or fits_soon(cluster, job, nodes_due(cluster)):
         text = "waiting a moment for nodes to reconnect, or to stop an earlier job"
         return Reason(JobReason.NODES_DUE, text)
-    kept = by_rack(cluster, idle_claims(cluster, job))
-    free, needed = len(cluster.capacity) + sum(map(len, kept.values())), missing * size
+    reserved = by_rack(cluster, idle_reserved_nodes(cluster, job))
+    free, needed = len(cluster.capacity) + sum(map(len, reserved.values())), missing * size
     code = JobReason.CLUSTER_FULL if free < needed else JobReason.FRAGMENTED
     cause = "too full" if free < needed else "too scattered"
     want = (
@@ -116,7 +116,7 @@ def _no_room(cluster: ClusterView, job: Job) -> Reason:
         rack_id: count % size
         for rack_id, names in cluster.rack_nodes.items()
         if len(names) >= size
-        and (count := len(cluster.capacity.free_nodes(rack_id)) + len(kept.get(rack_id, ())))
+        and (count := len(cluster.capacity.free_nodes(rack_id)) + len(reserved.get(rack_id, ())))
         < len(names)
     }
     if not left:
@@ -139,9 +139,9 @@ def _taken(cluster: ClusterView, job: Job, rack_id: str) -> str:
             causes["spare" if seat.rank is None else "in use"] += 1
         elif cluster.unseated_job(name):
             causes["in use"] += 1
-        elif node.in_service and (claimant := cluster.claims.get(name)):
-            if claimant is not job:
-                causes[f"kept for {claimant.name}"] += 1
+        elif node.in_service and (reserved_for := cluster.reserved.get(name)):
+            if reserved_for is not job:
+                causes[f"kept for {reserved_for.name}"] += 1
         elif scheduler := cluster.scheduler_of(node):
             causes[f"{scheduler.title}'s"] += 1
         elif node.is_fenced:

@@ -137,7 +137,7 @@ def _send_back(cluster: Cluster, job: Job, key: str) -> None:
 def _is_open(cluster: ClusterView, name: str, part: Slice, job: Job) -> bool:
     if (
         name not in cluster.nodes
-        or name in cluster.claims
+        or name in cluster.reserved
         or not spares.belongs(cluster, name, part)
     ):
         return False
@@ -188,7 +188,9 @@ def _warn_next(cluster: Cluster) -> None:
             continue
         under_way += bool(job.destination)
         job.warned_at = cluster.now.unix
-        job.set_reason(JobReason.WARNED, f"warned: it is about to be {_fate(cluster, job)}")
+        job.set_reason(
+            JobReason.WARNED, f"warned: it is about to be {_describe_leaving(cluster, job)}"
+        )
         if job.destination:
             job.moved_at = [*recent_moves(cluster, job), cluster.now.unix]
         cluster.save(job)
@@ -200,7 +202,7 @@ def _is_moving(job: Job) -> bool:
     return bool(job.destination) or not job.spec.preemptible
 
 
-def _fate(cluster: ClusterView, job: Job) -> str:
+def _describe_leaving(cluster: ClusterView, job: Job) -> str:
     waiting = cluster.jobs.get(job.leaves_for)
     verb = "moved" if _is_moving(job) else "preempted"
     return f"{verb} for {waiting.name if waiting else 'another job'}"
@@ -216,7 +218,7 @@ def review_warned(cluster: Cluster, job: Job, warned_at: float) -> None:
     if unreachable.cut_off(cluster, job):
         unreachable.look_again(cluster, job)
     elif is_over or cluster.work.jobs.has_elapsed(job.id, remaining):
-        fate = _fate(cluster, job)
+        fate = _describe_leaving(cluster, job)
         if _is_moving(job):
             requeue(cluster, job, {}, JobReason.MOVED, fate)
             cluster.log(EventKind.JOB_MOVED, f"{job.name} {fate}", job=job)

@@ -25,9 +25,9 @@ def choose_racks(
         return None
     if not count:
         return {}
-    fewest = min(v.room.fabric_faults for v in racks)
-    if last := [v for v in racks if v.room.fabric_faults > fewest]:
-        first = [v for v in racks if v.room.fabric_faults == fewest]
+    fewest = min(v.room.scale_out_faults for v in racks)
+    if last := [v for v in racks if v.room.scale_out_faults > fewest]:
+        first = [v for v in racks if v.room.scale_out_faults == fewest]
         most = min(count, sum(v.room.free // size for v in first))
         both = choose_racks(first, most, size, spares) or {}
         both |= choose_racks(last, count - most, size, spares) or {}
@@ -44,7 +44,7 @@ def choose_racks(
 
 def _fit(vacancy: Vacancy, count: int, size: int, spares: int) -> tuple[int, int]:
     """Lower is better: the spares that `count` slices would lack here, then the rack's room."""
-    room = vacancy.room.free - vacancy.hoped
+    room = vacancy.room.free - vacancy.wanted_spares
     return max(0, count * (size + spares) - room), room
 
 
@@ -93,7 +93,7 @@ class Draft:
         # What is left, best first, in each rack where the draft differs from the cluster's index.
         self._left: dict[str, list[str]] = {}
         # Spares that the slices placed so far hope for, by rack.
-        self._hoped: dict[str, int] = {}
+        self._wanted_spares: dict[str, int] = {}
         for name in avoid:
             if rack_id := cluster.nodes[name].rack_id:
                 self._nodes(rack_id)
@@ -146,9 +146,9 @@ class Draft:
         for rack_id, names in self._left.items():
             if len(names) >= size:
                 clean = sum(not self.is_degraded(n) for n in names)
-                room = Room(len(names), clean, self._pool.fabric_faults(rack_id))
+                room = Room(len(names), clean, self._pool.scale_out_faults(rack_id))
                 order = natural(cluster.rack_name(rack_id))
-                vacancies.append(Vacancy(rack_id, order, room, self._hoped.get(rack_id, 0)))
+                vacancies.append(Vacancy(rack_id, order, room, self._wanted_spares.get(rack_id, 0)))
         shares = choose_racks(vacancies, count, size, spares_wanted)
         if shares is None:
             return None
@@ -158,7 +158,9 @@ class Draft:
             members = sorted(names[: share * size], key=cluster.tray_order)
             del names[: share * size]
             self._gone.update(members)
-            self._hoped[rack_id] = self._hoped.get(rack_id, 0) + share * spares_wanted
+            self._wanted_spares[rack_id] = (
+                self._wanted_spares.get(rack_id, 0) + share * spares_wanted
+            )
             starts = range(0, len(members), size)
             parts += [Slice(rack_id, (*members[n : n + size],)) for n in starts]
         return parts
@@ -198,7 +200,7 @@ def nodes_due(cluster: ClusterView) -> list[str]:
     ]
 
 
-def idle_claims(cluster: ClusterView, job: Job) -> list[str]:
+def idle_reserved_nodes(cluster: ClusterView, job: Job) -> list[str]:
     """The nodes kept for the job that it could start on now."""
     return [
         name
@@ -220,14 +222,14 @@ def slices_that_fit(cluster: ClusterView, job: Job, more: Iterable[str] = ()) ->
     """On free nodes, those kept for the job, and `more`, which are neither."""
     size = job.slice_size
     fitting = cluster.capacity.slices_that_fit(size)
-    for rack_id, names in by_rack(cluster, [*idle_claims(cluster, job), *more]).items():
+    for rack_id, names in by_rack(cluster, [*idle_reserved_nodes(cluster, job), *more]).items():
         free = len(cluster.capacity.free_nodes(rack_id))
         fitting += (free + len(names)) // size - free // size
     return fitting
 
 
 def fits_soon(cluster: ClusterView, job: Job, due: Iterable[str]) -> bool:
-    coming = [name for name in due if cluster.claims.get(name, job) is job]
+    coming = [name for name in due if cluster.reserved.get(name, job) is job]
     missing = len(job.missing_slices)
     return bool(coming) and slices_that_fit(cluster, job) < missing <= slices_that_fit(
         cluster, job, coming
@@ -243,13 +245,13 @@ def place(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
 def _place(cluster: ClusterView, job: Job, *, borrows: bool) -> dict[int, Slice] | None:
     missing, pool = job.missing_slices, cluster.lendable if borrows else cluster.capacity
     own = [
-        *idle_claims(cluster, job),
+        *idle_reserved_nodes(cluster, job),
         *(name for part in job.slices.values() for name in part.spares),
     ]
     if not own and pool.slices_that_fit(job.slice_size) < len(missing):
         return None
-    draft, kept = Draft(cluster, borrows=borrows), members_of(job.slices)
-    if len(draft.usable(kept)) < len(kept):
+    draft, held = Draft(cluster, borrows=borrows), members_of(job.slices)
+    if len(draft.usable(held)) < len(held):
         return None
     draft.offer(own)
     parts = draft.take_slices(len(missing), job.slice_size, job.spares_wanted)

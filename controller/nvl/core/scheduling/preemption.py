@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 from nvl.core.nodes import unreachable
-from nvl.core.scheduling.placement import by_rack, idle_claims, nodes_due
+from nvl.core.scheduling.placement import by_rack, idle_reserved_nodes, nodes_due
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import natural
 from nvl.core.state.view import ClusterView
@@ -33,8 +33,10 @@ def vacant_nodes(cluster: ClusterView, job: Job) -> dict[str, list[str]]:
     """By rack, those that the job could have now or in a moment."""
     pool = cluster.lendable if job.spec.preemptible else cluster.capacity
     names = [name for rack in pool.by_rack().values() for name in rack]
-    names += [*idle_claims(cluster, job), *nodes_due(cluster)]
-    return by_rack(cluster, (n for n in dict.fromkeys(names) if cluster.claims.get(n, job) is job))
+    names += [*idle_reserved_nodes(cluster, job), *nodes_due(cluster)]
+    return by_rack(
+        cluster, (n for n in dict.fromkeys(names) if cluster.reserved.get(n, job) is job)
+    )
 
 
 def freed_by(cluster: ClusterView, other: Job, job: Job) -> list[str]:
@@ -43,7 +45,7 @@ def freed_by(cluster: ClusterView, other: Job, job: Job) -> list[str]:
     for part in other.slices.values():
         names += [n for n in part.members if job.spec.preemptible or n not in cluster.spares]
         names += [n for n in part.spares if not (job.spec.preemptible or n in cluster.members)]
-    return [n for n in names if cluster.nodes[n].in_service and cluster.claims.get(n, job) is job]
+    return [n for n in names if cluster.nodes[n].in_service and cluster.reserved.get(n, job) is job]
 
 
 def by_preemption(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:

@@ -31,7 +31,7 @@ def check(cluster: ClusterView, spec: JobSpec, *, is_by_operator: bool) -> None:
         raise Refused(f"{spec.user} may use up to {quota.nodes:,} nodes")
 
 
-def why_held(cluster: ClusterView, job: Job) -> str:
+def why_over_quota(cluster: ClusterView, job: Job) -> str:
     """Spares hold back no job: they are given up when it starts."""
     user = job.spec.user
     limit = _of(cluster, user).nodes

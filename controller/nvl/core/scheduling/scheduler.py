@@ -5,8 +5,8 @@ import math
 from nvl.core.jobs.lifecycle import begin_generation, leave_plan
 from nvl.core.nodes import node_alerts, unreachable
 from nvl.core.scheduling import defrag, moves, preemption, spares
-from nvl.core.scheduling.explain import could_fit, why_barred
-from nvl.core.scheduling.placement import fits_soon, idle_claims, nodes_due, place
+from nvl.core.scheduling.explain import could_fit, why_blocked
+from nvl.core.scheduling.placement import fits_soon, idle_reserved_nodes, nodes_due, place
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobPhase, Slice, members_of
@@ -14,7 +14,7 @@ from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 
 #: How long a choice of nodes to keep stands, before a better one is looked for.
-_KEEP_SECONDS = 10
+_RESERVATION_SECONDS = 10
 #: The most waiting jobs that one step serves, so that a fault never waits long for its turn.
 _JOBS_A_STEP = 32
 
@@ -67,7 +67,7 @@ def _work_through_queue(cluster: Cluster) -> None:
         if not cluster.work.queue_allowance:
             cluster.work.queue_is_unfinished = True
             return
-        if _is_barred(cluster, job):
+        if _is_blocked(cluster, job):
             continue
         kind = job.slice_size, job.spec.preemptible
         is_hopeless = job.slice_count >= too_many.get(kind, math.inf)
@@ -84,15 +84,15 @@ def _work_through_queue(cluster: Cluster) -> None:
         elif _is_whole(cluster, job) and (slices := preemption.by_preemption(cluster, job)):
             moves.adopt(cluster, job, slices, {})
         else:
-            has_head = has_head or _keep_nodes(cluster, job)
+            has_head = has_head or _reserve_nodes(cluster, job)
             if not (job.slices or job.destination):
                 too_many[kind] = job.slice_count
         if job.is_promised or job.id not in cluster.pending:
             cluster.work.queue_allowance -= 1
 
 
-def _is_barred(cluster: Cluster, job: Job) -> bool:
-    if not why_barred(cluster, job):
+def _is_blocked(cluster: Cluster, job: Job) -> bool:
+    if not why_blocked(cluster, job):
         return False
     leave_plan(cluster, job)
     if job.generation:
@@ -117,30 +117,34 @@ def _is_whole(cluster: ClusterView, job: Job) -> bool:
 def _is_stale(cluster: Cluster, job: Job) -> bool:
     """If it is not yet, the queue is gone through again when it is."""
     remaining = (
-        cluster.transient.reserved_at.get(job.id, -math.inf) + _KEEP_SECONDS - cluster.now.serving
+        cluster.transient.reserved_at.get(job.id, -math.inf)
+        + _RESERVATION_SECONDS
+        - cluster.now.serving
     )
-    return cluster.work.queue_timers.has_elapsed("kept", remaining)
+    return cluster.work.queue_timers.has_elapsed("reserved", remaining)
 
 
 def _takes_over(cluster: Cluster, job: Job) -> bool:
     """Nodes that are kept for a job further back are not kept from this one."""
     waiting = (other for other in cluster.planned.values() if other.id in cluster.pending)
-    keeping = [other for other in waiting if other.destination and not other.is_promised]
-    if not keeping or job in keeping or not (_is_stale(cluster, job) and could_fit(cluster, job)):
+    holders = [other for other in waiting if other.destination and not other.is_promised]
+    if not holders or job in holders or not (_is_stale(cluster, job) and could_fit(cluster, job)):
         return False
-    if job.spec.nodes == 1 and not any(_has_idle_claim(cluster, other) for other in keeping):
+    if job.spec.nodes == 1 and not any(
+        _has_idle_reserved_node(cluster, other) for other in holders
+    ):
         return False
-    for other in keeping:
+    for other in holders:
         leave_plan(cluster, other)
         cluster.transient.reserved_at.pop(other.id, None)
     return True
 
 
-def _has_idle_claim(cluster: ClusterView, job: Job) -> bool:
-    return any(name not in cluster.spares for name in idle_claims(cluster, job))
+def _has_idle_reserved_node(cluster: ClusterView, job: Job) -> bool:
+    return any(name not in cluster.spares for name in idle_reserved_nodes(cluster, job))
 
 
-def _keep_nodes(cluster: Cluster, job: Job) -> bool:
+def _reserve_nodes(cluster: Cluster, job: Job) -> bool:
     """Returns whether nodes are kept for it. A job of one node needs none: the next is its own."""
     if job.spec.nodes == 1 or not could_fit(cluster, job):
         if job.destination:
@@ -178,7 +182,7 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
     if job.phase is JobPhase.REQUEUED:
         node_alerts.update_impact(cluster, job)
     begin_generation(cluster, job, spares.vacate(cluster, job, slices), JobReason.PLACED, reason)
-    if borrowed := sum(name in cluster.spares or name in cluster.claims for name in job.ranks):
+    if borrowed := sum(name in cluster.spares or name in cluster.reserved for name in job.ranks):
         reason += f", borrowing {borrowed} of its nodes"
     if job.spec.time_limit_seconds is None:
         # Placement has just looked at each of its nodes, and there is no timer to set.
@@ -190,22 +194,22 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
             cluster.work.spares.add(part.rack_id)
 
 
-def review_kept_slices(cluster: Cluster, job: Job) -> None:
+def review_held_slices(cluster: Cluster, job: Job) -> None:
     """A requeued job keeps a slice while all of it is in service, and for a bounded time."""
     if job.requeued_at is None or not job.slices:
         return
     seconds = cluster.policy.keep_slices_seconds
     remaining = job.requeued_at + seconds - cluster.now.unix
     if not job.is_promised and cluster.work.jobs.has_elapsed(job.id, remaining):
-        kept, why = {}, f"it has waited {seconds:g} s"
+        held, why = {}, f"it has waited {seconds:g} s"
     else:
         why = "a node of theirs left service"
-        kept = {
+        held = {
             index: part
             for index, part in job.slices.items()
             if all(spares.belongs(cluster, name, part) for name in part.members)
         }
-    if released := len(job.slices) - len(kept):
-        cluster.set_slices(job, kept)
+    if released := len(job.slices) - len(held):
+        cluster.set_slices(job, held)
         message = f"{job.name} gave up {released} of its slices: {why}"
         cluster.log(EventKind.SLICES_RELEASED, message, job=job)

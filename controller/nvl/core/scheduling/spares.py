@@ -7,7 +7,7 @@ from dataclasses import replace
 from nvl.core.alerts import alerts
 from nvl.core.jobs.lifecycle import leave_plan, requeue
 from nvl.core.scheduling import quotas
-from nvl.core.scheduling.explain import could_fit, why_barred
+from nvl.core.scheduling.explain import could_fit, why_blocked
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
@@ -94,8 +94,8 @@ def vacate(cluster: Cluster, job: Job, slices: Mapping[int, Slice]) -> dict[int,
             cluster.work.spares.add(job.slices[cluster.spares[name].slice_index].rack_id)
         elif lender and not job.spec.preemptible:
             _give_up(cluster, [name], f"{job.name} needed it")
-        if (claimant := cluster.claims.get(name, job)) is not job and job.spec.preemptible:
-            job.yields_to = [*{*job.yields_to, claimant.id}]
+        if (reserved_for := cluster.reserved.get(name, job)) is not job and job.spec.preemptible:
+            job.yields_to = [*{*job.yields_to, reserved_for.id}]
     # An earlier repair of the same plan may have taken some of this job's spares since.
     taken = set(members)
     return {
@@ -160,7 +160,7 @@ def _allowed(cluster: ClusterView, job: Job, part: Slice) -> int:
 
 def waits_for_nodes(cluster: ClusterView, job: Job) -> bool:
     """One that is preemptible can borrow spares, and so needs none given up."""
-    return not job.spec.preemptible and could_fit(cluster, job) and not why_barred(cluster, job)
+    return not job.spec.preemptible and could_fit(cluster, job) and not why_blocked(cluster, job)
 
 
 def _borrowable(cluster: ClusterView, rack_id: str) -> list[str]:
@@ -172,7 +172,7 @@ def _borrowable(cluster: ClusterView, rack_id: str) -> list[str]:
         and (job := cluster.preemptible.get(seat.job_id))
         and node.in_service
         and node.name not in cluster.spares
-        and node.name not in cluster.claims
+        and node.name not in cluster.reserved
     }
     return sorted(sizes, key=sizes.__getitem__)
 
@@ -185,7 +185,7 @@ def _queue_needs(cluster: ClusterView, rack_id: str) -> bool:
     )
 
 
-def bare_slices(cluster: ClusterView, job: Job) -> list[int]:
+def slices_without_spares(cluster: ClusterView, job: Job) -> list[int]:
     """Without those that fill their rack, or whose user may have no more: no repair would help."""
     if job.state is not JobState.RUNNING or not job.spares_wanted:
         return []
@@ -201,12 +201,12 @@ def bare_slices(cluster: ClusterView, job: Job) -> list[int]:
 
 def review_alerts(cluster: Cluster, job: Job) -> None:
     bare: dict[str, list[int]] = {}
-    for index in bare_slices(cluster, job):
+    for index in slices_without_spares(cluster, job):
         rack_id = job.slices[index].rack_id
         rack = cluster.rack_name(rack_id)
         is_due = not cluster.returning.keys().isdisjoint(cluster.rack_nodes.get(rack_id, ()))
-        is_dark = alerts.is_firing(cluster, AlertName.NODE_SILENT, {"rack": rack})
-        if rack not in job.bare_racks and (is_due or is_dark):
+        is_rack_silent = alerts.is_firing(cluster, AlertName.NODE_SILENT, {"rack": rack})
+        if rack not in job.bare_racks and (is_due or is_rack_silent):
             # A node that is about to be free would resolve it at once, and a dark rack has its own.
             cluster.work.jobs.add_in(job.id, 1)
         else:

@@ -14,7 +14,7 @@ class Room(NamedTuple):
     free: int
     clean: int
     #: How many causes of scale-out loss or congestion its nodes share.
-    fabric_faults: int = 0
+    scale_out_faults: int = 0
 
 
 class Vacancy(NamedTuple):
@@ -23,7 +23,7 @@ class Vacancy(NamedTuple):
     order: str
     room: Room
     #: The spares that slices just placed here hope for.
-    hoped: int = 0
+    wanted_spares: int = 0
 
 
 class Rooms:
@@ -72,7 +72,7 @@ class Capacity:
     def rooms(self) -> Rooms:
         for rack_id in self._changed:
             nodes = self._free[rack_id]
-            room = Room(len(nodes), sum(nodes.values()), self.fabric_faults(rack_id))
+            room = Room(len(nodes), sum(nodes.values()), self.scale_out_faults(rack_id))
             self._rooms.put(rack_id, self._names[rack_id], room)
             if not nodes:
                 del self._free[rack_id], self._names[rack_id]
@@ -104,7 +104,7 @@ class Capacity:
             del self._free[rack_id][node]
             self._changed[rack_id] = None
 
-    def fabric_faults(self, rack_id: str) -> int:
+    def scale_out_faults(self, rack_id: str) -> int:
         return len(self._racks[rack_id].scale_out_alerts) if rack_id in self._racks else 0
 
     def relist(self, rack_id: str) -> None:

@@ -73,7 +73,7 @@ class Cluster(ClusterView):
         for job in self.jobs.values():
             if not job.is_finished:
                 self._indexes.reseat({}, job.seats())
-                self._indexes.reclaim(job, (), members_of(job.destination))
+                self._indexes.reserve(job, (), members_of(job.destination))
             self._follow_job(job)
         for job in sorted(self.finished.values(), key=lambda job: job.finished_at or 0):
             self._indexes.finished[job.id] = self._indexes.finished.pop(job.id)
@@ -141,7 +141,7 @@ class Cluster(ClusterView):
         """The only way in which nodes are reserved for a job, or let go. It saves the job."""
         before, after = members_of(job.destination), members_of(slices)
         job.destination, job.is_promised = dict(slices), is_promised and bool(slices)
-        self._indexes.reclaim(job, before, after)
+        self._indexes.reserve(job, before, after)
         for name in dict.fromkeys(before + after):
             self._relist(self.nodes[name])
         self.work.queue_changed = True
@@ -180,7 +180,7 @@ class Cluster(ClusterView):
         name, job_id = (job.name, job.id) if job else (None, None)
         event = Event(number, at, actor, kind, message, evidence, name, (*nodes,), job_id)
         self.changes.events.append(event)
-        for incident in self.incidents.witness(event):
+        for incident in self.incidents.record(event):
             self.save(incident)
 
     def reassign(self, nodes: Iterable[str], *, urgent: bool = False) -> None:
@@ -251,7 +251,7 @@ class Cluster(ClusterView):
             for job_id in self.reduced:
                 work.jobs.add(job_id)
         has_changed = indexes.list_in_service(node, self.now.serving, is_schedulable=is_schedulable)
-        work.queue_changed |= has_changed or node.name in self.claims
+        work.queue_changed |= has_changed or node.name in self.reserved
 
     def _seen_by_jobs(self, node: Node) -> object:
         contact = self.contacts[node.name]

@@ -7,13 +7,13 @@ from dataclasses import replace
 from nvl.core.state.alert import Incident
 from nvl.core.state.events import Event, EventKind
 from nvl.core.state.inputs import NotFound
-from nvl.core.state.policy import KEPT_CLOSED_INCIDENTS
+from nvl.core.state.policy import MAX_CLOSED_INCIDENTS
 
 # A long timeline keeps how it began and how it ended.
-_KEPT_FIRST, _KEPT_LAST = 40, 20
+_MAX_FIRST_ENTRIES, _MAX_LAST_ENTRIES = 40, 20
 _RECENT_EVENTS = 16
 # Where each of many nodes does the same thing, a few stand for all.
-_KEPT_ALIKE = 3
+_MAX_ALIKE_ENTRIES = 3
 
 
 class Incidents:
@@ -68,10 +68,10 @@ class Incidents:
             if others:
                 self._open_by_node[node] = others
         self._closed.append(incident.number)
-        excess = len(self._closed) - KEPT_CLOSED_INCIDENTS
+        excess = len(self._closed) - MAX_CLOSED_INCIDENTS
         return [self.all.pop(self._closed.popleft()) for _ in range(excess)]
 
-    def witness(self, event: Event) -> Iterable[Incident]:
+    def record(self, event: Event) -> Iterable[Incident]:
         """Returns the incidents whose timelines gained the event."""
         touched: dict[int, Incident] = {}
         for node in event.nodes:
@@ -87,10 +87,13 @@ class Incidents:
 
 def append(incident: Incident, event: Event) -> None:
     is_routine = len(incident.nodes) > 1 and len(event.nodes) == 1
-    if is_routine and sum(entry.kind == event.kind for entry in incident.timeline) >= _KEPT_ALIKE:
+    if (
+        is_routine
+        and sum(entry.kind == event.kind for entry in incident.timeline) >= _MAX_ALIKE_ENTRIES
+    ):
         incident.left_out += 1
         return
     incident.timeline.append(replace(event, nodes=()))
-    if len(incident.timeline) > _KEPT_FIRST + _KEPT_LAST:
-        del incident.timeline[_KEPT_FIRST]
+    if len(incident.timeline) > _MAX_FIRST_ENTRIES + _MAX_LAST_ENTRIES:
+        del incident.timeline[_MAX_FIRST_ENTRIES]
         incident.left_out += 1

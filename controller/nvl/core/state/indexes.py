@@ -42,7 +42,7 @@ class Indexes:
         self.members: dict[str, Seat] = {}
         self.spares: dict[str, Seat] = {}
         #: By node, the job whose destination it is.
-        self.claims: dict[str, Job] = {}
+        self.reserved: dict[str, Job] = {}
         #: The nodes that any job may have.
         self.capacity = Capacity(records.racks)
         #: Those, with idle spares and reserved nodes, which a preemptible job may borrow.
@@ -118,12 +118,12 @@ class Indexes:
                 index[name] = seat
         return changed
 
-    def reclaim(self, job: Job, before: Iterable[str], after: Iterable[str]) -> None:
+    def reserve(self, job: Job, before: Iterable[str], after: Iterable[str]) -> None:
         for name in before:
-            del self.claims[name]
+            del self.reserved[name]
         for name in after:
-            assert name not in self.claims, f"{name} would be reserved for two jobs"
-            self.claims[name] = job
+            assert name not in self.reserved, f"{name} would be reserved for two jobs"
+            self.reserved[name] = job
 
     def put_rack(self, rack: Rack) -> bool:
         """Returns whether its name or label is new."""
@@ -178,11 +178,11 @@ class Indexes:
     def list_free(self, node: Node, *, is_schedulable: bool) -> bool:
         """Returns whether the node has newly become one that some job could have."""
         name, rack, is_news = node.name, self._records.racks.get(node.rack_id or ""), False
-        claimant = self.claims.get(name)
+        reserved_for = self.reserved.get(name)
         is_idle = is_schedulable and name not in self.members
         for index, belongs in (
-            (self.capacity, is_idle and name not in self.spares and claimant is None),
-            (self.lendable, is_idle and not (claimant and claimant.is_promised)),
+            (self.capacity, is_idle and name not in self.spares and reserved_for is None),
+            (self.lendable, is_idle and not (reserved_for and reserved_for.is_promised)),
         ):
             if belongs and rack:
                 is_news |= index.add(name, rack.id, rack.name, clean=node.is_first_choice)

@@ -86,7 +86,7 @@ class Report:
     tasks: frozenset[TaskKind] = frozenset()
     task_end: TaskEnd | None = None
     gpus_in_use: bool = False
-    census: RunHistory | None = None
+    run_history: RunHistory | None = None
     runs: tuple[Run, ...] = ()
     imex_running: bool | None = None
     #: As in `Contact`.

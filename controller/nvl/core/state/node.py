@@ -349,9 +349,9 @@ class Contact:
     #: By job, the latest generation of the runs in its last report.
     generations: dict[str, int] = field(default_factory=dict)
     #: None unless it has been asked, for want of current records.
-    census: RunHistory | None = None
+    run_history: RunHistory | None = None
     #: The last word of its run, and when that came, on the serving clock.
-    pulse: Progress | None = None
+    progress: Progress | None = None
     progress_at: float = 0
     #: As of the last look, if an outside scheduler knows the node.
     outside: OutsideNode | None = None

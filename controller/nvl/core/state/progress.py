@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 
-class Phase(StrEnum):
+class TrainingPhase(StrEnum):
     WARMING = "warming"
     WARM = "warm"
     JOINING = "joining"
@@ -15,7 +15,7 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Training:
-    phase: Phase
+    phase: TrainingPhase
     generation: int
     step: int = 0
     working_seconds: float | None = None

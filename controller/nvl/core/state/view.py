@@ -43,7 +43,7 @@ class ClusterView:
         self.repairing: Set[str] = indexes.repairing
         self.members: Mapping[str, Seat] = indexes.members
         self.spares: Mapping[str, Seat] = indexes.spares
-        self.claims: Mapping[str, Job] = indexes.claims
+        self.reserved: Mapping[str, Job] = indexes.reserved
         self.capacity, self.lendable = indexes.capacity, indexes.lendable
         self.in_service = indexes.in_service
         self.returning: Mapping[str, float] = indexes.returning

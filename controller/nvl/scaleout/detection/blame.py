@@ -18,7 +18,7 @@ SEVERAL = 3
 
 
 @dataclass
-class Ballot:
+class PortVotes:
     """Each is by port."""
 
     #: It has lately been in a position to show the symptoms.
@@ -53,14 +53,14 @@ class _Tally(NamedTuple):
     #: Several of its ports are busy, and show nothing.
     is_vouched_for: Mask
     suspected: Mask
-    guilty: Mask
+    at_fault: Mask
     voters: Ints
 
 
-class Inquest:
-    def __init__(self, layout: Layout, ballot: Ballot, firing: Container[Part]) -> None:
+class BlameSearch:
+    def __init__(self, layout: Layout, votes: PortVotes, firing: Container[Part]) -> None:
         self._layout = layout
-        self._ballot = ballot
+        self._votes = votes
         self._firing = firing
         self.blames: list[Blame] = []
         #: The ports that nothing has been blamed for.
@@ -81,75 +81,75 @@ class Inquest:
         self._weigh_leaves()
 
     def own_parts(self) -> None:
-        ballot, layout = self._ballot, self._layout
-        live = ballot.live & self.free
+        votes, layout = self._votes, self._layout
+        live = votes.live & self.free
         if not live.any():
             return
         for node in dict.fromkeys(layout.node[live].tolist()):
             name = layout.hosts[node].name
             ports = np.array(layout.ports_of(name))
-            voters, free = ballot.voters[ports], ports[self.free[ports]]
-            is_all = (voters >= ballot.counted[ports]).all() and 2 * voters.sum() > len(ports)
-            if is_all and ballot.voters[free].sum() > 1:
-                self._weigh(part(node=name), free, 2 * ballot.live[ports].sum() > voters.sum())
+            voters, free = votes.voters[ports], ports[self.free[ports]]
+            is_all = (voters >= votes.counted[ports]).all() and 2 * voters.sum() > len(ports)
+            if is_all and votes.voters[free].sum() > 1:
+                self._weigh(part(node=name), free, 2 * votes.live[ports].sum() > voters.sum())
             for port in ports[live[ports] & self.free[ports]]:
                 self._weigh(part(node=name, nic=layout.nics[port]), np.array([port]), True)
 
     def unlocalised(self, ports: Mask, fewest: int) -> None:
         """Blame the fabric for these ports, if too many nodes have them for each to be at fault."""
-        ballot = self._ballot
-        ports = ports & self.free & ballot.voters
+        votes = self._votes
+        ports = ports & self.free & votes.voters
         if part() in self._firing:
             fewest = max(2, fewest // 2)
         else:
             # The last ports to report that a shared fault has ended are no new problem.
-            ports &= ~ballot.held | ballot.ready
+            ports &= ~votes.held | votes.ready
         if self._count_nodes(ports) >= fewest:
-            live = ports & ballot.live & (~ballot.waiting | ballot.overdue | ballot.held)
+            live = ports & votes.live & (~votes.waiting | votes.overdue | votes.held)
             is_enough = self._count_nodes(live) >= fewest
             self._weigh(part(), np.flatnonzero(live if is_enough else ports), is_enough)
 
     def has_company(self, ports: Ints) -> bool:
         """Whether several ports on a leaf of these show the same, though not most of it."""
         leaves = self._layout.leaf[ports]
-        own = np.bincount(leaves, self._ballot.voters[ports])[leaves]
+        own = np.bincount(leaves, self._votes.voters[ports])[leaves]
         return bool((self._leaves.voters[leaves] - own >= SEVERAL - 1).any())
 
     def _count_nodes(self, ports: Mask) -> int:
         return len(np.unique(self._layout.node[ports]))
 
     def _tally(self, group: Ints, sizes: Ints) -> _Tally:
-        ballot, count = self._ballot, len(sizes)
-        voting = np.flatnonzero(ballot.voters)
+        votes, count = self._votes, len(sizes)
+        voting = np.flatnonzero(votes.voters)
         of = group[voting]
         voters = np.bincount(of, minlength=count)
-        counted = np.bincount(group[ballot.counted | ballot.voters], minlength=count)
-        live = np.bincount(of[ballot.live[voting]], minlength=count)
-        is_held = 2 * np.bincount(of[ballot.held[voting]], minlength=count) > voters
+        counted = np.bincount(group[votes.counted | votes.voters], minlength=count)
+        live = np.bincount(of[votes.live[voting]], minlength=count)
+        is_held = 2 * np.bincount(of[votes.held[voting]], minlength=count) > voters
         fewest = sizes.clip(2, SEVERAL)
         # A port that has gone idle cannot speak against a new symptom. But faults that were
         # told apart while it was busy do not become one when it falls silent.
-        witnesses = np.bincount(group[ballot.witnesses | ballot.voters], minlength=count)
-        is_new = np.bincount(of[~ballot.covered[voting]], minlength=count) > 0
-        electorate = np.where(is_new | is_held, witnesses, counted)
-        has_majority = np.where(is_held, 3, 2) * voters > electorate
+        witnesses = np.bincount(group[votes.witnesses | votes.voters], minlength=count)
+        is_new = np.bincount(of[~votes.covered[voting]], minlength=count) > 0
+        eligible = np.where(is_new | is_held, witnesses, counted)
+        has_majority = np.where(is_held, 3, 2) * voters > eligible
         suspected = (
             has_majority & (voters >= fewest) & _varies(of, self._layout.node[voting], count)
         )
         # Ports with alerts of their own do not make a blip on their neighbours last.
-        has_lasted = np.bincount(of[(ballot.live & ~ballot.covered)[voting]], minlength=count) > 0
+        has_lasted = np.bincount(of[(votes.live & ~votes.covered)[voting]], minlength=count) > 0
         is_proven = (3 * live >= voters) & (has_lasted | ~is_new)
-        guilty = suspected & (live >= fewest) & (is_held | is_proven)
-        return _Tally(counted >= fewest, witnesses - voters >= fewest, suspected, guilty, voters)
+        at_fault = suspected & (live >= fewest) & (is_held | is_proven)
+        return _Tally(counted >= fewest, witnesses - voters >= fewest, suspected, at_fault, voters)
 
-    def _weigh(self, blamed: Part, ports: Ints, is_guilty: bool) -> None:
-        ballot = self._ballot
+    def _weigh(self, blamed: Part, ports: Ints, is_at_fault: bool) -> None:
+        votes = self._votes
         ports = ports[self.free[ports]]
-        if not is_guilty:
-            ballot.waiting[ports] = True
-        elif ballot.live[ports].any() and (
+        if not is_at_fault:
+            votes.waiting[ports] = True
+        elif votes.live[ports].any() and (
             blamed in self._firing
-            or (ballot.ready[ports] & (~ballot.waiting[ports] | ballot.overdue[ports])).any()
+            or (votes.ready[ports] & (~votes.waiting[ports] | votes.overdue[ports])).any()
         ):
             self.blames.append(Blame(blamed, ports))
             self.free[ports] = False
@@ -172,7 +172,7 @@ class Inquest:
             )
 
         if is_everywhere(tally.suspected):
-            self._weigh(blamed, np.flatnonzero(leaves[layout.leaf]), is_everywhere(tally.guilty))
+            self._weigh(blamed, np.flatnonzero(leaves[layout.leaf]), is_everywhere(tally.at_fault))
 
     def _racks(self) -> None:
         """All of a rack's rails suffer, and they are not just one leaf."""
@@ -181,49 +181,49 @@ class Inquest:
         def by_rack(cells: Mask | slice) -> Ints:
             return np.bincount(layout.cell_rack[cells], minlength=count)
 
-        voting = np.flatnonzero(self._ballot.voters & layout.is_racked & self.free)
+        voting = np.flatnonzero(self._votes.voters & layout.is_racked & self.free)
         several = np.bincount(layout.cell[voting], minlength=len(layout.cell_sizes)) > 1
         every = by_rack(slice(None))
         if not (2 * by_rack(several) > every).any():
             return
         spread = _varies(layout.rack[voting], layout.leaf[voting], count)
         cells = self._tally(layout.cell, layout.cell_sizes)
-        judged, suspected, guilty = map(by_rack, (cells.judged, cells.suspected, cells.guilty))
+        judged, suspected, at_fault = map(by_rack, (cells.judged, cells.suspected, cells.at_fault))
         for rack in np.flatnonzero(spread & (suspected == judged) & (2 * suspected > every)):
             ports = np.flatnonzero(layout.rack == rack)
-            self._weigh(part(rack=layout.rack_names[rack]), ports, guilty[rack] == judged[rack])
+            self._weigh(part(rack=layout.rack_names[rack]), ports, at_fault[rack] == judged[rack])
 
     def _rails(self) -> None:
-        layout, tally, ballot = self._layout, self._leaves, self._ballot
+        layout, tally, votes = self._layout, self._leaves, self._votes
         suspected = self._open_leaves()
         for rail in sorted(set(layout.leaf_rail[suspected].tolist()) - {UNKNOWN}):
             on_rail = layout.leaf_rail == rail
             leaves = suspected & on_rail
             if leaves.sum() < 2:
                 continue
-            guilty = leaves & tally.guilty
-            ports = guilty[layout.leaf]
-            if 2 * guilty.sum() > (on_rail & (leaves | tally.is_vouched_for)).sum():
+            at_fault = leaves & tally.at_fault
+            ports = at_fault[layout.leaf]
+            if 2 * at_fault.sum() > (on_rail & (leaves | tally.is_vouched_for)).sum():
                 # The whole rail, but for what is known to be well or to have a fault of its own.
                 unknown = (on_rail & ~tally.is_vouched_for)[layout.leaf]
-                ports = leaves[layout.leaf] | (unknown & (ballot.held | ~ballot.covered))
+                ports = leaves[layout.leaf] | (unknown & (votes.held | ~votes.covered))
             # A leaf that its rack may be about to account for cannot make a rail of another.
-            is_due = ~ballot.waiting | ballot.overdue | (part(rail=rail) in self._firing)
-            if len(np.unique(layout.leaf[guilty[layout.leaf] & is_due])) >= 2:
+            is_due = ~votes.waiting | votes.overdue | (part(rail=rail) in self._firing)
+            if len(np.unique(layout.leaf[at_fault[layout.leaf] & is_due])) >= 2:
                 self._weigh(part(rail=rail), np.flatnonzero(ports), True)
             # The rest of the rail may be about to join them.
-            ballot.waiting |= on_rail[layout.leaf]
+            votes.waiting |= on_rail[layout.leaf]
 
     def _weigh_leaves(self) -> None:
         layout, leaves = self._layout, self._open_leaves()
-        self._ballot.waiting[(leaves & ~self._leaves.guilty)[layout.leaf]] = True
-        for leaf in np.flatnonzero(leaves & self._leaves.guilty):
+        self._votes.waiting[(leaves & ~self._leaves.at_fault)[layout.leaf]] = True
+        for leaf in np.flatnonzero(leaves & self._leaves.at_fault):
             self._weigh(layout.leaf_parts[leaf], np.flatnonzero(layout.leaf == leaf), True)
 
     def _open_leaves(self) -> Mask:
         """The suspected leaves that no wider part accounts for."""
         tally = self._leaves
-        left = self._layout.leaf[self._ballot.voters & self.free]
+        left = self._layout.leaf[self._votes.voters & self.free]
         return tally.suspected & (2 * np.bincount(left, minlength=len(tally.voters)) > tally.voters)
 
 

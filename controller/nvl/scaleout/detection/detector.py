@@ -13,7 +13,7 @@ from nvl.scaleout.detection import causes
 from nvl.scaleout.detection.causes import Cause
 from nvl.scaleout.detection.inherited import Inherited
 from nvl.scaleout.detection.layout import UNKNOWN, Host, Layout, Part, part
-from nvl.scaleout.detection.localise import ALERTS, Localiser, Standing, is_shared
+from nvl.scaleout.detection.localise import ALERTS, FiringAlerts, Localiser, is_shared
 from nvl.scaleout.detection.persistence import Rules
 from nvl.scaleout.detection.ports import Batch, Ports
 from nvl.scaleout.detection.symptoms import COLUMNS, MISSING, PLANE, RAIL, Ints, Mask
@@ -70,7 +70,7 @@ class Detector:
         #: As of the last `judge`.
         self.causes: list[Cause] = []
 
-    def restore(self, alerts: Iterable[Alert]) -> None:
+    def inherit(self, alerts: Iterable[Alert]) -> None:
         """Take over an earlier controller's alerts. Give the nodes and cabling before `judge`."""
         for alert in alerts:
             if alert.name in ALERTS:
@@ -132,7 +132,7 @@ class Detector:
         self.rearrange()
 
         localiser = Localiser(self._ports, self._limits, now)
-        localiser.run({name: self._standing(name) for name in ALERTS})
+        localiser.run({name: self._firing_alerts(name) for name in ALERTS})
         self._firing = {key: culprit.ports for key, culprit in localiser.culprits.items()}
         awaits_nodes = now < self._began_at + self._limits.idle_resolve_seconds
         self._inherited = {
@@ -155,7 +155,7 @@ class Detector:
         """Whether this is a node's part, and lies within a wider one that is blamed."""
         if "node" not in labels:
             return False
-        return bool((self._ports.layout.scope(labels) & self._standing(name).shared).any())
+        return bool((self._ports.layout.scope(labels) & self._firing_alerts(name).shared).any())
 
     def alerts_on(self, nodes: Iterable[str], nic: str | None = None) -> set[str]:
         """The keys of the alerts that cover any of these nodes' ports."""
@@ -168,7 +168,7 @@ class Detector:
         }
         return {alert_key(name, dict(on)) for (name, on), at in covered.items() if asked[at].any()}
 
-    def _standing(self, name: AlertName) -> Standing:
+    def _firing_alerts(self, name: AlertName) -> FiringAlerts:
         covered, shared, undecided = np.zeros((3, self._ports.layout.size), bool)
         parts = set()
         for (alert, blamed), ports in self._firing.items():
@@ -182,7 +182,7 @@ class Detector:
                 scope = self._ports.layout.scope(inherited.labels)
                 undecided |= scope
                 covered |= scope & ("node" in inherited.labels)
-        return Standing(parts, covered, shared, undecided)
+        return FiringAlerts(parts, covered, shared, undecided)
 
     def rearrange(self) -> None:
         """`judge` does this itself. It is slow in a large fleet, so a caller may do it first."""

@@ -1,7 +1,7 @@
 """Telling a fault from its echoes. A bad cable's peers retransmit, and a slow host's peers stall.
 
 Peers are in the same job, mostly on the same rail, and cannot suffer much more than the culprit.
-Levels are by port, and 0 where there is none. `circle` numbers the sets of possible peers.
+Levels are by port, and 0 where there is none. `peer_set` numbers the sets of possible peers.
 """
 
 import numpy as np
@@ -13,30 +13,30 @@ _IN_ALL = 4
 _EACH = 2
 
 
-def of_all(circle: Ints, level: Floats, source: Floats) -> Mask:
+def of_all(peer_set: Ints, level: Floats, source: Floats) -> Mask:
     """The ports of circles whose sources account for all that the circle shows."""
-    shown, caused = (np.bincount(circle, values) for values in (level, source))
-    return (shown <= _IN_ALL * caused)[circle] & (level > 0)
+    shown, caused = (np.bincount(peer_set, values) for values in (level, source))
+    return (shown <= _IN_ALL * caused)[peer_set] & (level > 0)
 
 
-def of_one(circle: Ints, level: Floats, source: Floats, times: float = _EACH) -> Mask:
+def of_one(peer_set: Ints, level: Floats, source: Floats, times: float = _EACH) -> Mask:
     """The ports that one source in their circle could account for."""
-    worst = np.zeros(circle.max() + 1, np.float32)
+    worst = np.zeros(peer_set.max() + 1, np.float32)
     sources = np.flatnonzero(source)
-    np.maximum.at(worst, circle[sources], source[sources])
-    return (level > 0) & (level <= times * worst[circle])
+    np.maximum.at(worst, peer_set[sources], source[sources])
+    return (level > 0) & (level <= times * worst[peer_set])
 
 
-def of_worst(circle: Ints, level: Floats, group: Ints, is_sure: Mask, blamed: Mask) -> Mask:
+def of_worst(peer_set: Ints, level: Floats, group: Ints, is_sure: Mask, blamed: Mask) -> Mask:
     """The ports of circles where one group stands out, and accounts for the rest.
 
     That is how a fault looks that only a switch counts: errors in the sending direction of a
     cable, or on a leaf's uplinks. A group that is `blamed` already need not stand out so far.
     """
-    echoes = np.zeros(len(circle), bool)
+    echoes = np.zeros(len(peer_set), bool)
     showing = np.flatnonzero(level)
-    for number in set(circle[showing[is_sure[showing]]].tolist()):
-        ports = showing[circle[showing] == number]
+    for number in set(peer_set[showing[is_sure[showing]]].tolist()):
+        ports = showing[peer_set[showing] == number]
         sums = np.bincount(group[ports], level[ports], minlength=2)
         worst = sums.argmax()
         is_worst = group[ports] == worst
@@ -47,6 +47,6 @@ def of_worst(circle: Ints, level: Floats, group: Ints, is_sure: Mask, blamed: Ma
     return echoes
 
 
-def in_circles_of(fewest: int, circle: Ints, ports: Mask) -> Mask:
+def in_peer_sets_of(fewest: int, peer_set: Ints, ports: Mask) -> Mask:
     """By port, whether its circle has that many of these ports."""
-    return (np.bincount(circle, ports) >= fewest)[circle]
+    return (np.bincount(peer_set, ports) >= fewest)[peer_set]

@@ -32,7 +32,7 @@ class Inherited(NamedTuple):
         """Has its ports' clean time counted, and returns them."""
         scope = ports.layout.scope(self.labels)
         for symptom in self.clean_seconds:
-            ports.symptoms.stirring[symptom] |= scope
+            ports.symptoms.changing[symptom] |= scope
         if Symptom.DOWN in self.clean_seconds and "node" in self.labels:
             ports.expect(scope, was_up=self.was_fatal)
         return scope

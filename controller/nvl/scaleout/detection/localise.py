@@ -13,7 +13,7 @@ import numpy as np
 from nvl.core.state.alert import AlertName
 from nvl.core.state.node import Verdict
 from nvl.scaleout.detection import echoes
-from nvl.scaleout.detection.blame import SEVERAL, Ballot, Blame, Inquest
+from nvl.scaleout.detection.blame import SEVERAL, Blame, BlameSearch, PortVotes
 from nvl.scaleout.detection.layout import Part
 from nvl.scaleout.detection.ports import Ports
 from nvl.scaleout.detection.symptoms import (
@@ -82,7 +82,7 @@ class Culprit:
     verdict: Verdict | None
 
 
-class Standing(NamedTuple):
+class FiringAlerts(NamedTuple):
     """The alerts of one name that are firing. Masks are by port."""
 
     parts: Collection[Part]
@@ -111,41 +111,43 @@ class Localiser:
         #: By alert, the ports that a culprit accounts for, be it as its echoes.
         self.explained = {name: np.zeros(ports.layout.size, bool) for name in ALERTS}
 
-    def run(self, standing: Mapping[AlertName, Standing]) -> None:
+    def run(self, firing: Mapping[AlertName, FiringAlerts]) -> None:
         present = np.logical_or.reduce(self._state.confirmed, axis=1)
         for family, earlier in _FAMILIES.items():
             if present[family.rows].any():
                 aside = np.zeros(self._layout.size, bool)
                 for other in self._claimed.keys() & earlier:
                     aside |= self._claimed[other]
-                self._judge(family, aside, standing[family.alert])
+                self._judge(family, aside, firing[family.alert])
 
-    def _judge(self, family: Family, aside: Mask, standing: Standing) -> None:
+    def _judge(self, family: Family, aside: Mask, firing: FiringAlerts) -> None:
         confirmed = np.logical_or.reduce(self._state.confirmed[family.rows])
         if (confirmed & ~aside).any():
-            ballot = self._ballot(family, confirmed, aside, standing)
-            aside = aside | _silence(ballot, self._wide_echoes(family, ballot))
-            inquest = Inquest(self._layout, ballot, standing.parts)
-            inquest.shared_parts()
-            if (ballot.live & inquest.free).any():
-                echoing = self._narrow_echoes(family, ballot) & inquest.free
+            votes = self._votes(family, confirmed, aside, firing)
+            aside = aside | _drop_votes(votes, self._wide_echoes(family, votes))
+            search = BlameSearch(self._layout, votes, firing.parts)
+            search.shared_parts()
+            if (votes.live & search.free).any():
+                echoing = self._narrow_echoes(family, votes) & search.free
                 # Those on a suspected leaf must stay able to convict it.
-                aside |= _silence(ballot, echoing) & ~inquest.under_suspicion
+                aside |= _drop_votes(votes, echoing) & ~search.under_suspicion
                 if family is _RESENT:
-                    left = ballot.voters & inquest.free
-                    inquest.unlocalised(echoes.in_circles_of(2, self._ports.peers, left), 2)
+                    left = votes.voters & search.free
+                    search.unlocalised(echoes.in_peer_sets_of(2, self._ports.peers, left), 2)
                 elif family in (_WAITING, _FULL, _UNEVEN):
-                    inquest.unlocalised(ballot.voters, _SCATTERED)
-                inquest.own_parts()
-            self._claimed[family] = ~inquest.free
-            self.explained[family.alert] |= ~inquest.free
-            for blame in inquest.blames:
-                self._record(family, blame, inquest)
+                    search.unlocalised(votes.voters, _SCATTERED)
+                search.own_parts()
+            self._claimed[family] = ~search.free
+            self.explained[family.alert] |= ~search.free
+            for blame in search.blames:
+                self._record(family, blame, search)
                 aside[blame.ports] |= len(blame.ports) > 1 or is_shared(blame.part)
         self.explained[family.alert] |= aside & confirmed
-        self._state.excuse(family.rows, aside)
+        self._state.mark_explained(family.rows, aside)
 
-    def _ballot(self, family: Family, confirmed: Mask, aside: Mask, standing: Standing) -> Ballot:
+    def _votes(
+        self, family: Family, confirmed: Mask, aside: Mask, firing: FiringAlerts
+    ) -> PortVotes:
         ports, state, rows, now = self._ports, self._state, family.rows, self._now
         is_fresh = ports.heard_at > now - STALE_SECONDS
         if family.needs_traffic:
@@ -157,16 +159,16 @@ class Localiser:
         kind, port = np.divmod(np.flatnonzero(state.established[rows]), self._layout.size)
         ready[port[state.ready_at[rows][kind, port] <= now]] = True
         overdue[port[state.overdue_at[rows][kind, port] <= now]] = True
-        return Ballot(
+        return PortVotes(
             counted=counted & ~aside,
             witnesses=witnesses & ~aside,
             voters=(confirmed | (state.suspected[rows].any(axis=0) & is_fresh)) & ~aside,
-            live=(ready | (confirmed & standing.covered)) & ~aside,
+            live=(ready | (confirmed & firing.covered)) & ~aside,
             ready=ready & ~aside,
-            overdue=overdue & ~standing.covered,
-            waiting=standing.undecided.copy(),
-            covered=standing.covered,
-            held=standing.shared,
+            overdue=overdue & ~firing.covered,
+            waiting=firing.undecided.copy(),
+            covered=firing.covered,
+            held=firing.shared,
         )
 
     def _level(self, symptom: Symptom, *, surely: bool = False) -> Floats:
@@ -195,45 +197,45 @@ class Localiser:
         presumed: Mask = (self._ports.values[:, NARROW[0]] == BLIND) & ~self._ports.filled[:, 0]
         return presumed
 
-    def _wide_echoes(self, family: Family, ballot: Ballot) -> Mask:
+    def _wide_echoes(self, family: Family, votes: PortVotes) -> Mask:
         """The ports that get no vote. A mere suspect stops new alerts, and ends none."""
         layout, peers = self._layout, self._ports.peers
         if family is _RESENT:
-            level, rails = self._level(Symptom.RETRANSMITS) * ballot.voters, layout.rail_group
+            level, rails = self._level(Symptom.RETRANSMITS) * votes.voters, layout.rail_group
             found = echoes.of_all(peers, level, self._loss_sources(surely=True))
-            found |= echoes.of_all(peers, level, self._loss_sources(surely=False)) & ~ballot.covered
+            found |= echoes.of_all(peers, level, self._loss_sources(surely=False)) & ~votes.covered
             is_sure, left = self._state.confirmed[Symptom.RETRANSMITS], level * ~found
             # A leaf serves several jobs, so it is weighed against its whole rail.
-            beyond = echoes.of_worst(rails, left, layout.leaf, is_sure, ballot.covered)
-            found |= beyond & echoes.in_circles_of(SEVERAL, rails, (left > 0) & ~beyond)
+            beyond = echoes.of_worst(rails, left, layout.leaf, is_sure, votes.covered)
+            found |= beyond & echoes.in_peer_sets_of(SEVERAL, rails, (left > 0) & ~beyond)
             alone = np.arange(layout.size)
-            beside = echoes.of_worst(peers, level * ~found, alone, is_sure, ballot.covered)
-            return found | (beside & ~ballot.held)
-        if family is _WAITING and self._state.stirring[Symptom.SLOW_HOST].any():
-            perhaps = self._paused(ballot, self._level(Symptom.SLOW_HOST)) & ~ballot.covered
-            surely = self._paused(ballot, self._level(Symptom.SLOW_HOST, surely=True))
+            beside = echoes.of_worst(peers, level * ~found, alone, is_sure, votes.covered)
+            return found | (beside & ~votes.held)
+        if family is _WAITING and self._state.changing[Symptom.SLOW_HOST].any():
+            perhaps = self._paused(votes, self._level(Symptom.SLOW_HOST)) & ~votes.covered
+            surely = self._paused(votes, self._level(Symptom.SLOW_HOST, surely=True))
             # A port that was stalled before any host was slow has a cause of its own.
-            return perhaps | (surely & (ballot.held | ~ballot.covered))
+            return perhaps | (surely & (votes.held | ~votes.covered))
         return np.zeros(layout.size, bool)
 
-    def _paused(self, ballot: Ballot, pausing: Floats) -> Mask:
+    def _paused(self, votes: PortVotes, pausing: Floats) -> Mask:
         """A slow host's peers, and other jobs' ports if its pauses could have spread to them."""
-        rails, stall = self._layout.rail_group, self._stall() * ballot.voters
+        rails, stall = self._layout.rail_group, self._stall() * votes.voters
         # Nobody is paused for longer than the host pauses, but a port has stalls of its own too.
         beyond_own = np.maximum(stall - self._limits.stall_fraction, stall / 2)
         peers = echoes.of_one(self._ports.peers, beyond_own.astype(np.float32), pausing, times=1)
         # A pause stops a whole switch port, so it never spreads to just a port or two.
         others = echoes.of_one(rails, stall, pausing, times=1) & ~peers
-        return peers | (others & ~ballot.held & echoes.in_circles_of(SEVERAL, rails, others))
+        return peers | (others & ~votes.held & echoes.in_peer_sets_of(SEVERAL, rails, others))
 
     def _stall(self) -> Floats:
         worst: Floats = np.maximum.reduce([self._level(Symptom(s)) for s in _WAITING.symptoms])
         return worst
 
-    def _narrow_echoes(self, family: Family, ballot: Ballot) -> Mask:
+    def _narrow_echoes(self, family: Family, votes: PortVotes) -> Mask:
         """The ports that may vote against what they share, but are not blamed themselves."""
-        job, peers, is_new = self._ports.job, self._ports.peers, ~ballot.covered
-        if family is _DAMAGE and (doubted := self._presumed() & is_new & ballot.voters).any():
+        job, peers, is_new = self._ports.job, self._ports.peers, ~votes.covered
+        if family is _DAMAGE and (doubted := self._presumed() & is_new & votes.voters).any():
             level = self._level(Symptom.PHYSICAL_LOSS)
             return echoes.of_one(peers, level * doubted, level * ~self._presumed())
         if family is _RESENT:
@@ -243,7 +245,7 @@ class Localiser:
             return echoes.of_one(peers, self._stall(), self._level(Symptom.BELOW_RATE)) & is_new
         return np.zeros(self._layout.size, bool)
 
-    def _record(self, family: Family, blame: Blame, inquest: Inquest) -> None:
+    def _record(self, family: Family, blame: Blame, search: BlameSearch) -> None:
         shared = is_shared(blame.part)
         # A port's own alert tells all that ails it. A shared one keeps to what its ports share.
         last = family.last if shared else max(f.last for f in _FAMILIES if f.alert is family.alert)
@@ -253,9 +255,9 @@ class Localiser:
             # They follow from any other loss.
             symptoms.remove(Symptom.RETRANSMITS)
         verdict = None
-        is_own = not shared and not inquest.under_suspicion[blame.ports].any()
+        is_own = not shared and not search.under_suspicion[blame.ports].any()
         if is_own and family in (_OUTAGE, _DAMAGE):
-            verdict = self._verdict(blame.ports, is_alone=not inquest.has_company(blame.ports))
+            verdict = self._verdict(blame.ports, is_alone=not search.has_company(blame.ports))
         culprit = Culprit(blame.ports, symptoms, verdict)
         first = self.culprits.setdefault((family.alert, blame.part), culprit)
         if first is not culprit:
@@ -276,9 +278,9 @@ class Localiser:
         return Verdict.DEGRADED if is_degraded else None
 
 
-def _silence(ballot: Ballot, ports: Mask) -> Mask:
+def _drop_votes(votes: PortVotes, ports: Mask) -> Mask:
     """Takes these ports' votes away, and returns those that had one."""
-    ports = ports & ballot.voters
-    for mask in (ballot.voters, ballot.live, ballot.ready, ballot.counted, ballot.witnesses):
+    ports = ports & votes.voters
+    for mask in (votes.voters, votes.live, votes.ready, votes.counted, votes.witnesses):
         mask &= ~ports
     return ports

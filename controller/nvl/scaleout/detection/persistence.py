@@ -68,7 +68,7 @@ class Persistence:
     """Each array is by symptom, then by port. All zeros is a port of which nothing is known."""
 
     #: Anything below is still changing. Only these are updated, and on a healthy fabric few are.
-    stirring: Mask
+    changing: Mask
     #: It was above the clearing level when last measured, or is one repeat from counting.
     suspected: Mask
     #: It has lasted, and has not yet been gone for long enough.
@@ -100,11 +100,11 @@ class Persistence:
             getattr(self, field.name)[:, ports] = getattr(old, field.name)[:, old_ports]
 
     def update(self, ports: Ints, seen: Levels, seconds: Floats, rules: Rules, now: float) -> None:
-        moving = (seen.levels >= rules.clear[:, None]) | self.stirring.take(ports, axis=1)
+        moving = (seen.levels >= rules.clear[:, None]) | self.changing.take(ports, axis=1)
         kind, row = np.divmod(np.flatnonzero(moving), len(ports))
         if not len(kind):
             return
-        at = kind * self.stirring.shape[1] + ports[row]
+        at = kind * self.changing.shape[1] + ports[row]
         level, seconds = seen.levels[moving], seconds[row]
         high, raised = level >= rules.fire[kind], level >= rules.clear[kind]
         idle = seen.is_idle[row] & rules.needs_traffic[kind] & ~raised
@@ -144,7 +144,7 @@ class Persistence:
         self.suspected.put(at, suspected)
         self.confirmed.put(at, confirmed)
         self.established.put(at, established)
-        self.stirring.put(at, suspected | confirmed | (episodes > 0))
+        self.changing.put(at, suspected | confirmed | (episodes > 0))
         # The first window is partly from before the symptom, so its level is not kept.
         smooth = np.where(
             was_confirmed | (present > due / 2), (self.level.take(at) + level) / 2, level
@@ -160,7 +160,7 @@ class Persistence:
             patience = np.where(has_lasted[new], 2 * grace, np.maximum(2 * grace, gap[new]))
             self.overdue_at.put(at[new], now + patience)
 
-    def excuse(self, symptoms: slice, ports: Mask) -> None:
+    def mark_explained(self, symptoms: slice, ports: Mask) -> None:
         """Something else explains these. When it ends, they must last afresh to raise an alert.
 
         Otherwise the ports that report last would each get an alert as a shared fault clears.

@@ -133,7 +133,7 @@ class Ports:
         seen = symptoms.measure(window, limits)
         self.symptoms.update(ports, seen, seconds, rules, now)
         if is_filled:
-            self.filled[ports] = (filled & self.symptoms.stirring[_NARROW_SYMPTOMS, ports]).T
+            self.filled[ports] = (filled & self.symptoms.changing[_NARROW_SYMPTOMS, ports]).T
         self.busy_at[ports[seen.is_busy]] = now
 
         points = np.stack([seen.use, seen.loss, seen.stall], axis=1)

@@ -14,7 +14,7 @@ from nvl.controller.config.mqtt import SignalConfig
 from nvl.controller.integrations.mqtt.signals import is_on
 from nvl.core.state import inputs
 from nvl.core.state.node import Hardware
-from nvl.core.state.policy import KEPT_EVENTS
+from nvl.core.state.policy import MAX_EVENTS
 from tests.support.free_ports import free_port
 from tests.support.in_process_controller import NASTY
 from tests.support.lab import is_running
@@ -137,11 +137,11 @@ async def test_the_buffer_of_events_is_bounded_and_keeps_the_latest(rig, mosquit
     await rig.start([18], mqtt={"url": url(mosquitto)})
     await eventually(lambda: rig.integrations.problems)
     drain = inputs.Drain((), "x", "sam", racks=("r1",))
-    await rig.put(*[drain] * (KEPT_EVENTS // 18 + 1))
+    await rig.put(*[drain] * (MAX_EVENTS // 18 + 1))
     with structlog.testing.capture_logs() as logged:
         mosquitto.start()
         (entry,) = await eventually(lambda: [e for e in logged if "dropped" in e["event"]])
-    assert entry["count"] == rig.writer.events[-1].sequence - KEPT_EVENTS
+    assert entry["count"] == rig.writer.events[-1].sequence - MAX_EVENTS
 
 
 async def test_what_has_gone_is_no_longer_retained(rig, mosquitto):

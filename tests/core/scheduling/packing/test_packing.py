@@ -112,11 +112,11 @@ def test_128_racks_come_near_a_bound_that_a_longer_search_respects(mix, weighted
 @pytest.mark.parametrize("steps", [1, 2000])
 def test_sittings_are_short_and_change_nothing(steps):
     problem = packing_problems.large(0, "several slices", 0.9, 8, True)
-    search, sittings = Search(problem), 1
+    search, time_slices = Search(problem), 1
     while (outcome := search.advance(steps)) is None:
-        sittings += 1
+        time_slices += 1
     assert outcome == solve(problem) == search.advance(steps)
-    assert outcome.steps / sittings < steps + 100
+    assert outcome.steps / time_slices < steps + 100
 
 
 def test_a_search_cut_short_claims_only_what_it_has_shown():

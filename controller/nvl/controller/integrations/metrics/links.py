@@ -8,7 +8,7 @@ from nvl.common.tables import BLIND, LINK_UP, Table
 from nvl.controller.agents.telemetry import Kind
 from nvl.controller.integrations.metrics.page import Metric, Page, labels
 from nvl.controller.integrations.metrics.state import place
-from nvl.controller.store.paced_reads import survey
+from nvl.controller.store.paced_reads import read_in_turns
 from nvl.controller.store.writer import Writer
 from nvl.core.state.node import Node
 from nvl.core.state.view import ClusterView
@@ -91,7 +91,7 @@ class Links:
                         for is_up, label in enumerate(_STATES[kind]):
                             page.add(LINKS, known.count(is_up), where, label)
 
-        await survey(writer, lambda c: c.nodes, look, per_turn=8)
+        await read_in_turns(writer, lambda c: c.nodes, look, per_turn=8)
 
     def pieces(self) -> Iterator[str]:
         """Each link's series, made only as they are sent."""

@@ -4,7 +4,7 @@ from collections import Counter
 
 from nvl.common.service import release
 from nvl.controller.integrations.metrics.page import Metric, Page, labels
-from nvl.controller.store.paced_reads import survey
+from nvl.controller.store.paced_reads import read_in_turns
 from nvl.controller.store.writer import Writer
 from nvl.core.alerts import brakes
 from nvl.core.scheduling import spares
@@ -26,7 +26,9 @@ HEALTH = Metric("nvl_node_health", "1 for the node's health, and 0 for the other
 SCHEDULABLE = Metric("nvl_node_schedulable", "1 if only its present job keeps new work off it.")
 HOLDS = Metric("nvl_node_holds", "The holds on the node.")
 
-FABRIC = Metric("nvl_rack_in_service", "0 while the rack's NVLink fabric is out of service.")
+RACK_IN_SERVICE = Metric(
+    "nvl_rack_in_service", "0 while the rack's NVLink fabric is out of service."
+)
 USE = Metric("nvl_rack_nodes", "The rack's nodes, by use. A lent spare is its borrower's member.")
 
 JOBS = Metric("nvl_jobs", "Unfinished jobs, by state.")
@@ -48,8 +50,8 @@ def place(cluster: ClusterView, node: Node) -> str:
 async def describe(writer: Writer, page: Page) -> None:
     async with writer.reading() as cluster:
         _automation(cluster, page)
-    await survey(writer, lambda c: c.nodes, lambda c, node: _node(c, node, page))
-    await survey(
+    await read_in_turns(writer, lambda c: c.nodes, lambda c, node: _node(c, node, page))
+    await read_in_turns(
         writer, ClusterView.racks_by_name, lambda c, rack: _rack(c, rack, page), per_turn=4
     )
     await _jobs(writer, page)
@@ -59,7 +61,7 @@ async def describe(writer: Writer, page: Page) -> None:
         silenced = str(alert.is_silenced).lower()
         firing[labels(name=alert.name, severity=alert.severity, silenced=silenced)] += 1
 
-    await survey(writer, lambda c: c.alerts, count)
+    await read_in_turns(writer, lambda c: c.alerts, count)
     for kind, number in firing.items():
         page.add(ALERTS, number, kind)
 
@@ -87,7 +89,7 @@ def _node(cluster: ClusterView, node: Node, page: Page) -> None:
 
 def _rack(cluster: ClusterView, rack: Rack, page: Page) -> None:
     where = labels(rack=rack.name)
-    page.add(FABRIC, rack.fault is None, where)
+    page.add(RACK_IN_SERVICE, rack.fault is None, where)
     uses = Counter(_use(cluster, node.name) for node in cluster.nodes_in(rack.name))
     for use in _USES:
         page.add(USE, uses[use], where, labels(use=use))
@@ -116,9 +118,9 @@ async def _jobs(writer: Writer, page: Page) -> None:
             page.add(GENERATION, job.generation, which)
             page.add(SPARES, sum(len(part.spares) for part in job.slices.values()), which)
             page.add(WANTED, job.spares_wanted * job.slice_count, which)
-            page.add(BARE, len(spares.bare_slices(cluster, job)), which)
+            page.add(BARE, len(spares.slices_without_spares(cluster, job)), which)
 
-    await survey(writer, lambda c: c.latest_by_name, look)
+    await read_in_turns(writer, lambda c: c.latest_by_name, look)
     for state in (JobState.PENDING, JobState.RUNNING):
         page.add(JOBS, states[state], labels(state=state))
     page.add(WAIT, max(waits))

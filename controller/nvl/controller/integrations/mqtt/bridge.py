@@ -83,7 +83,7 @@ class Bridge:
         while True:
             try:
                 async with self._client() as client:
-                    await self._converse(client)
+                    await self._use_connection(client)
             except (aiomqtt.MqttError, OSError) as error:
                 _stop_if_cancelled()
                 problem = f"the MQTT broker {self._config.url} is failing: {error}"
@@ -108,11 +108,11 @@ class Bridge:
             logger=_UNHEARD,
         )
 
-    async def _converse(self, client: aiomqtt.Client) -> None:
+    async def _use_connection(self, client: aiomqtt.Client) -> None:
         _stop_if_cancelled()
         self._retained = {}
         try:
-            await run_together(self._listen(client), self._speak(client))
+            await run_together(self._listen(client), self._subscribe_and_publish(client))
         except (asyncio.CancelledError, aiomqtt.MqttError):
             # The broker drops the will of a client that leaves in good order.
             with contextlib.suppress(aiomqtt.MqttError):
@@ -130,7 +130,7 @@ class Bridge:
             elif message.retain:
                 self._retained.setdefault(topic.removeprefix(prefix), None)
 
-    async def _speak(self, client: aiomqtt.Client) -> None:
+    async def _subscribe_and_publish(self, client: aiomqtt.Client) -> None:
         refused = []
         for topic in self._signals.filters:
             (answer,) = await _all([client.subscribe(topic, qos=1)])

@@ -17,7 +17,7 @@ from nvl.controller.integrations.slurm import orders
 from nvl.controller.integrations.slurm.commands import Commands, SlurmError
 from nvl.controller.integrations.slurm.orders import Order, SlurmNode, Verb
 from nvl.controller.store.interface import StoreError
-from nvl.controller.store.paced_reads import survey
+from nvl.controller.store.paced_reads import read_in_turns
 from nvl.controller.store.writer import Writer
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import OutsideChange, OutsideReport
@@ -103,7 +103,7 @@ class SlurmBridge:
             elif node.is_outside and node.name in unknown:
                 lost.append(node.name)
 
-        await survey(self._writer, lambda c: c.nodes, look, 64)
+        await read_in_turns(self._writer, lambda c: c.nodes, look, 64)
         async with self._writer.reading() as cluster:
             absent = {*self._config.nvlctl_racks} - {rack.label for rack in cluster.racks.values()}
         sentences = (
@@ -117,7 +117,7 @@ class SlurmBridge:
             ),
             (absent, "slurm.nvlctl_racks names {}, and there is no such rack"),
         )
-        return ". ".join(text.format(_spell(names)) for names, text in sentences if names)
+        return ". ".join(text.format(_hostlist(names)) for names, text in sentences if names)
 
     async def _carry_out(self) -> str:
         """Returns the first failure. An order that fails holds up no other."""
@@ -130,18 +130,18 @@ class SlurmBridge:
                 self._tried.add((order, node.name))
                 due[order].append(node.name)
 
-        await survey(self._writer, lambda c: c.nodes, look, 64)
+        await read_in_turns(self._writer, lambda c: c.nodes, look, 64)
         failures = []
         for order in sorted(due, key=lambda order: order.verb not in _TAKING_OUT):
             names = sorted(due[order], key=natural)
             for start in range(0, len(names), _NODES_PER_COMMAND):
                 try:
-                    await self._obey(order, names[start : start + _NODES_PER_COMMAND])
+                    await self._run_order(order, names[start : start + _NODES_PER_COMMAND])
                 except SlurmError as error:
-                    failures.append(f"{error}, on trying to {order.verb} {_spell(names)}")
+                    failures.append(f"{error}, on trying to {order.verb} {_hostlist(names)}")
         return failures[0] if failures else ""
 
-    async def _obey(self, order: Order, names: Sequence[str]) -> None:
+    async def _run_order(self, order: Order, names: Sequence[str]) -> None:
         """Slurm has no conditional update, so it is asked again at the last moment."""
         await self._refresh(names)
         async with self._writer.reading() as cluster:
@@ -151,11 +151,15 @@ class SlurmBridge:
         if order.verb in _TAKING_OUT:
             await self._commands.drain(names, order.reason, order.verb.upper())
             await self._record(
-                EventKind.SLURM_DRAINED, names, f"{_spell(names)} drained in Slurm: {order.reason}"
+                EventKind.SLURM_DRAINED,
+                names,
+                f"{_hostlist(names)} drained in Slurm: {order.reason}",
             )
         elif order.verb is Verb.RESUME:
             await self._commands.resume(names)
-            await self._record(EventKind.SLURM_RESUMED, names, f"{_spell(names)} resumed in Slurm")
+            await self._record(
+                EventKind.SLURM_RESUMED, names, f"{_hostlist(names)} resumed in Slurm"
+            )
         else:
             await self._requeue(order, names)
         await self._refresh(names)
@@ -171,7 +175,7 @@ class SlurmBridge:
             except SlurmError as error:
                 refusals.append(error)
             else:
-                message = f"Slurm's job {job} requeued, off {_spell(names)}: {order.reason}"
+                message = f"Slurm's job {job} requeued, off {_hostlist(names)}: {order.reason}"
                 await self._record(EventKind.SLURM_REQUEUED, names, message)
         if refusals:
             raise refusals[0]
@@ -198,5 +202,5 @@ class SlurmBridge:
         await self._writer.apply(OutsideChange(kind, (*names,), message))
 
 
-def _spell(names: Iterable[str]) -> str:
+def _hostlist(names: Iterable[str]) -> str:
     return shorten(compress(sorted(names, key=natural)), 200)

@@ -173,17 +173,17 @@ class SwitchRack:
             before, own = stored.get(name, ()), readings.get(name, {})
             unknown = {question for question, a in own.items() if isinstance(a, Unknown)}
             unknown |= {_TELEMETRY} if is_unscraped else set()
-            kept = [f for f in before if f.code.removeprefix("switch_") in unknown]
-            for finding in self._admitted(name, own):
+            lasting = [f for f in before if f.code.removeprefix("switch_") in unknown]
+            for finding in self._reported_findings(name, own):
                 seen.add((name, finding.key))
                 if (name, finding.key) in self._seen_last or finding.key in [f.key for f in before]:
-                    kept.append(finding)
-            if kept:
-                result[name] = tuple(sorted(kept, key=lambda finding: finding.key))
+                    lasting.append(finding)
+            if lasting:
+                result[name] = tuple(sorted(lasting, key=lambda finding: finding.key))
         self._seen_last = {*seen}
         return result
 
-    def _admitted(self, name: str, readings: Readings) -> Iterator[Finding]:
+    def _reported_findings(self, name: str, readings: Readings) -> Iterator[Finding]:
         tray = self.trays.get(name)
         for question, answer in readings.items():
             if isinstance(answer, Unknown) or not answer.is_faulty:

@@ -72,7 +72,7 @@ class SwitchTray:
         try:
             scrape.finish()
         except ValueError as error:
-            return _senseless(error)
+            return _bad_answer(error)
         return scrape
 
     async def _ask(
@@ -95,7 +95,7 @@ class SwitchTray:
         try:
             return await asyncio.to_thread(parse, bytes(body))
         except ValueError as error:
-            return _senseless(error)
+            return _bad_answer(error)
 
     async def _get(
         self,
@@ -123,7 +123,7 @@ class SwitchTray:
                     try:
                         take(piece)
                     except ValueError as error:
-                        return _senseless(error)
+                        return _bad_answer(error)
                     # Pieces that have already arrived would otherwise keep the controller waiting.
                     await asyncio.sleep(0)
         except REQUEST_ERRORS as error:
@@ -131,5 +131,5 @@ class SwitchTray:
         return None
 
 
-def _senseless(error: ValueError) -> Unknown:
+def _bad_answer(error: ValueError) -> Unknown:
     return Unknown(f"its answer makes no sense: {error}")

@@ -27,7 +27,7 @@ class Tree:
         self._moving = Vacated(layout)
         self._staying: set[int] = set()
         self._decisions: list[Decision] = []
-        self._dearest = sorted(range(len(layout.costs)), key=lambda job: -layout.costs[job])
+        self._costliest = sorted(range(len(layout.costs)), key=lambda job: -layout.costs[job])
 
     def explore(self) -> Work[None]:
         self._decisions = yield from decide_all(self._layout, self._prices)
@@ -62,12 +62,12 @@ class Tree:
             return None
         candidates = [
             job
-            for job in self._dearest
+            for job in self._costliest
             if job not in moving.moved
             and job not in self._staying
             and self._could_win(spent + layout.costs[job])
         ]
-        yield len(self._dearest)
+        yield len(self._costliest)
         # A job that leaves can always go back, so if moving them all fails, moving fewer does.
         everyone = Vacated(layout)
         yield from everyone.add([*moving.moved, *candidates])

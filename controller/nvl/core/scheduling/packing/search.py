@@ -133,9 +133,13 @@ class Search:
             moved = sorted(current.moved)
             picks = [moved[_scatter(3 * turn + n, len(moved))] for n in range(1 + turn % 3)]
             racks = {stake.rack for job in picks for stake in layout.by_job[job]}
-            kept = current.moved - {stake.job for rack in racks for stake in layout.by_rack[rack]}
+            still_moved = current.moved - {
+                stake.job for rack in racks for stake in layout.by_rack[rack]
+            }
             builder = builders[turn % len(builders)]
-            if found := (yield from builder.build(kept, barred=picks[:1] if turn % 4 else ())):
+            if found := (
+                yield from builder.build(still_moved, barred=picks[:1] if turn % 4 else ())
+            ):
                 found = yield from self._consider(found)
                 if found.cost < current.cost:
                     fruitless = 0
@@ -144,11 +148,13 @@ class Search:
 
     def _consider(self, solution: Solution) -> Work[Solution]:
         """Returns it trimmed. It is kept before that too, in case the budget ends meanwhile."""
-        self._keep(solution)
-        self._keep(solution := (yield from trim(self._layout, solution, tight=self._is_tight)))
+        self._record_if_best(solution)
+        self._record_if_best(
+            solution := (yield from trim(self._layout, solution, tight=self._is_tight))
+        )
         return solution
 
-    def _keep(self, found: Solution) -> None:
+    def _record_if_best(self, found: Solution) -> None:
         best = self._best
         if best is None or (found.cost, len(found.moved)) < (best.cost, len(best.moved)):
             self._best = found
