@@ -1,10 +1,24 @@
-"""What a job asks for.
+"""A job's options, and the checks on them that need no look at the cluster.
 
-The fields of `JobSpec` are the stored format: add only fields that have defaults.
+The fields of `JobSpec` are a stored format: add only fields that have defaults, and rename none.
 """
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+
+MAX_NODES = 65536
+MAX_SECONDS = 366 * 86400
+MAX_RETRIES = 1000
+MAX_LAUNCH_BYTES = 256 * 1024
+#: Those that a job can catch, and that mean nothing else to it.
+WARNING_SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGURG")
+
+JOB_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+# A leading dash would make it one of the launch wrapper's options.
+_IMAGE = re.compile(r"(?!-)[^\x00-\x20\x7f]{1,1024}")
+_OUTPUT_PATTERN = re.compile(r"(?:[^%\x00]|%[0-9]?[%xjuNtng]){1,1024}")
+JOB_ID = re.compile(r"[0-9a-f]{32}")
 
 
 class Recovery(StrEnum):
@@ -42,3 +56,69 @@ class JobSpec:
     output_pattern: str = ""
     #: None for the agent's default.
     umask: int | None = None
+
+
+class BadOption(ValueError):
+    pass
+
+
+def check_spec(spec: JobSpec) -> None:
+    """What can be refused without a look at the cluster."""
+    if not JOB_NAME.fullmatch(spec.name):
+        raise BadOption(
+            f"bad job name {spec.name[:80]!r}: use up to 63 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit"
+        )
+    for what, value, low, high in (
+        ("nodes", spec.nodes, 1, MAX_NODES),
+        ("slice", spec.slice_size, 1, MAX_NODES),
+        ("spares", spec.spares, 0, MAX_NODES),
+        ("retries", spec.retries, 0, MAX_RETRIES),
+        ("priority", spec.priority, -1_000_000, 1_000_000),
+        ("tensor-parallel", spec.tensor_parallel, 1, MAX_NODES),
+        ("umask", spec.umask, 0, 0o777),
+    ):
+        if value is not None and not low <= value <= high:
+            raise BadOption(f"{what} must be from {low:,} to {high:,}, not {value}")
+    if spec.time_limit_seconds is not None and not 1 <= spec.time_limit_seconds <= MAX_SECONDS:
+        raise BadOption(f"a time limit must be from 1 to {MAX_SECONDS:,} s")
+    if spec.warning_signal:
+        warning_signal(spec.warning_signal)
+    if spec.slice_size and spec.nodes % spec.slice_size:
+        raise BadOption(f"a slice of {spec.slice_size} does not divide {spec.nodes} nodes")
+    if spec.tensor_parallel and not spec.degradable:
+        raise BadOption("--tensor-parallel shapes the shard map of a job that is --degradable")
+    if spec.warm_spares and spec.recovery is not Recovery.IN_PLACE:
+        raise BadOption("--warm-spares needs --recovery in-place")
+    _check_launch(spec)
+
+
+def warning_signal(name: str) -> str:
+    """As it is stored, from any case, with or without its SIG."""
+    full = "SIG" + name.strip().upper().removeprefix("SIG")
+    if full not in WARNING_SIGNALS:
+        raise BadOption(f"{name[:80]!r} cannot warn a job; use {', '.join(WARNING_SIGNALS)}")
+    return full
+
+
+def _check_launch(spec: JobSpec) -> None:
+    if not spec.command or not spec.command[0]:
+        raise BadOption("the job has no command; give it after --")
+    if not spec.directory.startswith("/"):
+        raise BadOption(f"the directory {spec.directory[:80]!r} is not an absolute path")
+    if any(not name or "=" in name for name in spec.environment):
+        raise BadOption("an environment variable's name is empty or holds '='")
+    if spec.image and not _IMAGE.fullmatch(spec.image):
+        raise BadOption(
+            f"the image {spec.image[:80]!r} has a space or a leading dash, or is too long"
+        )
+    if spec.output_pattern and not _OUTPUT_PATTERN.fullmatch(spec.output_pattern):
+        raise BadOption(
+            f"bad output pattern {spec.output_pattern[:80]!r}: use up to 1,024 characters, with "
+            "%x, %j, %u, %N, %t, %g and %%"
+        )
+    launch = "".join([*spec.command, spec.directory, *spec.environment, *spec.environment.values()])
+    if "\0" in launch:
+        raise BadOption("the command, directory or environment holds a NUL character")
+    if len(launch.encode(errors="replace")) > MAX_LAUNCH_BYTES:
+        raise BadOption(f"the command and environment are over {MAX_LAUNCH_BYTES // 1024} KiB")

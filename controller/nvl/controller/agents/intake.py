@@ -21,7 +21,7 @@ from nvl.core.state.node import (
     Verdict,
 )
 from nvl.core.state.progress import Phase, Progress, Training
-from nvl.options.checks import MAX_NODES, MAX_SECONDS
+from nvl.options.spec import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
 
 _MAX_ITEMS = 256

@@ -30,7 +30,7 @@ from nvl.controller.config.slurm import SlurmConfig
 from nvl.controller.config.switches import SwitchesConfig
 from nvl.core.state.node import Verdict
 from nvl.core.state.policy import Mode, Policy, Quota
-from nvl.options.checks import BadOption, warning_signal
+from nvl.options.spec import BadOption, warning_signal
 
 
 def _rack_name(name: str) -> str:

@@ -18,7 +18,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import Logged, Refused, Report
 from nvl.core.state.node import Contact, Exit, Failure, Finding, Node, Noted, Scope, Verdict
 from nvl.core.state.policy import KEPT_FINDINGS, KEPT_LOG_CURSORS
-from nvl.options.checks import MAX_NODES
+from nvl.options.spec import MAX_NODES
 
 _GPU_RESET = "gpu_reset"
 

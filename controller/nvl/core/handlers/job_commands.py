@@ -12,8 +12,7 @@ from nvl.core.state.inputs import Cancel, Checkpointed, Invalid, Refused, Releas
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, USUAL_SPARES
 from nvl.core.state.records import AlertName
-from nvl.options.checks import JOB_ID, BadOption, check_spec, warning_signal
-from nvl.options.spec import JobSpec
+from nvl.options.spec import JOB_ID, BadOption, JobSpec, check_spec, warning_signal
 
 DEFAULT_SLICE = 16
 

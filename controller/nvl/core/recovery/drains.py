@@ -14,7 +14,7 @@ from nvl.core.state.inputs import Drain, Invalid, Refused, Undrain
 from nvl.core.state.job import Job, Slice
 from nvl.core.state.node import Hold, Node, owner_of
 from nvl.core.state.policy import MAX_HOLDS, MAX_REASON_LENGTH
-from nvl.options.checks import MAX_SECONDS
+from nvl.options.spec import MAX_SECONDS
 
 #: How often work that has nowhere to go is looked at again.
 _LOOK_SECONDS = 5

@@ -13,8 +13,7 @@ from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Exit
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS
 from nvl.core.state.records import CONTROLLER
-from nvl.options.checks import JOB_ID, JOB_NAME
-from nvl.options.spec import JobSpec
+from nvl.options.spec import JOB_ID, JOB_NAME, JobSpec
 
 _LOOK_SECONDS = 5
 _UNRECORDED = "agents are running it, but the store has no record of it; it cannot be recovered"

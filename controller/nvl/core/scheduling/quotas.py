@@ -5,8 +5,7 @@ from nvl.core.state.inputs import Refused
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import Quota
 from nvl.core.state.transient import Usage
-from nvl.options.checks import MAX_NODES
-from nvl.options.spec import JobSpec
+from nvl.options.spec import MAX_NODES, JobSpec
 
 #: Stands for each user who has no entry.
 EVERYONE = "*"

@@ -1,0 +1,303 @@
+"""`nvlctl job submit`: its flags, and the job file that has the same flags as keys."""
+
+import os
+import shlex
+import uuid
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import BeforeValidator
+
+from nvl.cli import durations
+from nvl.cli.arguments import (
+    DryRun,
+    connect,
+    duration,
+    is_utf8,
+)
+from nvl.cli.commands import job_checks
+from nvl.cli.render import job_views
+from nvl.cli.render.output import Format, emit, note, plain
+from nvl.client import Client, own_umask
+from nvl.common import output_files
+from nvl.common.config import AnyCase, ConfigPath, Section, load_config
+from nvl.common.errors import BadInput
+from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
+from nvl.proto.v1 import operator_pb2 as pb
+
+# These describe the submitter's machine, and would mislead on a node.
+_NOT_INHERITED = {"CUDA_VISIBLE_DEVICES", "HOSTNAME", "NOTIFY_SOCKET", "OLDPWD"}
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        raise ValueError("put it in quotes, since as a number 3.10 would become 3.1")
+    return str(value) if isinstance(value, int) else value
+
+
+def _duration(value: Any) -> Any:
+    try:
+        durations.seconds(text := str(value))
+    except typer.BadParameter as error:
+        raise ValueError(str(error)) from None
+    return text
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+# As text, true is no number, and "32" is one.
+Whole = Annotated[int, BeforeValidator(str)]
+Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
+
+
+class JobFile(Section):
+    command: Annotated[list[Text], Words] | None = None
+    name: Text | None = None
+    nodes: Whole | None = None
+    slice: Whole | None = None
+    spares: Whole | None = None
+    priority: Whole | None = None
+    restartable: bool | None = None
+    preemptible: bool | None = None
+    time: Annotated[str, BeforeValidator(_duration)] | None = None
+    signal: str | None = None
+    recovery: Annotated[Recovery, AnyCase] | None = None
+    warm_spares: bool | None = None
+    degradable: bool | None = None
+    tensor_parallel: Whole | None = None
+    retries: Whole | None = None
+    chdir: ConfigPath | None = None
+    image: str | None = None
+    output: str | None = None
+    env: dict[str, Text] = {}  # noqa: RUF012 (pydantic copies it)
+
+    def check(self, path: Path) -> None:
+        """What `job submit` would refuse, whatever flags supplied the keys that are missing."""
+        # A missing key gets the value that suits the others best, not the flag's default.
+        spec = JobSpec(
+            name="job" if self.name is None else self.name,
+            user="",
+            nodes=(self.slice or 1) if self.nodes is None else self.nodes,
+            command=("true",) if self.command is None else (*self.command,),
+            slice_size=self.slice,
+            spares=self.spares,
+            priority=self.priority or 0,
+            retries=self.retries or 0,
+            directory="/",
+            environment=self.env,
+            time_limit_seconds=durations.seconds(self.time) if self.time else None,
+            warning_signal=self.signal or "",
+            recovery=self.recovery or Recovery.IN_PLACE,
+            degradable=self.degradable is not False,
+            tensor_parallel=self.tensor_parallel,
+            warm_spares=bool(self.warm_spares),
+            image=self.image or "",
+            output_pattern=self.output or "",
+        )
+        try:
+            check_spec(spec)
+        except BadOption as error:
+            raise BadInput(f"{path}: {error}") from None
+
+
+_PARAMETERS = {"slice": "slice_size", "time": "time_limit", "output": "output_file"}
+
+
+def use_as_defaults(context: typer.Context, path: Path | None) -> None:
+    """So that flags overrule it. Its `env` goes in `context.meta`, since flags add to that."""
+    if path is not None:
+        given = load_config(path, JobFile).model_dump(exclude_none=True, mode="json")
+        context.meta["env"] = given.pop("env")
+        context.default_map = {_PARAMETERS.get(key, key): value for key, value in given.items()}
+
+
+def submit(
+    context: typer.Context,
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="After --. No shell reads it.")
+    ],
+    name: Annotated[str, typer.Option(help="Unique among unfinished jobs.")],
+    nodes: Annotated[int, typer.Option(help="How many nodes run the command, once each.")],
+    slice_size: Annotated[
+        int | None,
+        typer.Option("--slice", help="Nodes that must share a rack. Default: all, or else 16."),
+    ] = None,
+    spares: Annotated[
+        int | None, typer.Option(help="For each slice. Default: 2 from 16 nodes up, else 0.")
+    ] = None,
+    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
+    restartable: Annotated[
+        bool, typer.Option("--restartable", help="It may be moved to make room for another job.")
+    ] = False,
+    preemptible: Annotated[
+        bool, typer.Option("--preemptible", help="Also: it may borrow idle nodes, and gives way.")
+    ] = False,
+    time_limit: Annotated[float | None, duration("--time", "End it after running so long.")] = None,
+    signal: Annotated[
+        str, typer.Option(metavar="NAME", help="Warns it of a stop. Default: the site's, SIGUSR1.")
+    ] = "",
+    recovery: Annotated[
+        Recovery,
+        typer.Option(case_sensitive=False, help="Whether a swap restarts the other members."),
+    ] = Recovery.RESTART,
+    warm_spares: Annotated[
+        bool, typer.Option("--warm-spares", help="Spares start it too, and wait. For nvl.trainer.")
+    ] = False,
+    degradable: Annotated[
+        bool, typer.Option("--degradable", help="With no spare, go on without a failed GPU.")
+    ] = False,
+    tensor_parallel: Annotated[
+        int | None, typer.Option(help="GPUs in a replica, for the shard map. Default: a node's.")
+    ] = None,
+    retries: Annotated[int, typer.Option(help="Restarts after application errors.")] = 0,
+    chdir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where it runs. Default: here.")
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Add to your environment, which the job inherits."),
+    ] = None,
+    image: Annotated[str, typer.Option(help="Run it in this container image.")] = "",
+    output_file: Annotated[
+        str,
+        typer.Option(
+            "--output",
+            metavar="PATTERN",
+            help="Append output to this file: %x name, %j id, %u user, %N node, %t rank, "
+            f"%g generation. Default: {output_files.DEFAULT_PATTERN}; /dev/null for none.",
+        ),
+    ] = "",
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--file",
+            "-f",
+            is_eager=True,
+            callback=use_as_defaults,
+            help="A TOML file with any of these flags as keys, and `command`.",
+        ),
+    ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Return when it ends: 0 if it succeeded, else 1.")
+    ] = False,
+    dry_run: DryRun = False,
+    output: Annotated[
+        Format, typer.Option("-o", case_sensitive=False, help="How to print the result.")
+    ] = Format.TABLE,
+) -> None:
+    """Queue a job, to run as you on every one of its nodes."""
+    if output_file.lower() in [*Format]:
+        # As on every other command. A file of that name is ./json.
+        output, output_file = Format(output_file.lower()), ""
+    # No shell has seen a quoted pattern or a job file's, and a folder called ~ is a trap.
+    output_file = os.path.expanduser(output_file)
+    if not is_utf8(output_file):
+        raise BadInput("the output file's name is not valid UTF-8; choose another with --output")
+    additions = [f"{key}={value}" for key, value in context.meta.get("env", {}).items()]
+    directory = _directory(chdir)
+    spec = JobSpec(
+        name=name,
+        user="",
+        nodes=nodes,
+        command=tuple(command),
+        slice_size=slice_size,
+        spares=spares,
+        priority=priority,
+        restartable=restartable,
+        preemptible=preemptible,
+        retries=retries,
+        directory=directory,
+        environment=_environment(additions + (env or [])) | {"PWD": directory},
+        time_limit_seconds=time_limit,
+        warning_signal=signal,
+        recovery=recovery,
+        degradable=degradable,
+        tensor_parallel=tensor_parallel,
+        warm_spares=warm_spares,
+        image=image,
+        output_pattern=output_file,
+        umask=own_umask(),
+    )
+    request = _request(spec)
+    job_checks.warn_of(spec)
+    with connect() as client:
+        if dry_run:
+            preview = plain(client.operator.PreviewSubmit(request))
+            emit(output, preview["job"] | {"events": preview["events"]}, job_views.preview)
+            return
+        job = client.operator.SubmitJob(request)
+        if wait:
+            job = _wait(client, job)
+    failed = wait and job.state != pb.JOB_STATE_SUCCEEDED
+    emit(output, plain(job), job_views.in_full if failed else job_views.in_brief)
+    if failed:
+        raise typer.Exit(1)
+
+
+def _request(spec: JobSpec) -> pb.SubmitJobRequest:
+    """Checked here first, since protobuf cannot even hold a negative count."""
+    try:
+        check_spec(spec)
+    except BadOption as error:
+        raise BadInput(str(error)) from None
+    return pb.SubmitJobRequest(
+        id=uuid.uuid4().hex,
+        name=spec.name,
+        nodes=spec.nodes,
+        slice_size=spec.slice_size,
+        spares=spec.spares,
+        priority=spec.priority,
+        restartable=spec.restartable,
+        recovery=pb.Recovery.Value(f"RECOVERY_{spec.recovery.name}"),
+        retries=spec.retries,
+        command=spec.command,
+        directory=spec.directory,
+        environment=spec.environment,
+        preemptible=spec.preemptible,
+        time_limit_seconds=spec.time_limit_seconds,
+        warning_signal=spec.warning_signal,
+        degradable=spec.degradable,
+        tensor_parallel=spec.tensor_parallel,
+        warm_spares=spec.warm_spares,
+        image=spec.image,
+        output_pattern=spec.output_pattern,
+        umask=spec.umask,
+    )
+
+
+def _directory(chdir: Path | None) -> str:
+    try:
+        directory = os.path.abspath(chdir or ".")
+    except FileNotFoundError:
+        raise BadInput(
+            "the working directory has been deleted; cd to another, or give --chdir a whole path"
+        ) from None
+    if not is_utf8(directory):
+        raise BadInput("the directory's name is not valid UTF-8; choose another with --chdir")
+    return directory
+
+
+def _environment(additions: list[str]) -> dict[str, str]:
+    environment = {}
+    for key, value in os.environ.items():
+        if not is_utf8(key + value):
+            note(f"{key} is not valid UTF-8, so the job will not have it")
+        elif key and key not in _NOT_INHERITED:
+            environment[key] = value
+    for addition in additions:
+        key, equals, value = addition.partition("=")
+        if not key or not (equals or key in os.environ):
+            raise BadInput(f"--env {addition[:80]!r}: write it as KEY=VALUE")
+        environment[key] = value if equals else os.environ[key]
+        if not is_utf8(key + environment[key]):
+            raise BadInput(f"--env {key[:80]}: its value is not valid UTF-8")
+    return environment
+
+
+def _wait(client: Client, submitted: pb.Job) -> pb.Job:
+    for job in client.watch(submitted.id):
+        if not job.HasField("finished_at"):
+            note(job_views.sentence(plain(job)))
+    return job
