@@ -121,8 +121,8 @@ async def _write_agent(home):
     runner.assign(pb.Assignment(member=pb.Member(job=job, launch=1)))
     await eventually(lambda: runner.report()[0].HasField("end"))
     repair = Run(home / "repair", RunRecord(5, "TASK_KIND_BURN_IN", 0, 1, BOOT))
-    spec = launch.spec(job, pb.Member(), "n1", repair.membership_path, jobs)
-    repair.start(b"{}", spec | {"grace_seconds": 1}, lambda: None)
+    spec = launch.spec(job, pb.Member(), "n1", repair.folder, jobs, grace_seconds=1)
+    repair.start(b"{}", spec, lambda: None)
     await eventually(lambda: repair.end is not None)
     for path in (*home.glob("runs/*/*"), *home.glob("repair/*")):
         if not path.is_file():

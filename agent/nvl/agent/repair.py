@@ -2,18 +2,17 @@
 
 import asyncio
 import contextlib
-import os
-import pwd
 import shutil
 import signal
 from collections.abc import Callable
 
 import structlog
 
-from nvl.agent.config import COMMAND_PATH, AgentConfig
+from nvl.agent.config import AgentConfig
 from nvl.agent.health.monitor import Monitor
-from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE
+from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE, site_command
 from nvl.agent.runs.run import Run, RunRecord
+from nvl.agent.runs.supervisor_spec import SupervisorSpec
 from nvl.proto.v1 import control_pb2 as pb
 
 log = structlog.get_logger()
@@ -99,27 +98,23 @@ class Repairs:
         if self._monitor.is_busy() or self._monitor.gpu_users() or not self._is_assigned(run):
             run.end = pb.RunEnd(last_lines="did not start, since the node was in use")
             return
-        spec = {
-            "user": pwd.getpwuid(os.geteuid()).pw_name,
-            "allow_root": True,
-            "command": list(self.commands[task.kind]),
-            "directory": "/",
-            "environment": {
-                "PATH": COMMAND_PATH,
-                "NVL_NODE": self._node,
-                "NVL_FINDING": task.cause.code,
-                "NVL_REMEDY": task.cause.remedy,
-                "NVL_PCI": task.cause.pci,
-                MEMBERSHIP_VARIABLE: str(run.membership_path),
-            },
-            "grace_seconds": _GRACE_SECONDS,
-            "limit_seconds": max(1, task.seconds),
-            "output_limit_bytes": _OUTPUT_BYTES,
+        variables = {
+            "NVL_NODE": self._node,
+            "NVL_FINDING": task.cause.code,
+            "NVL_REMEDY": task.cause.remedy,
+            "NVL_PCI": task.cause.pci,
+            MEMBERSHIP_VARIABLE: str(run.membership_path),
         }
+        command = self.commands[task.kind]
+        spec = SupervisorSpec(
+            folder=str(run.folder),
+            output_limit_bytes=_OUTPUT_BYTES,
+            main=site_command(command, variables, max(1, task.seconds), _GRACE_SECONDS),
+        )
         shutil.rmtree(self._folder, ignore_errors=True)
         try:
             run.start(b"{}", spec, self._ended.set)
-            log.info("repair_started", task=task.id, command=spec["command"])
+            log.info("repair_started", task=task.id, command=list(command))
         except OSError as error:
             run.end = pb.RunEnd(last_lines=f"could not start ({error.strerror})")
         self._on_change()

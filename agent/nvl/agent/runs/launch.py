@@ -3,24 +3,27 @@
 import json
 import os
 import pwd
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from nvl.agent.config import COMMAND_PATH, WRAPPER_FIELD, JobsConfig
+from nvl.agent.runs.supervisor_spec import CommandSpec, CopySpec, SupervisorSpec
 from nvl.common import output_files
 from nvl.proto.v1.control_pb2 import JobPlan, Member
 
 MEMBERSHIP_VARIABLE = "NVL_MEMBERSHIP"
 _MEMBERSHIP_VERSION = 1
 _USUAL_UMASK, _PRIVATE_UMASK = 0o022, 0o077
-#: In a run's folder: the socket that takes its workers' reports.
-REPORT_SOCKET = "report"
+_HOOK_GRACE_SECONDS = 1
+#: In a run's folder: the list of its job's members, and the socket for its workers' reports.
+MEMBERSHIP_FILE, REPORT_SOCKET = "membership.json", "report"
 
 
 def spec(
-    job: JobPlan, member: Member, node: str, membership_path: Path, config: JobsConfig
-) -> dict[str, Any]:
-    """What the supervisor is to do. `member` is empty for a standby."""
+    job: JobPlan, member: Member, node: str, folder: Path, config: JobsConfig, grace_seconds: float
+) -> SupervisorSpec:
+    """What the supervisor of the run in `folder` is to do. `member` is empty for a standby."""
+    membership_path = folder / MEMBERSHIP_FILE
     if member.launch:
         variables = _environment(member, membership_path, config)
     else:
@@ -28,45 +31,60 @@ def spec(
         if config.processes_per_node:
             # It must start as many workers as the member whose place it may take.
             variables.setdefault("PET_NPROC_PER_NODE", str(config.processes_per_node))
-    common: dict[str, object] = {
-        "directory": "/",
-        "limit_seconds": config.hook_seconds,
-        "allow_root": True,
-    }
+    main = CommandSpec(
+        command=[*_wrapper(job, folder, config), *job.command],
+        user=job.user,
+        allow_root=config.allow_root,
+        directory=job.directory,
+        environment=variables,
+        grace_seconds=grace_seconds,
+        umask=job.umask if job.HasField("umask") else _USUAL_UMASK,
+        chown_paths=[str(folder / REPORT_SOCKET)],
+    )
+    if job.image and not config.launch_wrapper:
+        main["image_problem"] = "the agent's config has no jobs.launch_wrapper"
+    whole = SupervisorSpec(
+        folder=str(folder), output_limit_bytes=config.output_limit_mib << 20, main=main
+    )
     # A hook has the agent's rights, so nothing that the submitter wrote is in its environment.
-    facts = {"PATH": COMMAND_PATH, "NVL_USER": job.user}
-    common["environment"] = facts | _common(job, node, membership_path)
-    hooks = {
-        name: common | {"command": [*command], "user": pwd.getpwuid(os.geteuid()).pw_name}
-        for name, command in (("prolog", config.prolog_command), ("epilog", config.epilog_command))
-        if command
-    }
-    lacks_wrapper = job.image and not config.launch_wrapper
-    return hooks | {
-        "user": job.user,
-        "allow_root": config.allow_root,
-        "command": [*_wrapper(job, membership_path.parent, config), *job.command],
-        "refusal": "the agent's config has no jobs.launch_wrapper" if lacks_wrapper else "",
-        "directory": job.directory,
-        "environment": variables,
-        "output_limit_bytes": config.output_limit_mib << 20,
-        "umask": job.umask if job.HasField("umask") else _USUAL_UMASK,
-        "copy": _copy(job, member, node, config),
-    }
+    facts = {"NVL_USER": job.user} | _common(job, node, membership_path)
+    limits = config.hook_seconds, _HOOK_GRACE_SECONDS
+    if config.prolog_command:
+        whole["prolog"] = site_command(config.prolog_command, facts, *limits)
+    if config.epilog_command:
+        whole["epilog"] = site_command(config.epilog_command, facts, *limits)
+    if path := output_path(job, member, node):
+        whole["output_copy"] = _output_copy(job, path if member.launch else "", config)
+    return whole
 
 
-def _copy(job: JobPlan, member: Member, node: str, config: JobsConfig) -> dict[str, object] | None:
-    if not (path := output_path(job, member, node)):
-        return None
+def site_command(
+    command: Sequence[str], variables: dict[str, str], limit_seconds: float, grace_seconds: float
+) -> CommandSpec:
+    """A command from the agent's own config, which runs as the agent's user."""
+    return CommandSpec(
+        command=list(command),
+        user=pwd.getpwuid(os.geteuid()).pw_name,
+        allow_root=True,
+        directory="/",
+        environment={"PATH": COMMAND_PATH} | variables,
+        grace_seconds=grace_seconds,
+        limit_seconds=limit_seconds,
+    )
+
+
+def _output_copy(job: JobPlan, path: str, config: JobsConfig) -> CopySpec:
     # Someone who gave no umask and asked for no file has not agreed that others may read one.
     umask = _USUAL_UMASK if job.output_pattern else _PRIVATE_UMASK
-    return {
-        "path": path if member.launch else "",
-        "directory": job.directory,
-        "umask": job.umask if job.HasField("umask") else umask,
-        "limit_bytes": config.output_file_limit_mib << 20,
-        "cut_short": output_files.CUT_SHORT,
-    }
+    return CopySpec(
+        path=path,
+        user=job.user,
+        allow_root=config.allow_root,
+        directory=job.directory,
+        umask=job.umask if job.HasField("umask") else umask,
+        limit_bytes=config.output_file_limit_mib << 20,
+        cut_short=output_files.CUT_SHORT,
+    )
 
 
 def _wrapper(job: JobPlan, folder: Path, config: JobsConfig) -> list[str]:

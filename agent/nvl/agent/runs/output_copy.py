@@ -18,7 +18,7 @@ from nvl.agent.runs.spawn import switch_user
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from nvl.agent.runs.supervisor_spec import CopySpec
 
 #: In a run's folder: `START WHOLE_BYTES PROBLEM`, as in OutputCopy, with -1 for what is unset.
 NOTE = "copy"
@@ -47,17 +47,17 @@ class Copier:
                 os._exit(0)
         theirs.close()
         self._socket.setblocking(False)
-        self._settings: dict[str, Any] | None = None
+        self._settings: CopySpec | None = None
+        self._folder = ""
         self._waiting: collections.deque[bytes] = collections.deque()
         self._waiting_bytes = self._offset = 0
         self._is_allowed = self._has_begun = False
         self._moved_at = 0.0
 
-    def prepare(self, spec: "dict[str, Any]") -> None:
+    def prepare(self, settings: "CopySpec | None", folder: str) -> None:
         """Output waits from now until there is a path, and `allow` has been called."""
-        if settings := spec.get("copy"):
-            self._settings = settings | {key: spec[key] for key in ("user", "allow_root", "folder")}
-        else:
+        self._settings, self._folder = settings, folder
+        if settings is None:
             self._socket.close()
 
     def name(self, path: str) -> None:
@@ -73,7 +73,7 @@ class Copier:
     def _begin(self) -> None:
         if self._is_allowed and self._settings and self._settings["path"]:
             self._has_begun = True
-            self._waiting.appendleft(opening := marshal.dumps(self._settings))
+            self._waiting.appendleft(opening := marshal.dumps((self._folder, dict(self._settings))))
             self._waiting_bytes += len(opening) + _OVERHEAD_BYTES
             self.send()
 
@@ -123,9 +123,8 @@ class Copier:
         return max(0, self._moved_at + _PATIENCE_SECONDS - time.monotonic())
 
     def _give_up(self, problem: str) -> None:
-        assert self._settings
         with contextlib.suppress(OSError):
-            _Note(self._settings["folder"]).write(problem=problem)
+            _Note(self._folder).write(problem=problem)
         self._waiting.clear()
         self._settings, self._waiting_bytes = None, 0
 
@@ -145,7 +144,7 @@ class _Note:
 
 
 class _File:
-    def __init__(self, settings: "dict[str, Any]", note: _Note | None) -> None:
+    def __init__(self, settings: "CopySpec", note: _Note | None) -> None:
         path = settings["path"]
         os.makedirs(os.path.dirname(path), exist_ok=True)
         # A named pipe that nobody reads must be an error, and not a wait.
@@ -202,9 +201,11 @@ def _serve(supervisor: _socket.socket) -> None:
     _retitle(b"nvl-output")
     if not (opening := supervisor.recv(_MESSAGE_BYTES)):
         return None
-    settings, note = marshal.loads(opening), None
+    settings: CopySpec
+    folder, settings = marshal.loads(opening)
+    note = None
     with contextlib.suppress(OSError):
-        note = _Note(settings["folder"])
+        note = _Note(folder)
     try:
         switch_user(settings["user"], allow_root=settings["allow_root"])
         # The job's directory is never made: its absence may be that of a mount.

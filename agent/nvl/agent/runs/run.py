@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from nvl.agent import state
-from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE, REPORT_SOCKET
+from nvl.agent.runs.launch import MEMBERSHIP_FILE, MEMBERSHIP_VARIABLE, REPORT_SOCKET
 from nvl.agent.runs.output import RunOutput
 from nvl.agent.runs.processes import kill_strays
 from nvl.agent.runs.starter import Starter
+from nvl.agent.runs.supervisor_spec import SupervisorSpec
 from nvl.agent.runs.worker_reports import Workers
 from nvl.common.files import replace_file
 from nvl.proto.v1 import control_pb2
@@ -94,7 +95,7 @@ class Run:
 
     @property
     def membership_path(self) -> Path:
-        return self.folder / "membership.json"
+        return self.folder / MEMBERSHIP_FILE
 
     def write_membership(self, content: bytes) -> None:
         replace_file(self.membership_path, content, mode=0o644)
@@ -114,7 +115,7 @@ class Run:
     def start(
         self,
         membership: bytes,
-        spec: dict[str, Any],
+        spec: SupervisorSpec,
         on_end: Callable[[], None],
         on_news: Callable[[], None] | None = None,
         starter: Starter | None = None,
@@ -123,14 +124,13 @@ class Run:
         self.folder.chmod(0o711)
         if on_news:
             self.listen(on_news)
-            spec = spec | {"gifts": [str(self.folder / REPORT_SOCKET)]}
         self.write_membership(membership)
         os.mkfifo(self.folder / "control", 0o600)
         state.save(self.folder / "run.json", dataclasses.asdict(self.record))
         starter = starter or Starter(self.folder.parent)
         with open(self.folder / "control", "r+b", buffering=0) as control:
             self._child = starter.process
-            starter.give(spec | {"folder": str(self.folder)}, control.fileno())
+            starter.give(spec, control.fileno())
             self._follow(on_end)
         self.holds_gpus = True
 

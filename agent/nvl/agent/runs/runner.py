@@ -281,8 +281,8 @@ class Runner:
             run.end = pb.RunEnd(at=time.time(), last_lines=cause)
             return
         self._membership = launch.membership(job)
-        spec = launch.spec(job, member, self._node, run.membership_path, self._config)
-        spec["grace_seconds"] = assignment.stop_grace_seconds
+        grace_seconds = assignment.stop_grace_seconds
+        spec = launch.spec(job, member, self._node, run.folder, self._config, grace_seconds)
         starter, self._starter = self._starter, None
         try:
             ready = starter if starter and starter.is_waiting else None

@@ -14,7 +14,9 @@ from nvl.agent.runs import processes
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from typing import Any, NoReturn
+    from typing import NoReturn
+
+    from nvl.agent.runs.supervisor_spec import CommandSpec
 
 libc = ctypes.CDLL(None)
 
@@ -25,7 +27,7 @@ _SESSION_KEYRING, _USER_KEYRING = -3, -4
 _BYTE_ORDER_MARKS = (b"\xef\xbb\xbf#!", b"\xff\xfe#\0", b"\xfe\xff\0#")
 
 
-def become_job(spec: "dict[str, Any]", mark: int, failure: int) -> "NoReturn":
+def become_job(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
     """Take on the submitter's identity and run their command, or else write a byte to `failure`."""
     status, step = _CANNOT_RUN, "start"
     try:
@@ -33,14 +35,15 @@ def become_job(spec: "dict[str, Any]", mark: int, failure: int) -> "NoReturn":
         processes.take_mark(mark)
         _shed_the_agents_settings()
         step = f"run as {spec['user']}"
-        user = switch_user(spec["user"], spec.get("gifts", ()), allow_root=spec["allow_root"])
+        chown_paths = spec.get("chown_paths", ())
+        user = switch_user(spec["user"], chown_paths, allow_root=spec["allow_root"])
         if "umask" in spec:
             os.umask(spec["umask"])
         step = f"enter {spec['directory']}"
         os.chdir(spec["directory"])
-        if spec.get("refusal"):
+        if "image_problem" in spec:
             step = "run an image"
-            raise OSError(0, spec["refusal"])
+            raise OSError(0, spec["image_problem"])
         step = f"run {spec['command'][0]}"
         basics = {"HOME": user.pw_dir, "USER": user.pw_name, "PATH": "/usr/local/bin:/usr/bin:/bin"}
         variables = basics | spec["environment"]
@@ -108,7 +111,9 @@ def _first_line(program: str, directory: str, search_path: str) -> bytes:
     return b""
 
 
-def switch_user(name: str, gifts: "Iterable[str]" = (), *, allow_root: bool) -> pwd.struct_passwd:
+def switch_user(
+    name: str, chown_paths: "Iterable[str]" = (), *, allow_root: bool
+) -> pwd.struct_passwd:
     try:
         user = pwd.getpwnam(name)
     except KeyError:
@@ -116,7 +121,7 @@ def switch_user(name: str, gifts: "Iterable[str]" = (), *, allow_root: bool) -> 
     if user.pw_uid == 0 and not allow_root:
         raise OSError(0, "the agent's config does not set jobs.allow_root")
     if user.pw_uid != os.geteuid():
-        for path in gifts:
+        for path in chown_paths:
             with contextlib.suppress(OSError):
                 os.chown(path, user.pw_uid, -1)
         # Leave the agent's keyring now, in case the user's quota of keys has no room for theirs.

@@ -7,7 +7,8 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+
+from nvl.agent.runs.supervisor_spec import SupervisorSpec
 
 SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 
@@ -31,10 +32,10 @@ class Starter:
     def is_waiting(self) -> bool:
         return self.process.poll() is None
 
-    def give(self, spec: dict[str, Any], control: int) -> None:
+    def give(self, spec: SupervisorSpec, control: int) -> None:
         # The environment travels through memory: never a file, never a command line.
         with self._socket, open(os.memfd_create("spec"), "w+b") as spec_file:
-            spec_file.write(marshal.dumps(spec))
+            spec_file.write(marshal.dumps(dict(spec)))
             spec_file.seek(0)
             socket.send_fds(self._socket, [b"."], [spec_file.fileno(), control])
 

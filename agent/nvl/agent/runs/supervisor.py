@@ -37,7 +37,7 @@ from nvl.agent.runs.output_copy import Copier
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from nvl.agent.runs.supervisor_spec import CommandSpec, SupervisorSpec
 
 _PR_SET_CHILD_SUBREAPER = 36
 _EXIT_FILE_BYTES = 64
@@ -92,14 +92,12 @@ class Output:
 class Supervisor:
     """Sees one command out. With no `control`, it takes no orders."""
 
-    def __init__(
-        self, spec: "dict[str, Any]", output: Output, control: int | None, mark: int
-    ) -> None:
-        self._grace_seconds: float = spec["grace_seconds"]
+    def __init__(self, spec: "CommandSpec", output: Output, control: int | None, mark: int) -> None:
+        self._grace_seconds = spec["grace_seconds"]
         self._output = output
         self._control = control
         self._kill_at: float | None = None
-        self._limit_seconds: float | None = spec.get("limit_seconds")
+        self._limit_seconds = spec.get("limit_seconds")
         self.was_stopped = False
         self._warned: set[int] | None = None
         self._end: tuple[int, float] | None = None
@@ -200,7 +198,7 @@ class Supervisor:
         self._kill_at = min(deadline, self._kill_at or deadline)
 
 
-def run_with_hooks(spec: "dict[str, Any]", output: Output, control: int) -> tuple[int, float]:
+def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> tuple[int, float]:
     """The epilog runs whatever came before it, and only its deadline stops it."""
     folder, mark = spec["folder"], processes.mark_of(spec["folder"])
 
@@ -208,11 +206,8 @@ def run_with_hooks(spec: "dict[str, Any]", output: Output, control: int) -> tupl
         with contextlib.suppress(OSError), open(f"{folder}/{name}", "x") as file:
             file.write(text)
 
-    def hook(name: str, orders: int | None, more: dict[str, str]) -> bool:
-        if name not in spec:
-            return True
-        own = spec[name] | {"grace_seconds": 1, "environment": spec[name]["environment"] | more}
-        supervisor = Supervisor(own, output, orders, mark)
+    def hook(name: str, command: "CommandSpec", orders: int | None) -> bool:
+        supervisor = Supervisor(command, output, orders, mark)
         status, _ = supervisor.run()
         if supervisor.was_stopped:
             # Its checks were killed under it, so its status says nothing about the node.
@@ -225,18 +220,20 @@ def run_with_hooks(spec: "dict[str, Any]", output: Output, control: int) -> tupl
             note("unstarted")
         return not status
 
-    is_ready = hook("prolog", control, {})
+    is_ready = "prolog" not in spec or hook("prolog", spec["prolog"], control)
     # The file is open only between the hooks, which may mount and unmount its file system.
     output.copier.allow()
     if is_ready:
-        supervisor = Supervisor(spec, output, control, mark)
+        supervisor = Supervisor(spec["main"], output, control, mark)
         end = supervisor.run()
         if not supervisor.has_begun():
             note("unstarted")
     else:
         end = _PROLOG_FAILED, time.time()
     output.copier.finish()
-    hook("epilog", None, {"NVL_EXIT_STATUS": str(end[0])})
+    if epilog := spec.get("epilog"):
+        epilog["environment"]["NVL_EXIT_STATUS"] = str(end[0])
+        hook("epilog", epilog, None)
     return end
 
 
@@ -250,13 +247,13 @@ def main() -> None:
         return
     spec_file, control = memoryview(rights[0][2]).cast("i")
     with open(spec_file, "rb") as file:
-        spec = marshal.loads(file.read())
+        spec: SupervisorSpec = marshal.loads(file.read())
     folder = spec["folder"]
     # Its space is claimed now, so that the status can be written even if the disk fills.
     exit_file = os.open(f"{folder}/exit", os.O_WRONLY | os.O_CREAT, 0o600)
     os.write(exit_file, b" " * _EXIT_FILE_BYTES)
 
-    copier.prepare(spec)
+    copier.prepare(spec.get("output_copy"), folder)
     output = Output(folder, spec["output_limit_bytes"], copier)
     status, ended_at = run_with_hooks(spec, output, control)
     os.pwrite(exit_file, f"{status} {ended_at}".encode(), 0)
