@@ -1,5 +1,6 @@
 """`nvlctl job submit`: its flags, and the job file that has the same flags as keys."""
 
+import dataclasses
 import os
 import shlex
 import uuid
@@ -23,6 +24,7 @@ from nvl.client import Client, own_umask
 from nvl.common import output_files
 from nvl.common.config import AnyCase, ConfigPath, Section, load_config
 from nvl.common.errors import BadInput
+from nvl.options import messages
 from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -53,6 +55,8 @@ Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, st
 
 
 class JobFile(Section):
+    """The keys of a job file. Each is named after its flag."""
+
     command: Annotated[list[Text], Words] | None = None
     name: Text | None = None
     nodes: Whole | None = None
@@ -74,43 +78,45 @@ class JobFile(Section):
     env: dict[str, Text] = {}  # noqa: RUF012 (pydantic copies it)
 
     def check(self, path: Path) -> None:
-        """What `job submit` would refuse, whatever flags supplied the keys that are missing."""
+        """Raise what `job submit` would refuse, whatever flags supplied the missing keys."""
+        given = _by_parameter(self.model_dump(exclude_none=True, exclude={"chdir", "env"}))
+        if self.time is not None:
+            given["time_limit_seconds"] = durations.seconds(self.time)
         # A missing key gets the value that suits the others best, not the flag's default.
-        spec = JobSpec(
-            name="job" if self.name is None else self.name,
+        lenient = JobSpec(
+            name="job",
             user="",
-            nodes=(self.slice or 1) if self.nodes is None else self.nodes,
-            command=("true",) if self.command is None else (*self.command,),
-            slice_size=self.slice,
-            spares=self.spares,
-            priority=self.priority or 0,
-            retries=self.retries or 0,
-            directory="/",
+            nodes=self.slice or 1,
+            command=("true",),
             environment=self.env,
-            time_limit_seconds=durations.seconds(self.time) if self.time else None,
-            warning_signal=self.signal or "",
-            recovery=self.recovery or Recovery.IN_PLACE,
-            degradable=self.degradable is not False,
-            tensor_parallel=self.tensor_parallel,
-            warm_spares=bool(self.warm_spares),
-            image=self.image or "",
-            output_pattern=self.output or "",
+            recovery=Recovery.IN_PLACE,
+            degradable=True,
         )
         try:
-            check_spec(spec)
+            check_spec(dataclasses.replace(lenient, **given))
         except BadOption as error:
             raise BadInput(f"{path}: {error}") from None
 
 
-_PARAMETERS = {"slice": "slice_size", "time": "time_limit", "output": "output_file"}
+#: The keys whose parameter of `submit`, and field of `JobSpec`, has another name.
+_RENAMED_KEYS = {
+    "slice": "slice_size",
+    "time": "time_limit_seconds",
+    "signal": "warning_signal",
+    "output": "output_pattern",
+}
 
 
-def use_as_defaults(context: typer.Context, path: Path | None) -> None:
-    """So that flags overrule it. Its `env` goes in `context.meta`, since flags add to that."""
+def _by_parameter(by_key: dict[str, Any]) -> dict[str, Any]:
+    return {_RENAMED_KEYS.get(key, key): value for key, value in by_key.items()}
+
+
+def _use_as_defaults(context: typer.Context, path: Path | None) -> None:
+    """Flags override the job file. Its `env` goes in `context.meta`, since flags add to that."""
     if path is not None:
         given = load_config(path, JobFile).model_dump(exclude_none=True, mode="json")
         context.meta["env"] = given.pop("env")
-        context.default_map = {_PARAMETERS.get(key, key): value for key, value in given.items()}
+        context.default_map = _by_parameter(given)
 
 
 def submit(
@@ -134,9 +140,14 @@ def submit(
     preemptible: Annotated[
         bool, typer.Option("--preemptible", help="Also: it may borrow idle nodes, and gives way.")
     ] = False,
-    time_limit: Annotated[float | None, duration("--time", "End it after running so long.")] = None,
-    signal: Annotated[
-        str, typer.Option(metavar="NAME", help="Warns it of a stop. Default: the site's, SIGUSR1.")
+    time_limit_seconds: Annotated[
+        float | None, duration("--time", "End it after running so long.")
+    ] = None,
+    warning_signal: Annotated[
+        str,
+        typer.Option(
+            "--signal", metavar="NAME", help="Warns it of a stop. Default: the site's, SIGUSR1."
+        ),
     ] = "",
     recovery: Annotated[
         Recovery,
@@ -160,7 +171,7 @@ def submit(
         typer.Option(metavar="KEY=VALUE", help="Add to your environment, which the job inherits."),
     ] = None,
     image: Annotated[str, typer.Option(help="Run it in this container image.")] = "",
-    output_file: Annotated[
+    output_pattern: Annotated[
         str,
         typer.Option(
             "--output",
@@ -175,7 +186,7 @@ def submit(
             "--file",
             "-f",
             is_eager=True,
-            callback=use_as_defaults,
+            callback=_use_as_defaults,
             help="A TOML file with any of these flags as keys, and `command`.",
         ),
     ] = None,
@@ -188,12 +199,12 @@ def submit(
     ] = Format.TABLE,
 ) -> None:
     """Queue a job, to run as you on every one of its nodes."""
-    if output_file.lower() in [*Format]:
+    if output_pattern.lower() in [*Format]:
         # As on every other command. A file of that name is ./json.
-        output, output_file = Format(output_file.lower()), ""
+        output, output_pattern = Format(output_pattern.lower()), ""
     # No shell has seen a quoted pattern or a job file's, and a folder called ~ is a trap.
-    output_file = os.path.expanduser(output_file)
-    if not is_utf8(output_file):
+    output_pattern = os.path.expanduser(output_pattern)
+    if not is_utf8(output_pattern):
         raise BadInput("the output file's name is not valid UTF-8; choose another with --output")
     additions = [f"{key}={value}" for key, value in context.meta.get("env", {}).items()]
     directory = _directory(chdir)
@@ -210,17 +221,21 @@ def submit(
         retries=retries,
         directory=directory,
         environment=_environment(additions + (env or [])) | {"PWD": directory},
-        time_limit_seconds=time_limit,
-        warning_signal=signal,
+        time_limit_seconds=time_limit_seconds,
+        warning_signal=warning_signal,
         recovery=recovery,
         degradable=degradable,
         tensor_parallel=tensor_parallel,
         warm_spares=warm_spares,
         image=image,
-        output_pattern=output_file,
+        output_pattern=output_pattern,
         umask=own_umask(),
     )
-    request = _request(spec)
+    try:
+        check_spec(spec)
+    except BadOption as error:
+        raise BadInput(str(error)) from None
+    request = messages.to_request(spec, uuid.uuid4().hex)
     job_checks.warn_of(spec)
     with connect() as client:
         if dry_run:
@@ -234,37 +249,6 @@ def submit(
     emit(output, plain(job), job_views.in_full if failed else job_views.in_brief)
     if failed:
         raise typer.Exit(1)
-
-
-def _request(spec: JobSpec) -> pb.SubmitJobRequest:
-    """Checked here first, since protobuf cannot even hold a negative count."""
-    try:
-        check_spec(spec)
-    except BadOption as error:
-        raise BadInput(str(error)) from None
-    return pb.SubmitJobRequest(
-        id=uuid.uuid4().hex,
-        name=spec.name,
-        nodes=spec.nodes,
-        slice_size=spec.slice_size,
-        spares=spec.spares,
-        priority=spec.priority,
-        restartable=spec.restartable,
-        recovery=pb.Recovery.Value(f"RECOVERY_{spec.recovery.name}"),
-        retries=spec.retries,
-        command=spec.command,
-        directory=spec.directory,
-        environment=spec.environment,
-        preemptible=spec.preemptible,
-        time_limit_seconds=spec.time_limit_seconds,
-        warning_signal=spec.warning_signal,
-        degradable=spec.degradable,
-        tensor_parallel=spec.tensor_parallel,
-        warm_spares=spec.warm_spares,
-        image=spec.image,
-        output_pattern=spec.output_pattern,
-        umask=spec.umask,
-    )
 
 
 def _directory(chdir: Path | None) -> str:

@@ -5,6 +5,7 @@ from nvl.core.jobs import progress, shards
 from nvl.core.nodes import imex
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
+from nvl.options import messages
 from nvl.proto.v1 import control_pb2 as pb
 
 
@@ -71,22 +72,10 @@ def rack_peers(cluster: Cluster, rack_id: str) -> pb.RackPeers:
 
 
 def _plan(cluster: Cluster, job: Job) -> pb.JobPlan:
-    plan = pb.JobPlan(
-        id=job.id,
-        name=job.name,
-        user=job.spec.user,
-        command=job.spec.command,
-        directory=job.spec.directory,
-        environment=job.spec.environment,
-        generation=job.generation,
-        master_addr=job.master_addr,
-        master_port=job.master_port,
-        checkpoint_request=job.checkpoint_request,
-        image=job.spec.image,
-        output_pattern=job.spec.output_pattern,
-        umask=job.spec.umask,
-        number=job.number,
-    )
+    plan = messages.to_plan(job.spec)
+    plan.id, plan.number, plan.generation = job.id, job.number, job.generation
+    plan.master_addr, plan.master_port = job.master_addr, job.master_port
+    plan.checkpoint_request = job.checkpoint_request
     if job.spec.preemptible:
         policy = cluster.policy
         plan.stop_grace_seconds = min(policy.stop_grace_seconds, policy.yield_seconds)

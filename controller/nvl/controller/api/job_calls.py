@@ -1,5 +1,6 @@
 """The Operator service's calls about jobs."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -14,15 +15,10 @@ from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import KEPT_GENERATIONS
-from nvl.options.spec import JobSpec, Recovery
+from nvl.options import messages
+from nvl.options.spec import BadOption, Recovery
 from nvl.proto.v1 import control_pb2
 from nvl.proto.v1 import operator_pb2 as pb
-
-_RECOVERIES = {
-    pb.RECOVERY_UNSPECIFIED: Recovery.RESTART,
-    pb.RECOVERY_RESTART: Recovery.RESTART,
-    pb.RECOVERY_IN_PLACE: Recovery.IN_PLACE,
-}
 
 
 class JobCalls:
@@ -121,34 +117,13 @@ class JobCalls:
 
 
 def _submission(request: pb.SubmitJobRequest, context: Context) -> inputs.Submit:
-    if request.recovery not in _RECOVERIES:
-        raise inputs.Invalid("this controller does not know that kind of recovery")
-    spec = JobSpec(
-        name=request.name,
-        user=caller(context).name,
-        nodes=request.nodes,
-        command=tuple(request.command),
-        slice_size=request.slice_size if request.HasField("slice_size") else None,
-        spares=request.spares if request.HasField("spares") else None,
-        priority=request.priority,
-        restartable=request.restartable,
-        recovery=_RECOVERIES[request.recovery],
-        retries=request.retries,
-        directory=request.directory or "/",
-        environment=dict(request.environment),
-        preemptible=request.preemptible,
-        time_limit_seconds=request.time_limit_seconds
-        if request.HasField("time_limit_seconds")
-        else None,
-        warning_signal=request.warning_signal,
-        degradable=request.degradable,
-        tensor_parallel=request.tensor_parallel if request.HasField("tensor_parallel") else None,
-        warm_spares=request.warm_spares,
-        image=request.image,
-        output_pattern=request.output_pattern
-        and output_files.settle(request.output_pattern, request.directory, request.nodes),
-        umask=request.umask if request.HasField("umask") else None,
-    )
+    try:
+        spec = messages.from_request(request, caller(context).name)
+    except BadOption as error:
+        raise inputs.Invalid(str(error)) from None
+    if spec.output_pattern:
+        pattern = output_files.settle(spec.output_pattern, spec.directory, spec.nodes)
+        spec = dataclasses.replace(spec, output_pattern=pattern)
     job_id = request.id or receipts.unique("job")[:16].hex()
     return inputs.Submit(job_id, spec, views.is_operator(caller(context)))
 

@@ -22,6 +22,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Health, Node, Rack, Verdict, natural
 from nvl.core.state.records import Alert, Event, Incident
+from nvl.options import messages
 from nvl.proto.v1 import hardware_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -35,9 +36,7 @@ def may_manage(identity: Identity, job: Job) -> bool:
 
 
 def job_summary(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
-    spec = job.spec
     view = pb.Job(
-        name=job.name,
         state=pb.JobState.Value(f"JOB_STATE_{job.shown_state.name}"),
         reason=why_waiting(cluster, job) if job.state is JobState.PENDING else job.reason,
         generation=job.generation,
@@ -51,37 +50,26 @@ def job_summary(cluster: Cluster, job: Job, reader: Identity) -> pb.Job:
             for part in job.slices.values()
         ],
         id=job.id,
-        user=spec.user,
-        nodes=spec.nodes,
         slice_size=job.slice_size,
         spares_wanted=job.spares_wanted,
-        priority=spec.priority,
-        restartable=spec.restartable,
-        recovery=pb.Recovery.Value(f"RECOVERY_{spec.recovery.name}"),
-        retries=spec.retries,
         retries_used=job.retries_used,
         submitted_at=timestamp(job.submitted_at),
         started_at=timestamp(job.started_at),
         finished_at=timestamp(job.finished_at),
-        preemptible=spec.preemptible,
-        time_limit_seconds=spec.time_limit_seconds,
         ran_seconds=round(job.seconds_run(cluster.now.unix), 3),
         saved_at=timestamp(job.saved_at),
-        degradable=spec.degradable,
-        warm_spares=spec.warm_spares,
         held=job.is_held and not job.is_finished,
         unrecorded=job.is_unrecorded,
         unreached=unreachable.unreached(cluster, job) if job.is_finished else (),
     )
+    view.MergeFrom(messages.to_public_view(job.spec))
     found = (name for name in sorted(job.unrecorded_runs, key=natural) if name in cluster.nodes)
     for rack_id, names in by_rack(cluster, found).items():
         view.slices.add(rack=cluster.rack_name(rack_id), nodes=names)
     if trouble := cluster.troubles.get(job.id):
         view.reason = trouble.withheld or trouble.backing_off or view.reason
     if may_manage(reader, job) and not job.is_unrecorded:
-        view.command.extend(spec.command)
-        view.directory, view.image = spec.directory, spec.image
-        view.output_pattern = spec.output_pattern
+        view.MergeFrom(messages.to_private_view(job.spec))
     return view
 
 
