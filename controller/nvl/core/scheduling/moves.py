@@ -11,7 +11,9 @@ from nvl.core.jobs.lifecycle import leave_plan, requeue
 from nvl.core.nodes import unreachable
 from nvl.core.scheduling import spares
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobState, Slice, members_of
+from nvl.core.state.reasons import JobReason
 
 _HOUR = 3600
 
@@ -39,7 +41,7 @@ def adopt(
         if jobs
     ]
     message = f"making room for {job.name}: {' and '.join(steps) or 'taking spares'}{remark}"
-    cluster.log("plan_made", message, job=job)
+    cluster.log(EventKind.PLAN_MADE, message, job=job)
     cluster.queue_changed = True
 
 
@@ -114,7 +116,9 @@ def abandon(cluster: Cluster, job: Job, why: str) -> None:
     for other in disturbed:
         _send_back(cluster, other, key)
     waiting = cluster.jobs.get(key, job)
-    cluster.log("plan_dropped", f"the plan for {waiting.name} is dropped: {why}", job=waiting)
+    cluster.log(
+        EventKind.PLAN_DROPPED, f"the plan for {waiting.name} is dropped: {why}", job=waiting
+    )
 
 
 def _send_back(cluster: Cluster, job: Job, key: str) -> None:
@@ -153,7 +157,7 @@ def _apply_brakes(cluster: Cluster, stopped: str) -> None:
             leave_plan(cluster, waiting)
             cluster.kept_at.pop(waiting.id, None)
             message = f"the plan for {waiting.name} is dropped: moves are withheld {stopped}"
-            cluster.log("plan_dropped", message, job=waiting)
+            cluster.log(EventKind.PLAN_DROPPED, message, job=waiting)
 
 
 def _release_needless(cluster: Cluster) -> None:
@@ -185,18 +189,23 @@ def _warn_next(cluster: Cluster) -> None:
             continue
         under_way += bool(job.destination)
         job.warned_at = cluster.now.unix
-        job.reason = f"warned: it is about to be {_fate(cluster, job)}"
+        job.set_reason(JobReason.WARNED, f"warned: it is about to be {_fate(cluster, job)}")
         if job.destination:
             job.moved_at = [*recent_moves(cluster, job), cluster.now.unix]
         cluster.job_changed(job)
         cluster.reassign(job.ranks)
         cluster.jobs_to_review.add(job.id)
-        cluster.log("job_warned", f"{job.name} {job.reason}", job=job)
+        cluster.log(EventKind.JOB_WARNED, f"{job.name} {job.reason}", job=job)
+
+
+def _is_moving(job: Job) -> bool:
+    """Of a job that leaves for another. Otherwise it is preempted."""
+    return bool(job.destination) or not job.spec.preemptible
 
 
 def _fate(cluster: Cluster, job: Job) -> str:
     waiting = cluster.jobs.get(job.leaves_for)
-    verb = "moved" if job.destination or not job.spec.preemptible else "preempted"
+    verb = "moved" if _is_moving(job) else "preempted"
     return f"{verb} for {waiting.name if waiting else 'another job'}"
 
 
@@ -211,6 +220,9 @@ def review_warned(cluster: Cluster, job: Job, warned_at: float) -> None:
         unreachable.look_again(cluster, job)
     elif is_over or cluster.has_elapsed(remaining, cluster.jobs_to_review, job.id):
         fate = _fate(cluster, job)
-        is_move = fate.startswith("moved")
-        requeue(cluster, job, {}, fate, goes_first=is_move)
-        cluster.log("job_moved" if is_move else "job_preempted", f"{job.name} {fate}", job=job)
+        if _is_moving(job):
+            requeue(cluster, job, {}, JobReason.MOVED, fate)
+            cluster.log(EventKind.JOB_MOVED, f"{job.name} {fate}", job=job)
+        else:
+            requeue(cluster, job, {}, JobReason.PREEMPTED, fate, goes_first=False)
+            cluster.log(EventKind.JOB_PREEMPTED, f"{job.name} {fate}", job=job)
