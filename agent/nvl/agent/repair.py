@@ -82,7 +82,7 @@ class Repairs:
             while run.end is None:
                 await self._ended.wait()
                 self._ended.clear()
-        if hands_off and not _problem(run.end):
+        if hands_off and run.end.HasField("status") and run.end.status == 0:
             self._monitor.journal.take_remediation()
         self._monitor.journal.forget_repeats()
         await self._monitor.refresh()

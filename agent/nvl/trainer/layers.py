@@ -25,6 +25,7 @@ class Split:
     dim: int
     units: int
     width: int
+    #: "features" or "heads". Checkpoints store it, so it must not be reworded.
     noun: str
 
     def cut(self, tensor: Tensor, held: Span, wanted: Span) -> Tensor:

@@ -299,7 +299,11 @@ class State:
             raise TrainerError("the optimiser has a parameter that is not the model's") from None
 
     def _outline(self) -> dict[str, str]:
-        """What another process's state must agree on to be loaded here."""
+        """What another process's state must agree on to be loaded here.
+
+        Checkpoints store these keys and values, and they are compared as text. Although an error
+        may quote them, they are a stored format: to reword one makes old checkpoints unusable.
+        """
         outline = {
             name: f"{list(each.shape)} of {each.dtype}"
             for name, each in self.model.state_dict().items()

@@ -5,7 +5,12 @@ import json
 import os
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
+from nvl.agent.agent import Agent
+from nvl.agent.config import AgentConfig, GpusConfig, JobsConfig
+from nvl.agent.health.monitor import Machine
+from nvl.agent.nics.sysfs import SysfsFolder
 from nvl.proto.v1 import control_pb2 as pb
 from tests.agent.runs.test_runner import JOB_ID, as_root, node  # noqa: F401
 from tests.support.lab import USER, is_running
@@ -127,3 +132,21 @@ async def test_only_the_jobs_user_may_report(node):
     await node.start_agent()
     for status in (before, os.stat(path)):
         assert (status.st_uid != 0, status.st_mode & 0o777) == (True, 0o600)
+
+
+async def test_a_standbys_status_and_its_output_are_reported_apart(tmp_path):
+    os.mkfifo(tmp_path / "kmsg")
+    config = AgentConfig.model_construct(
+        node="n1",
+        state_dir=tmp_path,
+        jobs=JobsConfig(allow_root=True),
+        gpus=GpusConfig(kernel_log=tmp_path / "kmsg"),
+    )
+    agent = Agent(config, Machine("boot", gpus=None, sysfs=SysfsFolder(tmp_path)))
+    script = "echo first; echo key: secret; exit 3"
+    stand_by(SimpleNamespace(folder=tmp_path, runner=agent.runner), script)
+    await eventually(lambda: agent.progress().HasField("standby_end"))
+    progress = agent.progress()
+    assert (progress.standby_end.status, progress.standby_end.last_lines) == (3, "key: secret")
+    # An older controller shows other users what comes before the colon.
+    assert progress.problem.partition(":")[2].strip() == "key: secret"
