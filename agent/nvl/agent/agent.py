@@ -31,7 +31,7 @@ class Agent:
         users = GpuUsers(monitor.gpu_users, monitor.fresh_gpu_users)
         self._boost = Boost(config.state_dir, machine.boot_id, machine.power, self.changed.set)
         self._member = pb.Member()
-        self.runner = Runner(config, machine.boot_id, users, self._take_run_news)
+        self.runner = Runner(config, machine.boot_id, users, self._on_run_change)
         self._imex = Imex(config.imex, self._is_idle, self.changed.set)
         self._traffic: tuple[Run, TrafficWatch] | None = None
         monitor.is_busy = self.runner.has_live_run
@@ -53,10 +53,10 @@ class Agent:
             self._imex.run(),
         )
 
-    def news(self) -> object:
+    def urgent_state(self) -> object:
         """When this changes, `progress` should not wait for the next heartbeat."""
         run = self.runner.current
-        return run and run.workers and run.workers.news, self._boost.limits
+        return run and run.workers and run.workers.urgent_state, self._boost.limits
 
     def progress(self) -> pb.Progress | None:
         if (run := self.runner.current) is None:
@@ -66,7 +66,7 @@ class Agent:
         progress.problem = self._boost.problem
         if run.end is not None and not run.record.launch:
             _describe_standby_end(run.end, progress)
-        if run.workers and run.workers.have_spoken:
+        if run.workers and run.workers.have_reported:
             run.workers.describe(progress)
         elif run.end is None and run.record.launch:
             if self._traffic is None or self._traffic[0] is not run:
@@ -74,7 +74,7 @@ class Agent:
             self._traffic[1].describe(self.monitor.tables(), time.monotonic(), progress)
         return progress
 
-    def _take_run_news(self) -> None:
+    def _on_run_change(self) -> None:
         run, member = self.runner.current, self._member
         is_live = run is not None and run.end is None
         self._boost.want(member.boost_watts if is_live else {}, may_boost=member.may_boost)
@@ -94,7 +94,7 @@ class Agent:
                 for boot_id, sequence, finding in self.monitor.journal.waiting
             ],
             runs=self.runner.report(),
-            census=self.runner.census(),
+            census=self.runner.run_history(),
             port_taken=self.runner.port_taken,
             answered_inquiry=self._answered_inquiry,
             line_counts=self.monitor.line_counts,
@@ -127,7 +127,7 @@ class Agent:
             self._asked.set()
         job, last = member.job, self._member.job
         if (job.id, job.generation) != (last.id, last.generation):
-            self.monitor.journal.take_new_run()
+            self.monitor.journal.note_new_run()
         self._member = member
         self.runner.assign(assignment)
         self._imex.assign(assignment.rack if assignment.HasField("rack") else None)

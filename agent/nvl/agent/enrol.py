@@ -39,7 +39,9 @@ def enrol(controllers: Sequence[str], node: str, token: str, fingerprint: str, c
     key = _pending_key(folder / "pending.key")
     request = x509.CertificateSigningRequestBuilder(x509.Name([])).sign(key, hashes.SHA256())
     pem = request.public_bytes(serialization.Encoding.PEM).decode()
-    answer = _apply(addresses, wanted, {"node": node, "token": token.strip(), "request": pem})
+    answer = _request_certificate(
+        addresses, wanted, {"node": node, "token": token.strip(), "request": pem}
+    )
 
     replace_file(folder / "ca.crt", answer["authority"].encode(), mode=0o644, durable=True)
     replace_file(folder / "tls.crt", answer["certificate"].encode(), mode=0o644, durable=True)
@@ -69,12 +71,14 @@ def _pending_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return key
 
 
-def _apply(addresses: Sequence[str], fingerprint: str, body: dict[str, str]) -> dict[str, str]:
+def _request_certificate(
+    addresses: Sequence[str], fingerprint: str, body: dict[str, str]
+) -> dict[str, str]:
     """Only the leader listens."""
     causes = []
     for address in addresses:
         try:
-            return _ask(address, "/v1/enrol", _trusting(address, fingerprint), body)
+            return _call(address, "/v1/enrol", _pinned_context(address, fingerprint), body)
         except ssl.SSLCertVerificationError as error:
             raise NvlError(f"{address} is not the controller: {error.verify_message}") from None
         except (OSError, http.client.HTTPException) as error:
@@ -82,12 +86,12 @@ def _apply(addresses: Sequence[str], fingerprint: str, body: dict[str, str]) -> 
     raise Unreachable(f"cannot enrol; is enrolment.listen set? {'; '.join(causes)}")
 
 
-def _trusting(address: str, fingerprint: str) -> ssl.SSLContext:
+def _pinned_context(address: str, fingerprint: str) -> ssl.SSLContext:
     """The authority's certificate is public, and the fingerprint vouches for it."""
-    anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
+    unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
     try:
-        offered = _ask(address, "/v1/authority", anyone)["authority"].encode()
+        offered = _call(address, "/v1/authority", unverified)["authority"].encode()
         certificates = x509.load_pem_x509_certificates(offered)
     except (KeyError, ValueError):
         certificates = []
@@ -98,7 +102,7 @@ def _trusting(address: str, fingerprint: str) -> ssl.SSLContext:
     raise NvlError(f"the authority at {address} has another fingerprint; the token was not sent")
 
 
-def _ask(
+def _call(
     address: str, path: str, context: ssl.SSLContext, body: dict[str, str] | None = None
 ) -> dict[str, str]:
     connection = http.client.HTTPSConnection(address, timeout=_TIMEOUT_SECONDS, context=context)

@@ -54,7 +54,7 @@ class Repairs:
     async def run(self) -> None:
         try:
             if self._run and self._run.record.boot_id == self._boot_id:
-                await self._see_through(self._run, None)
+                await self._run_to_end(self._run, None)
             while True:
                 await self._assigned.wait()
                 self._assigned.clear()
@@ -62,28 +62,28 @@ class Repairs:
                 if task.kind in self.commands and not (self._run and self._is_assigned(self._run)):
                     epoch, kind = self._assignment.stamp.epoch, pb.TaskKind.Name(task.kind)
                     self._run = Run(self._folder, RunRecord(task.id, kind, 0, epoch, self._boot_id))
-                    await self._see_through(self._run, task)
+                    await self._run_to_end(self._run, task)
         finally:
             if self._run:
-                self._run.let_go()
+                self._run.detach()
 
     def _is_assigned(self, run: Run) -> bool:
         assignment = self._assignment
         return (run.record.epoch, run.record.number) == (assignment.stamp.epoch, assignment.task.id)
 
-    async def _see_through(self, run: Run, task: pb.Task | None) -> None:
+    async def _run_to_end(self, run: Run, task: pb.Task | None) -> None:
         """With no task, the run is one that was adopted."""
         self.end, self.is_running = None, run.end is None
         is_remediation = run.record.job_id == pb.TaskKind.Name(pb.TASK_KIND_REMEDIATION)
-        hands_off = is_remediation and self.is_running
-        async with self._monitor.hands_off() if hands_off else contextlib.nullcontext():
+        may_reset = is_remediation and self.is_running
+        async with self._monitor.nvml_closed() if may_reset else contextlib.nullcontext():
             if task:
                 self._start(run, task)
             while run.end is None:
                 await self._ended.wait()
                 self._ended.clear()
-        if hands_off and run.end.HasField("status") and run.end.status == 0:
-            self._monitor.journal.take_remediation()
+        if may_reset and run.end.HasField("status") and run.end.status == 0:
+            self._monitor.journal.note_remediation()
         self._monitor.journal.forget_repeats()
         await self._monitor.refresh()
         self.is_running = False

@@ -27,8 +27,8 @@ _NAME = re.compile(r"step-(\d+)\.generation-(\d+)(\..*part)?")
 
 
 class Checkpoints:
-    def __init__(self, path: Path, kept: int | None) -> None:
-        self.path, self._kept = path, kept
+    def __init__(self, path: Path, keep_count: int | None) -> None:
+        self.path, self._keep_count = path, keep_count
         self._claim, self._owner = path / "generation", path / "job"
         self._job_name = ""
 
@@ -122,7 +122,7 @@ class Checkpoints:
         _sync(self.path)
         for mark in final.glob("*.taken"):
             mark.unlink(missing_ok=True)
-        surplus = _listed(self.path, finished=True)[: -self._kept] if self._kept else []
+        surplus = _listed(self.path, finished=True)[: -self._keep_count] if self._keep_count else []
         for old in surplus + _listed(self.path, finished=False):
             if old != final and _order(old) <= _order(final):
                 shutil.rmtree(old, ignore_errors=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
 from nvl.trainer.errors import TrainerError
-from nvl.trainer.group import check_plain
+from nvl.trainer.group import check_serialisable
 from nvl.trainer.randomness import seeded
 
 _END = object()
@@ -44,7 +44,7 @@ class Loader:
             self._batch = self._next()
         if self._has_state:
             if self._place_after_batch is None:
-                check_plain("the loader", self._source)
+                check_serialisable("the loader", self._source)
             self._place_after_batch = copy.deepcopy(self._source.state_dict())
         return self._batch
 

@@ -13,7 +13,7 @@ class TrainerError(Exception):
     """This process cannot go on."""
 
 
-class Broken(BaseException):
+class GenerationBroken(BaseException):
     """This generation cannot go on, though the next may.
 
     It travels through the script's forward pass, where `except Exception` must not stop it.

@@ -1,4 +1,4 @@
-"""Collectives among some of a generation's workers. Any failure of one is `Broken`."""
+"""Collectives among some of a generation's workers. Any failure of one is `GenerationBroken`."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nvl.trainer.errors import Broken, TrainerError
+from nvl.trainer.errors import GenerationBroken, TrainerError
 from nvl.trainer.transport import Transport
 
 #: Torch wraps a cause in a source path before it, and advice after.
@@ -25,7 +25,7 @@ def communicating() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, OSError) as error:
-        raise Broken(_WRAPPING.sub("", str(error))) from None
+        raise GenerationBroken(_WRAPPING.sub("", str(error))) from None
 
 
 class Group:
@@ -68,7 +68,7 @@ class Group:
             self.wait(work)
         return copy
 
-    # Gloo cannot poll a send or a receive, so these two belong in `Mesh.aside`. They are for the
+    # Gloo cannot poll a send or a receive, so call these two in `Mesh.in_thread`. They are for the
     # group of all workers.
 
     def send(self, value: Any, target: int) -> None:
@@ -140,7 +140,7 @@ class Control:
         return tensor
 
 
-def check_plain(name: str, stateful: Any) -> None:
+def check_serialisable(name: str, stateful: Any) -> None:
     try:
         decode(encode(stateful.state_dict()))
     except (pickle.PickleError, AttributeError, TypeError):

@@ -70,7 +70,7 @@ def _from_replicas(mesh: Mesh, state: State, plan: list[Transfer], held: dict[in
                 shards.append(shard)
         return common, shards
 
-    common, shards = mesh.aside(exchange)
+    common, shards = mesh.in_thread(exchange)
     if common:
         state.check_fit(common["outline"], "the other workers' state")
     # Nobody gives up an old part while another may still need it, or trusts a new one too soon.

@@ -7,16 +7,16 @@ import time
 from collections.abc import Callable
 
 from nvl.trainer import layout, signals
-from nvl.trainer.errors import STOPPED_STATUS, Broken, TrainerError, log
+from nvl.trainer.errors import STOPPED_STATUS, GenerationBroken, TrainerError, log
 from nvl.trainer.membership import WORKERS_VARIABLE, Membership, own_node
 from nvl.trainer.mesh import Mesh, warm_up
 from nvl.trainer.reports import Reports
 from nvl.trainer.transport import Transport
 from nvl.trainer.watch import Watch
 
-_CLEAR_UP_SECONDS = 5
+_CLEANUP_SECONDS = 5
 #: The longest that it stands still after a checkpoint that was asked for.
-_HOLD_SECONDS = 30
+_PAUSE_SECONDS = 30
 
 
 def local_rank() -> int:
@@ -42,7 +42,7 @@ class Job:
         self._watch = Watch(path, self.reports) if path else None
         self._mesh: Mesh | None = None
         self._deadline: float | None = None
-        self._clearing: list[threading.Thread] = []
+        self._cleanups: list[threading.Thread] = []
 
     @property
     def checkpoint_request(self) -> int:
@@ -80,7 +80,7 @@ class Job:
                 raise SystemExit(STOPPED_STATUS)
             membership = self._watch.after(membership.generation, 0.2) or self._watch.membership
 
-    def meet(self) -> Mesh:
+    def join_generation(self) -> Mesh:
         """Form the newest generation's groups."""
         deadline = self._start_clock()
         latest = self._watch.membership if self._watch else None
@@ -99,14 +99,14 @@ class Job:
         if self._watch:
             self._watch.set_deadline(None)
 
-    def hold(self, request: int) -> None:
+    def pause_after_checkpoint(self, request: int) -> None:
         """Whoever asked for a checkpoint is about to act, and would undo any further step."""
-        deadline = time.monotonic() + _HOLD_SECONDS
+        deadline = time.monotonic() + _PAUSE_SECONDS
         while self._watch and not self.is_told_to_stop and time.monotonic() < deadline:
             if self._watch.await_withdrawal(self.generation, request, 0.2):
                 return
 
-    def outlast(self, broken: Broken) -> None:
+    def await_next_generation(self, broken: GenerationBroken) -> None:
         """Returns when there is a new generation to meet."""
         if not (self._watch and self.is_elastic):
             raise TrainerError(f"a collective failed: {broken}") from None
@@ -123,20 +123,20 @@ class Job:
             ) from None
         self._leave()
 
-    def part(self) -> None:
+    def leave_together(self) -> None:
         """Nobody closes a socket that another still needs, or is taken for lost on leaving."""
         if self._watch:
             self._watch.release()
         if self._mesh:
-            with contextlib.suppress(Broken):
+            with contextlib.suppress(GenerationBroken):
                 self._mesh.control.barrier()
 
-    def slip_away(self) -> None:
+    def leave_early(self) -> None:
         """For a script that has left its loop. The others may not have, so there is no barrier."""
         if self._watch:
             self._watch.release()
         if self._mesh:
-            self._mesh.linger(_CLEAR_UP_SECONDS)
+            self._mesh.wait_for_all_to_leave(_CLEANUP_SECONDS)
 
     def close(self) -> None:
         self._leave()
@@ -144,8 +144,8 @@ class Job:
             self._watch.close()
         self.reports.close()
         # A thread that returns from torch while Python shuts down aborts the process.
-        deadline = time.monotonic() + _CLEAR_UP_SECONDS
-        for thread in self._clearing:
+        deadline = time.monotonic() + _CLEANUP_SECONDS
+        for thread in self._cleanups:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _start_clock(self) -> float:
@@ -160,8 +160,8 @@ class Job:
         if self._watch:
             self._watch.release()
         if self._mesh:
-            self._clearing = [
-                *filter(threading.Thread.is_alive, self._clearing),
+            self._cleanups = [
+                *filter(threading.Thread.is_alive, self._cleanups),
                 self._mesh.close(),
             ]
             self._mesh = None

@@ -15,7 +15,7 @@ from torch.nn import functional
 from nvl.trainer.errors import TrainerError
 from nvl.trainer.group import Group
 from nvl.trainer.layout import Span
-from nvl.trainer.randomness import SplitFeatures, move_on, uncompiled
+from nvl.trainer.randomness import SplitFeatures, reseed, uncompiled
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,13 @@ class RowParallelLinear(ParallelLinear):
         if not (self.peers and self.peers.size > 1):
             # So that the shared stream is the same in groups of any size.
             if self.peers and not torch.compiler.is_compiling():
-                move_on()
+                reseed()
             return super().forward(input)
         return self._forward_split(input, self.peers)
 
     @uncompiled
     def _forward_split(self, input: Tensor, peers: Group) -> Tensor:
-        move_on()
+        reseed()
         output = _sum_forward(functional.linear(_unmarked(input), self.weight), peers)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 

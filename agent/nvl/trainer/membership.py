@@ -20,7 +20,7 @@ class Member(NamedTuple):
     gpus: tuple[int, ...]
 
 
-class Assigned(NamedTuple):
+class AssignedReplica(NamedTuple):
     """One replica of a shard map."""
 
     #: Each is a member's rank and a GPU's index.
@@ -37,7 +37,7 @@ class Membership:
     members: tuple[Member, ...]
     #: Of a whole node.
     gpus_per_node: int
-    replicas: tuple[Assigned, ...] = ()
+    replicas: tuple[AssignedReplica, ...] = ()
     #: The GPUs in a whole replica, as `replicas` has it.
     tensor_parallel: int = 0
     checkpoint_request: int = 0
@@ -124,7 +124,7 @@ def _membership(fields: Any) -> Membership:
     )
 
 
-def _replicas(listed: list[Any], members: tuple[Member, ...]) -> tuple[Assigned, ...]:
+def _replicas(listed: list[Any], members: tuple[Member, ...]) -> tuple[AssignedReplica, ...]:
     replicas = []
     for each in listed:
         pairs = map(_indices, _field(each, "gpus", list))
@@ -132,7 +132,7 @@ def _replicas(listed: list[Any], members: tuple[Member, ...]) -> tuple[Assigned,
         share = _field(each, "share", int | float)
         if not (gpus and 0 < share < math.inf):
             raise ValueError("each replica needs a GPU and a share above 0")
-        replicas.append(Assigned(gpus, share))
+        replicas.append(AssignedReplica(gpus, share))
     every = [(rank, gpu) for rank, member in enumerate(members) for gpu in member.gpus]
     if replicas and sorted(gpu for each in replicas for gpu in each.gpus) != sorted(every):
         raise ValueError("its replicas do not hold each of its members' GPUs once")

@@ -16,12 +16,12 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed.rendezvous import rendezvous
 
 from nvl.trainer import sockets
-from nvl.trainer.errors import Broken, TrainerError
+from nvl.trainer.errors import GenerationBroken, TrainerError
 from nvl.trainer.group import Control, Group, communicating
+from nvl.trainer.keepalives import KeepAlives
 from nvl.trainer.layout import Layout, Span
 from nvl.trainer.membership import Membership
 from nvl.trainer.transport import Transport
-from nvl.trainer.tripwires import Tripwires
 
 T = TypeVar("T")
 
@@ -39,20 +39,20 @@ class Mesh:
         #: Those that this worker is in, in an order that all agree on.
         self.lanes: list[tuple[Span, Group]] = []
         self._store: Store | None = None
-        self._tripwires: Tripwires | None = None
+        self._keepalives: KeepAlives | None = None
         self._is_formed = False
         self._threads: list[threading.Thread] = []
 
     def form(self, membership: Membership | None, seconds: float) -> None:
         """Without a membership, torch.distributed's own variables say where to meet."""
         if len(self.layout.workers) > 1:
-            self.aside(lambda: self._form(membership, timedelta(seconds=seconds)))
+            self.in_thread(lambda: self._form(membership, timedelta(seconds=seconds)))
         self._is_formed = True
 
     def lost_nodes(self) -> list[str]:
-        return self._tripwires.tripped() if self._is_formed and self._tripwires else []
+        return self._keepalives.lost_nodes() if self._is_formed and self._keepalives else []
 
-    def aside(self, task: Callable[[], T]) -> T:
+    def in_thread(self, task: Callable[[], T]) -> T:
         """Run what may block beyond reach in a thread, which is abandoned if we are severed."""
         outcome: Future[T] = Future()
 
@@ -64,7 +64,7 @@ class Mesh:
                     outcome.set_result(task())
             except BaseException as error:
                 # The frames of a traceback would keep torch's store and its thread alive.
-                if isinstance(error, Broken | TrainerError):
+                if isinstance(error, GenerationBroken | TrainerError):
                     error.__context__ = error.__traceback__ = None
                 outcome.set_exception(error)
 
@@ -74,7 +74,7 @@ class Mesh:
             self.transport.check()
         return outcome.result()
 
-    def linger(self, seconds: float) -> None:
+    def wait_for_all_to_leave(self, seconds: float) -> None:
         """Until all have called this, since a closed socket would fail their last collective."""
         size, deadline = len(self.layout.workers), time.monotonic() + seconds
 
@@ -93,16 +93,16 @@ class Mesh:
     def close(self) -> threading.Thread:
         """Returns the thread that clears up, which a collective that is stuck can delay."""
 
-        def clear_up() -> None:
+        def clean_up() -> None:
             for thread in self._threads:
                 thread.join()
-            if self._tripwires:
-                self._tripwires.close()
+            if self._keepalives:
+                self._keepalives.close()
             self.transport.release()
             self._store = None
 
         self.transport.sever()
-        thread = threading.Thread(target=clear_up, name="nvl-clear-up", daemon=True)
+        thread = threading.Thread(target=clean_up, name="nvl-clear-up", daemon=True)
         thread.start()
         return thread
 
@@ -123,7 +123,7 @@ class Mesh:
         store = self._store = PrefixStore(prefix, shared)
         self.transport.check()
         if membership:
-            self._tripwires = Tripwires(host, store, self.me)
+            self._keepalives = KeepAlives(host, store, self.me)
         if (agreed := int(store.compare_set("size", "", str(size)))) != size:
             raise TrainerError(
                 f"this worker counts {size} workers in its job, and another counts {agreed}; "
@@ -136,8 +136,8 @@ class Mesh:
         store.wait(["complete"], patience)
         if (alike := store.add(f"on/{kind}", 0)) < size:
             raise TrainerError(f"this worker's device is {kind}, but only {alike} of {size} are so")
-        if self._tripwires:
-            self._tripwires.stretch(store, layout, self.me)
+        if self._keepalives:
+            self._keepalives.connect(store, layout, self.me)
         self.transport.enter(store, host, self.me, size)
 
         groups: dict[tuple[int, ...], Group] = {}
@@ -185,7 +185,7 @@ class Mesh:
 
 def warm_up() -> None:
     """A process's first store looks up a host name, which can take seconds."""
-    with contextlib.suppress(Broken, TrainerError), communicating():
+    with contextlib.suppress(GenerationBroken, TrainerError), communicating():
         listener = _listen("127.0.0.1", 0)
         port = listener.getsockname()[1]
         TCPStore(
@@ -199,7 +199,7 @@ def warm_up() -> None:
 
 
 def _quietly(task: Callable[[], None]) -> None:
-    with contextlib.suppress(Broken), communicating():
+    with contextlib.suppress(GenerationBroken), communicating():
         task()
 
 

@@ -23,17 +23,17 @@ def seeded(*key: int) -> Iterator[None]:
     seed = _mix(*key)
     for generator in _generators():
         generator.manual_seed(seed)
-    with contextlib.ExitStack() as restoring:
-        restoring.callback(random.setstate, random.getstate())
+    with contextlib.ExitStack() as put_back:
+        put_back.callback(random.setstate, random.getstate())
         random.seed(seed)
         # NumPy loads this module on first use, which may be in the pass itself.
         if numpy := sys.modules.get("numpy"):
-            restoring.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+            put_back.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
             numpy.random.seed(_mix(seed, 0) % 2**32)
         yield
 
 
-def move_on() -> None:
+def reseed() -> None:
     """Bring a replica's workers to one new stream, however much each has drawn from the last."""
     for generator in _generators():
         generator.manual_seed(_mix(generator.initial_seed(), 0))
@@ -69,7 +69,7 @@ class SplitFeatures(Tensor):
             for generator, state in zip(generators, shared, strict=True):
                 generator.set_state(state)
             if has_drawn:
-                move_on()
+                reseed()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]

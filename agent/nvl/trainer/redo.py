@@ -7,7 +7,7 @@ from nvl.trainer.data import sample
 from nvl.trainer.errors import log
 
 
-class Witness:
+class RedoCheck:
     """Keeps the earliest thing that it is shown of a step, and compares only if the step recurs.
 
     That is the input of the first split layer, or else the first pass's loss. No collective has had

@@ -50,12 +50,14 @@ class Saver:
     def save_together(self, mesh: Mesh) -> int | None:
         """Returns the request of nvlctl's that this has answered, if any."""
         began, job, step = time.perf_counter(), self._job, self._state.step or 0
-        spoilt = self._state.not_finite()
+        bad_tensor = self._state.not_finite()
         # Agents hear of a request at different times, and one checkpoint answers them all.
-        table = mesh.control.gather([job.checkpoint_request, self._is_saved(step), bool(spoilt)])
-        request, is_saved, is_spoilt = map(max, zip(*table, strict=True))
-        if is_spoilt:
-            raise _not_finite(spoilt or "another worker's part of the model", step)
+        table = mesh.control.gather(
+            [job.checkpoint_request, self._is_saved(step), bool(bad_tensor)]
+        )
+        request, is_saved, has_bad_tensor = map(max, zip(*table, strict=True))
+        if has_bad_tensor:
+            raise _not_finite(bad_tensor or "another worker's part of the model", step)
         is_new = request > self._answered
         if self._folder:
             job.reports.enter("saving")
@@ -70,10 +72,10 @@ class Saver:
     def save_alone(self, patience_seconds: float) -> None:
         """Uses no collective, so any worker may call it. It waits only for others' writing."""
         began, state, step = time.perf_counter(), self._state, self._state.step or 0
-        if not (self._folder and self._mesh) or state.is_torn or self._is_saved(step):
+        if not (self._folder and self._mesh) or state.is_half_changed or self._is_saved(step):
             return
-        if spoilt := state.not_finite():
-            raise _not_finite(spoilt, step)
+        if bad_tensor := state.not_finite():
+            raise _not_finite(bad_tensor, step)
         # The other parts of a split model come only if their holders save too.
         self.ask_for(step)
         self._job.reports.enter("saving")

@@ -21,7 +21,7 @@ warned = threading.Event()
 
 @dataclass
 class _Termination:
-    last_act: Callable[[], None] | None = None
+    on_terminate: Callable[[], None] | None = None
     came_at: float | None = None
     deferrals: int = 0
 
@@ -29,7 +29,7 @@ class _Termination:
 _termination = _Termination()
 
 
-def heed_warnings() -> None:
+def handle_warnings() -> None:
     """The launcher holds the signal back until now."""
     if "NVL_MEMBERSHIP" in os.environ and _may_set_handlers():
         signal.signal(signal.SIGUSR1, lambda *_: warned.set())
@@ -37,17 +37,17 @@ def heed_warnings() -> None:
 
 
 @contextlib.contextmanager
-def before_terminating(last_act: Callable[[], None]) -> Iterator[None]:
+def before_terminating(on_terminate: Callable[[], None]) -> Iterator[None]:
     """A script that handles SIGTERM itself is left to do so."""
     if not _may_set_handlers() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
-    _termination.last_act = last_act
+    _termination.on_terminate = on_terminate
     signal.signal(signal.SIGTERM, _take_sigterm)
     try:
         yield
     finally:
-        _termination.last_act = None
+        _termination.on_terminate = None
         if _may_set_handlers():
             _drop_handler()
 
@@ -79,8 +79,8 @@ def _take_sigterm(*_: object) -> None:
 def _terminate() -> None:
     _termination.deferrals += 1
     try:
-        if _termination.last_act:
-            _termination.last_act()
+        if _termination.on_terminate:
+            _termination.on_terminate()
         sys.stdout.flush()
     finally:
         if _may_set_handlers():

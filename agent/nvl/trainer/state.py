@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nvl.trainer import signals
 from nvl.trainer.data import Loader
 from nvl.trainer.errors import TrainerError
-from nvl.trainer.group import Group, check_plain, decode, encode
+from nvl.trainer.group import Group, check_serialisable, decode, encode
 from nvl.trainer.layers import ParallelLinear, Split
 from nvl.trainer.layout import WHOLE, Span
 
@@ -47,7 +47,7 @@ class State:
         #: How many of the latest steps were skipped.
         self.skipped = 0
         #: A change is half made.
-        self.is_torn = False
+        self.is_half_changed = False
         #: How many steps it has had. None until it is the job's, and not just this process's.
         self.step: int | None = None
         self.span = WHOLE
@@ -81,7 +81,7 @@ class State:
             name for name, each in model.state_dict().items() if not _is_finite(each)
         }
         for name, extra in extras.items():
-            check_plain(name, extra)
+            check_serialisable(name, extra)
 
     @property
     def has_buffers(self) -> bool:
@@ -128,9 +128,9 @@ class State:
     def changing(self) -> Iterator[None]:
         """What an exception leaves half changed is never saved."""
         with signals.deferring_termination():
-            was_torn, self.is_torn = self.is_torn, True
+            was_half_changed, self.is_half_changed = self.is_half_changed, True
             yield
-            self.is_torn = was_torn
+            self.is_half_changed = was_half_changed
 
     def common(self) -> Common:
         weights = self.model.state_dict()
@@ -223,7 +223,7 @@ class State:
     def skip_step(self) -> None:
         """The extras and the loader move on, or the next step would get the same data."""
         self._drop_gradients()
-        self._restore_buffers()
+        self._put_back_buffers()
         self.skipped += 1
         self._finish_step()
 
@@ -231,7 +231,7 @@ class State:
         self._drop_gradients()
         if self._undo:
             with self.changing():
-                self._restore_buffers()
+                self._put_back_buffers()
                 for name, extra in self._extras.items():
                     extra.load_state_dict(self._undo[1][name])
                 self._undo = None
@@ -263,7 +263,7 @@ class State:
             self.loader.finish_step()
 
     @torch.no_grad()
-    def _restore_buffers(self) -> None:
+    def _put_back_buffers(self) -> None:
         assert self._undo
         for name, (buffer, before) in zip(self._buffer_names, self._undo[0], strict=True):
             owner, _, leaf = name.rpartition(".")

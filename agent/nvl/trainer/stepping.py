@@ -18,7 +18,7 @@ from nvl.trainer.errors import TrainerError
 from nvl.trainer.gradients import Gradients
 from nvl.trainer.mesh import Mesh
 from nvl.trainer.randomness import seeded
-from nvl.trainer.redo import Witness
+from nvl.trainer.redo import RedoCheck
 from nvl.trainer.state import State
 
 
@@ -69,22 +69,22 @@ class Stepper:
     microbatch_size: int | None
     max_gradient_norm: float | None
     schedulers: Sequence[torch.optim.lr_scheduler.LRScheduler]
-    witness: Witness = field(default_factory=Witness)
+    redo_check: RedoCheck = field(default_factory=RedoCheck)
     #: It has voted on the next step, and has not heard the outcome.
     is_in_doubt: bool = False
     last_votes: Votes | None = None
 
     def take_step(
-        self, mesh: Mesh, gradients: Gradients, wishes: Callable[[], tuple[bool, bool]]
+        self, mesh: Mesh, gradients: Gradients, requests: Callable[[], tuple[bool, bool]]
     ) -> tuple[Step, Votes]:
-        """`wishes` says, at the last moment, whether this worker wants a checkpoint or a stop."""
+        """`requests` says, at the last moment, whether this worker wants a checkpoint or a stop."""
         state, layout = self.state, mesh.layout
         state.begin_step()
         whole, count = self._next_data()
         rows, size = layout.rows(mesh.me, count), self.microbatch_size or self.batch_size
         passes = [rows[start : start + size] for start in range(0, len(rows), size)]
         if passes:
-            self.witness.expect((state.step or 0) + 1, passes[0], mesh.peers.size)
+            self.redo_check.expect((state.step or 0) + 1, passes[0], mesh.peers.size)
         results = [self._backward(each, whole) for each in passes[:-1]]
         gradients.expect()
         results += [self._backward(each, whole) for each in passes[-1:]]
@@ -97,7 +97,7 @@ class Stepper:
         loss = sum(float(each) for each, _ in results) / mesh.peers.size
         weight = sum(each for _, each in results) if mesh.peers.rank == 0 else 0
         mark = data.fingerprint(whole) if state.loader else 0
-        ballot = [loss, weight, float(squares), mark, mark**2, *wishes(), *used]
+        ballot = [loss, weight, float(squares), mark, mark**2, *requests(), *used]
         # Workers that SIGTERM caught on either side of a vote would save parts of different steps.
         with signals.deferring_termination():
             self.is_in_doubt = True
@@ -150,7 +150,7 @@ class Stepper:
         with seeded(self.state.seed, step, rows.start):
             result = self.loss(Batch(step, chosen, device, data.cut(whole, chosen, device)))
             mean, weight = _mean_and_weight(result, len(rows))
-            self.witness.see(mean)
+            self.redo_check.see(mean)
             if weight == 0:
                 # The mean of nothing is NaN.
                 return 0.0, 0.0

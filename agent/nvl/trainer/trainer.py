@@ -15,10 +15,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from nvl.trainer import signals, support
+from nvl.trainer import preflight, signals
 from nvl.trainer.checkpoints import Checkpoints
 from nvl.trainer.data import Loader
-from nvl.trainer.errors import STOPPED_STATUS, Broken, TrainerError, log
+from nvl.trainer.errors import STOPPED_STATUS, GenerationBroken, TrainerError, log
 from nvl.trainer.gradients import Gradients
 from nvl.trainer.handover import hand_over
 from nvl.trainer.job import Job, local_rank
@@ -86,8 +86,8 @@ class Trainer:
         if self.max_skipped_steps < 0:
             raise TrainerError(f"max_skipped_steps cannot be {self.max_skipped_steps}")
         optimisers, self._schedulers = _listed(self.optimiser), _listed(self.scheduler)
-        support.check_parts(self.model, optimisers, self._schedulers)
-        self.device = device = support.take_device(self.device, local_rank())
+        preflight.check_parts(self.model, optimisers, self._schedulers)
+        self.device = device = preflight.take_device(self.device, local_rank())
         extras = dict(self.extras)
         for index, scheduler in enumerate(self._schedulers):
             extras[f"scheduler {index + 1}" if index else "scheduler"] = scheduler
@@ -97,7 +97,7 @@ class Trainer:
         path = self.checkpoints
         self._folder = None if path is None else Checkpoints(Path(path), self.keep_checkpoints)
         self._saver: Saver | None = None
-        signals.heed_warnings()
+        signals.handle_warnings()
 
     def run(self, loss: Loss, steps: int) -> Iterator[Step]:
         """Train up to step `steps`, and yield each step once it is over.
@@ -131,11 +131,11 @@ class Trainer:
             saver = Saver(self._folder, state, job, self.checkpoint_every)
             try:
                 with self._saving_at_the_end(saver):
-                    yield from self._outlast_failures(job, stepper, saver, steps)
+                    yield from self._train_through_failures(job, stepper, saver, steps)
             except GeneratorExit:
-                job.slip_away()
+                job.leave_early()
                 raise
-            job.part()
+            job.leave_together()
         if (state.step or 0) < steps:
             raise SystemExit(STOPPED_STATUS)
 
@@ -176,29 +176,31 @@ class Trainer:
             self._saver = None
             atexit.unregister(at_once)
 
-    def _outlast_failures(
+    def _train_through_failures(
         self, job: Job, stepper: Stepper, saver: Saver, steps: int
     ) -> Iterator[Step]:
         # A step that is finished during a recovery waits here until the model is whole again.
         finished: list[Step] = []
         while True:
             try:
-                mesh = job.meet()
+                mesh = job.join_generation()
                 finished += filter(None, [stepper.resolve(mesh)])
-                self._take_place(job, mesh, stepper, saver, steps)
+                self._begin_generation(job, mesh, stepper, saver, steps)
                 while finished:
-                    yield self._judged(finished.pop())
+                    yield self._checked(finished.pop())
                 yield from self._train(job, mesh, stepper, saver, steps)
                 return
-            except Broken as broken:
+            except GenerationBroken as broken:
                 try:
-                    job.outlast(broken)
+                    job.await_next_generation(broken)
                 except TrainerError:
                     # The restart that follows then loses no finished step.
                     saver.save_on_leaving(0)
                     raise
 
-    def _take_place(self, job: Job, mesh: Mesh, stepper: Stepper, saver: Saver, steps: int) -> None:
+    def _begin_generation(
+        self, job: Job, mesh: Mesh, stepper: Stepper, saver: Saver, steps: int
+    ) -> None:
         state, folder = self._state, self._folder
         state.check_group(max(len(replica.workers) for replica in mesh.layout.replicas))
         self.is_leader, self.generation = mesh.me == 0, job.generation
@@ -210,7 +212,7 @@ class Trainer:
             )
             origin = None if is_same else origin
         source = hand_over(mesh, state, folder, origin)
-        state.attach(mesh.peers, stepper.witness.see)
+        state.attach(mesh.peers, stepper.redo_check.see)
         saver.join(mesh, is_continued=source == "replica")
         job.mark_recovered()
         job.reports.note_joined(state.step or 0, source)
@@ -223,30 +225,30 @@ class Trainer:
     ) -> Iterator[Step]:
         """Returns at the last step, or at the one on which all have agreed to stop."""
 
-        def wishes() -> tuple[bool, bool]:
+        def requests() -> tuple[bool, bool]:
             return saver.wants_checkpoint(), job.is_told_to_stop
 
         with contextlib.closing(Gradients(self._state, mesh)) as gradients:
             mesh.transport.take_waited_seconds()
             began = time.perf_counter()
             while (self._state.step or 0) < steps:
-                step, votes = stepper.take_step(mesh, gradients, wishes)
+                step, votes = stepper.take_step(mesh, gradients, requests)
                 ended = time.perf_counter()
                 waited = mesh.transport.take_waited_seconds()
                 job.reports.note_step(step.number, ended - began, waited)
                 began = ended
-                yield self._judged(step)
+                yield self._checked(step)
                 if votes.wants_stop or step.number == steps:
                     break
                 if saver.is_due() or votes.wants_checkpoint:
                     if request := saver.save_together(mesh):
-                        job.hold(request)
+                        job.pause_after_checkpoint(request)
                         mesh.transport.check()
                     mesh.transport.take_waited_seconds()
                     began = time.perf_counter()
         saver.save_together(mesh)
 
-    def _judged(self, step: Step) -> Step:
+    def _checked(self, step: Step) -> Step:
         if step.is_skipped:
             cause = f"its loss or its gradient is not finite (the loss is {step.loss:g})"
             if (count := self._state.skipped) > self.max_skipped_steps:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from nvl.trainer import signals, sockets
-from nvl.trainer.errors import Broken
+from nvl.trainer.errors import GenerationBroken
 
 #: Counted from when all have arrived. It bounds the life of a thread that a failure strands.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -100,9 +100,9 @@ class Transport(ABC):
 
     def check(self) -> None:
         if self.is_severed or self._aborting:
-            raise Broken("the members changed")
+            raise GenerationBroken("the members changed")
         if signals.is_termination_overdue():
-            raise Broken("this worker got SIGTERM")
+            raise GenerationBroken("this worker got SIGTERM")
 
     def take_waited_seconds(self) -> float:
         seconds, self._waited_seconds = self._waited_seconds, 0.0
@@ -196,6 +196,6 @@ class Nccl(Transport):
         self.check()
         for backend in self.backends:
             if (error := backend.get_error().name) != "SUCCESS":
-                raise Broken(f"NCCL reports {error}")
+                raise GenerationBroken(f"NCCL reports {error}")
         self._waited_seconds += sum(start.elapsed_time(end) for start, end in self._waits) / 1e3
         self._waits.clear()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from nvl.agent.runs.starter import SUPERVISOR
+from nvl.agent.runs.waiting_supervisor import SUPERVISOR
 from nvl.common.errors import NvlError
 from nvl.common.files import replace_file
 

@@ -9,7 +9,7 @@ import pytest
 
 from nvl.agent.config import GpusConfig
 from nvl.agent.findings import Verdict
-from nvl.agent.gpus.health import GpuJudge, Seen, judge
+from nvl.agent.gpus.health import GpuJudge, SeenHardware, judge
 from nvl.agent.gpus.nvml import _Pynvml
 from nvl.agent.gpus.readings import MISSING, NvmlCode
 from nvl.agent.gpus.source import NvmlProcess
@@ -150,7 +150,7 @@ def test_a_driver_that_does_not_match_its_library_is_named(read):
     recorded = recording("h200")
     recorded["calls"]["nvmlInit"] = {"code": 18}
     (reading,) = read(recorded)
-    (finding,) = GpuJudge(GpusConfig(training_seconds=0), Seen()).take(reading).conditions
+    (finding,) = GpuJudge(GpusConfig(training_seconds=0), SeenHardware()).take(reading).conditions
     assert (finding.code, finding.remedy) == ("driver_mismatch", "reboot")
 
 
@@ -209,7 +209,7 @@ def test_without_the_field_call_links_are_asked_one_by_one(read):
     blind = gb200()
     blind["calls"]["nvmlDeviceGetFieldValues"] = {"code": 999}
     blind["links"] = {str(link): {"State": {"value": int(link != 4)}} for link in range(18)}
-    node = GpuJudge(GpusConfig(), Seen())
+    node = GpuJudge(GpusConfig(), SeenHardware())
     healthy, broken = map(node.take, read(gb200(), blind))
     assert (said(healthy), said(broken)) == (
         [],
@@ -222,7 +222,7 @@ def test_without_the_field_call_links_are_asked_one_by_one(read):
 def test_links_that_cannot_be_read_degrade_and_never_fail(read, tmp_path, code):
     blind = failing(gb200(), {"ids": [91, 165], "code": code})
     blind["calls"]["nvmlDeviceGetNvLinkState"] = {"code": code}
-    seen = Seen()
+    seen = SeenHardware()
     before, after, mended = read(gb200(), blind, gb200())
     assert set(after.gpus[0].links["state"]) == {MISSING}
     running = GpuJudge(GpusConfig(training_seconds=0), seen)

@@ -77,7 +77,7 @@ class Node:
 
     def meet_a_blank_controller(self):
         self.cursors = {}
-        self.journal.retell()
+        self.journal.resend_active()
         return self.deliver()
 
 
@@ -89,7 +89,7 @@ def node(tmp_path):
 def test_what_still_holds_is_told_again_and_counts_only_where_it_was_lost(node):
     node.log(xid_line(0, 54, "power"), exception(1), xid_line(0, 63, "row"), XID_79, asks(3, 1))
     node.restart()
-    node.journal.retell()
+    node.journal.resend_active()
     holding = ["xid_54 degraded", "xid_79 fatal", "xid_154 degraded"]
     assert (said(node.journal.waiting), node.deliver(), node.journal.waiting) == (holding, [], [])
     assert node.meet_a_blank_controller() == holding
@@ -114,7 +114,7 @@ def test_a_reset_ends_only_its_own_gpus_findings_and_is_told_again_too(node):
         "nic_firmware fatal",
         "gpu_reset ignore",
     ]
-    node.journal.take_remediation()
+    node.journal.note_remediation()
     assert node.meet_a_blank_controller() == ["nic_firmware fatal"]
 
 
@@ -140,7 +140,7 @@ def test_what_is_told_again_is_in_order_and_fits_a_report(tmp_path, lines):
         if chance == 0:
             node.deliver()
     node.restart()
-    node.journal.retell()
+    node.journal.resend_active()
     sequences = [entry.sequence for entry in node.journal.waiting]
     assert sequences == sorted(set(sequences))
     assert len(sequences) <= 256
@@ -149,7 +149,7 @@ def test_what_is_told_again_is_in_order_and_fits_a_report(tmp_path, lines):
 def test_each_run_and_each_inquiry_gets_its_application_fault(node):
     line, told = xid_line(0, 31, "pid=7, MMU Fault"), ["xid_31 app_fault"]
     assert (node.log(line), node.log(line)) == (told, [])
-    node.journal.take_new_run()
+    node.journal.note_new_run()
     assert not node.journal.release_application_fault()
     assert (node.log(line), node.log(line)) == (told, [])
     assert node.journal.release_application_fault()
@@ -170,7 +170,7 @@ def test_exceptions_that_keep_to_one_unit_degrade_the_node_over_restarts(node):
 def test_a_run_or_a_pause_parts_exceptions_that_name_no_process(node):
     line = exception(1).replace("pid=1", "pid='<unknown>'")
     node.log(line, line, line)
-    node.journal.take_new_run()
+    node.journal.note_new_run()
     assert node.log(line) == ["xid_13 app_fault"]
     assert "repeated_exception degraded" in node.log(line, after=60)
 

@@ -86,9 +86,9 @@ async def test_the_end_of_the_loop_is_news(node):
     workers = node.runner.current.workers
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         sender.sendto(json.dumps(REPORT).encode(), path)
-        training = await eventually(lambda: workers.news)
+        training = await eventually(lambda: workers.urgent_state)
         sender.sendto(json.dumps(REPORT | {"phase": "done"}).encode(), path)
-        await eventually(lambda: workers.news != training)
+        await eventually(lambda: workers.urgent_state != training)
 
 
 async def test_a_standby_that_crashes_leaves_a_cold_spare(node):
@@ -118,7 +118,7 @@ async def test_odd_reports_are_dropped_and_the_slowest_worker_is_found(node):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         for text in (*texts, json.dumps(REPORT), json.dumps(waiting)):
             await asyncio.to_thread(sender.sendto, text.encode(), path)
-    await eventually(lambda: workers.have_spoken and described().lost)
+    await eventually(lambda: workers.have_reported and described().lost)
     training = described()
     assert (training.slowest_gpu, training.lost) == (0, ["n0"])
     assert training.step_seconds == [0.5, 0.9, 0.99]

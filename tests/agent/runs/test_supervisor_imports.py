@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from nvl.agent.runs.starter import SUPERVISOR
+from nvl.agent.runs.waiting_supervisor import SUPERVISOR
 
 
 def test_the_supervisor_imports_nothing_slow():

@@ -123,7 +123,7 @@ async def test_a_later_agent_tells_why_a_status_of_0_may_mean_nothing(node, is_w
     assert (await node.end()).status == 0
     for _ in range(2):
         node.runner.assign(pb.Assignment(stamp=pb.Stamp(epoch=1), wants_census=True))
-        (reported,), (seen,) = node.runner.report(), node.runner.census().runs
+        (reported,), (seen,) = node.runner.report(), node.runner.run_history().runs
         for run in (reported, seen.run):
             assert (run.was_warned, run.was_stopped) == (is_warned, is_stopped)
         await node.start_agent()

@@ -15,7 +15,7 @@ from nvl.proto.v1 import telemetry_pb2 as pb
 from nvl.proto.v1.telemetry_pb2_grpc import TelemetryStub
 
 #: How long the leader is used in place of a worker that cannot be reached.
-_DETOUR_SECONDS = 60
+_FALLBACK_SECONDS = 60
 _LONGEST_PAUSE_SECONDS = 300
 
 
@@ -48,7 +48,7 @@ class Publisher:
         async with dial([worker], self._credentials) as dialled:
             while await self._stream(dialled.channels[worker]):
                 pass
-        await run_together(asyncio.sleep(_DETOUR_SECONDS), self._to_leader())
+        await run_together(asyncio.sleep(_FALLBACK_SECONDS), self._to_leader())
 
     async def _to_leader(self) -> None:
         while True:
@@ -64,7 +64,7 @@ class Publisher:
             # What a write raises once its call has ended.
             with contextlib.suppress(asyncio.InvalidStateError):
                 while True:
-                    await call.write(self._news(sent))
+                    await call.write(self._new_sample(sent))
                     await wait_for_event(self._monitor.errors_moved, self._config.send_seconds)
             await asyncio.sleep(min((await call).pause_seconds, _LONGEST_PAUSE_SECONDS))
         except grpc.aio.AioRpcError:
@@ -73,7 +73,7 @@ class Publisher:
             call.cancel()
         return True
 
-    def _news(self, sent: dict[str, Table]) -> pb.Sample:
+    def _new_sample(self, sent: dict[str, Table]) -> pb.Sample:
         sample = pb.Sample()
         for kind, table in self._monitor.tables().items():
             last = sent.get(kind)

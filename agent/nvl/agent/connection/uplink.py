@@ -82,7 +82,7 @@ class Uplink:
         publisher = Publisher(config, self._agent.monitor, channel, credentials)
         await run_together(
             self._report(call, hello),
-            self._obey(call, publisher),
+            self._receive(call, publisher),
             publisher.run(),
             controllers.until_succeeded(self._address),
             renewal.until_renewed(config.tls, channel, config.send_seconds),
@@ -94,15 +94,15 @@ class Uplink:
             try:
                 await call.write(message)
             except _CALL_ENDED:
-                # `_obey` is about to raise the call's own status, which tells more.
+                # `_receive` is about to raise the call's own status, which tells more.
                 await asyncio.sleep(1)
                 raise ConnectionError("the stream broke") from None
 
     async def _report(self, call: _Call, hello: pb.Hello) -> None:
         agent = self._agent
-        last_report, last_hardware, last_news, sent_at = None, None, None, 0.0
+        last_report, last_hardware, last_urgent_state, sent_at = None, None, None, 0.0
         # This controller may have lost its records, and could give the node work on one report.
-        agent.monitor.journal.retell()
+        agent.monitor.journal.resend_active()
         while True:
             report, hardware = agent.report(), agent.monitor.hardware()
             message = pb.AgentMessage()
@@ -114,8 +114,8 @@ class Uplink:
                     message.report.hardware.CopyFrom(hardware)
                 last_report, last_hardware = report, hardware
             is_due = time.monotonic() >= sent_at + self._heartbeat_seconds
-            if message.HasField("report") or is_due or agent.news() != last_news:
-                sent_at, last_news = time.monotonic(), agent.news()
+            if message.HasField("report") or is_due or agent.urgent_state() != last_urgent_state:
+                sent_at, last_urgent_state = time.monotonic(), agent.urgent_state()
                 if progress := agent.progress():
                     message.progress.CopyFrom(progress)
                 await self._send(call, message)
@@ -123,7 +123,7 @@ class Uplink:
                 agent.changed, sent_at + self._heartbeat_seconds - time.monotonic()
             )
 
-    async def _obey(self, call: _Call, publisher: Publisher) -> None:
+    async def _receive(self, call: _Call, publisher: Publisher) -> None:
         async for message in call:
             if not self._is_attached:
                 self._is_attached = True

@@ -32,40 +32,40 @@ class Baseline:
 
 
 @dataclass
-class Happened:
+class Changes:
     findings: list[Finding] = field(default_factory=list)
     #: By link.
     recoveries: Counter[int] = field(default_factory=Counter)
     errors: Counter[int] = field(default_factory=Counter)
     #: The baseline has changed in more than its traffic.
-    is_news: bool = False
+    needs_saving: bool = False
 
 
-def advance(baseline: Baseline, gpu: GpuReading, *, is_settled: bool) -> Happened:
+def advance(baseline: Baseline, gpu: GpuReading, *, is_settled: bool) -> Changes:
     """Links recover and err as they train, so that counts only on a node that has settled."""
-    happened = Happened()
-    if _was_reset(baseline, gpu, happened):
+    changes = Changes()
+    if _was_reset(baseline, gpu, changes):
         summary, pci = f"GPU {gpu.identity.index} was reset", gpu.identity.pci
-        happened.findings.append(Finding(GPU_RESET, Verdict.IGNORE, summary, pci))
+        changes.findings.append(Finding(GPU_RESET, Verdict.IGNORE, summary, pci))
         baseline.links.clear()
-    happened.findings += _ecc(baseline, gpu, happened)
+    changes.findings += _ecc(baseline, gpu, changes)
     for column in _WATCHED:
         if column not in gpu.links or (now := gpu.links[column].tolist()) == baseline.links.get(
             column
         ):
             continue
         before = baseline.links.get(column, ())
-        baseline.links[column], happened.is_news = now, True
+        baseline.links[column], changes.needs_saving = now, True
         rises = _rises(before, now) if is_settled else {}
         if column == "failed_recoveries":
-            happened.findings += _failed_recoveries(gpu, rises)
+            changes.findings += _failed_recoveries(gpu, rises)
         elif column == "recoveries":
             # What most of a GPU's links do at once says nothing of any one of them.
-            happened.recoveries.update(rises if 2 * len(rises) <= len(now) else {})
+            changes.recoveries.update(rises if 2 * len(rises) <= len(now) else {})
         else:
             # These counters see the same errors from different sides.
-            happened.errors |= Counter(rises)
-    return happened
+            changes.errors |= Counter(rises)
+    return changes
 
 
 def _rises(before: Sequence[int], now: Sequence[int]) -> dict[int, int]:
@@ -74,13 +74,13 @@ def _rises(before: Sequence[int], now: Sequence[int]) -> dict[int, int]:
     return {link: new - old for link, (old, new) in pairs if old < new != MISSING}
 
 
-def _was_reset(baseline: Baseline, gpu: GpuReading, happened: Happened) -> bool:
+def _was_reset(baseline: Baseline, gpu: GpuReading, changes: Changes) -> bool:
     """It has stopped asking for a reset, or its traffic, which nothing else clears, began again."""
     needs_reset = any(
         finding.verdict is Verdict.FATAL and finding.remedy for finding in symptoms.faults(gpu)
     )
     if needs_reset:
-        happened.is_news |= not baseline.needed_reset
+        changes.needs_saving |= not baseline.needed_reset
         baseline.needed_reset = True
     is_unsure = gpu.errors and "recovery_action" not in gpu.values
     if needs_reset or is_unsure or 0 in gpu.links.get("state", ()):
@@ -92,15 +92,15 @@ def _was_reset(baseline: Baseline, gpu: GpuReading, happened: Happened) -> bool:
     was_reset = fell or (baseline.needed_reset and "recovery_action" in gpu.values)
     is_counted = any(count != MISSING for count in now)
     baseline.tx_bytes, baseline.needed_reset = now if is_counted or was_reset else before, False
-    happened.is_news |= was_reset
+    changes.needs_saving |= was_reset
     return was_reset
 
 
-def _ecc(baseline: Baseline, gpu: GpuReading, happened: Happened) -> Iterator[Finding]:
+def _ecc(baseline: Baseline, gpu: GpuReading, changes: Changes) -> Iterator[Finding]:
     before, now = baseline.ecc_uncorrected, gpu.values.get("ecc_uncorrected")
     if now is None or now == before:
         return
-    baseline.ecc_uncorrected, happened.is_news = now, True
+    baseline.ecc_uncorrected, changes.needs_saving = now, True
     if before is None or now < before:
         return
     # Most such errors are contained to one application. A driver that can tell asks for a reset.

@@ -37,7 +37,7 @@ class GpuHealth:
 
 
 @dataclass
-class Seen:
+class SeenHardware:
     """What this machine has been seen to have, and so should. Its fields are the stored format."""
 
     gpu_count: int = 0
@@ -46,21 +46,21 @@ class Seen:
 
 
 @dataclass
-class _Spell:
+class _Limitation:
     finding: Finding
     first: float
     last: float
 
 
 class GpuJudge:
-    def __init__(self, config: GpusConfig, seen: Seen) -> None:
+    def __init__(self, config: GpusConfig, seen: SeenHardware) -> None:
         self._config = config
         self.seen = seen
         self._is_settled = self._is_overdue = False
         self._unsettled_at: float | None = None
         self._hung_at: float | None = None
         self._missing_at: float | None = None
-        self._spells: dict[tuple[str, str], _Spell] = {}
+        self._limitations: dict[tuple[str, str], _Limitation] = {}
         self._conditions: tuple[Finding, ...] = ()
 
     @property
@@ -81,7 +81,7 @@ class GpuJudge:
             return GpuHealth(standalone=True)
         now, answering = reading.read_at_seconds, [gpu for gpu in reading.gpus if gpu.values]
         certain = [finding for gpu in reading.gpus for finding in symptoms.faults(gpu)]
-        certain += self._out_of_sight(answering, certain)
+        certain += self._unreadable_faults(answering, certain)
         starting = [*_driver_faults(reading)]
         shown = [*starting, *self._symptoms(reading, answering)]
         if self._is_settled and (starting or any(map(symptoms.is_joining, answering))):
@@ -94,15 +94,19 @@ class GpuJudge:
         self._is_overdue |= (
             now - self._unsettled_at >= self._config.training_seconds and not is_busy
         )
-        counted = shown if self._is_settled or self._is_overdue else _behind(certain, shown)
-        counted = self._unless_just_missing(counted, now)
+        counted = (
+            shown
+            if self._is_settled or self._is_overdue
+            else _causes_of_reset_request(certain, shown)
+        )
+        counted = self._without_briefly_missing(counted, now)
         if reading.problem:
             # Not being able to look is no evidence that a fault has gone.
             certain = [f for f in self._conditions if f.code not in _DRIVER_CODES]
         else:
-            certain += self._lasting(answering, now)
+            certain += self._lasting_limitations(answering, now)
             for gpu in answering:
-                certain += symptoms.blind_spots(gpu, needs_links=self._needs_links(gpu))
+                certain += symptoms.unreadable_parts(gpu, needs_links=self._needs_links(gpu))
         hung = self._hung(reading)
         self._conditions = (*certain, *(hung or counted))
 
@@ -116,7 +120,7 @@ class GpuJudge:
             not_ready = "its GPUs are not all in one NVLink domain"
         return GpuHealth(self._conditions, not_ready, agreed or "", standalone=agreed == "")
 
-    def _out_of_sight(self, gpus: list[GpuReading], present: list[Finding]) -> list[Finding]:
+    def _unreadable_faults(self, gpus: list[GpuReading], present: list[Finding]) -> list[Finding]:
         """The last reading's faults that this one could not look for."""
         if not self._conditions:
             return []
@@ -165,7 +169,7 @@ class GpuJudge:
             for gpu in gpus
         }
 
-    def _unless_just_missing(self, findings: list[Finding], now: float) -> list[Finding]:
+    def _without_briefly_missing(self, findings: list[Finding], now: float) -> list[Finding]:
         """The controller lets no fabric finding count before it has lasted. Nor must this one."""
         others = [finding for finding in findings if finding.code != Code.GPU_MISSING]
         if len(others) == len(findings):
@@ -176,18 +180,18 @@ class GpuJudge:
             others if self._missing_at and now - self._missing_at < _MISSING_SECONDS else findings
         )
 
-    def _lasting(self, gpus: list[GpuReading], now: float) -> list[Finding]:
+    def _lasting_limitations(self, gpus: list[GpuReading], now: float) -> list[Finding]:
         for gpu in gpus:
             for finding in symptoms.limitations(gpu):
                 key = (finding.code, finding.pci)
-                self._spells.setdefault(key, _Spell(finding, now, now)).last = now
+                self._limitations.setdefault(key, _Limitation(finding, now, now)).last = now
         lasting = []
-        for key, spell in list(self._spells.items()):
-            counts = spell.last - spell.first >= _LIMITED_SECONDS
-            if now - spell.last > (_UNLIMITED_SECONDS if counts else 0):
-                del self._spells[key]
+        for key, limitation in list(self._limitations.items()):
+            counts = limitation.last - limitation.first >= _LIMITED_SECONDS
+            if now - limitation.last > (_UNLIMITED_SECONDS if counts else 0):
+                del self._limitations[key]
             elif counts:
-                lasting.append(spell.finding)
+                lasting.append(limitation.finding)
         return lasting
 
     def _hung(self, reading: NvmlReading) -> list[Finding]:
@@ -210,7 +214,7 @@ def _unseen_codes(gpu: GpuReading) -> Iterator[str]:
         yield Code.LINK_DOWN
 
 
-def _behind(certain: list[Finding], shown: list[Finding]) -> list[Finding]:
+def _causes_of_reset_request(certain: list[Finding], shown: list[Finding]) -> list[Finding]:
     """Without the fabric's symptoms beside it, a GPU's request for a reset would blame its node."""
     asks = any((f.scope, f.verdict) == (Scope.RECOVERY, Verdict.FATAL) for f in certain)
     return [finding for finding in shown if asks and finding.scope is Scope.FABRIC]
@@ -218,7 +222,7 @@ def _behind(certain: list[Finding], shown: list[Finding]) -> list[Finding]:
 
 def judge(reading: NvmlReading, expected_gpus: int | None) -> GpuHealth:
     """What one reading says by itself, as to an agent that has just started."""
-    return GpuJudge(GpusConfig(expected=expected_gpus), Seen()).take(reading)
+    return GpuJudge(GpusConfig(expected=expected_gpus), SeenHardware()).take(reading)
 
 
 _DRIVER_PROBLEMS: dict[int, Code] = {

@@ -9,7 +9,7 @@ from nvl.agent.gpus import symptoms
 from nvl.agent.gpus.readings import MISSING, GpuReading
 from nvl.common.codes import Code
 
-KEPT_HOURS = 7 * 24
+HISTORY_HOURS = 7 * 24
 _MAX_LINKS = 1024
 # Errors mark a link only if they came in this many hours, and at this many times its siblings'.
 _ERROR_HOURS, _ERROR_FACTOR = 3, 10
@@ -33,7 +33,7 @@ class History:
             rows.append([hour, 0, 0])
         rows[-1][1] += recoveries
         rows[-1][2] += errors
-        del rows[:-KEPT_HOURS]
+        del rows[:-HISTORY_HOURS]
 
     def day(self, link: str, unix: float, days_ago: int = 0) -> list[list[int]]:
         last = int(unix // 3600) - 24 * days_ago
@@ -50,7 +50,7 @@ def review(
     history: History, gpus: list[GpuReading], unix: float, config: GpusConfig
 ) -> list[Finding]:
     """A warning stands until its link has had a whole day without trouble."""
-    oldest = int(unix // 3600) - KEPT_HOURS
+    oldest = int(unix // 3600) - HISTORY_HOURS
     for link in [link for link, rows in history.hours.items() if rows[-1][0] <= oldest]:
         del history.hours[link]
     history.warnings = {

@@ -100,9 +100,9 @@ class Boost:
             found = await self._source.apply(targets)
             log.info("power_limits", watts={limit.gpu: limit.watts for limit in found})
         done = {x.uuid for x in found if abs(x.watts - targets.get(x.uuid, 0)) < 0.5}
-        if restored := done - raised.keys():
+        if put_back := done - raised.keys():
             with contextlib.suppress(OSError):
-                self._remember({u: watts for u, watts in self._usual.items() if u not in restored})
+                self._remember({u: watts for u, watts in self._usual.items() if u not in put_back})
         stuck = sorted(targets.keys() - done)
         problem = f"{stuck[0]} did not take a limit of {targets[stuck[0]]:g} W" if stuck else ""
         most = min((limit.most_watts for limit in found), default=0)

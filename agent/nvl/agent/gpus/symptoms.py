@@ -118,7 +118,7 @@ def are_links_unreadable(gpu: GpuReading) -> bool:
     return states.count(MISSING) == len(states) or (is_incomplete and bool(gpu.errors))
 
 
-def blind_spots(gpu: GpuReading, *, needs_links: bool) -> Iterator[Finding]:
+def unreadable_parts(gpu: GpuReading, *, needs_links: bool) -> Iterator[Finding]:
     """What cannot be read is not healthy, and is no evidence of a fault either."""
     action = "Check the GPU with `nvidia-smi -q` and `nvidia-smi nvlink -s`. A reboot may help."
     if RECOVERY_CALL in gpu.errors:

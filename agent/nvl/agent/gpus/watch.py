@@ -13,7 +13,7 @@ from nvl.agent.config import GpusConfig
 from nvl.agent.findings import Finding, Scope, Verdict
 from nvl.agent.gpus import counters, nvlink_trend
 from nvl.agent.gpus.counters import Baseline
-from nvl.agent.gpus.health import GpuHealth, GpuJudge, Seen
+from nvl.agent.gpus.health import GpuHealth, GpuJudge, SeenHardware
 from nvl.agent.gpus.nvlink_trend import History
 from nvl.agent.gpus.readings import GpuReading, NvmlReading
 
@@ -34,7 +34,7 @@ class GpuWatch:
         self._boot_id = boot_id
         self._clock = clock
         stored = state.load(path) or {}
-        self._judge = GpuJudge(config, Seen(**stored.get("seen", {})))
+        self._judge = GpuJudge(config, SeenHardware(**stored.get("seen", {})))
         self._history = History(**stored.get("history", {}))
         baselines = stored.get("baselines", {}) if stored.get("boot_id") == boot_id else {}
         self._baselines = {gpu: Baseline(**fields) for gpu, fields in baselines.items()}
@@ -58,15 +58,15 @@ class GpuWatch:
         self._unsaved |= self._judge.is_settled != was_settled
         for gpu in reading.gpus:
             baseline = self._baselines.setdefault(gpu.key, Baseline())
-            happened = counters.advance(baseline, gpu, is_settled=is_settled)
+            changes = counters.advance(baseline, gpu, is_settled=is_settled)
             for pci, link in [alarm for alarm in self._alarms if alarm[0] == gpu.identity.pci]:
-                happened.recoveries[link] += self._alarms.pop((pci, link))
-            for link in happened.recoveries | happened.errors:
-                rises = happened.recoveries[link], happened.errors[link]
+                changes.recoveries[link] += self._alarms.pop((pci, link))
+            for link in changes.recoveries | changes.errors:
+                rises = changes.recoveries[link], changes.errors[link]
                 self._history.add(f"{gpu.key}/{link}", self._clock(), *rises)
                 self._review_at, self._unsaved = now, True
-            self._unsaved |= happened.is_news
-            findings += happened.findings
+            self._unsaved |= changes.needs_saving
+            findings += changes.findings
         if now >= self._review_at and reading.gpus:
             self._review_at = now + _REVIEW_SECONDS
             self._degrading = nvlink_trend.review(
@@ -96,13 +96,13 @@ class GpuWatch:
             errors[link] = min(sum(row[2] for row in rows), 2**63)
         return {"recoveries_last_day": recoveries, "errors_last_day": errors}
 
-    def expect_training(self) -> None:
+    def expect_link_training(self) -> None:
         self._judge.unsettle()
         self._judge.forget()
 
     def clear(self) -> None:
         """A person says that the hardware, as it now is, has been seen to."""
-        self._judge.seen, self._history = Seen(), History()
+        self._judge.seen, self._history = SeenHardware(), History()
         self._judge.forget()
         self._alarms.clear()
         self._review_at = float("-inf")

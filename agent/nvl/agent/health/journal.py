@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 MAX_WAITING = 64
 _MAX_COUNTED = 64
-_MAX_HOLDING = 32
+_MAX_ACTIVE = 32
 _MAX_OLD = 256
 # Of each verdict, at most this many different findings are passed on in one quiet period.
 _MAX_DISTINCT = 32
@@ -58,11 +58,11 @@ class Journal:
         #: By "CODE PCI", or "other" past the bound: how many lines this boot has had.
         self.counts = Counter[str](this_boot.get("counts", {}))
         self.waiting = _entries(stored.get("waiting", []))
-        holding = _entries([*this_boot.get("fatal", []), *this_boot.get("milder", [])])
-        times = zip(holding, this_boot.get("times") or [0] * len(holding), strict=True)
+        active = _entries([*this_boot.get("fatal", []), *this_boot.get("milder", [])])
+        times = zip(active, this_boot.get("times") or [0] * len(active), strict=True)
         #: For a controller that has lost its records: this boot's findings that still hold, and the
         #: news that ended others, each with its time. Oldest first.
-        self._holding: dict[Entry, float] = dict(
+        self._active: dict[Entry, float] = dict(
             sorted(times, key=lambda pair: (pair[1], pair[0].sequence))
         )
         #: Lines from before the agent first ran, which wait for a reading to be checked against.
@@ -72,15 +72,15 @@ class Journal:
             for pci, crashes in this_boot.get("crashes", {}).items()
         }
         self._scanner = xid.Scanner()
-        self._passed_on_at: dict[Verdict, dict[object, float]] = {v: {} for v in Verdict}
-        self._held_back: Finding | None = None
+        self._enqueued_at: dict[Verdict, dict[object, float]] = {v: {} for v in Verdict}
+        self._suppressed: Finding | None = None
         self._own_sequence = 0
         self._unsaved = False
 
     @property
     def worst(self) -> Verdict:
         """Of this boot's findings that still hold."""
-        return max((entry.finding.verdict for entry in self._holding), default=Verdict.IGNORE)
+        return max((entry.finding.verdict for entry in self._active), default=Verdict.IGNORE)
 
     def take(self, sequence: int, line: str) -> bool:
         """Returns whether the line is news. A flood is counted, not passed on."""
@@ -122,39 +122,41 @@ class Journal:
             self.forget_repeats()
         self._own_sequence = max(self._own_sequence + 1, time.monotonic_ns() // 1000)
         self._unsaved = True
-        return self._pass_on(Entry(f"{self._boot_id}/nvml", self._own_sequence, finding))
+        return self._enqueue(Entry(f"{self._boot_id}/nvml", self._own_sequence, finding))
 
-    def retell(self) -> None:
+    def resend_active(self) -> None:
         """What still holds waits again. A controller that has it knows it by its sequence."""
         self.acknowledge({})
 
     def acknowledge(self, cursors: Mapping[str, int]) -> bool:
         """Returns whether that changed what is waiting."""
         since = self._clock() - _DEGRADED_SECONDS
-        self._holding = {
+        self._active = {
             entry: at
-            for entry, at in self._holding.items()
+            for entry, at in self._active.items()
             if at > since or entry.finding.verdict is not Verdict.DEGRADED
         }
-        entries = [*(entry for entry in self._holding if entry not in self.waiting), *self.waiting]
-        kept = [entry for entry in entries if entry.sequence > cursors.get(entry.boot_id, -1)]
-        is_news, self.waiting = kept != self.waiting, kept
+        entries = [*(entry for entry in self._active if entry not in self.waiting), *self.waiting]
+        unacknowledged = [
+            entry for entry in entries if entry.sequence > cursors.get(entry.boot_id, -1)
+        ]
+        is_news, self.waiting = unacknowledged != self.waiting, unacknowledged
         self._unsaved |= is_news
         return is_news
 
-    def take_new_run(self) -> None:
+    def note_new_run(self) -> None:
         """Its first application fault is news, however like the last run's it is."""
-        self._passed_on_at[Verdict.APP_FAULT].clear()
-        self._held_back = None
+        self._enqueued_at[Verdict.APP_FAULT].clear()
+        self._suppressed = None
         for crashes in self._crashes.values():
             crashes[-1].is_over = True
 
     def release_application_fault(self) -> bool:
         """Pass on the latest, if it was held back as a repeat. Returns whether it was."""
-        self._passed_on_at[Verdict.APP_FAULT].clear()
-        return self._held_back is not None and self.add(self._held_back)
+        self._enqueued_at[Verdict.APP_FAULT].clear()
+        return self._suppressed is not None and self.add(self._suppressed)
 
-    def take_remediation(self) -> None:
+    def note_remediation(self) -> None:
         """The command has succeeded. What asks for a reboot holds until there is one."""
         self._forget(lambda entry: entry.finding.remedy != "reboot")
 
@@ -166,16 +168,16 @@ class Journal:
 
     def forget_repeats(self) -> None:
         """The node starts afresh, so whatever is logged next is news."""
-        self._scanner, self._held_back = xid.Scanner(), None
-        for times in self._passed_on_at.values():
+        self._scanner, self._suppressed = xid.Scanner(), None
+        for times in self._enqueued_at.values():
             times.clear()
 
     def save(self) -> None:
         """Need not precede sending: a line read again has the same sequence, and counts once."""
         if not self._unsaved:
             return
-        fatal = [entry for entry in self._holding if entry.finding.verdict is Verdict.FATAL]
-        milder = [entry for entry in self._holding if entry not in fatal]
+        fatal = [entry for entry in self._active if entry.finding.verdict is Verdict.FATAL]
+        milder = [entry for entry in self._active if entry not in fatal]
         stored = {
             "boot_id": self._boot_id,
             "cursor": self._cursor,
@@ -184,7 +186,7 @@ class Journal:
             "waiting": _stored(self.waiting),
             "fatal": _stored(fatal),
             "milder": _stored(milder),
-            "times": [self._holding[entry] for entry in (*fatal, *milder)],
+            "times": [self._active[entry] for entry in (*fatal, *milder)],
             "old": [dataclasses.asdict(finding) for finding in self._old.values()],
             "crashes": {pci: [*map(vars, crashes)] for pci, crashes in self._crashes.items()},
         }
@@ -207,61 +209,61 @@ class Journal:
         key = f"{finding.code} {finding.pci}"
         self.counts[key if key in self.counts or len(self.counts) < _MAX_COUNTED else "other"] += 1
         self._on_line(finding)
-        is_news = not self._is_echo(finding) and self._pass_on(
+        is_news = not self._is_side_effect(finding) and self._enqueue(
             Entry(self._boot_id, sequence, finding)
         )
         if repeated := gpu_exceptions.take(self._crashes, finding, self._clock()):
             is_news |= self.add(repeated)
         return is_news
 
-    def _is_echo(self, finding: Finding) -> bool:
+    def _is_side_effect(self, finding: Finding) -> bool:
         """A failed GPU makes the driver complain without naming it, as if of the whole node."""
         if finding.pci or finding.scope is not Scope.RECOVERY:
             return False
-        known = (entry.finding for entry in self._holding)
+        known = (entry.finding for entry in self._active)
         return any(f.pci and f.verdict is Verdict.FATAL and not f.drains for f in known)
 
-    def _pass_on(self, entry: Entry) -> bool:
+    def _enqueue(self, entry: Entry) -> bool:
         finding, now = entry.finding, self._clock()
         quiet = _FATAL_QUIET_SECONDS if finding.verdict is Verdict.FATAL else _QUIET_SECONDS
-        times = self._passed_on_at[finding.verdict]
+        times = self._enqueued_at[finding.verdict]
         while times and now - times[oldest := next(iter(times))] >= quiet:
             del times[oldest]
         is_repeat = finding.key in times or len(times) >= _MAX_DISTINCT
         if finding.verdict is Verdict.APP_FAULT:
-            self._held_back = finding if is_repeat else None
+            self._suppressed = finding if is_repeat else None
         if is_repeat:
             return False
         times[finding.key] = now
         self.waiting.append(entry)
-        self._hold(entry, now)
+        self._add_active(entry, now)
         if len(self.waiting) > MAX_WAITING:
             self.waiting.remove(dropped := _least_needed(self.waiting))
             # Told later, out of its order, it would make the controller skip those before it.
-            self._holding.pop(dropped, None)
+            self._active.pop(dropped, None)
         return True
 
-    def _hold(self, entry: Entry, now: float) -> None:
+    def _add_active(self, entry: Entry, now: float) -> None:
         finding = entry.finding
         if finding.verdict < Verdict.DEGRADED and not _is_an_end(finding):
             return
-        for earlier in list(self._holding):
+        for earlier in list(self._active):
             known = earlier.finding
             if known.key == finding.key and finding.verdict is Verdict.FATAL:
                 return
             if known.key == finding.key:
-                del self._holding[earlier]
+                del self._active[earlier]
             elif _ends(finding, known):
-                del self._holding[earlier]
+                del self._active[earlier]
                 # If it is said again, that is no repeat.
-                self._passed_on_at[known.verdict].pop(known.key, None)
-        self._holding[entry] = now
-        if len(self._holding) > _MAX_HOLDING:
-            del self._holding[_least_needed(list(self._holding))]
+                self._enqueued_at[known.verdict].pop(known.key, None)
+        self._active[entry] = now
+        if len(self._active) > _MAX_ACTIVE:
+            del self._active[_least_needed(list(self._active))]
 
-    def _forget(self, is_mended: Callable[[Entry], bool]) -> None:
+    def _forget(self, is_fixed: Callable[[Entry], bool]) -> None:
         """Saves at once, or a restart could bring them back."""
-        self._holding = {entry: at for entry, at in self._holding.items() if not is_mended(entry)}
+        self._active = {entry: at for entry, at in self._active.items() if not is_fixed(entry)}
         self._unsaved = True
         self.save()
 

@@ -102,12 +102,12 @@ class Monitor:
         self.journal.clear()
 
     @contextlib.asynccontextmanager
-    async def hands_off(self) -> AsyncIterator[None]:
+    async def nvml_closed(self) -> AsyncIterator[None]:
         """The driver refuses to reset a GPU that NVML has open."""
         async with self._nvml_lock:
             await self._machine.gpus.close()
             yield
-            self.gpus.expect_training()
+            self.gpus.expect_link_training()
 
     def gpu_users(self) -> frozenset[int] | None:
         """As of the last reading. None if that could not tell."""
@@ -217,7 +217,7 @@ class Monitor:
             self._on_change()
         if health.not_ready != last_health.not_ready:
             log.info("readiness_changed", ready=not health.not_ready, cause=health.not_ready)
-        if health != last_health or _outline(reading) != _outline(last):
+        if health != last_health or _identities_and_use(reading) != _identities_and_use(last):
             self._on_change()
         if last.gpus and _link_errors(reading) != _link_errors(last):
             self.errors_moved.set()
@@ -229,7 +229,7 @@ class Monitor:
                 await self._ports.is_read.wait()
 
 
-def _outline(reading: NvmlReading) -> list[tuple[GpuIdentity, bool]]:
+def _identities_and_use(reading: NvmlReading) -> list[tuple[GpuIdentity, bool]]:
     return [(gpu.identity, bool(gpu.users)) for gpu in reading.gpus]
 
 

@@ -53,7 +53,7 @@ class Imex:
     async def run(self) -> None:
         config = self._config
         while True:
-            problem = await self._keep_list(config.nodes_file) if config.nodes_file else ""
+            problem = await self._update_list(config.nodes_file) if config.nodes_file else ""
             is_running, cause = None, ""
             if config.status_command:
                 cause = await self._why_down()
@@ -97,23 +97,23 @@ class Imex:
         has_one = channels.is_dir() and any(channels.glob("channel[0-9]*"))
         return "" if has_one else f"IMEX has no channel in {channels}"
 
-    async def _keep_list(self, path: Path) -> str:
+    async def _update_list(self, path: Path) -> str:
         # It is there while the daemon has yet to read the list, so that a crash forgets nothing.
-        owed = path.with_name(f".{path.name}.unread")
+        unread_marker = path.with_name(f".{path.name}.unread")
         try:
             listed = node_list.parse(path.read_text(errors="replace")) if path.exists() else []
             wanted = list(self._config.nodes)
             if not wanted and (rack := self._rack):
                 wanted = node_list.wanted(await node_list.addresses_of(listed), rack)
             is_stale = bool(wanted) and wanted != listed
-            is_idle = (is_stale or owed.exists()) and await self._is_idle()
+            is_idle = (is_stale or unread_marker.exists()) and await self._is_idle()
             # A daemon that crashed now would come back with a list that its peers do not have.
             if is_stale and (is_idle or not listed):
-                owed.touch()
+                unread_marker.touch()
                 replace_file(path, "".join(f"{a}\n" for a in wanted).encode(), mode=0o644)
                 log.info("imex_list_written", nodes=len(wanted))
             if is_idle:
-                return await self._restart(owed)
+                return await self._restart(unread_marker)
         except OSError as error:
             return f"IMEX's list of nodes cannot be kept in {path}: {error.strerror}"
         return ""
@@ -123,14 +123,14 @@ class Imex:
         # The controller may speak again while the GPUs are read.
         return bool(rack and not rack.is_busy and await self._is_node_idle() and rack is self._rack)
 
-    async def _restart(self, owed: Path) -> str:
+    async def _restart(self, unread_marker: Path) -> str:
         if command := self._config.restart_command:
             self._note(self.problem or _RESTARTING, self.is_running)
             try:
                 await _run(command, _RESTART_SECONDS)
             except OSError as error:
                 return f"IMEX was not restarted with its list of nodes: {command[0]} {error}"
-        owed.unlink()
+        unread_marker.unlink()
         return ""
 
 

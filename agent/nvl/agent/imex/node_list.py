@@ -41,12 +41,12 @@ def wanted(listed: Mapping[str, set[str]], rack: pb.RackPeers) -> list[str]:
     members = list(dict.fromkeys(filter(None, rack.addresses)))
     known, removed = {*members}, {*rack.removed} - {*members}
     names = {entry: {entry, *addresses} for entry, addresses in listed.items()}
-    kept = [entry for entry, own in names.items() if own & known or not own & removed]
-    if all(names[entry] & known for entry in kept):
+    retained = [entry for entry, own in names.items() if own & known or not own & removed]
+    if all(names[entry] & known for entry in retained):
         return members
-    new = known.difference(*(names[entry] for entry in kept))
+    new = known.difference(*(names[entry] for entry in retained))
     # A name that cannot be looked up may be any of them, and no node may be listed twice.
-    if len(new) <= sum(not listed[entry] for entry in kept):
-        return kept
+    if len(new) <= sum(not listed[entry] for entry in retained):
+        return retained
     # Sorted, so that the order does not depend on when each agent heard of each node.
-    return sorted([*kept, *new], key=lambda e: re.sub(r"\d+", lambda n: n[0].zfill(8), e))
+    return sorted([*retained, *new], key=lambda e: re.sub(r"\d+", lambda n: n[0].zfill(8), e))

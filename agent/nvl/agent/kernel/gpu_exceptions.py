@@ -11,8 +11,8 @@ from nvl.agent.findings import Finding, Verdict
 from nvl.common.codes import Code
 
 # A unit is blamed once it alone has raised so many of its GPU's last so many crashes.
-_REPEATS, _KEPT_CRASHES = 3, 5
-_KEPT_SECONDS = 7 * 86400
+_REPEATS, _MAX_CRASHES = 3, 5
+_HISTORY_SECONDS = 7 * 86400
 _BURST_SECONDS = 30
 _MAX_GPUS = 64
 _UNIT = re.compile(r".*\((GPC \d{1,3}, TPC \d{1,3})[,)]")
@@ -41,11 +41,11 @@ def take(crashes: dict[str, list[Crash]], line: Finding, now: float) -> Finding 
         return None
     unit, pid = found[1], named[1] if (named := _PID.search(line.evidence)) else ""
     own = crashes.setdefault(line.pci, [])
-    if own and _goes_on(last := own[-1], pid, now):
+    if own and _is_same_crash(last := own[-1], pid, now):
         own[-1] = Crash(unit if unit == last.unit else "", pid or last.pid, now)
         return None
-    recent = [crash for crash in own if now - crash.last_at < _KEPT_SECONDS]
-    own[:] = [*recent, Crash(unit, pid, now)][-_KEPT_CRASHES:]
+    recent = [crash for crash in own if now - crash.last_at < _HISTORY_SECONDS]
+    own[:] = [*recent, Crash(unit, pid, now)][-_MAX_CRASHES:]
     if (count := sum(crash.unit == unit for crash in own)) < _REPEATS:
         return None
     summary = f"Xid 13 keeps coming from {unit}, which may be faulty"
@@ -54,6 +54,6 @@ def take(crashes: dict[str, list[Crash]], line: Finding, now: float) -> Finding 
     return Finding(code, Verdict.DEGRADED, summary, line.pci, evidence, _ACTION)
 
 
-def _goes_on(crash: Crash, pid: str, now: float) -> bool:
+def _is_same_crash(crash: Crash, pid: str, now: float) -> bool:
     is_another = pid and crash.pid and pid != crash.pid
     return not (crash.is_over or is_another) and now - crash.last_at < _BURST_SECONDS

@@ -11,9 +11,9 @@ from nvl.common.codes import Code
 from nvl.common.text import shorten
 
 _MAX_LINE = 2048
-_TWIN_LINES = 8
+_DUPLICATE_LINES = 8
 #: By code, the code of a line that follows and says the same in other words.
-_TWINS: dict[str, str] = {
+_DUPLICATES: dict[str, str] = {
     "xid_79": Code.FALLEN_OFF_BUS,
     Code.LINK_DISCOVERY_FAILED: Code.LINK_DISCOVERY_FAILED,
 }
@@ -55,17 +55,17 @@ _NVLINK = re.compile(
 _NEW_ACTION = re.compile(r"recovery action changed from .* to 0x([0-9a-fA-F]{1,8}) ?\(")
 
 
-class Ruling(NamedTuple):
+class Diagnosis(NamedTuple):
     verdict: Verdict
     action: str
-    mend: str
+    remedy: str
     meaning: str = ""
     scope: Scope = Scope.LOCAL
     links: tuple[int, ...] = ()
     drains: bool = False
 
     def finding(self, code: str, summary: str, pci: str, evidence: str) -> Finding:
-        rest = self.action, self.scope, self.links, self.mend, self.drains
+        rest = self.action, self.scope, self.links, self.remedy, self.drains
         return Finding(code, self.verdict, summary, pci, evidence, *rest)
 
 
@@ -76,19 +76,21 @@ def _catalog() -> dict[str, Any]:
     )
 
 
-def _remedy(name: str, meaning: str = "") -> Ruling:
-    remedy = _catalog()["remedy"][name]
-    verdict, mend = Verdict[remedy["verdict"].upper()], remedy.get("mend", "")
-    return Ruling(verdict, remedy["action"], mend, meaning, drains=remedy.get("drains", False))
+def _response(name: str, meaning: str = "") -> Diagnosis:
+    response = _catalog()["response"][name]
+    verdict, remedy = Verdict[response["verdict"].upper()], response.get("remedy", "")
+    return Diagnosis(
+        verdict, response["action"], remedy, meaning, drains=response.get("drains", False)
+    )
 
 
 @functools.cache
-def _line_rules() -> list[tuple[re.Pattern[str], Code, Ruling]]:
+def _line_rules() -> list[tuple[re.Pattern[str], Code, Diagnosis]]:
     return [
         (
             re.compile(rule["pattern"].replace("DEVICE", rf"{_PCI}(?: \S+)?:"), re.ASCII),
             Code(rule["code"]),
-            _remedy(rule["remedy"], rule["meaning"])._replace(
+            _response(rule["response"], rule["meaning"])._replace(
                 scope=Scope.RECOVERY if rule.get("follows") else Scope.LOCAL
             ),
         )
@@ -102,13 +104,13 @@ def is_without_xid(finding: Finding) -> bool:
 
 
 def _listed(table: str, code: int) -> str | None:
-    return next((remedy for remedy, codes in _catalog()[table].items() if code in codes), None)
+    return next((response for response, codes in _catalog()[table].items() if code in codes), None)
 
 
-def recovery_action(number: int) -> Ruling:
-    unknown = {"remedy": "inspect", "meaning": f"recovery action {number}"}
+def recovery_action(number: int) -> Diagnosis:
+    unknown = {"response": "inspect", "meaning": f"recovery action {number}"}
     rule = _catalog()["recovery_action"].get(str(number), unknown)
-    return _remedy(rule["remedy"], rule["meaning"])._replace(scope=Scope.RECOVERY)
+    return _response(rule["response"], rule["meaning"])._replace(scope=Scope.RECOVERY)
 
 
 def without_prefix(line: str) -> str:
@@ -124,8 +126,8 @@ class Scanner:
         # The address in the first line of three, and how many more lines may complete it.
         self._begun, self._lines_left = "", 0
         # The last finding that has a twin, and how many more lines may be that twin.
-        self._first_twin: Finding | None = None
-        self._twin_lines_left = 0
+        self._original: Finding | None = None
+        self._duplicate_lines_left = 0
 
     @property
     def is_midway(self) -> bool:
@@ -139,23 +141,23 @@ class Scanner:
         if self._lines_left and text.startswith(_LOST_LAST_LINE):
             text = f"{self._begun} has {text.removeprefix('NVRM: ')}"
         self._lines_left = max(0, self._lines_left - 1)
-        may_be_twin = self._twin_lines_left > 0
-        self._twin_lines_left -= may_be_twin
+        may_be_duplicate = self._duplicate_lines_left > 0
+        self._duplicate_lines_left -= may_be_duplicate
         finding = _parse(text)
         if finding is None:
             if begun := _LOST_FIRST_LINE.match(text):
                 self._begun, self._lines_left = begun[0], 2
             return None
-        if may_be_twin and self._first_twin and _is_twin(self._first_twin, finding):
-            self._twin_lines_left = 0
+        if may_be_duplicate and self._original and _is_duplicate(self._original, finding):
+            self._duplicate_lines_left = 0
             return None
-        if finding.code in _TWINS:
-            self._first_twin, self._twin_lines_left = finding, _TWIN_LINES
+        if finding.code in _DUPLICATES:
+            self._original, self._duplicate_lines_left = finding, _DUPLICATE_LINES
         return finding
 
 
-def _is_twin(first: Finding, second: Finding) -> bool:
-    is_alike = (second.code, second.pci) == (_TWINS[first.code], first.pci)
+def _is_duplicate(first: Finding, second: Finding) -> bool:
+    is_alike = (second.code, second.pci) == (_DUPLICATES[first.code], first.pci)
     return is_alike and second.evidence != first.evidence
 
 
@@ -167,23 +169,25 @@ def parse(line: str) -> Finding | None:
 def _parse(text: str) -> Finding | None:
     if found := _XID.match(text):
         code, name = f"xid_{int(found['code'])}", f"Xid {int(found['code'])}"
-        ruling = _judge_xid(int(found["code"]), found["text"] or "")
+        diagnosis = _judge_xid(int(found["code"]), found["text"] or "")
     elif found := _SXID.match(text):
         code, name = f"sxid_{int(found['code'])}", f"SXid {int(found['code'])}"
-        ruling = _judge_sxid(int(found["code"]), found["text"] or "", found["switch"])
+        diagnosis = _judge_sxid(int(found["code"]), found["text"] or "", found["switch"])
     elif found := _LOST.match(text):
         code, name = Code.FALLEN_OFF_BUS.value, "a GPU has fallen off the bus"
-        ruling = _remedy("reboot")
+        diagnosis = _response("reboot")
     else:
         return _parse_without_xid(text)
-    summary = f"{name}: {ruling.meaning}" if ruling.meaning else name
-    return ruling.finding(code, summary, _address(found), shorten(text, 512))
+    summary = f"{name}: {diagnosis.meaning}" if diagnosis.meaning else name
+    return diagnosis.finding(code, summary, _address(found), shorten(text, 512))
 
 
 def _parse_without_xid(text: str) -> Finding | None:
-    for pattern, code, ruling in _line_rules():
+    for pattern, code, diagnosis in _line_rules():
         if found := pattern.match(text):
-            return ruling.finding(code.value, ruling.meaning, _address(found), shorten(text, 512))
+            return diagnosis.finding(
+                code.value, diagnosis.meaning, _address(found), shorten(text, 512)
+            )
     return None
 
 
@@ -192,21 +196,21 @@ def _address(found: re.Match[str]) -> str:
     return f"{int(domain, 16):04x}:{rest}" if domain else ""
 
 
-def _judge_xid(code: int, text: str) -> Ruling:
+def _judge_xid(code: int, text: str) -> Diagnosis:
     if code in _NVLINK5_XIDS:
         return _judge_nvlink(code, text)._replace(scope=Scope.FABRIC)
     if code == 154 and (found := _NEW_ACTION.search(text)):
-        ruling = recovery_action(int(found[1], 16))
-        return ruling._replace(meaning=f"the GPU asks for {ruling.meaning}")
+        diagnosis = recovery_action(int(found[1], 16))
+        return diagnosis._replace(meaning=f"the GPU asks for {diagnosis.meaning}")
     if code == 45 and "caused by previous Xid" in text:
-        return _remedy("none", "cleaning up after an earlier error")
-    remedy = _listed("xid", code)
-    if remedy is None:
-        return _remedy("inspect", "an unknown error; the GPU's recovery action decides")
-    ruling = _remedy(remedy, _catalog()["meaning"].get(str(code), ""))
-    if remedy == "reset_link":
-        return ruling._replace(scope=Scope.FABRIC, links=_links(text.rpartition("NVLink:")[2]))
-    return ruling
+        return _response("none", "cleaning up after an earlier error")
+    response = _listed("xid", code)
+    if response is None:
+        return _response("inspect", "an unknown error; the GPU's recovery action decides")
+    diagnosis = _response(response, _catalog()["meaning"].get(str(code), ""))
+    if response == "reset_link":
+        return diagnosis._replace(scope=Scope.FABRIC, links=_links(text.rpartition("NVLink:")[2]))
+    return diagnosis
 
 
 def _links(text: str) -> tuple[int, ...]:
@@ -216,15 +220,15 @@ def _links(text: str) -> tuple[int, ...]:
     return (int(link[1]),) if link else ()
 
 
-def _judge_nvlink(code: int, text: str) -> Ruling:
+def _judge_nvlink(code: int, text: str) -> Diagnosis:
     """The worse of what the line says and what its words decode to."""
     # The last match, since a process's name comes earlier and could be anything.
     *_, found = None, *_NVLINK.finditer(text)
     if found is None:
-        return _remedy("inspect", "an NVLink error whose line is cut off")
+        return _response("inspect", "an NVLink error whose line is cut off")
     link = int(found["link"] or -1)
     name = f"NVLink {link}" if link >= 0 else "an NVLink"
-    remedies, meaning = (
+    responses, meaning = (
         ["reset_gpu" if found["severity"] == "Fatal" else "none"],
         f"error on {name}",
     )
@@ -233,30 +237,30 @@ def _judge_nvlink(code: int, text: str) -> Ruling:
         layouts = zip(rule.get("masks", _UNIT_MASKS), rule["unit"], strict=True)
         if rule["xid"] != code or not any(info & mask == unit for mask, unit in layouts):
             continue
-        remedies += [
-            remedy
-            for remedy in rule.keys() & _catalog()["remedy"].keys()
-            if rule[remedy] == "any" or status in rule[remedy]
+        responses += [
+            response
+            for response in rule.keys() & _catalog()["response"].keys()
+            if rule[response] == "any" or status in rule[response]
         ]
         if rule.get("is_link_down"):
             reason = (info or 0) >> 20 & 0x3F
             known = [rule for rule in _catalog()["link_down"] if reason in rule["reasons"]]
             why = known[0] if known else {}
-            remedies.insert(0, why.get("remedy", "reset_link"))
+            responses.insert(0, why.get("response", "reset_link"))
             meaning = f"{name} went down ({why.get('meaning', f'reason {reason}')})"
-    worst = max((_remedy(remedy, meaning) for remedy in remedies), key=lambda r: r.verdict)
+    worst = max((_response(response, meaning) for response in responses), key=lambda r: r.verdict)
     return worst._replace(links=(link,) if link >= 0 else ())
 
 
-def _judge_sxid(code: int, text: str, switch: str | None) -> Ruling:
+def _judge_sxid(code: int, text: str, switch: str | None) -> Diagnosis:
     name = f"NVSwitch {switch}" if switch else "an NVSwitch"
     # One fault prints several lines, and only its first carries a verdict.
     if text.startswith(("Data {", "Severity")):
-        return _remedy("none", f"details of an error in {name}")
+        return _response("none", f"details of an error in {name}")
     link = _OLDER_LINK.search(text)
     meaning = f"error in {name}" + (f", port {int(link[1])}" if link else "")
     listed = _listed("sxid", code)
     if listed is None and not text.startswith(("Fatal", "Non-fatal")):
-        return _remedy("inspect", f"an unknown {meaning}, whose line gives no severity")
-    remedies = listed or "none", "reset_all" if text.startswith("Fatal") else "none"
-    return max((_remedy(remedy, meaning) for remedy in remedies), key=lambda r: r.verdict)
+        return _response("inspect", f"an unknown {meaning}, whose line gives no severity")
+    responses = listed or "none", "reset_all" if text.startswith("Fatal") else "none"
+    return max((_response(response, meaning) for response in responses), key=lambda r: r.verdict)

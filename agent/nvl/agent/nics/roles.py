@@ -124,8 +124,8 @@ def _behind_switchdev(
         own = [nic]
     elif len(own) == 1:
         own = [replace(own[0], members=own[0].members or uplinks, stand_in=own[0].number)]
-    kept = {port.number: port for port in own}
-    return [kept.get(port.number) or replace(port, role=Role.VIRTUAL) for port in ports]
+    by_number = {port.number: port for port in own}
+    return [by_number.get(port.number) or replace(port, role=Role.VIRTUAL) for port in ports]
 
 
 def _role_by_route(sysfs: Sysfs, interfaces: Sequence[str]) -> Role:
@@ -188,7 +188,7 @@ def _roles(pairs: Sequence[tuple[Device, Port]]) -> list[Role]:
     # BlueFields are the compute NICs of some machines, and there they are the majority.
     cards = {slot(device.path): device.is_bluefield for device, _ in physical}
     few_bluefields = 2 * sum(cards.values()) < len(cards)
-    lesser = _lesser_cards(
+    non_rail = _non_rail_cards(
         [device for device, port in physical if port.link_layer == "Ethernet"],
         Counter(slot(d.path) for d, p in pairs if not d.parent and p.role is not Role.VIRTUAL),
     )
@@ -203,8 +203,8 @@ def _roles(pairs: Sequence[tuple[Device, Port]]) -> list[Role]:
             return Role.VIRTUAL
         is_outnumbered = infiniband >= _FEWEST_RAILS and infiniband > ethernet
         is_dpu = device.is_bluefield and (infiniband > 0 or few_bluefields)
-        is_aside = is_outnumbered or is_dpu or slot(device.path) in lesser
-        return Role.FRONT_END if is_aside and port.link_layer == "Ethernet" else Role.COMPUTE
+        is_front_end = is_outnumbered or is_dpu or slot(device.path) in non_rail
+        return Role.FRONT_END if is_front_end and port.link_layer == "Ethernet" else Role.COMPUTE
 
     return [role(device, port) for device, port in pairs]
 
@@ -216,7 +216,7 @@ class _Kind(NamedTuple):
     ports_per_card: int
     rate: int
 
-    def outclasses(self, other: "_Kind") -> bool:
+    def is_likelier_rails_than(self, other: "_Kind") -> bool:
         if self.cards <= other.cards:
             # Cards that are all down have no rate, and may be the rails.
             return self.cards == other.cards and 0 < other.rate < self.rate
@@ -224,7 +224,7 @@ class _Kind(NamedTuple):
         return self.rate > other.rate or (is_like_rails and self.rate == other.rate > 0)
 
 
-def _lesser_cards(devices: Sequence[Device], ports_by_slot: Counter[str]) -> set[str]:
+def _non_rail_cards(devices: Sequence[Device], ports_by_slot: Counter[str]) -> set[str]:
     """The slots of the Ethernet cards that are not the rails.
 
     A rail that is slow or down must stay one, so a card is judged with the others of its kind.
@@ -243,11 +243,14 @@ def _lesser_cards(devices: Sequence[Device], ports_by_slot: Counter[str]) -> set
         (_Kind(len(slots), ports, max(rates[card] for card in slots)), slots)
         for (_, ports), slots in alike.items()
     ]
-    lesser = {
-        c for kind, slots in kinds if any(k.outclasses(kind) for k, _ in kinds) for c in slots
+    non_rail = {
+        c
+        for kind, slots in kinds
+        if any(k.is_likelier_rails_than(kind) for k, _ in kinds)
+        for c in slots
     }
     best = max(rates.values(), default=0)
-    return (lesser | {c for c, rate in rates.items() if 0 < rate * _MOST_LANES < best}) - named
+    return (non_rail | {c for c, rate in rates.items() if 0 < rate * _MOST_LANES < best}) - named
 
 
 def _pci_order(device: Device) -> tuple[str, str]:

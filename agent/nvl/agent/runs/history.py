@@ -22,22 +22,22 @@ class RunHistory:
         #: Every run that has begun here since then is still on record.
         self._complete_since: float = stored.get("complete_since", 0)
         if not self._complete_since:
-            self._note(time.time())
+            self._advance_to(time.time())
 
     def forget(self, run: Run) -> None:
         """Call before its folder is removed."""
-        self._note(_ended_at(run))
+        self._advance_to(_ended_at(run))
 
-    def take(self, runs: Sequence[Run]) -> pb.Census:
+    def report(self, runs: Sequence[Run]) -> pb.Census:
         latest = {run.record.job_id: run for run in runs[-_MOST_JOBS:] if run.record.launch}
-        untold = [_ended_at(run) for run in runs[:-_MOST_JOBS]]
+        unreported_ends = [_ended_at(run) for run in runs[:-_MOST_JOBS]]
         found = pb.Census()
         for run in latest.values():
             try:
                 found.runs.append(self._describe(run))
             except (OSError, ValueError, KeyError, StopIteration):
-                untold.append(_ended_at(run))
-        found.complete_since = max([self._complete_since, *untold])
+                unreported_ends.append(_ended_at(run))
+        found.complete_since = max([self._complete_since, *unreported_ends])
         return found
 
     def _describe(self, run: Run) -> pb.Sighting:
@@ -54,7 +54,7 @@ class RunHistory:
             **{key: membership[key] for key in ("generation", "master_addr", "master_port")},
         )
 
-    def _note(self, unix: float) -> None:
+    def _advance_to(self, unix: float) -> None:
         self._complete_since = max(self._complete_since, unix)
         try:
             state.save(self._path, {"complete_since": self._complete_since})

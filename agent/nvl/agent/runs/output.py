@@ -21,7 +21,7 @@ class RunOutput:
         self.start = self._files[0][0] if self._files else 0
         self.end = self._files[-1][1] if self._files else 0
 
-    def first_kept(self, offset: int) -> int:
+    def first_retained(self, offset: int) -> int:
         """The first offset from this one on at which there is output, or will be."""
         later = (max(start, offset) for start, end, _ in self._files if max(start, offset) < end)
         return next(later, max(offset, self.end))
@@ -49,7 +49,7 @@ class RunOutput:
 
 def copy_of(folder: Path) -> OutputCopy | None:
     try:
-        start, whole_bytes, *problem = (folder / output_copy.NOTE).read_text().split()
+        start, whole_bytes, *problem = (folder / output_copy.STATUS_FILE).read_text().split()
         known = [None if number == "-1" else int(number) for number in (start, whole_bytes)]
     except (OSError, ValueError):
         return None

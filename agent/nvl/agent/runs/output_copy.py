@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from nvl.agent.runs.supervisor_spec import CopySpec
 
 #: In a run's folder: `START WHOLE_BYTES PROBLEM`, as in OutputCopy, with -1 for what is unset.
-NOTE = "copy"
-_NOTE_BYTES = 256
+STATUS_FILE = "copy"
+_STATUS_BYTES = 256
 #: With so much waiting, the job waits for the file, unless that has stood still for the patience.
-_BEHIND_BYTES, _PATIENCE_SECONDS = 1 << 20, 5
+_BEHIND_BYTES, _STALL_SECONDS = 1 << 20, 5
 _MOST_WAITING_BYTES = 16 << 20
 _MESSAGE_BYTES, _OVERHEAD_BYTES = 1 << 17, 64
 _SYNC_SECONDS = 5
@@ -92,7 +92,7 @@ class Copier:
 
     @property
     def is_behind(self) -> bool:
-        return self._waiting_bytes > _BEHIND_BYTES and self._patience_left() > 0
+        return self._waiting_bytes > _BEHIND_BYTES and self._seconds_until_stalled() > 0
 
     def send(self) -> None:
         try:
@@ -109,42 +109,42 @@ class Copier:
         """Wait until the file is whole and closed. Later output does not go there."""
         self.write(b"")
         while self.descriptor is not None:
-            if select.select([], [self._socket], [], self._patience_left())[1]:
+            if select.select([], [self._socket], [], self._seconds_until_stalled())[1]:
                 self.send()
             else:
                 self._give_up("its file system did not answer")
         if self._settings and self._has_begun:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(_socket.SHUT_WR)
-                select.select([self._socket], [], [], self._patience_left())
+                select.select([self._socket], [], [], self._seconds_until_stalled())
         self._settings = None
 
-    def _patience_left(self) -> float:
-        return max(0, self._moved_at + _PATIENCE_SECONDS - time.monotonic())
+    def _seconds_until_stalled(self) -> float:
+        return max(0, self._moved_at + _STALL_SECONDS - time.monotonic())
 
     def _give_up(self, problem: str) -> None:
         with contextlib.suppress(OSError):
-            _Note(self._folder).write(problem=problem)
+            _StatusFile(self._folder).write(problem=problem)
         self._waiting.clear()
         self._settings, self._waiting_bytes = None, 0
 
 
-class _Note:
+class _StatusFile:
     """The first problem is the one that is kept."""
 
     def __init__(self, folder: str) -> None:
-        self._file = os.open(f"{folder}/{NOTE}", os.O_RDWR | os.O_CREAT, 0o600)
+        self._file = os.open(f"{folder}/{STATUS_FILE}", os.O_RDWR | os.O_CREAT, 0o600)
 
     def write(self, start: int = -1, whole_bytes: int = -1, problem: str = "") -> None:
         with contextlib.suppress(OSError):
-            old = os.pread(self._file, _NOTE_BYTES, 0).split(maxsplit=2)
+            old = os.pread(self._file, _STATUS_BYTES, 0).split(maxsplit=2)
             if len(old) < 3:
                 text = f"{int(old[0]) if old else start} {whole_bytes} {problem}"
-                os.pwrite(self._file, text.encode().ljust(_NOTE_BYTES), 0)
+                os.pwrite(self._file, text.encode().ljust(_STATUS_BYTES), 0)
 
 
 class _File:
-    def __init__(self, settings: "CopySpec", note: _Note | None) -> None:
+    def __init__(self, settings: "CopySpec", note: _StatusFile | None) -> None:
         path = settings["path"]
         os.makedirs(os.path.dirname(path), exist_ok=True)
         # A named pipe that nobody reads must be an error, and not a wait.
@@ -163,7 +163,7 @@ class _File:
     def append(self, offset: int, data: bytes) -> None:
         try:
             if offset > self._offset:
-                self._lacks("its file system was too slow")
+                self._note_gap("its file system was too slow")
             if data and os.fstat(self._file).st_size >= self._limit_bytes:
                 raise OSError(0, "it has reached jobs.output_file_limit_mib")
             if offset > self._offset and (data or not self._is_full):
@@ -174,7 +174,7 @@ class _File:
                 written = os.write(self._file, data)
                 data, self._offset, self._is_full = data[written:], self._offset + written, False
         except OSError as error:
-            self._lacks(str(error.strerror))
+            self._note_gap(str(error.strerror))
             if not self._is_full:
                 self._is_full = True
                 with contextlib.suppress(OSError):
@@ -189,23 +189,23 @@ class _File:
         try:
             os.close(self._file)
         except OSError as error:
-            self._lacks(str(error.strerror))
+            self._note_gap(str(error.strerror))
 
-    def _lacks(self, problem: str) -> None:
+    def _note_gap(self, problem: str) -> None:
         if self._note:
             self._note.write(whole_bytes=self._offset, problem=problem)
             self._note = None
 
 
 def _serve(supervisor: _socket.socket) -> None:
-    _retitle(b"nvl-output")
+    _set_process_title(b"nvl-output")
     if not (opening := supervisor.recv(_MESSAGE_BYTES)):
         return None
     settings: CopySpec
     folder, settings = marshal.loads(opening)
     note = None
     with contextlib.suppress(OSError):
-        note = _Note(folder)
+        note = _StatusFile(folder)
     try:
         switch_user(settings["user"], allow_root=settings["allow_root"])
         # The job's directory is never made: its absence may be that of a mount.
@@ -230,7 +230,7 @@ def _serve(supervisor: _socket.socket) -> None:
         sync_at = sync_at or time.monotonic() + _SYNC_SECONDS
 
 
-def _retitle(title: bytes) -> None:
+def _set_process_title(title: bytes) -> None:
     """So that `ps` shows one supervisor for a run."""
     with contextlib.suppress(OSError, ValueError), open("/proc/self/stat", "rb") as file:
         start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])

@@ -80,7 +80,7 @@ def mark_of(folder: str) -> int:
     return 1 << 62 | int.from_bytes(identity) % (2**61 - 1)
 
 
-def take_mark(mark: int) -> None:
+def set_mark(mark: int) -> None:
     """Unlike an environment or a session, a limit is not something that programs shed."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))

@@ -17,8 +17,8 @@ from nvl.agent import state
 from nvl.agent.runs.launch import MEMBERSHIP_FILE, MEMBERSHIP_VARIABLE, REPORT_SOCKET
 from nvl.agent.runs.output import RunOutput
 from nvl.agent.runs.processes import kill_strays
-from nvl.agent.runs.starter import Starter
 from nvl.agent.runs.supervisor_spec import SupervisorSpec
+from nvl.agent.runs.waiting_supervisor import WaitingSupervisor
 from nvl.agent.runs.worker_reports import Workers
 from nvl.common.files import replace_file
 from nvl.proto.v1 import control_pb2
@@ -65,7 +65,7 @@ class Run:
         #: From its start until NVML shows that it has left nothing on the GPUs.
         self.holds_gpus = False
         #: Why its prolog or epilog has said that the node must take no work.
-        self.unfitness = ""
+        self.unfit_reason = ""
         # The supervisor is the FIFO's only reader, so our end shows an error once it is gone.
         self._control: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
@@ -90,7 +90,7 @@ class Run:
         except OSError:
             if not (folder / "exit").exists():
                 return None
-            run._conclude(rebooted=run.record.boot_id != boot_id)
+            run._read_end(rebooted=run.record.boot_id != boot_id)
         return run
 
     @property
@@ -100,10 +100,10 @@ class Run:
     def write_membership(self, content: bytes) -> None:
         replace_file(self.membership_path, content, mode=0o644)
 
-    def listen(self, on_news: Callable[[], None]) -> None:
+    def listen(self, on_urgent: Callable[[], None]) -> None:
         """A run that cannot report is still a run."""
         with contextlib.suppress(OSError):
-            self.workers = Workers(self.folder / REPORT_SOCKET, on_news)
+            self.workers = Workers(self.folder / REPORT_SOCKET, on_urgent)
 
     def promote(self, launch: int, membership: bytes) -> None:
         """On record first, so that no later agent takes a member's run for a standby."""
@@ -117,69 +117,69 @@ class Run:
         membership: bytes,
         spec: SupervisorSpec,
         on_end: Callable[[], None],
-        on_news: Callable[[], None] | None = None,
-        starter: Starter | None = None,
+        on_urgent: Callable[[], None] | None = None,
+        supervisor: WaitingSupervisor | None = None,
     ) -> None:
         self.folder.mkdir()
         self.folder.chmod(0o711)
-        if on_news:
-            self.listen(on_news)
+        if on_urgent:
+            self.listen(on_urgent)
         self.write_membership(membership)
         os.mkfifo(self.folder / "control", 0o600)
         state.save(self.folder / "run.json", dataclasses.asdict(self.record))
-        starter = starter or Starter(self.folder.parent)
+        supervisor = supervisor or WaitingSupervisor(self.folder.parent)
         with open(self.folder / "control", "r+b", buffering=0) as control:
-            self._child = starter.process
-            starter.give(spec, control.fileno())
+            self._child = supervisor.process
+            supervisor.start_run(spec, control.fileno())
             self._follow(on_end)
         self.holds_gpus = True
 
     def release_gpus(self) -> None:
         self.holds_gpus = False
-        self._note("released")
+        self._touch("released")
 
-    def forget_unfitness(self) -> None:
-        self.unfitness = ""
+    def clear_unfit(self) -> None:
+        self.unfit_reason = ""
         with contextlib.suppress(OSError):
             (self.folder / "unfit").unlink()
 
     def stop(self, grace_seconds: float) -> None:
         if not self.is_stopping:
             self.is_stopping = self.was_stopped = True
-            self._note("stopped")
+            self._touch("stopped")
             # A standby has nothing to save, and the node is wanted.
             own = self.record.grace_seconds if self.record.launch else 0
-            self._tell(f"stop {grace_seconds if own is None else own}")
+            self._send_order(f"stop {grace_seconds if own is None else own}")
 
     def warn(self, number: int) -> None:
         """The supervisor heeds no second warning, from any agent, until the first is withdrawn."""
         if not self._is_warned:
             self._is_warned = self.was_warned = True
-            self._note("warned")
-            self._tell(f"warn {number}")
+            self._touch("warned")
+            self._send_order(f"warn {number}")
 
     def withdraw_warning(self) -> None:
         if self.was_warned and self._is_warned is not False:
             self._is_warned = False
-            self._tell("withdraw")
+            self._send_order("withdraw")
 
     def copy_to(self, path: str) -> None:
         """For a run that began as a standby. The supervisor heeds only the first path."""
         if path and not self._has_file:
             self._has_file = True
             # No longer path can be opened, and the order must arrive in one piece.
-            self._tell(f"copy {path[:4096].encode().hex()}")
+            self._send_order(f"copy {path[:4096].encode().hex()}")
 
-    def _note(self, name: str) -> None:
+    def _touch(self, name: str) -> None:
         with contextlib.suppress(OSError):
             (self.folder / name).touch()
 
-    def _tell(self, order: str) -> None:
+    def _send_order(self, order: str) -> None:
         if self._control is not None:
             with contextlib.suppress(BrokenPipeError, BlockingIOError):
                 os.write(self._control, f"{order}\n".encode())
 
-    def let_go(self) -> None:
+    def detach(self) -> None:
         """Stop following the run. Its processes carry on."""
         if self.workers:
             self.workers.close()
@@ -192,16 +192,16 @@ class Run:
         """Raises OSError if the supervisor is gone."""
 
         def ended() -> None:
-            self.let_go()
+            self.detach()
             if self._child:
                 self._child.wait()
-            self._conclude(rebooted=False)
+            self._read_end(rebooted=False)
             on_end()
 
         self._control = os.open(self.folder / "control", os.O_WRONLY | os.O_NONBLOCK)
         asyncio.get_running_loop().add_reader(self._control, ended)
 
-    def _conclude(self, *, rebooted: bool) -> None:
+    def _read_end(self, *, rebooted: bool) -> None:
         try:
             status_text, at_text = (self.folder / "exit").read_text().split()
             status, at, note = int(status_text), float(at_text), ""
@@ -214,7 +214,7 @@ class Run:
             note = "nvl-agent: the run's supervisor was killed, so the run was too\n"
         with contextlib.suppress(OSError):
             hook = (self.folder / "unfit").read_text()
-            self.unfitness = f"a job's {hook} found it unfit; `nvlctl node clear` returns it"
+            self.unfit_reason = f"a job's {hook} found it unfit; `nvlctl node clear` returns it"
             if hook == "prolog":
                 self.end = control_pb2.RunEnd(at=at, last_lines="was found unfit by the prolog")
                 return

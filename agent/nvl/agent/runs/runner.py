@@ -16,7 +16,7 @@ from nvl.agent.runs import launch, master_port, reconcile
 from nvl.agent.runs.history import RunHistory
 from nvl.agent.runs.output import RunOutput, copy_of
 from nvl.agent.runs.run import Run
-from nvl.agent.runs.starter import Starter
+from nvl.agent.runs.waiting_supervisor import WaitingSupervisor
 from nvl.common.files import replace_file
 from nvl.proto.v1 import control_pb2 as pb
 
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 _JOB_ID = re.compile(r"[0-9a-f]{32}")
 _RETRY_SECONDS = 5
-_READY_SECONDS = 0.1
+_WAITING_DELAY_SECONDS = 0.1
 
 
 class GpuUsers(NamedTuple):
@@ -40,7 +40,7 @@ class Runner:
     ) -> None:
         self._config = config.jobs
         self._node = config.node
-        self._census = RunHistory(config.state_dir / "census.json", config.node)
+        self._history = RunHistory(config.state_dir / "census.json", config.node)
         self._release_seconds = config.gpus.release_seconds
         self._gpu_users = gpu_users
         self._boot_id = boot_id
@@ -53,10 +53,10 @@ class Runner:
         #: Set while this node has rank 0 of a generation that it cannot begin.
         self.port_taken: pb.PortTaken | None = None
         self._retry: asyncio.TimerHandle | None = None
-        self._disk_problem = self._leftovers = ""
+        self._disk_problem = self._gpu_problem = ""
         self._ended = asyncio.Event()
-        self._starter: Starter | None = None
-        self._readying: asyncio.TimerHandle | None = None
+        self._waiting_supervisor: WaitingSupervisor | None = None
+        self._waiting_timer: asyncio.TimerHandle | None = None
 
         self._runs: list[Run] = []
         for folder in self._folder.iterdir():
@@ -72,12 +72,12 @@ class Runner:
     @property
     def problem(self) -> str:
         """Why no run can be started here."""
-        return self._disk_problem or self._leftovers or self._unfitness
+        return self._disk_problem or self._gpu_problem or self._unfit_reason
 
     @property
-    def _unfitness(self) -> str:
+    def _unfit_reason(self) -> str:
         last = self._runs[-1] if self._runs else None
-        return last.unfitness if last and last.record.boot_id == self._boot_id else ""
+        return last.unfit_reason if last and last.record.boot_id == self._boot_id else ""
 
     def has_live_run(self) -> bool:
         return bool(self._live())
@@ -98,22 +98,22 @@ class Runner:
         try:
             while True:
                 self._ended.clear()
-                for run in self._holding():
+                for run in self._holding_gpus():
                     await self._await_release(run)
                 await self._ended.wait()
         finally:
-            for timer in filter(None, (self._retry, self._readying)):
+            for timer in filter(None, (self._retry, self._waiting_timer)):
                 timer.cancel()
-            if self._starter:
-                self._starter.dismiss()
+            if self._waiting_supervisor:
+                self._waiting_supervisor.kill()
             for run in self._runs:
-                run.let_go()
+                run.detach()
 
     def clear(self) -> None:
         """A person has seen to whatever the runs left behind."""
         for run in self._runs:
-            run.forget_unfitness()
-        for run in self._holding():
+            run.clear_unfit()
+        for run in self._holding_gpus():
             run.release_gpus()
 
     async def _await_release(self, run: Run) -> None:
@@ -126,11 +126,11 @@ class Runner:
                 break
             if time.monotonic() - began >= self._release_seconds:
                 what = f"process {left[0]} still uses" if left else "NVML cannot tell who uses"
-                self._leftovers = f"{what} its GPUs after a job's end"
+                self._gpu_problem = f"{what} its GPUs after a job's end"
                 self._converge()
             await asyncio.sleep(wait := min(2 * wait, 1))
         run.release_gpus()
-        self._leftovers = ""
+        self._gpu_problem = ""
         self._converge()
 
     def assign(self, assignment: pb.Assignment) -> None:
@@ -145,25 +145,29 @@ class Runner:
             return
         self._assignment = assignment
         self._converge()
-        if assignment.is_spare != bool(self._starter) and not self._readying:
-            self._readying = asyncio.get_running_loop().call_later(_READY_SECONDS, self._get_ready)
+        if assignment.is_spare != bool(self._waiting_supervisor) and not self._waiting_timer:
+            self._waiting_timer = asyncio.get_running_loop().call_later(
+                _WAITING_DELAY_SECONDS, self._update_waiting_supervisor
+            )
 
-    def _get_ready(self) -> None:
+    def _update_waiting_supervisor(self) -> None:
         """Only a spare keeps a supervisor waiting."""
-        self._readying = None
+        self._waiting_timer = None
         if self._assignment and self._assignment.is_spare:
             with contextlib.suppress(OSError):
-                self._starter = self._starter or Starter(self._folder)
-        elif starter := self._starter:
-            self._starter = None
-            starter.dismiss()
+                self._waiting_supervisor = self._waiting_supervisor or WaitingSupervisor(
+                    self._folder
+                )
+        elif supervisor := self._waiting_supervisor:
+            self._waiting_supervisor = None
+            supervisor.kill()
 
     def report(self) -> list[pb.Run]:
         return reconcile.report(self._runs)
 
-    def census(self) -> pb.Census | None:
+    def run_history(self) -> pb.Census | None:
         is_wanted = self._assignment is not None and self._assignment.wants_census
-        return self._census.take(self._runs) if is_wanted else None
+        return self._history.report(self._runs) if is_wanted else None
 
     def read_log(self, request: pb.LogRequest) -> pb.LogChunk:
         runs = [
@@ -171,16 +175,16 @@ class Runner:
             for run in self._runs
             if run.record.job_id == request.job_id
             and 0 < run.record.launch <= request.generation
-            and not _is_anothers(run, request.user)
+            and not _is_another_users(run, request.user)
         ]
         if not runs:
             return pb.LogChunk(id=request.id)
         run = runs[-1]
         output = RunOutput(run.folder)
         if request.HasField("tail_lines"):
-            offset = output.first_kept(output.offset_of_last(request.tail_lines))
+            offset = output.first_retained(output.offset_of_last(request.tail_lines))
         else:
-            offset = output.first_kept(request.offset)
+            offset = output.first_retained(request.offset)
         data = output.read(offset)
         return pb.LogChunk(
             id=request.id,
@@ -195,28 +199,28 @@ class Runner:
     def _live(self) -> list[Run]:
         return [run for run in self._runs if run.end is None]
 
-    def _holding(self) -> list[Run]:
+    def _holding_gpus(self) -> list[Run]:
         return [run for run in self._runs if run.end is not None and run.holds_gpus]
 
     def _converge(self) -> None:
-        if holding := self._holding():
+        if holding := self._holding_gpus():
             self._ended.set()
         if assignment := self._assignment:
             member, job = assignment.member, reconcile.job_of(assignment)
-            if not self._free_id(job, assignment.stop_grace_seconds):
+            if not self._free_job_id(job, assignment.stop_grace_seconds):
                 self._on_change()
                 return
             wanted = self.current
-            is_news = member.launch and (
+            is_new_generation = member.launch and (
                 not wanted or (wanted.end is None and wanted.generation < job.generation)
             )
-            self.port_taken = master_port.check(assignment) if is_news else None
+            self.port_taken = master_port.check(assignment) if is_new_generation else None
             if self.port_taken:
                 self._on_change()
                 return
             if standby := reconcile.to_promote(assignment, self._runs, self._boot_id):
                 self._promote(standby, member)
-            awaits_gpus = bool(holding) and not self._leftovers
+            awaits_gpus = bool(holding) and not self._gpu_problem
             orders = reconcile.decide(
                 assignment, self._runs, self._boot_id, awaits_gpus=awaits_gpus
             )
@@ -236,9 +240,11 @@ class Runner:
                     current.withdraw_warning()
         self._on_change()
 
-    def _free_id(self, job: pb.JobPlan, grace_seconds: float) -> bool:
+    def _free_job_id(self, job: pb.JobPlan, grace_seconds: float) -> bool:
         """Whether no run is left of another user's job that had the same id, and was forgotten."""
-        others = [r for r in self._runs if r.record.job_id == job.id and _is_anothers(r, job.user)]
+        others = [
+            r for r in self._runs if r.record.job_id == job.id and _is_another_users(r, job.user)
+        ]
         for run in others:
             if run.end is None:
                 run.stop(grace_seconds)
@@ -248,7 +254,7 @@ class Runner:
 
     def _forget(self, run: Run) -> None:
         self._runs.remove(run)
-        self._census.forget(run)
+        self._history.forget(run)
         shutil.rmtree(run.folder, ignore_errors=True)
 
     def _promote(self, run: Run, member: pb.Member) -> None:
@@ -273,25 +279,25 @@ class Runner:
         member = assignment.member
         users = sorted(self._gpu_users.last() or ())
         run = reconcile.new_run(assignment, self._runs, self._boot_id, self._folder, users)
-        unfitness = self._unfitness
+        unfit_reason = self._unfit_reason
         self._runs.append(run)
-        if self._leftovers or unfitness:
-            run.unfitness = unfitness
-            cause = f"could not start its run ({self._leftovers or unfitness})"
+        if self._gpu_problem or unfit_reason:
+            run.unfit_reason = unfit_reason
+            cause = f"could not start its run ({self._gpu_problem or unfit_reason})"
             run.end = pb.RunEnd(at=time.time(), last_lines=cause)
             return
         self._membership = launch.membership(job)
         grace_seconds = assignment.stop_grace_seconds
         spec = launch.spec(job, member, self._node, run.folder, self._config, grace_seconds)
-        starter, self._starter = self._starter, None
+        supervisor, self._waiting_supervisor = self._waiting_supervisor, None
         try:
-            ready = starter if starter and starter.is_waiting else None
+            ready = supervisor if supervisor and supervisor.is_waiting else None
             run.start(self._membership, spec, self._converge, self._on_change, ready)
             log.info("run_started", job=job.name, rank=member.rank, launch=member.launch)
         except OSError as error:
-            if starter:
-                starter.dismiss()
-            run.let_go()
+            if supervisor:
+                supervisor.kill()
+            run.detach()
             cause = f"could not start its run ({error.strerror})"
             run.end = pb.RunEnd(at=time.time(), last_lines=cause)
             self._note_problem(error)
@@ -318,5 +324,5 @@ class Runner:
             self._converge()
 
 
-def _is_anothers(run: Run, user: str) -> bool:
+def _is_another_users(run: Run, user: str) -> bool:
     return bool(user) and run.record.user not in ("", user)

@@ -32,8 +32,8 @@ def become_job(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
     status, step = _CANNOT_RUN, "start"
     try:
         os.setsid()
-        processes.take_mark(mark)
-        _shed_the_agents_settings()
+        processes.set_mark(mark)
+        _reset_inherited_settings()
         step = f"run as {spec['user']}"
         chown_paths = spec.get("chown_paths", ())
         user = switch_user(spec["user"], chown_paths, allow_root=spec["allow_root"])
@@ -69,7 +69,7 @@ def become_job(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
             os._exit(status)
 
 
-def _shed_the_agents_settings() -> None:
+def _reset_inherited_settings() -> None:
     signal.set_wakeup_fd(-1)
     for number in (
         signal.SIGPIPE,

@@ -23,10 +23,10 @@ from nvl.proto.v1 import control_pb2 as pb
 #: In order, so that the least is the furthest behind.
 _PHASES = ("warming", "warm", "joining", "saving", "training", "done")
 _MOST_WORKERS, _MOST_LOST, _MOST_BYTES = 64, 16, 16384
-_KEPT_STEPS = 256
+_MAX_STEPS = 256
 _READS_PER_TURN = 32
 #: However its workers chatter, a run sends the controller this many early messages in ten seconds.
-_MOST_NEWS = 20
+_MOST_URGENT_MESSAGES = 20
 
 
 @dataclass
@@ -47,20 +47,20 @@ class _Worker:
     began_at: float | None
     saved_at: float | None
     #: Each is its seconds, and how many of them it waited for others.
-    steps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_KEPT_STEPS))
+    steps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_MAX_STEPS))
 
     def busy_seconds(self) -> float:
         return statistics.median(seconds - waited for seconds, waited in self.steps)
 
 
 class Workers:
-    def __init__(self, path: Path, on_news: Callable[[], None]) -> None:
+    def __init__(self, path: Path, on_urgent: Callable[[], None]) -> None:
         """Raises OSError. A socket that was there before passes on its owner."""
-        self._on_news = on_news
+        self._on_urgent = on_urgent
         self._workers: dict[int | None, _Worker] = {}
-        self._told_at: deque[float] = deque([-math.inf], _MOST_NEWS)
+        self._told_at: deque[float] = deque([-math.inf], _MOST_URGENT_MESSAGES)
         #: Changes when there is something that the controller should hear at once.
-        self.news: object = None
+        self.urgent_state: object = None
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         try:
             _bind(self._socket, path)
@@ -70,7 +70,7 @@ class Workers:
         asyncio.get_running_loop().add_reader(self._socket, self._read)
 
     @property
-    def have_spoken(self) -> bool:
+    def have_reported(self) -> bool:
         return bool(self._workers)
 
     def close(self) -> None:
@@ -126,17 +126,17 @@ class Workers:
         if not self._workers:
             return
         every, now = self._latest().values(), time.monotonic()
-        news = (
+        urgent_state = (
             all(worker.phase == "warm" for worker in every),
             all(worker.phase == "done" for worker in every),
             frozenset(name for worker in every for name in worker.lost),
             max(worker.checkpoint_request for worker in every),
         )
-        is_allowed = len(self._told_at) < _MOST_NEWS or now - self._told_at[0] > 10
-        if news != self.news and is_allowed:
-            self.news = news
+        is_allowed = len(self._told_at) < _MOST_URGENT_MESSAGES or now - self._told_at[0] > 10
+        if urgent_state != self.urgent_state and is_allowed:
+            self.urgent_state = urgent_state
             self._told_at.append(now)
-            self._on_news()
+            self._on_urgent()
 
     def _take(self, report: Any) -> None:
         now = time.monotonic()

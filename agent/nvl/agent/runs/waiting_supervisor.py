@@ -13,7 +13,7 @@ from nvl.agent.runs.supervisor_spec import SupervisorSpec
 SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 
 
-class Starter:
+class WaitingSupervisor:
     """Python's start-up is most of what a start costs, so a spare does that beforehand."""
 
     def __init__(self, runs_folder: Path) -> None:
@@ -32,14 +32,14 @@ class Starter:
     def is_waiting(self) -> bool:
         return self.process.poll() is None
 
-    def give(self, spec: SupervisorSpec, control: int) -> None:
+    def start_run(self, spec: SupervisorSpec, control: int) -> None:
         # The environment travels through memory: never a file, never a command line.
         with self._socket, open(os.memfd_create("spec"), "w+b") as spec_file:
             spec_file.write(marshal.dumps(dict(spec)))
             spec_file.seek(0)
             socket.send_fds(self._socket, [b"."], [spec_file.fileno(), control])
 
-    def dismiss(self) -> None:
+    def kill(self) -> None:
         self._socket.close()
         with contextlib.suppress(ProcessLookupError):
             self.process.kill()

@@ -20,15 +20,15 @@ _CONNECT_SECONDS = 10
 _KEEP_ALIVE = {socket.TCP_KEEPIDLE: 1, socket.TCP_KEEPINTVL: 1, socket.TCP_KEEPCNT: 3}
 
 
-class Tripwires:
+class KeepAlives:
     def __init__(self, host: str, store: Store, me: int) -> None:
         # It never accepts: connections last in its backlog.
-        self._post = sockets.listen(host, 0)
-        self._wires: dict[int, tuple[socket.socket, str]] = {}
+        self._listener = sockets.listen(host, 0)
+        self._connections: dict[int, tuple[socket.socket, str]] = {}
         self._poll = select.poll()
-        store.set(f"post/{me}", json.dumps(self._post.getsockname()[:2]))
+        store.set(f"post/{me}", json.dumps(self._listener.getsockname()[:2]))
 
-    def stretch(self, store: Store, layout: Layout, me: int) -> None:
+    def connect(self, store: Store, layout: Layout, me: int) -> None:
         first: dict[str, int] = {}
         for index, worker in enumerate(layout.workers):
             first.setdefault(worker.node, index)
@@ -36,21 +36,21 @@ class Tripwires:
         here = nodes.index(layout.workers[me].node)
         for node in (nodes[here + 1 :] + nodes[:here])[:_NEIGHBOURS]:
             host, port = json.loads(store.get(f"post/{first[node]}"))
-            wire = socket.create_connection((host, port), _CONNECT_SECONDS)
-            self._wires[wire.fileno()] = wire, node
-            wire.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            connection = socket.create_connection((host, port), _CONNECT_SECONDS)
+            self._connections[connection.fileno()] = connection, node
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _KEEP_ALIVE.items():
-                wire.setsockopt(socket.IPPROTO_TCP, option, value)
-            self._poll.register(wire, select.POLLIN)
+                connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            self._poll.register(connection, select.POLLIN)
 
-    def tripped(self) -> list[str]:
+    def lost_nodes(self) -> list[str]:
         """Names each node once."""
         ready = [descriptor for descriptor, _ in self._poll.poll(0)]
         for descriptor in ready:
             self._poll.unregister(descriptor)
-        return sorted(self._wires[descriptor][1] for descriptor in ready)
+        return sorted(self._connections[descriptor][1] for descriptor in ready)
 
     def close(self) -> None:
-        self._post.close()
-        for wire, _ in self._wires.values():
-            wire.close()
+        self._listener.close()
+        for connection, _ in self._connections.values():
+            connection.close()
