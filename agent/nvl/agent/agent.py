@@ -1,4 +1,4 @@
-"""One node's agent: what it knows, and what it does with an assignment."""
+"""The agent's core: it builds the node's reports, and acts on the controller's assignments."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 class Agent:
-    """Works on with or without a controller. `Uplink` connects it to one."""
+    """It works with or without a controller. `Uplink` connects it to one."""
 
     def __init__(self, config: AgentConfig, machine: Machine) -> None:
         self.config = config
@@ -84,7 +84,7 @@ class Agent:
         """Without `hello` and `hardware`, which a stream need not repeat."""
         health, repairs = self.monitor.gpus.health, self._repairs
         repairing = "a repair command is running" if repairs.is_running else ""
-        is_asked = repairs.commands or self.config.imex.nodes_file
+        reports_gpu_use = repairs.commands or self.config.imex.nodes_file
         return pb.Report(
             boot_id=self._boot_id,
             not_ready=repairing or health.not_ready or self.runner.problem or self._imex.problem,
@@ -101,7 +101,7 @@ class Agent:
             cleared=self.monitor.gpus.cleared,
             tasks=list(repairs.commands),
             task_end=repairs.end,
-            gpus_in_use=bool(is_asked and self.monitor.gpu_users()),
+            gpus_in_use=bool(reports_gpu_use and self.monitor.gpu_users()),
             imex_running=self._imex.is_running,
         )
 
@@ -141,7 +141,7 @@ class Agent:
         return users == frozenset() and not self.runner.has_live_member()
 
     async def _read_when_asked(self) -> None:
-        """An inquiry and a clearing are each answered only after a reading that began later."""
+        """Answer an inquiry, or `nvlctl node clear`, only after a reading that began later."""
         gpus = self.monitor.gpus
         while True:
             await self._asked.wait()

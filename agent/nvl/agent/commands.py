@@ -14,7 +14,7 @@ async def output_of(
     given: bytes = b"",
     environment: Mapping[str, str] | None = None,
 ) -> bytes:
-    """Raises OSError, with words to follow the command's name, unless it succeeds in time."""
+    """Raises OSError unless it succeeds in time. Its text reads on from the command's name."""
     try:
         child = await asyncio.create_subprocess_exec(
             *command,

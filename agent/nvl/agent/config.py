@@ -37,27 +37,29 @@ def _interface(name: str) -> str:
 
 
 class GpusConfig(Section):
-    #: With fewer, the node takes no work. 0 allows a host without GPUs. By default as many as
-    #: before, and at least one.
+    #: How many GPUs the node must have to take work. 0 allows a host without GPUs. By default, as
+    #: many as it had before, and at least one.
     expected: Annotated[int, Field(ge=0, le=64)] | None = None
-    #: A reading that takes longer makes the node `unknown`.
+    #: An NVML reading that takes longer than this makes the node `unknown`.
     nvml_timeout_seconds: Annotated[Seconds, Field(gt=0)] = 30
-    #: Where Xids are read.
+    #: The kernel log, in which the agent looks for Xids and other faults.
     kernel_log: ConfigPath = Path("/dev/kmsg")
     #: How many NVLinks each GPU must have up; 0 ignores them. By default it is [worked
     #: out](health.md#from-nvml).
     links: Annotated[int, Field(ge=0, le=64)] | None = None
-    #: How long a node may take to come up, from the agent's start.
+    #: How long the GPUs and their NVLinks may take to come up, from the agent's start.
     training_seconds: Seconds = 900
     #: How long NVML calls may keep timing out before the node fails.
     hung_seconds: Seconds = 120
-    #: How long a job's processes may stay on the GPUs after it.
+    #: How long a job's processes may stay on the GPUs after the job has ended.
     release_seconds: Seconds = 60
-    #: So many mean that a link [is degrading](health.md#a-link-that-is-wearing-out).
+    #: An NVLink with this many recoveries in a day [is
+    #: degrading](health.md#a-link-that-is-wearing-out).
     link_recoveries_per_day: Annotated[int, Field(gt=0)] = 5
-    #: The same for its errors.
+    #: An NVLink with this many errors in a day is degrading, if its GPU's other links have far
+    #: fewer.
     link_errors_per_day: Annotated[int, Field(gt=0)] = 100
-    #: The same for its bit error rate.
+    #: An NVLink whose bit error rate is above this is degrading, while its errors continue.
     link_bit_error_rate: Annotated[Number, Field(gt=0, le=1)] = 1e-12
 
 
@@ -72,7 +74,7 @@ def _runnable(command: tuple[str, ...]) -> tuple[str, ...]:
     # A relative path would be checked in one folder and run in another.
     is_relative = command and command[0].find("/") > 0
     if is_relative or (command and not shutil.which(command[0], path=COMMAND_PATH)):
-        raise ValueError(f"{command[0][:80]!r} is no program here; give its whole path")
+        raise ValueError(f"{command[0][:80]!r} was not found on this node; give its whole path")
     return command
 
 
@@ -91,26 +93,26 @@ Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:%-]{1,253}$")]
 
 
 class RepairConfig(Section):
-    #: Resets its GPUs, or reboots it.
+    #: The command that resets a failed node's GPUs, or reboots the node.
     remediation_command: Command = ()
-    #: Tests it before it returns.
+    #: The command that tests a node before it returns to service.
     burn_in_command: Command = ()
 
 
 class ImexConfig(Section):
-    #: Whether the node is ready only with the daemon up and a channel present.
+    #: If true, the node takes work only while the daemon is up and a channel exists.
     expected: bool = False
-    #: Prints `READY` while the daemon is up. If empty, the daemon is not checked.
+    #: A command that prints `READY` while the daemon is up. If empty, the daemon is not checked.
     status_command: Command = ("nvidia-imex-ctl", "-q")
-    #: Where its channels are.
+    #: The folder of IMEX's channel devices.
     channels: ConfigPath = Path("/dev/nvidia-caps-imex-channels")
-    #: Between checks.
+    #: The time between checks.
     check_seconds: Annotated[Seconds, Field(ge=0.1)] = 10
-    #: If set, the agent keeps IMEX's list of nodes there.
+    #: If set, the agent writes IMEX's list of nodes to this file.
     nodes_file: ConfigPath | None = None
-    #: That list. By default, what is there already and the rest of the rack.
+    #: The nodes to list. By default, those in the file already and the rest of the rack.
     nodes: tuple[Host, ...] = ()
-    #: Runs after the list has changed, once no GPU of the rack is in use.
+    #: Restarts the daemon after the list has changed, once no GPU of the rack is in use.
     restart_command: Command = ("systemctl", "restart", "nvidia-imex")
 
     @model_validator(mode="after")
@@ -125,27 +127,28 @@ class ImexConfig(Section):
 class JobsConfig(Section):
     #: Whether root's jobs may run.
     allow_root: bool = False
-    #: Its address is this node's `MASTER_ADDR`. By default, the one that reaches the controller.
+    #: The network interface whose address is this node's `MASTER_ADDR`. By default, the one that
+    #: reaches the controller.
     interface: Annotated[str, AfterValidator(_interface)] | None = None
-    #: In place of `interface`, the address itself.
+    #: This node's `MASTER_ADDR`. Set either this or `interface`.
     address: Host | None = None
     #: The default for `PET_NPROC_PER_NODE`, in place of the number of GPUs.
     processes_per_node: Annotated[int, Field(gt=0)] | None = None
-    #: Of each run's output on this node. Past it, the older half is dropped.
+    #: How much of each run's output this node retains. Past it, the older half is dropped.
     output_limit_mib: Annotated[int, Field(gt=0)] = 32
-    #: How many runs' output is kept on this node.
+    #: How many runs this node retains, with their output.
     keep_runs: Annotated[int, Field(gt=0, le=10_000)] = 50
     #: How long a job's traffic is watched before its collapse can count as a stall.
     usual_traffic_seconds: Annotated[Seconds, Field(ge=1)] = 120
     #: A job's [output file](jobs.md#output) grows no further than this.
     output_file_limit_mib: Annotated[int, Field(gt=0)] = 10240
-    #: Goes before the command of a job that has an [`--image`](jobs.md#containers).
+    #: The words that go before the command of a job that has an [`--image`](jobs.md#containers).
     launch_wrapper: Annotated[Command, AfterValidator(_names_an_image)] = ()
-    #: Runs as root [before each run](jobs.md#prolog-and-epilog).
+    #: A command that runs as root [before each run](jobs.md#prolog-and-epilog).
     prolog_command: Command = ()
-    #: Runs as root after it.
+    #: A command that runs as root after each run.
     epilog_command: Command = ()
-    #: The deadline of each of the two.
+    #: The time limit for the prolog, and for the epilog.
     hook_seconds: Annotated[Seconds, Field(ge=1)] = 300
 
     @model_validator(mode="after")
@@ -156,21 +159,21 @@ class JobsConfig(Section):
 
 
 class AgentConfig(Section):
-    #: `HOST` or `HOST:PORT`, by a name in the controller's certificate. With several controllers, a
-    #: list.
+    #: The controller's `HOST` or `HOST:PORT`, or a list of them. Each host must be named in its
+    #: controller's certificate.
     controller: Addresses
     #: The name in the agent's certificate. By default, the short host name.
     node: Annotated[str, AfterValidator(_node_name)] = Field(default_factory=short_host_name)
-    #: Holds runs, their output, the place in the kernel log, and links' history. Jobs must be able
-    #: to pass through it.
+    #: The folder for runs and their output, the position in the kernel log, and the NVLinks'
+    #: history. Jobs need search permission on it.
     state_dir: ConfigPath = Path("/var/lib/nvl-agent")
     #: `debug`, `info`, `warning` or `error`.
     log_level: LogLevel = "info"
     #: How often GPUs and ports are read.
     sample_seconds: Annotated[Seconds, Field(ge=0.1)] = 1
-    #: How often counters are sent while no error counter moves.
+    #: How often counters are sent. They are sent at once when an error counter rises.
     send_seconds: Annotated[Seconds, Field(ge=0.1, le=30)] = 5
-    #: As for the controller.
+    #: The agent's certificate, with the same keys as the controller's `[tls]`.
     tls: TlsConfig
     #: How GPUs and NVLinks are [judged](health.md).
     gpus: GpusConfig = Field(default_factory=GpusConfig)
@@ -178,7 +181,7 @@ class AgentConfig(Section):
     ports: PortsConfig = Field(default_factory=PortsConfig)
     #: How jobs run on this node.
     jobs: JobsConfig = Field(default_factory=JobsConfig)
-    #: What is asked of [IMEX](health.md#imex).
+    #: How the agent checks and configures [IMEX](health.md#imex).
     imex: ImexConfig = Field(default_factory=ImexConfig)
     #: [Commands](health.md#repair-commands) for a failed, empty node.
     repair: RepairConfig = Field(default_factory=RepairConfig)

@@ -1,4 +1,4 @@
-"""`nvl-agent enrol`: joining with a token. The key is made here, and stays here."""
+"""`nvl-agent enrol`: getting a certificate with a token. The key never leaves the node."""
 
 import http.client
 import json
@@ -59,7 +59,7 @@ def enrol(controllers: Sequence[str], node: str, token: str, fingerprint: str, c
 
 
 def _pending_key(path: Path) -> ec.EllipticCurvePrivateKey:
-    """Kept from one try to the next: once the controller has stored it, no other will do."""
+    """Every attempt uses the same key, since a controller that has stored it accepts no other."""
     if not path.exists():
         replace_file(path, key_pem(ec.generate_private_key(ec.SECP256R1())), durable=True)
     try:
@@ -74,7 +74,7 @@ def _pending_key(path: Path) -> ec.EllipticCurvePrivateKey:
 def _request_certificate(
     addresses: Sequence[str], fingerprint: str, body: dict[str, str]
 ) -> dict[str, str]:
-    """Only the leader listens."""
+    """Try each controller, since only the leader listens."""
     causes = []
     for address in addresses:
         try:
@@ -87,7 +87,7 @@ def _request_certificate(
 
 
 def _pinned_context(address: str, fingerprint: str) -> ssl.SSLContext:
-    """The authority's certificate is public, and the fingerprint vouches for it."""
+    """The authority's certificate is public, and the fingerprint proves it genuine."""
     unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
     try:

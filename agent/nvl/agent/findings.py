@@ -1,4 +1,4 @@
-"""A fact about hardware, as the agent names it."""
+"""A finding: one hardware fault or event, with its verdict and its evidence."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -39,7 +39,7 @@ class Finding:
 
     @property
     def key(self) -> tuple[str, str, Verdict, tuple[int, ...], bool]:
-        """Findings with one key say the same thing again."""
+        """Findings with the same key are repeats of each other."""
         return self.code, self.pci, self.verdict, self.links, self.drains
 
     @classmethod

@@ -34,13 +34,19 @@ def _parser() -> argparse.ArgumentParser:
     service.add_common_flags(parser, "/etc/nvlctl/agent.toml")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     look = commands.add_parser("probe", help="show what the agent sees here; needs no config")
-    look.add_argument("--sysfs", type=Path, default=Path("/sys"), metavar="DIR", help="as /sys")
+    look.add_argument(
+        "--sysfs", type=Path, default=Path("/sys"), metavar="DIR", help="default: /sys"
+    )
     look.add_argument("-o", "--output", type=str.lower, choices=["table", "json"], default="table")
     join = commands.add_parser("enrol", aliases=["enroll"], help="get a certificate with a token")
     join.add_argument(
-        "--controller", action="append", required=True, metavar="HOST[:PORT]", help="each of them"
+        "--controller",
+        action="append",
+        required=True,
+        metavar="HOST[:PORT]",
+        help="repeat it for each",
     )
-    join.add_argument("--fingerprint", required=True, help="of the authority")
+    join.add_argument("--fingerprint", required=True, help="of the certificate authority")
     join.add_argument("--token", default="-", help="default: read it from standard input")
     join.add_argument("--node", default=short_host_name(), help="default: %(default)s")
     return parser
@@ -85,7 +91,7 @@ def main() -> None:
         elif arguments.command:
             _enrol(arguments)
         else:
-            # Certificates are read again by themselves; for the rest, a restart costs no job.
+            # Certificates reload by themselves. Other settings need a restart, which stops no job.
             signal.signal(signal.SIGHUP, lambda *_: None)
             config = load_config(arguments.config, AgentConfig)
             configure_logging(config.log_level)

@@ -9,18 +9,18 @@ from nvl.common.config import ConfigPath, Seconds, Section
 
 
 class PortsConfig(Section):
-    #: Where RDMA ports are read.
+    #: The sysfs mount in which RDMA ports are read.
     sysfs: ConfigPath = Path("/sys")
-    #: Patterns for RDMA devices to watch, whatever the evidence, such as `"mlx5_[0-3]"`.
+    #: Patterns for the RDMA devices to watch, such as `"mlx5_[0-3]"`. They override detection.
     include: tuple[str, ...] = ()
-    #: Patterns for those to leave out.
+    #: Patterns for the RDMA devices to leave out.
     exclude: tuple[str, ...] = ()
     #: A pattern for each rail, from 0, which matches a device's name or PCI address. By default
-    #: they are worked out.
+    #: rails are detected.
     rails: tuple[str, ...] = ()
-    #: The same for planes.
+    #: A pattern for each plane, as for `rails`.
     planes: tuple[str, ...] = ()
-    #: A device whose read takes longer is left alone until it returns.
+    #: A device that takes longer than this to read is skipped until that read returns.
     read_timeout_seconds: Annotated[Seconds, Field(gt=0)] = 2
     #: The bytes that a port could send in one tick of `port_xmit_wait`. 8 holds for Quantum
     #: switches, and is unconfirmed for ConnectX cards; `perfquery -c` prints it, less one, as

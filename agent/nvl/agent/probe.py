@@ -1,4 +1,4 @@
-"""`nvl-agent probe`: one look at this machine, as the agent would see it."""
+"""`nvl-agent probe`: printing this machine's GPUs and NICs as the agent would read them."""
 
 import dataclasses
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Running the site's remediation or burn-in command, when the controller gives the node a turn."""
+"""Running the site's remediation or burn-in command when the controller asks for it."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ _OUTPUT_BYTES = 1 << 20
 
 
 class Repairs:
-    """A command runs under a supervisor, as a job does, which holds it to its deadline."""
+    """A repair command runs under a supervisor, as a job does. That enforces its deadline."""
 
     def __init__(
         self, config: AgentConfig, boot_id: str, monitor: Monitor, on_change: Callable[[], None]
@@ -94,7 +94,7 @@ class Repairs:
         self._on_change()
 
     def _start(self, run: Run, task: pb.Task) -> None:
-        # The node may have gained work, or lost its turn, while NVML was being let go.
+        # The node may have gained work, or lost its task, while NVML was being closed.
         if self._monitor.is_busy() or self._monitor.gpu_users() or not self._is_assigned(run):
             run.end = pb.RunEnd(last_lines="did not start, since the node was in use")
             return

@@ -1,4 +1,4 @@
-"""The agent's small files of state: JSON, each with a format version."""
+"""Reading and writing the agent's state files, which are JSON with a format version."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Training that outlives its nodes. docs/trainer.md is the manual."""
+"""A PyTorch training loop that survives the loss of nodes and GPUs. See docs/trainer.md."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,4 +1,6 @@
-"""Checkpoints in a folder that all nodes share. Any layout can load what any other saved.
+"""Writing and loading checkpoints in a shared folder. Any layout can load any other's.
+
+The folder's contents are a stored format:
 
 job                               the name of the job that the folder belongs to
 generation.JOB_ID                 the job's newest generation to have claimed the folder
@@ -139,7 +141,7 @@ class Checkpoints:
                 )
 
     def _check_claim(self, generation: int) -> None:
-        """Outside nvlctl the generation is 0. Without a legible claim, names keep them apart."""
+        """Outside nvlctl the generation is 0. With no readable claim, names keep saves apart."""
         self._check_owner()
         with contextlib.suppress(FileNotFoundError, ValueError):
             if 0 < generation < (owner := int(self._claim.read_text())):

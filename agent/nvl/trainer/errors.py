@@ -1,4 +1,4 @@
-"""The ways in which training stops short."""
+"""The trainer's exceptions, its logger, and the exit status of a job that was told to stop."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Collectives among some of a generation's workers. Any failure of one is `GenerationBroken`."""
+"""Collectives among a generation's workers. One that fails raises `GenerationBroken`."""
 
 import contextlib
 import io
@@ -29,7 +29,7 @@ def communicating() -> Iterator[None]:
 
 
 class Group:
-    """Carries tensors, whose values may be rubbish until all have spoken on the `Control`.
+    """Carries tensors, whose values may be invalid until all have voted on the `Control`.
 
     A group of one has no backend, and its collectives do nothing.
     """
@@ -106,10 +106,10 @@ class Group:
 
 
 class Control:
-    """Carries what all workers decide by, apart from the communicators that those decisions judge.
+    """Carries the workers' votes, on a connection apart from those that carry tensors.
 
-    A worker speaks here only once its own collectives have ended, and it has aborted none. So a
-    worker that has heard from all knows that its tensors are sound.
+    A worker votes here only once its own collectives have ended, and it has aborted none. So a
+    worker that has heard from all knows that its tensors are valid.
     """
 
     def __init__(self, transport: Transport, rank: int, size: int) -> None:

@@ -1,4 +1,4 @@
-"""Giving each worker of a new generation its part of the newest whole state."""
+"""Giving each worker of a new generation its state, from a live replica or a checkpoint."""
 
 from fractions import Fraction
 from pathlib import Path

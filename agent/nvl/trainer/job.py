@@ -1,4 +1,4 @@
-"""This process's place in its job, from one generation to the next."""
+"""Joining each generation of the job, and waiting for the next one after a failure."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from nvl.trainer.transport import Transport
 from nvl.trainer.watch import Watch
 
 _CLEANUP_SECONDS = 5
-#: The longest that it stands still after a checkpoint that was asked for.
+#: The longest that training pauses after a checkpoint that was asked for.
 _PAUSE_SECONDS = 30
 
 
@@ -107,7 +107,7 @@ class Job:
                 return
 
     def await_next_generation(self, broken: GenerationBroken) -> None:
-        """Returns when there is a new generation to meet."""
+        """Returns when there is a new generation to join."""
         if not (self._watch and self.is_elastic):
             raise TrainerError(f"a collective failed: {broken}") from None
         deadline = self._start_clock()
@@ -124,7 +124,7 @@ class Job:
         self._leave()
 
     def leave_together(self) -> None:
-        """Nobody closes a socket that another still needs, or is taken for lost on leaving."""
+        """Wait for the others, so that none loses a socket early or reports this node lost."""
         if self._watch:
             self._watch.release()
         if self._mesh:
@@ -149,7 +149,7 @@ class Job:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _start_clock(self) -> float:
-        """Further failures do not extend it, so a job that never steps again does end."""
+        """Further failures do not extend the deadline, so a job that never steps again does end."""
         if self._deadline is None:
             self._deadline = time.monotonic() + self._recovery_seconds
         if self._watch:

@@ -1,8 +1,8 @@
-"""Noticing which nodes are gone.
+"""Detecting lost nodes with TCP keep-alives.
 
 A failed collective does not say whose fault it is, and one that waits on a node without power does
-not fail. So each worker keeps an idle connection to the next few nodes. The kernels tend it: a
-dead process resets it at once, a dead node misses its keep-alives, and a busy one does neither.
+not fail. So each worker keeps an idle connection to the next few nodes. The kernels answer for it:
+a dead process resets it at once, a dead node misses its keep-alives, and a busy one does neither.
 """
 
 import json
@@ -44,7 +44,7 @@ class KeepAlives:
             self._poll.register(connection, select.POLLIN)
 
     def lost_nodes(self) -> list[str]:
-        """Names each node once."""
+        """The nodes lost since the last call."""
         ready = [descriptor for descriptor, _ in self._poll.poll(0)]
         for descriptor in ready:
             self._poll.unregister(descriptor)

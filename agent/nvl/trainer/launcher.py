@@ -1,4 +1,4 @@
-"""One process for each GPU that the membership file gives this node.
+"""Running one worker process for each GPU that the membership file gives this node.
 
 Torchrun stops all of a node's workers when one dies. This lets the others carry on.
 """

@@ -1,7 +1,7 @@
-"""Which process holds which part of the model, and trains on which rows. No I/O, and no torch.
+"""Working out which worker holds which part of the model, and trains on which rows.
 
 A part is a span of [0, 1), the same for every split tensor, whatever its size. So groups of any
-sizes can be compared without knowing the model.
+sizes can be compared without knowing the model. This module does no I/O and needs no torch.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""One generation's groups: forming them, and leaving them without waiting for anybody."""
+"""Forming one generation's process groups, and leaving them without blocking."""
 
 import contextlib
 import ipaddress
@@ -53,7 +53,7 @@ class Mesh:
         return self._keepalives.lost_nodes() if self._is_formed and self._keepalives else []
 
     def in_thread(self, task: Callable[[], T]) -> T:
-        """Run what may block beyond reach in a thread, which is abandoned if we are severed."""
+        """Run a task that may block for ever. Severing the transport abandons its thread."""
         outcome: Future[T] = Future()
 
         def attempt() -> None:
@@ -68,14 +68,14 @@ class Mesh:
                     error.__context__ = error.__traceback__ = None
                 outcome.set_exception(error)
 
-        self._threads.append(threading.Thread(target=attempt, name="nvl-aside", daemon=True))
+        self._threads.append(threading.Thread(target=attempt, name="nvl-blocking", daemon=True))
         self._threads[-1].start()
         while not wait([outcome], _POLL_SECONDS).done:
             self.transport.check()
         return outcome.result()
 
     def wait_for_all_to_leave(self, seconds: float) -> None:
-        """Until all have called this, since a closed socket would fail their last collective."""
+        """Waits until all have called this. A closed socket would fail their last collective."""
         size, deadline = len(self.layout.workers), time.monotonic() + seconds
 
         def await_all() -> None:
@@ -91,7 +91,7 @@ class Mesh:
             self._threads[-1].join(seconds)
 
     def close(self) -> threading.Thread:
-        """Returns the thread that clears up, which a collective that is stuck can delay."""
+        """Returns the thread that cleans up, which a collective that is stuck can delay."""
 
         def clean_up() -> None:
             for thread in self._threads:
@@ -102,7 +102,7 @@ class Mesh:
             self._store = None
 
         self.transport.sever()
-        thread = threading.Thread(target=clean_up, name="nvl-clear-up", daemon=True)
+        thread = threading.Thread(target=clean_up, name="nvl-cleanup", daemon=True)
         thread.start()
         return thread
 

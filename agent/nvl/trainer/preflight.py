@@ -1,4 +1,4 @@
-"""Refusing, by name, what the library cannot train."""
+"""Checks before training: refusing what the library cannot train, and choosing the device."""
 
 import os
 import shutil

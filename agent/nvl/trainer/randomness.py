@@ -1,6 +1,6 @@
-"""Random numbers that a redone step draws again, and that a replica's workers agree on.
+"""Seeding random numbers, so that a redone step and a replica's workers draw the same ones.
 
-All that matters is kept in torch's own generators, which activation checkpointing puts back.
+All random state is in torch's own generators, which activation checkpointing puts back.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Noticing that a step which is done again has been given other data than before."""
+"""Warning when a step that is redone gets different data from the first time."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from nvl.trainer.errors import log
 
 
 class RedoCheck:
-    """Keeps the earliest thing that it is shown of a step, and compares only if the step recurs.
+    """Samples the first tensor that it sees in a step, and compares it if the step is redone.
 
     That is the input of the first split layer, or else the first pass's loss. No collective has had
     a part in either.

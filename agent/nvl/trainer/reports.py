@@ -1,6 +1,6 @@
-"""Telling the agent how training goes. Nothing here fails, and only the last report may wait.
+"""Reporting progress to the agent. Nothing here fails, and only the last report may block.
 
-Each report says all there is to say, and one goes out every second. So it does no harm if some
+Each report has the worker's whole state, and one is sent each second. So it does no harm if some
 are dropped, or if the agent restarts.
 """
 

@@ -1,4 +1,4 @@
-"""When checkpoints are written: by all workers together, or by one that cannot wait for others."""
+"""Deciding when to save a checkpoint, and whether all workers save together or one alone."""
 
 import secrets
 import time

@@ -1,4 +1,4 @@
-"""The two signals that end training: nvlctl's warning, and SIGTERM.
+"""Handling the two signals that end training: nvlctl's warning, and SIGTERM.
 
 A warning goes to the whole job, so the workers agree on a step and stop there. SIGTERM may reach
 one worker alone, or one whose peers are dead, so that worker waits for nobody and tells nobody.
@@ -30,7 +30,7 @@ _termination = _Termination()
 
 
 def handle_warnings() -> None:
-    """The launcher holds the signal back until now."""
+    """Install the handler. The launcher blocks the signal until this is called."""
     if "NVL_MEMBERSHIP" in os.environ and _may_set_handlers():
         signal.signal(signal.SIGUSR1, lambda *_: warned.set())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])

@@ -1,4 +1,4 @@
-"""Reaching the TCP sockets that torch opens and does not show.
+"""Finding and shutting down the TCP sockets that torch opens internally.
 
 No call of torch's cancels a gloo collective or a wait on a store. Shutting their sockets down does.
 """

@@ -1,4 +1,4 @@
-"""Everything that a step changes, in a form that can be cut up and joined again.
+"""The training state that a step changes, in a form that can be sharded and joined again.
 
 A *shard* is a span of every split tensor: weights, and the optimiser's tensors of the same shape.
 All the rest is *common*, and each worker has all of it.
@@ -110,7 +110,7 @@ class State:
                 )
 
     def not_finite(self) -> str | None:
-        """Names a tensor that training has spoilt."""
+        """The name of a tensor that has become NaN or infinite, if any has."""
         for name, tensor in self.model.state_dict().items():
             if name not in self._unbounded and not _is_finite(tensor):
                 return name

@@ -1,4 +1,4 @@
-"""One step, as a two-phase commit.
+"""Running one training step as a two-phase commit.
 
 A worker votes only when it holds the summed gradients, and applies them only when it has heard all
 the votes. So if a failure lets just some workers apply a step, all the others are able to finish it
@@ -77,7 +77,7 @@ class Stepper:
     def take_step(
         self, mesh: Mesh, gradients: Gradients, requests: Callable[[], tuple[bool, bool]]
     ) -> tuple[Step, Votes]:
-        """`requests` says, at the last moment, whether this worker wants a checkpoint or a stop."""
+        """`requests` says, just before the vote, whether this worker wants to save or to stop."""
         state, layout = self.state, mesh.layout
         state.begin_step()
         whole, count = self._next_data()

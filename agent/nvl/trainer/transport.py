@@ -1,4 +1,4 @@
-"""What gloo and NCCL each need so that a blocked collective can be left.
+"""Connecting over gloo or NCCL in a way that lets a blocked collective be aborted.
 
 Groups are built directly. Those of `init_process_group` are global to the process, so one that is
 stuck would stand in the way of its successor.
@@ -21,7 +21,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from nvl.trainer import signals, sockets
 from nvl.trainer.errors import GenerationBroken
 
-#: Counted from when all have arrived. It bounds the life of a thread that a failure strands.
+#: Counted from when all have arrived. It bounds the life of a thread that a failure leaves blocked.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _LOOK_UP = timedelta(milliseconds=50)
 _STREAM_POLL_SECONDS = 0.0001
@@ -55,7 +55,7 @@ class Transport(ABC):
 
     @abstractmethod
     def wait(self, work: dist.Work) -> None:
-        """Later operations see the result, which is rubbish if any worker has aborted."""
+        """Later operations see the result, which is invalid if any worker has aborted."""
 
     def enter(self, store: Store, host: str, me: int, size: int) -> None:
         """Connect `control`, once every worker has arrived."""

@@ -1,4 +1,4 @@
-"""The thread that follows the membership file while the script's own thread trains or is stuck."""
+"""A thread that watches the membership file while the script's own thread trains or is stuck."""
 
 import threading
 import time
@@ -8,8 +8,8 @@ from nvl.trainer.membership import Membership, MembershipFile
 from nvl.trainer.mesh import Mesh
 from nvl.trainer.reports import Reports
 
-#: Each look takes the interpreter's lock from training, so they are rare while all is well.
-_CALM_SECONDS, _ALERT_SECONDS = 0.05, 0.002
+#: Each poll takes the interpreter's lock from training, so polls are rare while all is well.
+_SLOW_POLL_SECONDS, _FAST_POLL_SECONDS = 0.05, 0.002
 
 
 class Watch:
@@ -70,12 +70,12 @@ class Watch:
         self._thread.join()
 
     def _run(self) -> None:
-        pause = _ALERT_SECONDS
+        pause = _FAST_POLL_SECONDS
         while not self._is_closed:
             if self._wake.wait(pause):
                 self._wake.clear()
-                pause = _ALERT_SECONDS
-            pause = min(pause * 1.05, _CALM_SECONDS if self._deadline is None else 0.01)
+                pause = _FAST_POLL_SECONDS
+            pause = min(pause * 1.05, _SLOW_POLL_SECONDS if self._deadline is None else 0.01)
             with self._changed:
                 self._look()
                 self._changed.notify_all()

@@ -11,7 +11,7 @@ MAX_NODES = 65536
 MAX_SECONDS = 366 * 86400
 MAX_RETRIES = 1000
 MAX_LAUNCH_BYTES = 256 * 1024
-#: Those that a job can catch, and that mean nothing else to it.
+#: The signals that a job can catch, and that mean nothing else to it.
 WARNING_SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGURG")
 
 JOB_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
@@ -28,29 +28,35 @@ class Recovery(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class JobSpec:
+    """What a job asks for. `SubmitJobRequest` in operator.proto has the same fields."""
+
     name: str
     user: str
     nodes: int
     command: tuple[str, ...]
-    #: None asks for the default, which is settled on submission.
+    #: How many nodes must share a rack. With None, the controller chooses on submission.
     slice_size: int | None = None
+    #: For each slice. With None, the controller chooses on submission.
     spares: int | None = None
     priority: int = 0
+    #: The job may be stopped and moved to make room for another.
     restartable: bool = False
     recovery: Recovery = Recovery.RESTART
+    #: How many restarts are allowed after application errors.
     retries: int = 0
     directory: str = "/"
     environment: dict[str, str] = field(default_factory=dict, repr=False)
-    #: It may borrow idle nodes, and gives way. Such a job is also `restartable`.
+    #: The job may borrow idle nodes, and may be preempted. Such a job is also `restartable`.
     preemptible: bool = False
-    #: Of running, over all its generations.
+    #: The limit on its running time, over all its generations.
     time_limit_seconds: float | None = None
-    #: Such as "SIGUSR1". Empty for the site's.
+    #: The signal that warns it of a stop, such as "SIGUSR1". Empty for the site's default.
     warning_signal: str = ""
-    #: With no node to swap in, it goes on without the GPUs that have failed.
+    #: With no node to swap in, the job goes on without the GPUs that have failed.
     degradable: bool = False
-    #: The GPUs in a replica. None for a node's. What nvl.trainer reports goes before it.
+    #: The GPUs in a replica, or None for one node's. A size that nvl.trainer reports overrides it.
     tensor_parallel: int | None = None
+    #: Its spares start the command too, and wait for a rank.
     warm_spares: bool = False
     image: str = ""
     output_pattern: str = ""
@@ -63,7 +69,7 @@ class BadOption(ValueError):
 
 
 def check_spec(spec: JobSpec) -> None:
-    """What can be refused without a look at the cluster."""
+    """Raises `BadOption` for options that no cluster would accept."""
     if not JOB_NAME.fullmatch(spec.name):
         raise BadOption(
             f"bad job name {spec.name[:80]!r}: use up to 63 letters, digits, '.', '_' and '-', "
@@ -87,14 +93,14 @@ def check_spec(spec: JobSpec) -> None:
     if spec.slice_size and spec.nodes % spec.slice_size:
         raise BadOption(f"a slice of {spec.slice_size} does not divide {spec.nodes} nodes")
     if spec.tensor_parallel and not spec.degradable:
-        raise BadOption("--tensor-parallel shapes the shard map of a job that is --degradable")
+        raise BadOption("--tensor-parallel needs --degradable")
     if spec.warm_spares and spec.recovery is not Recovery.IN_PLACE:
         raise BadOption("--warm-spares needs --recovery in-place")
     _check_launch(spec)
 
 
 def warning_signal(name: str) -> str:
-    """As it is stored, from any case, with or without its SIG."""
+    """The signal's full name. `name` may be in any case, with or without its SIG."""
     full = "SIG" + name.strip().upper().removeprefix("SIG")
     if full not in WARNING_SIGNALS:
         raise BadOption(f"{name[:80]!r} cannot warn a job; use {', '.join(WARNING_SIGNALS)}")
@@ -107,7 +113,7 @@ def _check_launch(spec: JobSpec) -> None:
     if not spec.directory.startswith("/"):
         raise BadOption(f"the directory {spec.directory[:80]!r} is not an absolute path")
     if any(not name or "=" in name for name in spec.environment):
-        raise BadOption("an environment variable's name is empty or holds '='")
+        raise BadOption("an environment variable's name is empty or contains '='")
     if spec.image and not _IMAGE.fullmatch(spec.image):
         raise BadOption(
             f"the image {spec.image[:80]!r} has a space or a leading dash, or is too long"
@@ -119,6 +125,6 @@ def _check_launch(spec: JobSpec) -> None:
         )
     launch = "".join([*spec.command, spec.directory, *spec.environment, *spec.environment.values()])
     if "\0" in launch:
-        raise BadOption("the command, directory or environment holds a NUL character")
+        raise BadOption("the command, directory or environment contains a NUL character")
     if len(launch.encode(errors="replace")) > MAX_LAUNCH_BYTES:
         raise BadOption(f"the command and environment are over {MAX_LAUNCH_BYTES // 1024} KiB")

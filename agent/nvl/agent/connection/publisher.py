@@ -1,4 +1,4 @@
-"""Sending counters, to the leader or its worker. Trouble here never touches the Control stream."""
+"""Sending telemetry to the leader or its worker. A failure here never ends the Control stream."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ class Publisher:
         self._rerouted = asyncio.Event()
 
     def send_to(self, worker: str) -> None:
-        """Empty for the leader."""
+        """`worker` is a telemetry worker's address, or empty for the leader."""
         self._worker = worker
         self._rerouted.set()
 

@@ -1,4 +1,4 @@
-"""The agent's connection to the controller, made again with jitter whenever it breaks."""
+"""The agent's Control stream to the controller, which reconnects whenever it breaks."""
 
 import asyncio
 import random

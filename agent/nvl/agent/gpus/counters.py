@@ -1,4 +1,4 @@
-"""What has happened to a GPU between two readings. Lifetime totals are no evidence."""
+"""Finding the errors and resets between two readings of a GPU. Only increases count."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ class Changes:
 
 
 def advance(baseline: Baseline, gpu: GpuReading, *, is_settled: bool) -> Changes:
-    """Links recover and err as they train, so that counts only on a node that has settled."""
+    """Move the baseline to this reading. Errors are normal until the links have settled."""
     changes = Changes()
     if _was_reset(baseline, gpu, changes):
         summary, pci = f"GPU {gpu.identity.index} was reset", gpu.identity.pci
@@ -75,7 +75,7 @@ def _rises(before: Sequence[int], now: Sequence[int]) -> dict[int, int]:
 
 
 def _was_reset(baseline: Baseline, gpu: GpuReading, changes: Changes) -> bool:
-    """It has stopped asking for a reset, or its traffic, which nothing else clears, began again."""
+    """It has stopped asking for a reset, or its traffic counters have started again."""
     needs_reset = any(
         finding.verdict is Verdict.FATAL and finding.remedy for finding in symptoms.faults(gpu)
     )

@@ -1,8 +1,8 @@
-"""What a series of NVML readings means: the node's place, its faults, and its readiness.
+"""Deciding from a series of NVML readings the node's NVLink domain, faults and readiness.
 
 What is a fault on a running node is normal on one that is starting. So from the agent's start, and
-whenever the driver or the fabric starts again, the node is only held back, until it reads clean or
-its time to train has run out.
+whenever the driver or the NVLink fabric starts again, the node is only marked not ready. That lasts
+until it reads clean, when it has "settled", or until `gpus.training_seconds` have passed.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,8 +23,10 @@ from nvl.common.codes import Code
 from nvl.common.tables import LINK_UP
 
 _FABRIC_CALL = "nvmlDeviceGetGpuFabricInfoV"
-# A limitation counts once it has lasted the first, and ends when it has been gone for the second.
-_LIMITED_SECONDS, _UNLIMITED_SECONDS = 10, 60
+#: A limitation counts once it has lasted this long.
+_LIMITED_SECONDS = 10
+#: It then ends when it has been gone for this long.
+_UNLIMITED_SECONDS = 60
 _MISSING_SECONDS = 5
 
 
@@ -38,7 +40,7 @@ class GpuHealth:
 
 @dataclass
 class SeenHardware:
-    """What this machine has been seen to have, and so should. Its fields are the stored format."""
+    """What this machine has had before, and so is expected to have. It is a stored format."""
 
     gpu_count: int = 0
     #: By GPU, the links that have been up.
@@ -72,7 +74,7 @@ class GpuJudge:
         self._is_settled, self._is_overdue, self._unsettled_at = False, False, None
 
     def forget(self) -> None:
-        """The hardware has been seen to, so what can no longer be read is not taken to hold."""
+        """After a repair, a fault that can no longer be read is not assumed to persist."""
         self._conditions = ()
 
     def take(self, reading: NvmlReading, *, is_busy: bool = False) -> GpuHealth:
@@ -110,7 +112,7 @@ class GpuJudge:
         hung = self._hung(reading)
         self._conditions = (*certain, *(hung or counted))
 
-        # The GPUs that still answer speak for the node's place.
+        # The GPUs that still answer give the node's NVLink domain.
         domains = {_domain(gpu) for gpu in answering}
         agreed = domains.pop() if len(domains) == 1 else None
         not_ready = next((f.summary for f in shown if f not in counted or f in starting), "")
@@ -148,7 +150,7 @@ class GpuJudge:
             yield from self._link_faults(gpu, most_links)
 
     def _link_faults(self, gpu: GpuReading, most_links: int) -> Iterable[Finding]:
-        """Against the config; else all, on a switched fabric; else those that have been up."""
+        """Expect `gpus.links`; else all links on an NVLink fabric; else those once seen up."""
         states, seen = gpu.links.get("state", ()), self.seen.links.get(gpu.key, [])
         if (wanted := self._config.links) is not None:
             is_enough = len(states) - states.count(0) >= wanted
@@ -170,7 +172,7 @@ class GpuJudge:
         }
 
     def _without_briefly_missing(self, findings: list[Finding], now: float) -> list[Finding]:
-        """The controller lets no fabric finding count before it has lasted. Nor must this one."""
+        """A missing GPU counts only once that has lasted, like the NVLink fabric's findings."""
         others = [finding for finding in findings if finding.code != Code.GPU_MISSING]
         if len(others) == len(findings):
             self._missing_at = None
@@ -215,7 +217,7 @@ def _unseen_codes(gpu: GpuReading) -> Iterator[str]:
 
 
 def _causes_of_reset_request(certain: list[Finding], shown: list[Finding]) -> list[Finding]:
-    """Without the fabric's symptoms beside it, a GPU's request for a reset would blame its node."""
+    """Reported without its NVLink findings, a GPU's request for a reset would blame its node."""
     asks = any((f.scope, f.verdict) == (Scope.RECOVERY, Verdict.FATAL) for f in certain)
     return [finding for finding in shown if asks and finding.scope is Scope.FABRIC]
 
@@ -233,7 +235,7 @@ _DRIVER_CODES = {*_DRIVER_PROBLEMS.values(), Code.DRIVER_UNUSABLE}
 
 
 def _driver_faults(reading: NvmlReading) -> Iterator[Finding]:
-    """NVML, or a GPU, gives no answer."""
+    """The findings for when NVML, or one GPU, does not answer."""
     action = "Reboot the node. If this repeats, check the driver's installation."
     if reading.problem:
         code = _DRIVER_PROBLEMS.get(reading.problem_code, Code.DRIVER_UNUSABLE).value
@@ -248,7 +250,7 @@ def _driver_faults(reading: NvmlReading) -> Iterator[Finding]:
 
 
 def _domain(gpu: GpuReading) -> str | None:
-    """Empty for no multi-node fabric, and None while that cannot be told."""
+    """Empty if the GPU is on no multi-node NVLink fabric, and None while that is unknown."""
     fabric = gpu.fabric
     if fabric is None:
         return None if _FABRIC_CALL in gpu.errors else ""

@@ -1,4 +1,4 @@
-"""Each NVLink's recent errors, hour by hour, and whether they show it wearing out."""
+"""Recording each NVLink's errors hour by hour, and finding the links that are degrading."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -49,7 +49,7 @@ def bit_error_rate(packed: int) -> float:
 def review(
     history: History, gpus: list[GpuReading], unix: float, config: GpusConfig
 ) -> list[Finding]:
-    """A warning stands until its link has had a whole day without trouble."""
+    """A warning lasts until its link has had a whole day without trouble."""
     oldest = int(unix // 3600) - HISTORY_HOURS
     for link in [link for link, rows in history.hours.items() if rows[-1][0] <= oldest]:
         del history.hours[link]

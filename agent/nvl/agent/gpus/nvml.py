@@ -1,4 +1,4 @@
-"""Reading GPUs through NVML, by probing what each can do and never by its name.
+"""Reading GPUs through NVML. It probes what each GPU supports, and never goes by its model.
 
 Every call here only reads. Any of them can hang, so on a real node this runs in a child process.
 """
@@ -115,7 +115,7 @@ class _Device:
 
 
 class _Pynvml:
-    """pynvml, but for its filling in of a request field by field: most of a reading's cost."""
+    """pynvml, with a faster batch call. Filling in its request took most of a reading's time."""
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(pynvml, name):
@@ -245,7 +245,7 @@ class NvmlReader:
         return device
 
     def _count_links(self, errors: dict[str, int], handle: Any) -> tuple[int, bool]:
-        """Also whether that is all of them."""
+        """The number of links, and whether that count is known to be complete."""
         (count,) = self._fields(errors, LINKS_CALL, handle, [(LINK_COUNT_FIELD, 0)])
         if count != MISSING:
             return min(count, _MAX_LINKS), True
@@ -330,7 +330,11 @@ class NvmlReader:
         for kind in set(words[3::_FIELD_WORDS]):
             _note(errors, call, kind >> 32)
         return [
-            word if kind == _UINT64 else word & 0xFFFFFFFF if kind == _UINT32 else _odd(kind, word)
+            word
+            if kind == _UINT64
+            else word & 0xFFFFFFFF
+            if kind == _UINT32
+            else _decode_other(kind, word)
             for kind, word in zip(words[3::_FIELD_WORDS], words[4::_FIELD_WORDS], strict=True)
         ]
 
@@ -357,7 +361,7 @@ def _knows_as_much(probed: _Device, known: _Device) -> bool:
     return is_another or bool(is_placed and new.link_count >= old.link_count)
 
 
-def _odd(kind: int, word: int) -> int:
+def _decode_other(kind: int, word: int) -> int:
     """A field that failed, or whose type is a rarer one."""
     if kind not in _UNION_FORMATS:
         return MISSING

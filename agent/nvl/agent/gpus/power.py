@@ -1,4 +1,4 @@
-"""Raising GPUs' power limits for a reduced group, and always putting them back.
+"""Raising the power limits of a reduced replica's GPUs, and always putting them back.
 
 The usual limits are on disk before any is raised, and stay there until each is seen to be back.
 """

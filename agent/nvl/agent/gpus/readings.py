@@ -1,4 +1,4 @@
-"""What one pass over NVML yields. Plain data, because it crosses from the NVML child process."""
+"""The types of an NVML reading. They are plain data, which the NVML child process pickles."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -98,7 +98,7 @@ class GpuReading:
 
     @property
     def key(self) -> str:
-        """What its history goes by. An index shifts when another GPU goes missing."""
+        """The key of its history. Unlike an index, it does not shift when another GPU goes missing."""
         return self.identity.uuid or self.identity.pci or str(self.identity.index)
 
 

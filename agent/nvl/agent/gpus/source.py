@@ -1,4 +1,4 @@
-"""Getting NVML readings without ever waiting on the driver past a deadline."""
+"""Getting NVML readings from a child process, so that a hung driver cannot hang the agent."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ class GpuSource(Protocol):
         """One call at a time. A failure is a reading with `problem` set."""
 
     async def close(self) -> None:
-        """Let go of the GPUs, until the next `read`."""
+        """Close NVML until the next `read`."""
 
 
 class NvmlProcess:

@@ -1,4 +1,4 @@
-"""What one reading of one GPU shows to be wrong. `gpu_health` decides what counts, and when."""
+"""The faults that one reading of one GPU shows. health.py decides which count, and when."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -47,7 +47,7 @@ def finding(
     links: Sequence[int] | None = None,
     drains: bool = False,
 ) -> Finding:
-    """With `links`, even none, the cause may lie in the fabric."""
+    """If `links` is given, even empty, the cause may lie in the NVLink fabric."""
     scope = Scope.LOCAL if links is None else Scope.FABRIC
     summary, pci = f"GPU {gpu.identity.index} {what}", gpu.identity.pci
     return Finding(
@@ -91,7 +91,10 @@ def faults(gpu: GpuReading) -> Iterator[Finding]:
         action = "Replace the GPU."
         yield finding(gpu, Code.SRAM_THRESHOLD, Verdict.FATAL, what, evidence, action, drains=True)
     if (fabric := gpu.fabric) and _field(fabric, _ACCESS_TIMEOUT) == 1:
-        what, evidence = "is recovering from an access timeout in the fabric", _health(fabric)
+        what, evidence = (
+            "is recovering from an access timeout in the NVLink fabric",
+            _health(fabric),
+        )
         action = "If this lasts, check the switch trays, and reset the GPU once it is idle."
         yield finding(
             gpu,
@@ -119,7 +122,7 @@ def are_links_unreadable(gpu: GpuReading) -> bool:
 
 
 def unreadable_parts(gpu: GpuReading, *, needs_links: bool) -> Iterator[Finding]:
-    """What cannot be read is not healthy, and is no evidence of a fault either."""
+    """A part that cannot be read makes the GPU degraded: it is neither healthy nor failed."""
     action = "Check the GPU with `nvidia-smi -q` and `nvidia-smi nvlink -s`. A reboot may help."
     if RECOVERY_CALL in gpu.errors:
         what = "does not say whether it needs a reset"
@@ -143,7 +146,7 @@ def limitations(gpu: GpuReading) -> Iterator[Finding]:
         evidence = f"NVML's clock events include hardware {kind}"
         yield finding(gpu, Code.HARDWARE_SLOWDOWN, Verdict.DEGRADED, what, evidence, action)
     if (fabric := gpu.fabric) and (limits := _fabric_limits(fabric)):
-        what, action = f"is limited in the fabric: {limits[0]}", "Check the switch trays."
+        what, action = f"is limited in the NVLink fabric: {limits[0]}", "Check the switch trays."
         evidence = _health(fabric)
         yield finding(gpu, Code.FABRIC_LIMITED, Verdict.DEGRADED, what, evidence, action, links=())
 
@@ -168,7 +171,7 @@ def is_on_fabric(gpu: GpuReading) -> bool:
 
 
 def lacks_partition(gpu: GpuReading) -> bool:
-    """An administrator's choice, and no fault."""
+    """It is in no NVLink partition, which is an administrator's choice and not a fault."""
     fabric = gpu.fabric
     return fabric is not None and (
         _field(fabric, _PARTITION) == 2 or _field(fabric, _CONFIGURATION, 0xF) == _NO_PARTITION
@@ -186,13 +189,15 @@ def fabric_faults(gpu: GpuReading) -> Iterator[Finding]:
         code = Code.FABRIC_NOT_JOINED
         what = f"could not join the NVLink fabric (status {fabric.status})"
     elif _field(fabric, _ROUTE_UNHEALTHY) == 1:
-        what = "has unhealthy routes in the fabric"
+        what = "has unhealthy routes in the NVLink fabric"
     elif wrong > 1:
-        what = f"is misconfigured in the fabric: {_MISCONFIGURED.get(wrong, f'code {wrong}')}"
+        what = (
+            f"is misconfigured in the NVLink fabric: {_MISCONFIGURED.get(wrong, f'code {wrong}')}"
+        )
     elif fabric.health_summary == _UNHEALTHY and not (
         _fabric_limits(fabric) or _field(fabric, _ACCESS_TIMEOUT) == 1
     ):
-        what = "is unhealthy in the fabric"
+        what = "is unhealthy in the NVLink fabric"
     else:
         return
     evidence = _health(fabric)
@@ -208,7 +213,7 @@ def link_faults(
     if gpu.is_mig:
         return
     action = "Reset the GPU. If this repeats, reseat the tray and check the cable cartridge."
-    # Off a fabric, a card that has lost its bridge says that it does not support NVLink.
+    # Off an NVLink fabric, a card that has lost its bridge says that it does not support NVLink.
     is_counted = gpu.are_links_counted or not (is_on_fabric(gpu) or gpu.errors)
     if (count := gpu.identity.link_count) < should_have and is_counted:
         what, evidence = "lacks NVLinks", f"NVML shows {count} links, not {should_have}"

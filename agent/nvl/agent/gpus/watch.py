@@ -1,4 +1,4 @@
-"""All that the agent makes of its GPUs, and remembers of them from one start to the next."""
+"""Tracking the GPUs' health, counters and link history, and saving them across restarts."""
 
 import dataclasses
 import time
@@ -79,7 +79,7 @@ class GpuWatch:
         return findings
 
     def take_line(self, finding: Finding) -> None:
-        """The driver's alarm over a link's bit error rate counts against it as a recovery does."""
+        """A kernel log alarm about a link's bit error rate counts as one recovery of that link."""
         if (finding.scope, finding.verdict) == (Scope.FABRIC, Verdict.DEGRADED):
             for alarm in ((finding.pci, link) for link in finding.links):
                 if alarm in self._alarms or len(self._alarms) < 1024:
@@ -101,7 +101,7 @@ class GpuWatch:
         self._judge.forget()
 
     def clear(self) -> None:
-        """A person says that the hardware, as it now is, has been seen to."""
+        """For `nvlctl node clear`: forget the past, and accept the hardware as it now is."""
         self._judge.seen, self._history = SeenHardware(), History()
         self._judge.forget()
         self._alarms.clear()

@@ -1,4 +1,4 @@
-"""Findings that happen once, kept across restarts and reboots until the controller has them."""
+"""Storing one-off findings across restarts and reboots, until the controller has them."""
 
 import dataclasses
 import time
@@ -23,7 +23,7 @@ MAX_WAITING = 64
 _MAX_COUNTED = 64
 _MAX_ACTIVE = 32
 _MAX_OLD = 256
-# Of each verdict, at most this many different findings are passed on in one quiet period.
+# Of each verdict, at most this many different findings are reported in one quiet period.
 _MAX_DISTINCT = 32
 _QUIET_SECONDS = 30
 _FATAL_QUIET_SECONDS = 1
@@ -60,8 +60,8 @@ class Journal:
         self.waiting = _entries(stored.get("waiting", []))
         active = _entries([*this_boot.get("fatal", []), *this_boot.get("milder", [])])
         times = zip(active, this_boot.get("times") or [0] * len(active), strict=True)
-        #: For a controller that has lost its records: this boot's findings that still hold, and the
-        #: news that ended others, each with its time. Oldest first.
+        #: For a controller that has lost its records: this boot's active findings, and those that
+        #: ended others, each with its time. Oldest first.
         self._active: dict[Entry, float] = dict(
             sorted(times, key=lambda pair: (pair[1], pair[0].sequence))
         )
@@ -79,11 +79,11 @@ class Journal:
 
     @property
     def worst(self) -> Verdict:
-        """Of this boot's findings that still hold."""
+        """The worst verdict among this boot's active findings."""
         return max((entry.finding.verdict for entry in self._active), default=Verdict.IGNORE)
 
     def take(self, sequence: int, line: str) -> bool:
-        """Returns whether the line is news. A flood is counted, not passed on."""
+        """Returns whether there is a new finding to report. Repeats are only counted."""
         finding = self._scan(sequence, line)
         return finding is not None and self._take_line(sequence, finding)
 
@@ -101,7 +101,7 @@ class Journal:
             self._old = {key: old for key, old in self._old.items() if not _ends(finding, old)}
 
     def end_backlog(self) -> None:
-        """Saves at once: whatever is logged from now on is news, even if the agent is killed."""
+        """Saves at once: lines logged from now on count in full, even if the agent is killed."""
         self._unsaved |= not self._has_caught_up
         self._has_caught_up = True
         self.save()
@@ -117,7 +117,7 @@ class Journal:
         return True
 
     def add(self, finding: Finding) -> bool:
-        """One of the agent's own. The monotonic clock numbers them in order for a whole boot."""
+        """Add a finding from a reading. The monotonic clock numbers these for a whole boot."""
         if finding.code == GPU_RESET:
             self.forget_repeats()
         self._own_sequence = max(self._own_sequence + 1, time.monotonic_ns() // 1000)
@@ -125,7 +125,7 @@ class Journal:
         return self._enqueue(Entry(f"{self._boot_id}/nvml", self._own_sequence, finding))
 
     def resend_active(self) -> None:
-        """What still holds waits again. A controller that has it knows it by its sequence."""
+        """Queue the active findings again. A controller skips those whose sequence it has."""
         self.acknowledge({})
 
     def acknowledge(self, cursors: Mapping[str, int]) -> bool:
@@ -140,34 +140,34 @@ class Journal:
         unacknowledged = [
             entry for entry in entries if entry.sequence > cursors.get(entry.boot_id, -1)
         ]
-        is_news, self.waiting = unacknowledged != self.waiting, unacknowledged
-        self._unsaved |= is_news
-        return is_news
+        has_changed, self.waiting = unacknowledged != self.waiting, unacknowledged
+        self._unsaved |= has_changed
+        return has_changed
 
     def note_new_run(self) -> None:
-        """Its first application fault is news, however like the last run's it is."""
+        """A run's first application fault is reported, even if it repeats the last run's."""
         self._enqueued_at[Verdict.APP_FAULT].clear()
         self._suppressed = None
         for crashes in self._crashes.values():
             crashes[-1].is_over = True
 
     def release_application_fault(self) -> bool:
-        """Pass on the latest, if it was held back as a repeat. Returns whether it was."""
+        """Report the latest, if it was suppressed as a repeat. Returns whether it was."""
         self._enqueued_at[Verdict.APP_FAULT].clear()
         return self._suppressed is not None and self.add(self._suppressed)
 
     def note_remediation(self) -> None:
-        """The command has succeeded. What asks for a reboot holds until there is one."""
+        """Remediation has succeeded. A finding that needs a reboot stays active until then."""
         self._forget(lambda entry: entry.finding.remedy != "reboot")
 
     def clear(self) -> None:
-        """A person has had the controller forget what it had been told."""
+        """For `nvlctl node clear`: forget what the controller has already acknowledged."""
         self.forget_repeats()
         self._old, self._crashes = {}, {}
         self._forget(lambda entry: entry not in self.waiting)
 
     def forget_repeats(self) -> None:
-        """The node starts afresh, so whatever is logged next is news."""
+        """The node starts afresh, so the next line of any kind is reported."""
         self._scanner, self._suppressed = xid.Scanner(), None
         for times in self._enqueued_at.values():
             times.clear()
@@ -200,7 +200,7 @@ class Journal:
         if sequence <= self._cursor:
             return None
         finding = self._scanner.take(line)
-        # Read again by itself, a line that only repeated the one before would pass for news.
+        # Read again by itself, a line that only repeated the one before would look new.
         if finding or not self._scanner.is_midway:
             self._cursor, self._unsaved = sequence, True
         return finding
@@ -209,12 +209,12 @@ class Journal:
         key = f"{finding.code} {finding.pci}"
         self.counts[key if key in self.counts or len(self.counts) < _MAX_COUNTED else "other"] += 1
         self._on_line(finding)
-        is_news = not self._is_side_effect(finding) and self._enqueue(
+        has_changed = not self._is_side_effect(finding) and self._enqueue(
             Entry(self._boot_id, sequence, finding)
         )
         if repeated := gpu_exceptions.take(self._crashes, finding, self._clock()):
-            is_news |= self.add(repeated)
-        return is_news
+            has_changed |= self.add(repeated)
+        return has_changed
 
     def _is_side_effect(self, finding: Finding) -> bool:
         """A failed GPU makes the driver complain without naming it, as if of the whole node."""
@@ -239,7 +239,7 @@ class Journal:
         self._add_active(entry, now)
         if len(self.waiting) > MAX_WAITING:
             self.waiting.remove(dropped := _least_needed(self.waiting))
-            # Told later, out of its order, it would make the controller skip those before it.
+            # Sent later, out of its order, it would make the controller skip those before it.
             self._active.pop(dropped, None)
         return True
 
@@ -255,7 +255,7 @@ class Journal:
                 del self._active[earlier]
             elif _ends(finding, known):
                 del self._active[earlier]
-                # If it is said again, that is no repeat.
+                # If it comes back, that is not a repeat.
                 self._enqueued_at[known.verdict].pop(known.key, None)
         self._active[entry] = now
         if len(self._active) > _MAX_ACTIVE:

@@ -38,7 +38,7 @@ _LINK_ERRORS = ("errors", "discards", "recoveries")
 
 @dataclass(frozen=True)
 class Machine:
-    """The edges of a node that the simulator replaces. The kernel log's path is in the config."""
+    """The parts of a node that the simulator replaces. The kernel log's path is in the config."""
 
     boot_id: str
     gpus: GpuSource
@@ -56,7 +56,7 @@ class Monitor:
         self.gpus = GpuWatch(config.gpus, config.state_dir / "gpus.json", machine.boot_id)
         journal = config.state_dir / JOURNAL_FILE
         self.journal = Journal(journal, machine.boot_id, self.gpus.take_line)
-        #: The journal's counts, taken seldom enough that a flood of lines is no flood of reports.
+        #: The journal's counts, copied seldom so that a flood of lines does not flood the reports.
         self.line_counts: dict[str, int] = {}
         #: Whether a job has a run here.
         self.is_busy: Callable[[], bool] = lambda: False
@@ -90,14 +90,14 @@ class Monitor:
             await self._machine.gpus.close()
 
     async def refresh(self) -> None:
-        """Take in all that the hardware has to say as of now."""
+        """Read the GPUs and the kernel log now."""
         await self._read_gpus()
         self._read_kernel_log(_READS_PER_FLUSH)
         if self.journal.release_application_fault():
             self._on_change()
 
     def clear(self) -> None:
-        """A person says that the hardware, as it now is, has been seen to."""
+        """For `nvlctl node clear`: forget the past, and accept the hardware as it now is."""
         self.gpus.clear()
         self.journal.clear()
 
@@ -199,7 +199,7 @@ class Monitor:
             self._on_change()
 
     async def _read_gpus(self) -> None:
-        # The first reading makes the node ready, which it must not be with findings still untold.
+        # The first reading makes the node ready, so the kernel log's findings must come first.
         await self._backlog_read.wait()
         async with self._nvml_lock:
             reading = await self._machine.gpus.read()

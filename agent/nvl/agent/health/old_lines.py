@@ -1,6 +1,6 @@
-"""What a line from before the agent first ran still means.
+"""Checking kernel log lines from before the agent first ran against the GPUs' present state.
 
-The driver logs no end to a fault, so the line may tell of one that was mended weeks ago.
+The driver logs no end to a fault, so the line may describe one that was fixed weeks ago.
 """
 
 from dataclasses import replace
@@ -11,12 +11,12 @@ from nvl.common.codes import Code
 
 _LOST = ("xid_79", Code.FALLEN_OFF_BUS)
 _ACTION = (
-    "No reading tells whether this still holds. If it has been mended, use `nvlctl node clear`."
+    "No reading tells whether this still holds. If it has been fixed, use `nvlctl node clear`."
 )
 
 
 def check(line: Finding, reading: NvmlReading) -> Finding | None:
-    """None if the reading disproves it. It keeps its verdict only if the reading bears it out."""
+    """None if the reading disproves it. It keeps its verdict only if the reading confirms it."""
     gpus = [gpu for gpu in reading.gpus if line.pci in ("", gpu.identity.pci)]
     holds = None if reading.problem else _holds(line, gpus)
     if holds is not None:

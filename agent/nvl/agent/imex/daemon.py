@@ -1,8 +1,8 @@
-"""IMEX, through which GPUs on different nodes share memory: is it up, and whom does it know?
+"""Checking the IMEX daemon, and updating its list of nodes.
 
-The daemon reads its list of nodes only when it starts, and a restart breaks the jobs that use it.
-So the list names the whole rack, spares and failed nodes too, and changes only while none of the
-rack's GPUs is in use.
+IMEX lets GPUs on different nodes share memory. The daemon reads its list of nodes only when it
+starts, and a restart breaks the jobs that use it. So the list names the whole rack, spares and
+failed nodes too, and changes only while none of the rack's GPUs is in use.
 """
 
 import asyncio
@@ -41,11 +41,11 @@ class Imex:
         self._assigned = asyncio.Event()
         #: Why the node is not ready.
         self.problem = "IMEX has not been checked yet" if config.expected else ""
-        #: None if that cannot be told.
+        #: Whether the daemon is up. None if the agent cannot tell.
         self.is_running: bool | None = None
 
     def assign(self, rack: pb.RackPeers | None) -> None:
-        """None while the controller does not say, and then the rack may be busy."""
+        """`rack` is None while the controller has not described it. It then counts as busy."""
         if rack != self._rack:
             self._rack = rack
             self._assigned.set()
@@ -98,7 +98,8 @@ class Imex:
         return "" if has_one else f"IMEX has no channel in {channels}"
 
     async def _update_list(self, path: Path) -> str:
-        # It is there while the daemon has yet to read the list, so that a crash forgets nothing.
+        # This file exists until the daemon has read the list, so a restart that is due survives
+        # a crash of the agent.
         unread_marker = path.with_name(f".{path.name}.unread")
         try:
             listed = node_list.parse(path.read_text(errors="replace")) if path.exists() else []
@@ -115,12 +116,12 @@ class Imex:
             if is_idle:
                 return await self._restart(unread_marker)
         except OSError as error:
-            return f"IMEX's list of nodes cannot be kept in {path}: {error.strerror}"
+            return f"IMEX's list of nodes cannot be updated in {path}: {error.strerror}"
         return ""
 
     async def _is_idle(self) -> bool:
         rack = self._rack
-        # The controller may speak again while the GPUs are read.
+        # A new assignment may arrive while the GPUs are read.
         return bool(rack and not rack.is_busy and await self._is_node_idle() and rack is self._rack)
 
     async def _restart(self, unread_marker: Path) -> str:

@@ -1,4 +1,4 @@
-"""What IMEX's list of nodes should be. Every daemon of a rack needs the same list, in one order."""
+"""Working out IMEX's list of nodes. Every daemon of a rack needs the same list, in one order."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""Telling a faulty part of a GPU from faulty programs, by where their exceptions are raised.
+"""Telling a faulty GPU from a faulty program, by where Xid 13 exceptions are raised.
 
 A program's bug strikes wherever its kernels happen to run, and often everywhere at once. NVIDIA's
 workflow for Xid 13 suspects the hardware when it keeps coming from one GPC and TPC.
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from nvl.agent.findings import Finding, Verdict
 from nvl.common.codes import Code
 
-# A unit is blamed once it alone has raised so many of its GPU's last so many crashes.
+# A unit is blamed once it alone has raised _REPEATS of its GPU's last _MAX_CRASHES crashes.
 _REPEATS, _MAX_CRASHES = 3, 5
 _HISTORY_SECONDS = 7 * 86400
 _BURST_SECONDS = 30
@@ -49,7 +49,7 @@ def take(crashes: dict[str, list[Crash]], line: Finding, now: float) -> Finding 
     if (count := sum(crash.unit == unit for crash in own)) < _REPEATS:
         return None
     summary = f"Xid 13 keeps coming from {unit}, which may be faulty"
-    evidence = f"{count} of the GPU's last {len(own)} exceptions, most lately {line.evidence}"
+    evidence = f"{count} of the GPU's last {len(own)} exceptions, most recently {line.evidence}"
     code = Code.REPEATED_EXCEPTION.value
     return Finding(code, Verdict.DEGRADED, summary, line.pci, evidence, _ACTION)
 

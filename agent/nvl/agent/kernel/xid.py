@@ -56,6 +56,8 @@ _NEW_ACTION = re.compile(r"recovery action changed from .* to 0x([0-9a-fA-F]{1,8
 
 
 class Diagnosis(NamedTuple):
+    """What the catalog says of one kind of error."""
+
     verdict: Verdict
     action: str
     remedy: str
@@ -120,12 +122,12 @@ def without_prefix(line: str) -> str:
 
 
 class Scanner:
-    """Follows a log line by line, since some faults are told of over several."""
+    """Follows a log line by line, since some faults span several lines."""
 
     def __init__(self) -> None:
         # The address in the first line of three, and how many more lines may complete it.
         self._begun, self._lines_left = "", 0
-        # The last finding that has a twin, and how many more lines may be that twin.
+        # The last finding that may be logged twice, and within how many more lines.
         self._original: Finding | None = None
         self._duplicate_lines_left = 0
 

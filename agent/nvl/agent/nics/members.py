@@ -1,4 +1,4 @@
-"""The Ethernet links behind one RDMA port: a bond's members, or a switchdev NIC's uplinks.
+"""Reading the Ethernet links behind one RDMA port: a bond's members, or a NIC's uplinks.
 
 The RDMA device gives the rate of only one of them, and does not show that another is down.
 """

@@ -80,7 +80,7 @@ class Port:
     #: The interfaces of the links that it is made of, if it is a bond or a switchdev NIC.
     members: tuple[str, ...] = ()
     is_bond: bool = False
-    #: For a switchdev NIC, the one of its many ports that speaks for it if no uplink does.
+    #: For a switchdev NIC, the port whose state is the NIC's, if no uplink gives one.
     stand_in: int | None = None
     #: The ports of its virtual functions, whose traffic its own counters leave out.
     functions: tuple["Port", ...] = ()

@@ -30,7 +30,7 @@ class _Round:
 class Reader:
     """One thread does all the reading, because a thread for each port costs more than the reads.
 
-    A read that overruns keeps that thread, and a new one takes over. The device is then left
+    A read that times out blocks that thread, and a new one takes over. The device is then left
     alone until its read returns, so there is never more than one stuck thread for each device.
     """
 

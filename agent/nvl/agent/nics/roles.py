@@ -1,4 +1,4 @@
-"""Finding RDMA ports, and telling which carry compute traffic, on what rail. Reads no counter."""
+"""Finding RDMA ports, and deciding which carry compute traffic and on which rail."""
 
 import re
 from collections import Counter, defaultdict

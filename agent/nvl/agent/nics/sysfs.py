@@ -1,4 +1,4 @@
-"""The agent's window on /sys, and on the two facts about a port that /sys lacks."""
+"""Reading /sys, and the two facts about a port that it lacks: ethtool counters and routes."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Sampling the node's compute ports on time."""
+"""Sampling the counters of the node's compute ports at regular intervals."""
 
 import asyncio
 import time

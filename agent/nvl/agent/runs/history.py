@@ -1,4 +1,4 @@
-"""Telling a controller whose records are out of date what has run here."""
+"""The run history: the node's recent runs, for a controller whose records are out of date."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""What a member's processes are given: their command, environment and membership file."""
+"""Building a run's command, environment and membership file from its job's plan."""
 
 import json
 import os

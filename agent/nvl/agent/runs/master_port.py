@@ -1,4 +1,4 @@
-"""Whether rank 0 can listen on a generation's port, and if not, on which."""
+"""Checking that rank 0 can listen on a generation's port, and finding another if it cannot."""
 
 import errno
 import socket

@@ -1,7 +1,8 @@
-"""Copying a run's output to its job's file. The supervisor imports this: only what is built in.
+"""Copying a run's output to its job's output file.
 
-A process apart does the writing, since it needs the user's rights and may hang with the file. It
-is no descendant of the supervisor, so it gets none of the job's signals and holds up no run.
+A separate process does the writing, since it needs the user's rights and the file system may hang.
+It is not a descendant of the supervisor, so it gets none of the job's signals and delays no run.
+The supervisor imports this module, so it may import only built-in modules.
 """
 
 import _socket
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 #: In a run's folder: `START WHOLE_BYTES PROBLEM`, as in OutputCopy, with -1 for what is unset.
 STATUS_FILE = "copy"
 _STATUS_BYTES = 256
-#: With so much waiting, the job waits for the file, unless that has stood still for the patience.
+#: With this much queued, the job waits for the file, unless no write succeeds for _STALL_SECONDS.
 _BEHIND_BYTES, _STALL_SECONDS = 1 << 20, 5
 _MOST_WAITING_BYTES = 16 << 20
 _MESSAGE_BYTES, _OVERHEAD_BYTES = 1 << 17, 64
@@ -130,7 +131,7 @@ class Copier:
 
 
 class _StatusFile:
-    """The first problem is the one that is kept."""
+    """It records only the first problem."""
 
     def __init__(self, folder: str) -> None:
         self._file = os.open(f"{folder}/{STATUS_FILE}", os.O_RDWR | os.O_CREAT, 0o600)
@@ -185,7 +186,7 @@ class _File:
             os.fdatasync(self._file)
 
     def close(self) -> None:
-        """NFS sends what it has held back, and only now tells of a full quota."""
+        """NFS sends what it has held back, and only now reports a full quota."""
         try:
             os.close(self._file)
         except OSError as error:

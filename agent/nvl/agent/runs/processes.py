@@ -1,4 +1,4 @@
-"""Finding a run's processes. The supervisor imports this, so it uses only what is built in."""
+"""Finding and signalling a run's processes. The supervisor may import only built-in modules."""
 
 import contextlib
 import os
@@ -51,7 +51,7 @@ def send(pids: list[int], *numbers: int) -> None:
 
 
 def to_warn(number: int) -> list[int]:
-    """The descendants that expect the signal. If none has made any provision for it, all."""
+    """The descendants that expect the signal. If none handles or ignores it, all of them."""
     everyone, expecting, waiting, is_ignored = descendants(), [], [], False
     for pid in everyone:
         lines = (line.partition(b":\t") for line in _read(pid, "status").split(b"\n"))
@@ -81,7 +81,7 @@ def mark_of(folder: str) -> int:
 
 
 def set_mark(mark: int) -> None:
-    """Unlike an environment or a session, a limit is not something that programs shed."""
+    """The mark is a resource limit, since programs change their environment and session."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
 

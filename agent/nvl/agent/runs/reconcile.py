@@ -1,4 +1,4 @@
-"""What an assignment means for a node's runs. Nothing here touches a process or a file.
+"""Deciding from an assignment which runs to start and stop. It touches no process or file.
 
 Runs come oldest first.
 """
@@ -22,13 +22,13 @@ class Orders(NamedTuple):
 
 
 def newer_stamp(assignment: pb.Assignment, last: Stamp) -> Stamp | None:
-    """None for one that must be ignored: it has been overtaken, or its sender deposed."""
+    """None for one that must be ignored: it is out of date, or its sender no longer leads."""
     stamp = assignment.stamp.epoch, assignment.stamp.term, assignment.stamp.revision
     return stamp if stamp >= last else None
 
 
 def job_of(assignment: pb.Assignment) -> pb.JobPlan:
-    """It has no id if the node should run nothing."""
+    """The plan has no id if the node should run nothing."""
     return assignment.member.job if assignment.HasField("member") else assignment.standby
 
 

@@ -28,7 +28,7 @@ _LAST_LINES, _LAST_BYTES = 20, 4096
 
 @dataclass(frozen=True)
 class RunRecord:
-    """Its fields are the stored format."""
+    """What run.json holds. Its fields are a stored format."""
 
     #: Rises with each run on this node.
     number: int
@@ -39,7 +39,7 @@ class RunRecord:
     boot_id: str
     #: The processes that were on the GPUs before it began.
     gpu_users: Sequence[int] = ()
-    #: Its own, if its job has one.
+    #: The time between SIGTERM and SIGKILL, if its job overrides the site's.
     grace_seconds: float | None = None
     #: For a controller that has lost its record of the job.
     job_name: str = ""
@@ -54,11 +54,12 @@ class Run:
         self.record = record
         self.end: control_pb2.RunEnd | None = None
         self.is_stopping = self._has_file = False
-        #: By any agent. After either, its exit status says nothing of whether its work is done.
+        #: Whether this agent or an earlier one has stopped or warned it. After either, its exit
+        #: status does not show whether its work is done.
         self.was_stopped = self.was_warned = False
-        #: Whether its warning stands. None until this agent has told the supervisor either way.
+        #: Whether it is under warning. None until this agent has told the supervisor either way.
         self._is_warned: bool | None = None
-        #: The latest in its membership file.
+        #: The generation in its membership file.
         self.generation = record.launch
         #: The epoch and term of the controller that had it started, if this agent started it.
         self.started_for: tuple[int, int] | None = None
@@ -69,7 +70,7 @@ class Run:
         # The supervisor is the FIFO's only reader, so our end shows an error once it is gone.
         self._control: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
-        #: If it is a job's. What they last said outlasts the run.
+        #: Its workers' reports, for a job's run. The last ones are still there after its end.
         self.workers: Workers | None = None
 
     @classmethod
@@ -101,12 +102,12 @@ class Run:
         replace_file(self.membership_path, content, mode=0o644)
 
     def listen(self, on_urgent: Callable[[], None]) -> None:
-        """A run that cannot report is still a run."""
+        """Open the socket for its workers' reports. The run goes on even if that fails."""
         with contextlib.suppress(OSError):
             self.workers = Workers(self.folder / REPORT_SOCKET, on_urgent)
 
     def promote(self, launch: int, membership: bytes) -> None:
-        """On record first, so that no later agent takes a member's run for a standby."""
+        """Make a standby a member. The record is saved first, so a later agent knows that too."""
         record = dataclasses.replace(self.record, launch=launch)
         state.save(self.folder / "run.json", dataclasses.asdict(record))
         self.record = record
@@ -152,7 +153,7 @@ class Run:
             self._send_order(f"stop {grace_seconds if own is None else own}")
 
     def warn(self, number: int) -> None:
-        """The supervisor heeds no second warning, from any agent, until the first is withdrawn."""
+        """The supervisor ignores a second warning, from any agent, until the first is withdrawn."""
         if not self._is_warned:
             self._is_warned = self.was_warned = True
             self._touch("warned")
@@ -164,7 +165,7 @@ class Run:
             self._send_order("withdraw")
 
     def copy_to(self, path: str) -> None:
-        """For a run that began as a standby. The supervisor heeds only the first path."""
+        """For a run that began as a standby. The supervisor uses only the first path."""
         if path and not self._has_file:
             self._has_file = True
             # No longer path can be opened, and the order must arrive in one piece.

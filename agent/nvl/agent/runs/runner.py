@@ -88,7 +88,7 @@ class Runner:
 
     @property
     def current(self) -> Run | None:
-        """The run that the assignment asks for. Before there is one, that which lives."""
+        """The run that the assignment asks for. Before the first assignment, the live one."""
         if (assignment := self._assignment) is None:
             return next(reversed(self._live()), None)
         return reconcile.wanted_run(assignment, self._runs, self._boot_id)
@@ -110,7 +110,7 @@ class Runner:
                 run.detach()
 
     def clear(self) -> None:
-        """A person has seen to whatever the runs left behind."""
+        """For `nvlctl node clear`: forget whatever the runs left behind."""
         for run in self._runs:
             run.clear_unfit()
         for run in self._holding_gpus():

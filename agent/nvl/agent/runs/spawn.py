@@ -1,4 +1,4 @@
-"""Turning a child of the supervisor into a job's command. It uses only what is built in."""
+"""Starting a command as its user. The supervisor may import only built-in modules."""
 
 import contextlib
 import ctypes
@@ -27,8 +27,8 @@ _SESSION_KEYRING, _USER_KEYRING = -3, -4
 _BYTE_ORDER_MARKS = (b"\xef\xbb\xbf#!", b"\xff\xfe#\0", b"\xfe\xff\0#")
 
 
-def become_job(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
-    """Take on the submitter's identity and run their command, or else write a byte to `failure`."""
+def exec_command(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
+    """Become the spec's user and run its command, or else write a byte to `failure`."""
     status, step = _CANNOT_RUN, "start"
     try:
         os.setsid()

@@ -1,13 +1,14 @@
-"""The parent of one run. It outlives the agent, and ends only when every process of the run has.
+"""The supervisor: the parent process of one run, which outlives the agent.
 
-It starts as `python -I -S supervisor.py RUNS_FOLDER`, and so imports only what is built in and
-quick. Its input is a socket, on which come two descriptors: a marshalled dict's, and the control
-FIFO's. A run's folder holds:
+It ends only when every process of the run has. It starts as `python -I -S supervisor.py
+RUNS_FOLDER`, and imports only modules that are built in and quick to load. Its input is a socket,
+which brings two descriptors: a marshalled `SupervisorSpec`, and the control FIFO. A run's folder
+holds:
 
     control    a FIFO that this process reads; the line `stop GRACE_SECONDS` stops the run,
                `warn SIGNAL` warns it, once until `withdraw`, and `copy PATH_IN_HEX` names a
                standby's output file
-    output.N   the run's output from byte N on; only the last two such files are kept
+    output.N   the run's output from byte N on; only the last two such files are retained
     copy       how much of that has gone to the job's own file
     unstarted  there if the command never began
     report     the agent's socket for the run's own reports, which is given to the job's user
@@ -17,7 +18,7 @@ FIFO's. A run's folder holds:
     unfit      `prolog` or `epilog`, if that has said that the node must take no work
     exit       blank from the start, and `STATUS UNIX_TIME` once all is over
 
-A newer agent adopts an older supervisor, so these only ever gain features.
+A newer agent adopts an older supervisor, so these files and orders may only be added to.
 """
 
 import _socket
@@ -90,7 +91,7 @@ class Output:
 
 
 class Supervisor:
-    """Sees one command out. With no `control`, it takes no orders."""
+    """Runs one command until all its processes have ended. `control` is the FIFO, if any."""
 
     def __init__(self, spec: "CommandSpec", output: Output, control: int | None, mark: int) -> None:
         self._grace_seconds = spec["grace_seconds"]
@@ -110,7 +111,7 @@ class Supervisor:
         if self._leader == 0:
             os.dup2(sink, 1)
             os.dup2(sink, 2)
-            spawn.become_job(spec, mark, failure)
+            spawn.exec_command(spec, mark, failure)
         os.close(failure)
         os.set_blocking(self._pipe, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -175,7 +176,7 @@ class Supervisor:
                     self._output.copier.name(bytes.fromhex(argument.decode()).decode())
         elif signal.SIGALRM in data and self._end is None:
             self._output.write(b"nvl-agent: stopped after %d s\n" % round(self._limit_seconds or 0))
-            # However it takes the news, it has not done its work.
+            # Whatever status it now exits with, it has not done its work.
             self._end = -signal.SIGALRM, time.time()
         elif signal.SIGTERM in data:
             self.was_stopped = True

@@ -1,4 +1,4 @@
-"""Whether a run that reports no steps still has the NVLink and NIC traffic that it usually has."""
+"""Detecting a stall from NVLink and NIC traffic, for a run that reports no steps."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from nvl.common.tables import BLIND, Table
 from nvl.proto.v1 import control_pb2 as pb
 
-#: Less is housekeeping, and no sign of work.
+#: A lower rate is background traffic, and no sign of work.
 _BUSY_BYTES_PER_SECOND = 10e6
 #: Traffic has collapsed below this share of the usual.
 _COLLAPSED = 0.01
-#: The usual rate follows the last so many seconds of work.
+#: The usual rate is an average over about this many seconds of work.
 _MEMORY_SECONDS = 600
 _STALE_SECONDS = 60
 
@@ -45,7 +45,7 @@ class _Flow:
 
 
 class TrafficWatch:
-    """For one run."""
+    """Follows the traffic of one run."""
 
     def __init__(self, learning_seconds: float) -> None:
         self._learning_seconds = learning_seconds
@@ -54,7 +54,7 @@ class TrafficWatch:
         self._longest_seconds = 0.0
 
     def describe(self, tables: Mapping[str, Table], now: float, progress: pb.Progress) -> None:
-        """Says nothing until traffic is usual, nor while a counter that had some is unread."""
+        """Sets nothing until the usual rate is known, or while a busy counter cannot be read."""
         for kind in ("links", "ports"):
             if (table := tables.get(kind)) and "tx_bytes" in table.columns:
                 self._flows.setdefault(kind, _Flow(table)).take(table)

@@ -1,4 +1,4 @@
-"""A supervisor that has been started, and waits to be given its run."""
+"""Starting a supervisor process, which then waits to be given its run."""
 
 import contextlib
 import marshal

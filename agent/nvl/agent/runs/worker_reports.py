@@ -1,6 +1,6 @@
-"""Listening to a run's workers, which nvl.trainer has report over a datagram socket.
+"""Receiving the progress that nvl.trainer's workers report over a datagram socket.
 
-Each datagram is a JSON object with all that its worker has to say, and the steps since its last.
+Each datagram is a JSON object with its worker's whole state, and the steps since its last.
 Workers repeat themselves every second, so a lost datagram or a new agent soon catches up.
 """
 
@@ -25,7 +25,7 @@ _PHASES = ("warming", "warm", "joining", "saving", "training", "done")
 _MOST_WORKERS, _MOST_LOST, _MOST_BYTES = 64, 16, 16384
 _MAX_STEPS = 256
 _READS_PER_TURN = 32
-#: However its workers chatter, a run sends the controller this many early messages in ten seconds.
+#: The most messages that a run may send the controller ahead of a heartbeat, in ten seconds.
 _MOST_URGENT_MESSAGES = 20
 
 
@@ -74,7 +74,7 @@ class Workers:
         return bool(self._workers)
 
     def close(self) -> None:
-        """Their last words may tell of a checkpoint."""
+        """Read what is left first, since the last reports may record a checkpoint."""
         if self._socket.fileno() >= 0:
             self._read(1024)
             asyncio.get_running_loop().remove_reader(self._socket)
@@ -111,7 +111,7 @@ class Workers:
                 training.slowest_gpu = gpu
 
     def _latest(self) -> dict[int | None, _Worker]:
-        """A worker that was left behind in an older generation has nothing more to say."""
+        """A worker that was left behind in an older generation no longer counts."""
         newest = max(worker.generation for worker in self._workers.values())
         return {gpu: each for gpu, each in self._workers.items() if each.generation == newest}
 

@@ -1,4 +1,4 @@
-"""`nvlctl job`: submitting, changing, watching and cancelling."""
+"""`nvlctl job`: the commands that show, change and cancel jobs. job_submit.py has `submit`."""
 
 from typing import Annotated
 
@@ -37,11 +37,14 @@ app.command(
 def show(
     name: Name,
     megatron: Annotated[
-        bool, typer.Option("--megatron", help="Only its shard map, as a NonuniformTPConfig.")
+        bool,
+        typer.Option(
+            "--megatron", help="Print only the shard map, as Megatron's NonuniformTPConfig."
+        ),
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Show a job: its state and why, its nodes, steps, goodput, generations and traffic."""
+    """Show a job's state, nodes, steps, goodput, generations and network traffic."""
     with connect() as client:
         job = plain(client.job(name))
         if megatron:
@@ -71,19 +74,24 @@ def list_jobs(output: Output = Format.TABLE) -> None:
 def show_logs(
     name: Name,
     rank: Annotated[
-        int | None, typer.Option(min=0, max=2**31, help="Only this rank. Default: all.")
+        int | None, typer.Option(min=0, max=2**31, help="Print only this rank. Default: all.")
     ] = None,
     generation: Annotated[
-        int | None, typer.Option(min=1, max=2**31, help="Default: the current one.")
+        int | None,
+        typer.Option(min=1, max=2**31, help="The generation to print. Default: the current one."),
     ] = None,
     tail: Annotated[
-        int | None, typer.Option(min=0, max=2**31, help="Only each rank's last lines.")
+        int | None,
+        typer.Option(min=0, max=2**31, help="Print only this many of each rank's last lines."),
     ] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on until the job ends, through swaps.")
+        bool,
+        typer.Option(
+            "--follow", "-f", help="Keep printing until the job ends, even if a node is replaced."
+        ),
     ] = False,
     raw: Annotated[
-        bool, typer.Option("--raw", help="Pass terminal escapes through instead of showing them.")
+        bool, typer.Option("--raw", help="Send terminal escape codes to the terminal unchanged.")
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
@@ -109,18 +117,31 @@ def show_logs(
 def update(
     name: Name,
     restartable: Annotated[
-        bool | None, typer.Option("--restartable/--no-restartable", help="Whether it may be moved.")
+        bool | None,
+        typer.Option(
+            "--restartable/--no-restartable",
+            help="Whether the job may be moved to make room for another.",
+        ),
     ] = None,
-    priority: Annotated[int | None, typer.Option(min=-1_000_000, max=1_000_000)] = None,
-    time_limit: Annotated[float | None, duration("--time", "A new limit, or 0 for none.")] = None,
+    priority: Annotated[
+        int | None,
+        typer.Option(min=-1_000_000, max=1_000_000, help="A new priority. Higher starts first."),
+    ] = None,
+    time_limit: Annotated[
+        float | None, duration("--time", "A new time limit, or 0 for none.")
+    ] = None,
     checkpointed: Annotated[
-        bool, typer.Option("--checkpointed", help="It has just saved, so a move would lose little.")
+        bool,
+        typer.Option(
+            "--checkpointed",
+            help="Record that the job has just saved a checkpoint, so a move would lose little.",
+        ),
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
     """Change a job that has not finished."""
     if (restartable, priority, time_limit, checkpointed) == (None, None, None, False):
-        raise BadInput("name a change, such as --restartable; --help lists them")
+        raise BadInput("nothing to change; give a flag such as --priority, or see --help")
     request = pb.UpdateJobRequest(
         name=name,
         restartable=restartable,
@@ -134,7 +155,7 @@ def update(
 
 @app.command(epilog=examples("nvlctl job cancel pretrain"))
 def cancel(name: Name, output: Output = Format.TABLE) -> None:
-    """Stop a job: SIGTERM to all its processes, then SIGKILL after a grace."""
+    """Cancel a job. Its processes get SIGTERM, and SIGKILL after the grace period."""
     with connect() as client:
         job = client.cancel(name)
     emit(output, plain(job), job_views.in_brief)
@@ -142,7 +163,7 @@ def cancel(name: Name, output: Output = Format.TABLE) -> None:
 
 @app.command(epilog=examples("nvlctl job release pretrain"))
 def release(name: Name, output: Output = Format.TABLE) -> None:
-    """Let a job run that a restore, or its user's revocation, has held."""
+    """Let a held job run. A restore, or revoking its user's certificates, can hold a job."""
     with connect() as client:
         job = client.release(name)
     emit(output, plain(job), job_views.in_brief)

@@ -1,6 +1,6 @@
-"""What a submitter should hear at once, and not when the job's turn comes.
+"""Warnings at submission about mistakes that would otherwise show only when the job starts.
 
-These only warn: the nodes may see other files, and a script can be mended while its job waits.
+They refuse nothing: the nodes may see other files, and a script can be fixed while its job waits.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from nvl.options.spec import JobSpec
 _SHELLS = {"sh", "bash", "dash", "ksh", "zsh"}
 
 
-def warn_of(spec: JobSpec) -> None:
+def print_warnings(spec: JobSpec) -> None:
     program, *arguments = spec.command
     if flaw := script_flaw(program, spec.directory, spec.environment.get("PATH", "")):
         note(f"{program} cannot run as it is: {flaw}")

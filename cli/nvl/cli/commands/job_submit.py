@@ -49,7 +49,7 @@ def _duration(value: Any) -> Any:
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
-# As text, true is no number, and "32" is one.
+# Going through text refuses true as a number, and accepts "32".
 Whole = Annotated[int, BeforeValidator(str)]
 Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 
@@ -122,55 +122,97 @@ def _use_as_defaults(context: typer.Context, path: Path | None) -> None:
 def submit(
     context: typer.Context,
     command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND", help="After --. No shell reads it.")
+        list[str],
+        typer.Argument(metavar="COMMAND", help="The command to run, after --. No shell reads it."),
     ],
-    name: Annotated[str, typer.Option(help="Unique among unfinished jobs.")],
-    nodes: Annotated[int, typer.Option(help="How many nodes run the command, once each.")],
+    name: Annotated[str, typer.Option(help="The job's name. No other unfinished job may have it.")],
+    nodes: Annotated[int, typer.Option(help="How many nodes to use. Each runs the command once.")],
     slice_size: Annotated[
         int | None,
-        typer.Option("--slice", help="Nodes that must share a rack. Default: all, or else 16."),
+        typer.Option(
+            "--slice",
+            help="How many nodes must share a rack. Default: the whole job if a rack can hold it, "
+            "or else 16.",
+        ),
     ] = None,
     spares: Annotated[
-        int | None, typer.Option(help="For each slice. Default: 2 from 16 nodes up, else 0.")
+        int | None,
+        typer.Option(
+            help="Spare nodes for each slice. Default: 2 for slices of 16 or more, or else 0.",
+        ),
     ] = None,
-    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
+    priority: Annotated[int, typer.Option(help="Jobs with a higher priority start first.")] = 0,
     restartable: Annotated[
-        bool, typer.Option("--restartable", help="It may be moved to make room for another job.")
+        bool,
+        typer.Option(
+            "--restartable",
+            help="Let nvlctl stop the job and start it elsewhere, to make room for another.",
+        ),
     ] = False,
     preemptible: Annotated[
-        bool, typer.Option("--preemptible", help="Also: it may borrow idle nodes, and gives way.")
+        bool,
+        typer.Option(
+            "--preemptible",
+            help="Let the job borrow idle nodes, and be preempted when they are needed. "
+            "Implies --restartable.",
+        ),
     ] = False,
     time_limit_seconds: Annotated[
-        float | None, duration("--time", "End it after running so long.")
+        float | None, duration("--time", "End the job after it has run this long.")
     ] = None,
     warning_signal: Annotated[
         str,
         typer.Option(
-            "--signal", metavar="NAME", help="Warns it of a stop. Default: the site's, SIGUSR1."
+            "--signal",
+            metavar="NAME",
+            help="The signal that warns the job before it is stopped. Default: the site's setting, "
+            "normally SIGUSR1.",
         ),
     ] = "",
     recovery: Annotated[
         Recovery,
-        typer.Option(case_sensitive=False, help="Whether a swap restarts the other members."),
+        typer.Option(
+            case_sensitive=False,
+            help="Whether the other nodes restart or carry on when one node is replaced.",
+        ),
     ] = Recovery.RESTART,
     warm_spares: Annotated[
-        bool, typer.Option("--warm-spares", help="Spares start it too, and wait. For nvl.trainer.")
+        bool,
+        typer.Option(
+            "--warm-spares",
+            help="Start the command on the spares too, so that they take over faster. "
+            "Needs nvl.trainer and --recovery in-place.",
+        ),
     ] = False,
     degradable: Annotated[
-        bool, typer.Option("--degradable", help="With no spare, go on without a failed GPU.")
+        bool,
+        typer.Option(
+            "--degradable",
+            help="If a GPU fails and no node can take over, carry on without that GPU.",
+        ),
     ] = False,
     tensor_parallel: Annotated[
-        int | None, typer.Option(help="GPUs in a replica, for the shard map. Default: a node's.")
+        int | None,
+        typer.Option(
+            help="The GPUs in one replica of a degradable job. Default: those of one node. "
+            "A size reported by nvl.trainer overrides this flag.",
+        ),
     ] = None,
-    retries: Annotated[int, typer.Option(help="Restarts after application errors.")] = 0,
+    retries: Annotated[
+        int, typer.Option(help="How many times to restart the job after an application error.")
+    ] = 0,
     chdir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where it runs. Default: here.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The job's working directory. Default: the current one."),
     ] = None,
     env: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="Add to your environment, which the job inherits."),
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="Set a variable. The job also inherits your environment. May be repeated.",
+        ),
     ] = None,
-    image: Annotated[str, typer.Option(help="Run it in this container image.")] = "",
+    image: Annotated[str, typer.Option(help="Run the command in this container image.")] = "",
     output_pattern: Annotated[
         str,
         typer.Option(
@@ -187,22 +229,26 @@ def submit(
             "-f",
             is_eager=True,
             callback=_use_as_defaults,
-            help="A TOML file with any of these flags as keys, and `command`.",
+            help="A TOML job file. Its keys are these flags and `command`. Flags override it.",
         ),
     ] = None,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Return when it ends: 0 if it succeeded, else 1.")
+        bool,
+        typer.Option(
+            "--wait",
+            help="Wait for the job to end. Exit with 0 if it succeeded, or else 1.",
+        ),
     ] = False,
     dry_run: DryRun = False,
     output: Annotated[
         Format, typer.Option("-o", case_sensitive=False, help="How to print the result.")
     ] = Format.TABLE,
 ) -> None:
-    """Queue a job, to run as you on every one of its nodes."""
+    """Submit a job. Its command runs as you, once on each of its nodes."""
     if output_pattern.lower() in [*Format]:
-        # As on every other command. A file of that name is ./json.
+        # `--output json` picks the format, as on every other command. ./json names a file.
         output, output_pattern = Format(output_pattern.lower()), ""
-    # No shell has seen a quoted pattern or a job file's, and a folder called ~ is a trap.
+    # No shell expands ~ in a quoted pattern or a job file, and nobody wants a folder called ~.
     output_pattern = os.path.expanduser(output_pattern)
     if not is_utf8(output_pattern):
         raise BadInput("the output file's name is not valid UTF-8; choose another with --output")
@@ -236,7 +282,7 @@ def submit(
     except BadOption as error:
         raise BadInput(str(error)) from None
     request = messages.to_request(spec, uuid.uuid4().hex)
-    job_checks.warn_of(spec)
+    job_checks.print_warnings(spec)
     with connect() as client:
         if dry_run:
             preview = plain(client.operator.PreviewSubmit(request))
@@ -256,7 +302,7 @@ def _directory(chdir: Path | None) -> str:
         directory = os.path.abspath(chdir or ".")
     except FileNotFoundError:
         raise BadInput(
-            "the working directory has been deleted; cd to another, or give --chdir a whole path"
+            "the working directory has been deleted; cd to another, or give --chdir a full path"
         ) from None
     if not is_utf8(directory):
         raise BadInput("the directory's name is not valid UTF-8; choose another with --chdir")

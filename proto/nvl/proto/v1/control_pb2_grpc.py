@@ -50,7 +50,7 @@ class ControlServicer:
 
     def Attach(self, request_iterator, context):
         """Held open for as long as the agent runs. The first message is a Report with `hello` set.
-        Reports and assignments each state the whole truth, so repeats and reconnects are harmless.
+        Reports and assignments each carry the whole state, so repeats and reconnects are harmless.
         A newer stream for a node ends the older one with ABORTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
