@@ -98,7 +98,7 @@ class GpuReading:
 
     @property
     def key(self) -> str:
-        """The key of its history. Unlike an index, it does not shift when another GPU goes missing."""
+        """The key of its history. Unlike an index, it stays when another GPU goes missing."""
         return self.identity.uuid or self.identity.pci or str(self.identity.index)
 
 
