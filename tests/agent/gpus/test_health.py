@@ -328,7 +328,7 @@ def test_the_drivers_bit_error_alarms_count_and_clearing_forgets_them(node):
 def test_history_is_bounded(node):
     days_of(node, "symbol_errors", [24] * 9)
     (rows,) = json.loads(node.path.read_text())["history"]["hours"].values()
-    assert len(rows) == nvlink_trend.KEPT_HOURS
+    assert len(rows) == nvlink_trend.HISTORY_HOURS
     node.read(gpu(), after=8 * DAY)
     node.restart()
     assert json.loads(node.path.read_text())["history"]["hours"] == {}
