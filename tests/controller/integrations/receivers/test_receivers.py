@@ -15,12 +15,12 @@ from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.store import codec
 from nvl.controller.store.outbox import Notification, Outbox
 from nvl.core.state import inputs
-from nvl.core.state.records import Alert, AlertName, Severity
+from nvl.core.state.alert import Alert, AlertName, Severity
 from nvl.sim.receiver import Receiver
+from tests.support.free_ports import free_port
+from tests.support.in_process_controller import NASTY
 from tests.support.lab import XID_79
-from tests.support.ports import free_port
 from tests.support.recordings import DATA
-from tests.support.rig import NASTY
 from tests.support.waiting import eventually, until
 
 SECRET = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"
