@@ -9,10 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from nvl.core.nodes import failure_history
 from nvl.core.state import inputs
+from nvl.core.state.alert import AlertName
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.job import JobState
 from nvl.core.state.node import Finding, Health, Scope, Verdict
-from nvl.core.state.records import AlertName
 from nvl.options.spec import JobSpec, Recovery
 from tests.support import depth
 from tests.support.fleet import Fleet

@@ -3,11 +3,11 @@
 from collections import deque
 from enum import Enum
 
+from nvl.core.state.alert import AlertName
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.job import JobState
 from nvl.core.state.policy import KEPT_FINDINGS, KEPT_GENERATIONS
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import AlertName
 
 _RECOVERIES = {
     EventKind.MEMBER_SWAPPED,
