@@ -65,7 +65,9 @@ class Agent:
         progress.power_limit_watts, progress.most_power_watts = self._boost.limits
         progress.problem = self._boost.problem
         if run.end is not None and not run.record.launch:
-            _describe_standby_end(run.end, progress)
+            lines = run.end.last_lines.strip().splitlines()
+            progress.problem = f"it ended with status {run.end.status}"
+            progress.standby_output = lines[-1] if lines else ""
         if run.workers and run.workers.have_reported:
             run.workers.describe(progress)
         elif run.end is None and run.record.launch:
@@ -153,12 +155,3 @@ class Agent:
                 gpus.cleared = cleared
                 gpus.save()
             self.changed.set()
-
-
-def _describe_standby_end(end: pb.RunEnd, progress: pb.Progress) -> None:
-    lines = end.last_lines.strip().splitlines()
-    last_line = lines[-1] if lines else ""
-    progress.standby_end.CopyFrom(end)
-    progress.standby_end.last_lines = last_line
-    # Older controllers hide the job's output from other users by cutting this at its first colon.
-    progress.problem = f"it ended with status {end.status}: {last_line}"

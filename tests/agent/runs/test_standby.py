@@ -145,8 +145,8 @@ async def test_a_standbys_status_and_its_output_are_reported_apart(tmp_path):
     agent = Agent(config, Machine("boot", gpus=None, sysfs=SysfsFolder(tmp_path)))
     script = "echo first; echo key: secret; exit 3"
     stand_by(SimpleNamespace(folder=tmp_path, runner=agent.runner), script)
-    await eventually(lambda: agent.progress().HasField("standby_end"))
+    await eventually(lambda: agent.progress().HasField("standby_output"))
     progress = agent.progress()
-    assert (progress.standby_end.status, progress.standby_end.last_lines) == (3, "key: secret")
-    # An older controller shows other users what comes before the colon.
-    assert progress.problem.partition(":")[2].strip() == "key: secret"
+    assert progress.standby_output == "key: secret"
+    assert "3" in progress.problem
+    assert "secret" not in progress.problem

@@ -149,6 +149,7 @@ def read_progress(node: str, message: control_pb2.Progress) -> Progress:
         _amount(message.power_limit_watts),
         _amount(message.most_power_watts),
         shorten(message.problem, 200),
+        shorten(message.standby_output, 200) if message.HasField("standby_output") else None,
     )
 
 

@@ -61,9 +61,10 @@ def _standby(cluster: ClusterView, job: Job, name: str, *, with_output: bool) ->
         return "cold: the job has not reported through nvl.trainer"
     if pulse is None or (pulse.job_id, pulse.launch) != (job.id, 0):
         return "warming"
+    if pulse.problem and with_output:
+        return ": ".join(filter(None, ["cold", pulse.problem, pulse.standby_output]))
     if pulse.problem:
-        # After a colon comes the last line that it printed.
-        return f"cold: {pulse.problem if with_output else pulse.problem.partition(':')[0]}"
+        return f"cold: {'it has ended' if pulse.standby_output is None else pulse.problem}"
     return "warm" if pulse.training and pulse.training.phase is Phase.WARM else "warming"
 
 

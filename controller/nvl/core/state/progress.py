@@ -43,3 +43,4 @@ class Progress:
     power_limit_watts: float = 0
     most_power_watts: float = 0
     problem: str = ""
+    standby_output: str | None = None

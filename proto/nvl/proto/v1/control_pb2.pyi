@@ -155,7 +155,7 @@ class Progress(_message.Message):
     POWER_LIMIT_WATTS_FIELD_NUMBER: _builtins.int
     MOST_POWER_WATTS_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
-    STANDBY_END_FIELD_NUMBER: _builtins.int
+    STANDBY_OUTPUT_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     launch: _builtins.int
     """As in Run. 0 for a standby run."""
@@ -169,16 +169,14 @@ class Progress(_message.Message):
     """Each GPU's usual power limit, and the highest that it allows. Set while Member.may_boost is."""
     most_power_watts: _builtins.float
     problem: _builtins.str
-    """Why a power boost is not in force. For controllers that do not know `standby_end`, it also
-    says that a standby run has ended, and then holds the job's own output after its first colon.
+    """Why a power boost is not in force, or why a standby run has ended."""
+    standby_output: _builtins.str
+    """The last line that an ended standby run printed, which only its job's owner and operators may
+    see. While this is unset, `problem` must be kept as private.
     """
     @_builtins.property
     def training(self) -> Global___Training:
         """Set if the run uses nvl.trainer."""
-
-    @_builtins.property
-    def standby_end(self) -> Global___RunEnd:
-        """Set once a standby run has ended. `last_lines` has only the last line of its output."""
 
     def __init__(
         self,
@@ -191,15 +189,20 @@ class Progress(_message.Message):
         power_limit_watts: _builtins.float = ...,
         most_power_watts: _builtins.float = ...,
         problem: _builtins.str = ...,
-        standby_end: Global___RunEnd | None = ...,
+        standby_output: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "idle_seconds", b"idle_seconds", "standby_end", b"standby_end", "training", b"training"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_standby_output", b"_standby_output", "idle_seconds", b"idle_seconds", "standby_output", b"standby_output", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "idle_seconds", b"idle_seconds", "job_id", b"job_id", "launch", b"launch", "longest_idle_seconds", b"longest_idle_seconds", "most_power_watts", b"most_power_watts", "power_limit_watts", b"power_limit_watts", "problem", b"problem", "standby_end", b"standby_end", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_standby_output", b"_standby_output", "idle_seconds", b"idle_seconds", "job_id", b"job_id", "launch", b"launch", "longest_idle_seconds", b"longest_idle_seconds", "most_power_watts", b"most_power_watts", "power_limit_watts", b"power_limit_watts", "problem", b"problem", "standby_output", b"standby_output", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__standby_output: _TypeAlias = _typing.Literal["standby_output"]  # noqa: Y015
+    _WhichOneofArgType__standby_output: _TypeAlias = _typing.Literal["_standby_output", b"_standby_output"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_seconds) -> _WhichOneofReturnType__idle_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__standby_output) -> _WhichOneofReturnType__standby_output | None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
