@@ -1,4 +1,4 @@
-"""One node's agent: what it knows, and what it does with an assignment."""
+"""The agent's core: it builds the node's reports, and acts on the controller's assignments."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 class Agent:
-    """Works on with or without a controller. `Uplink` connects it to one."""
+    """It works with or without a controller. `Uplink` connects it to one."""
 
     def __init__(self, config: AgentConfig, machine: Machine) -> None:
         self.config = config
@@ -31,7 +31,7 @@ class Agent:
         users = GpuUsers(monitor.gpu_users, monitor.fresh_gpu_users)
         self._boost = Boost(config.state_dir, machine.boot_id, machine.power, self.changed.set)
         self._member = pb.Member()
-        self.runner = Runner(config, machine.boot_id, users, self._take_run_news)
+        self.runner = Runner(config, machine.boot_id, users, self._on_run_change)
         self._imex = Imex(config.imex, self._is_idle, self.changed.set)
         self._traffic: tuple[Run, TrafficWatch] | None = None
         monitor.is_busy = self.runner.has_live_run
@@ -53,10 +53,10 @@ class Agent:
             self._imex.run(),
         )
 
-    def news(self) -> object:
+    def urgent_state(self) -> object:
         """When this changes, `progress` should not wait for the next heartbeat."""
         run = self.runner.current
-        return run and run.workers and run.workers.news, self._boost.limits
+        return run and run.workers and run.workers.urgent_state, self._boost.limits
 
     def progress(self) -> pb.Progress | None:
         if (run := self.runner.current) is None:
@@ -65,9 +65,10 @@ class Agent:
         progress.power_limit_watts, progress.most_power_watts = self._boost.limits
         progress.problem = self._boost.problem
         if run.end is not None and not run.record.launch:
-            status, lines = run.end.status, run.end.last_lines.strip().splitlines()
-            progress.problem = f"it ended with status {status}: {lines[-1] if lines else ''}"
-        if run.workers and run.workers.have_spoken:
+            lines = run.end.last_lines.strip().splitlines()
+            progress.problem = f"it ended with status {run.end.status}"
+            progress.standby_output = lines[-1] if lines else ""
+        if run.workers and run.workers.have_reported:
             run.workers.describe(progress)
         elif run.end is None and run.record.launch:
             if self._traffic is None or self._traffic[0] is not run:
@@ -75,7 +76,7 @@ class Agent:
             self._traffic[1].describe(self.monitor.tables(), time.monotonic(), progress)
         return progress
 
-    def _take_run_news(self) -> None:
+    def _on_run_change(self) -> None:
         run, member = self.runner.current, self._member
         is_live = run is not None and run.end is None
         self._boost.want(member.boost_watts if is_live else {}, may_boost=member.may_boost)
@@ -85,7 +86,7 @@ class Agent:
         """Without `hello` and `hardware`, which a stream need not repeat."""
         health, repairs = self.monitor.gpus.health, self._repairs
         repairing = "a repair command is running" if repairs.is_running else ""
-        is_asked = repairs.commands or self.config.imex.nodes_file
+        reports_gpu_use = repairs.commands or self.config.imex.nodes_file
         return pb.Report(
             boot_id=self._boot_id,
             not_ready=repairing or health.not_ready or self.runner.problem or self._imex.problem,
@@ -95,14 +96,14 @@ class Agent:
                 for boot_id, sequence, finding in self.monitor.journal.waiting
             ],
             runs=self.runner.report(),
-            census=self.runner.census(),
+            census=self.runner.run_history(),
             port_taken=self.runner.port_taken,
             answered_inquiry=self._answered_inquiry,
             line_counts=self.monitor.line_counts,
             cleared=self.monitor.gpus.cleared,
             tasks=list(repairs.commands),
             task_end=repairs.end,
-            gpus_in_use=bool(is_asked and self.monitor.gpu_users()),
+            gpus_in_use=bool(reports_gpu_use and self.monitor.gpu_users()),
             imex_running=self._imex.is_running,
         )
 
@@ -128,7 +129,7 @@ class Agent:
             self._asked.set()
         job, last = member.job, self._member.job
         if (job.id, job.generation) != (last.id, last.generation):
-            self.monitor.journal.take_new_run()
+            self.monitor.journal.note_new_run()
         self._member = member
         self.runner.assign(assignment)
         self._imex.assign(assignment.rack if assignment.HasField("rack") else None)
@@ -142,7 +143,7 @@ class Agent:
         return users == frozenset() and not self.runner.has_live_member()
 
     async def _read_when_asked(self) -> None:
-        """An inquiry and a clearing are each answered only after a reading that began later."""
+        """Answer an inquiry, or `nvlctl node clear`, only after a reading that began later."""
         gpus = self.monitor.gpus
         while True:
             await self._asked.wait()

@@ -1,4 +1,6 @@
-"""Checkpoints in a folder that all nodes share. Any layout can load what any other saved.
+"""Writing and loading checkpoints in a shared folder. Any layout can load any other's.
+
+The folder's contents are a stored format:
 
 job                               the name of the job that the folder belongs to
 generation.JOB_ID                 the job's newest generation to have claimed the folder
@@ -27,8 +29,8 @@ _NAME = re.compile(r"step-(\d+)\.generation-(\d+)(\..*part)?")
 
 
 class Checkpoints:
-    def __init__(self, path: Path, kept: int | None) -> None:
-        self.path, self._kept = path, kept
+    def __init__(self, path: Path, keep_count: int | None) -> None:
+        self.path, self._keep_count = path, keep_count
         self._claim, self._owner = path / "generation", path / "job"
         self._job_name = ""
 
@@ -122,7 +124,7 @@ class Checkpoints:
         _sync(self.path)
         for mark in final.glob("*.taken"):
             mark.unlink(missing_ok=True)
-        surplus = _listed(self.path, finished=True)[: -self._kept] if self._kept else []
+        surplus = _listed(self.path, finished=True)[: -self._keep_count] if self._keep_count else []
         for old in surplus + _listed(self.path, finished=False):
             if old != final and _order(old) <= _order(final):
                 shutil.rmtree(old, ignore_errors=True)
@@ -139,7 +141,7 @@ class Checkpoints:
                 )
 
     def _check_claim(self, generation: int) -> None:
-        """Outside nvlctl the generation is 0. Without a legible claim, names keep them apart."""
+        """Outside nvlctl the generation is 0. With no readable claim, names keep saves apart."""
         self._check_owner()
         with contextlib.suppress(FileNotFoundError, ValueError):
             if 0 < generation < (owner := int(self._claim.read_text())):

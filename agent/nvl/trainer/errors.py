@@ -1,4 +1,4 @@
-"""The ways in which training stops short."""
+"""The trainer's exceptions, its logger, and the exit status of a job that was told to stop."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ class TrainerError(Exception):
     """This process cannot go on."""
 
 
-class Broken(BaseException):
+class GenerationBroken(BaseException):
     """This generation cannot go on, though the next may.
 
     It travels through the script's forward pass, where `except Exception` must not stop it.

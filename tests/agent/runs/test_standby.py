@@ -5,7 +5,12 @@ import json
 import os
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
+from nvl.agent.agent import Agent
+from nvl.agent.config import AgentConfig, GpusConfig, JobsConfig
+from nvl.agent.health.monitor import Machine
+from nvl.agent.nics.sysfs import SysfsFolder
 from nvl.proto.v1 import control_pb2 as pb
 from tests.agent.runs.test_runner import JOB_ID, as_root, node  # noqa: F401
 from tests.support.lab import USER, is_running
@@ -81,9 +86,9 @@ async def test_the_end_of_the_loop_is_news(node):
     workers = node.runner.current.workers
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         sender.sendto(json.dumps(REPORT).encode(), path)
-        training = await eventually(lambda: workers.news)
+        training = await eventually(lambda: workers.urgent_state)
         sender.sendto(json.dumps(REPORT | {"phase": "done"}).encode(), path)
-        await eventually(lambda: workers.news != training)
+        await eventually(lambda: workers.urgent_state != training)
 
 
 async def test_a_standby_that_crashes_leaves_a_cold_spare(node):
@@ -113,7 +118,7 @@ async def test_odd_reports_are_dropped_and_the_slowest_worker_is_found(node):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         for text in (*texts, json.dumps(REPORT), json.dumps(waiting)):
             await asyncio.to_thread(sender.sendto, text.encode(), path)
-    await eventually(lambda: workers.have_spoken and described().lost)
+    await eventually(lambda: workers.have_reported and described().lost)
     training = described()
     assert (training.slowest_gpu, training.lost) == (0, ["n0"])
     assert training.step_seconds == [0.5, 0.9, 0.99]
@@ -127,3 +132,21 @@ async def test_only_the_jobs_user_may_report(node):
     await node.start_agent()
     for status in (before, os.stat(path)):
         assert (status.st_uid != 0, status.st_mode & 0o777) == (True, 0o600)
+
+
+async def test_a_standbys_status_and_its_output_are_reported_apart(tmp_path):
+    os.mkfifo(tmp_path / "kmsg")
+    config = AgentConfig.model_construct(
+        node="n1",
+        state_dir=tmp_path,
+        jobs=JobsConfig(allow_root=True),
+        gpus=GpusConfig(kernel_log=tmp_path / "kmsg"),
+    )
+    agent = Agent(config, Machine("boot", gpus=None, sysfs=SysfsFolder(tmp_path)))
+    script = "echo first; echo key: secret; exit 3"
+    stand_by(SimpleNamespace(folder=tmp_path, runner=agent.runner), script)
+    await eventually(lambda: agent.progress().HasField("standby_output"))
+    progress = agent.progress()
+    assert progress.standby_output == "key: secret"
+    assert "3" in progress.problem
+    assert "secret" not in progress.problem

@@ -1,7 +1,8 @@
-"""Copying a run's output to its job's file. The supervisor imports this: only what is built in.
+"""Copying a run's output to its job's output file.
 
-A process apart does the writing, since it needs the user's rights and may hang with the file. It
-is no descendant of the supervisor, so it gets none of the job's signals and holds up no run.
+A separate process does the writing, since it needs the user's rights and the file system may hang.
+It is not a descendant of the supervisor, so it gets none of the job's signals and delays no run.
+The supervisor imports this module, so it may import only built-in modules.
 """
 
 import _socket
@@ -18,13 +19,13 @@ from nvl.agent.runs.spawn import switch_user
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from nvl.agent.runs.supervisor_spec import CopySpec
 
 #: In a run's folder: `START WHOLE_BYTES PROBLEM`, as in OutputCopy, with -1 for what is unset.
-NOTE = "copy"
-_NOTE_BYTES = 256
-#: With so much waiting, the job waits for the file, unless that has stood still for the patience.
-_BEHIND_BYTES, _PATIENCE_SECONDS = 1 << 20, 5
+STATUS_FILE = "copy"
+_STATUS_BYTES = 256
+#: With this much queued, the job waits for the file, unless no write succeeds for _STALL_SECONDS.
+_BEHIND_BYTES, _STALL_SECONDS = 1 << 20, 5
 _MOST_WAITING_BYTES = 16 << 20
 _MESSAGE_BYTES, _OVERHEAD_BYTES = 1 << 17, 64
 _SYNC_SECONDS = 5
@@ -47,17 +48,17 @@ class Copier:
                 os._exit(0)
         theirs.close()
         self._socket.setblocking(False)
-        self._settings: dict[str, Any] | None = None
+        self._settings: CopySpec | None = None
+        self._folder = ""
         self._waiting: collections.deque[bytes] = collections.deque()
         self._waiting_bytes = self._offset = 0
         self._is_allowed = self._has_begun = False
         self._moved_at = 0.0
 
-    def prepare(self, spec: "dict[str, Any]") -> None:
+    def prepare(self, settings: "CopySpec | None", folder: str) -> None:
         """Output waits from now until there is a path, and `allow` has been called."""
-        if settings := spec.get("copy"):
-            self._settings = settings | {key: spec[key] for key in ("user", "allow_root", "folder")}
-        else:
+        self._settings, self._folder = settings, folder
+        if settings is None:
             self._socket.close()
 
     def name(self, path: str) -> None:
@@ -73,7 +74,7 @@ class Copier:
     def _begin(self) -> None:
         if self._is_allowed and self._settings and self._settings["path"]:
             self._has_begun = True
-            self._waiting.appendleft(opening := marshal.dumps(self._settings))
+            self._waiting.appendleft(opening := marshal.dumps((self._folder, dict(self._settings))))
             self._waiting_bytes += len(opening) + _OVERHEAD_BYTES
             self.send()
 
@@ -92,7 +93,7 @@ class Copier:
 
     @property
     def is_behind(self) -> bool:
-        return self._waiting_bytes > _BEHIND_BYTES and self._patience_left() > 0
+        return self._waiting_bytes > _BEHIND_BYTES and self._seconds_until_stalled() > 0
 
     def send(self) -> None:
         try:
@@ -109,43 +110,42 @@ class Copier:
         """Wait until the file is whole and closed. Later output does not go there."""
         self.write(b"")
         while self.descriptor is not None:
-            if select.select([], [self._socket], [], self._patience_left())[1]:
+            if select.select([], [self._socket], [], self._seconds_until_stalled())[1]:
                 self.send()
             else:
                 self._give_up("its file system did not answer")
         if self._settings and self._has_begun:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(_socket.SHUT_WR)
-                select.select([self._socket], [], [], self._patience_left())
+                select.select([self._socket], [], [], self._seconds_until_stalled())
         self._settings = None
 
-    def _patience_left(self) -> float:
-        return max(0, self._moved_at + _PATIENCE_SECONDS - time.monotonic())
+    def _seconds_until_stalled(self) -> float:
+        return max(0, self._moved_at + _STALL_SECONDS - time.monotonic())
 
     def _give_up(self, problem: str) -> None:
-        assert self._settings
         with contextlib.suppress(OSError):
-            _Note(self._settings["folder"]).write(problem=problem)
+            _StatusFile(self._folder).write(problem=problem)
         self._waiting.clear()
         self._settings, self._waiting_bytes = None, 0
 
 
-class _Note:
-    """The first problem is the one that is kept."""
+class _StatusFile:
+    """It records only the first problem."""
 
     def __init__(self, folder: str) -> None:
-        self._file = os.open(f"{folder}/{NOTE}", os.O_RDWR | os.O_CREAT, 0o600)
+        self._file = os.open(f"{folder}/{STATUS_FILE}", os.O_RDWR | os.O_CREAT, 0o600)
 
     def write(self, start: int = -1, whole_bytes: int = -1, problem: str = "") -> None:
         with contextlib.suppress(OSError):
-            old = os.pread(self._file, _NOTE_BYTES, 0).split(maxsplit=2)
+            old = os.pread(self._file, _STATUS_BYTES, 0).split(maxsplit=2)
             if len(old) < 3:
                 text = f"{int(old[0]) if old else start} {whole_bytes} {problem}"
-                os.pwrite(self._file, text.encode().ljust(_NOTE_BYTES), 0)
+                os.pwrite(self._file, text.encode().ljust(_STATUS_BYTES), 0)
 
 
 class _File:
-    def __init__(self, settings: "dict[str, Any]", note: _Note | None) -> None:
+    def __init__(self, settings: "CopySpec", note: _StatusFile | None) -> None:
         path = settings["path"]
         os.makedirs(os.path.dirname(path), exist_ok=True)
         # A named pipe that nobody reads must be an error, and not a wait.
@@ -164,7 +164,7 @@ class _File:
     def append(self, offset: int, data: bytes) -> None:
         try:
             if offset > self._offset:
-                self._lacks("its file system was too slow")
+                self._note_gap("its file system was too slow")
             if data and os.fstat(self._file).st_size >= self._limit_bytes:
                 raise OSError(0, "it has reached jobs.output_file_limit_mib")
             if offset > self._offset and (data or not self._is_full):
@@ -175,7 +175,7 @@ class _File:
                 written = os.write(self._file, data)
                 data, self._offset, self._is_full = data[written:], self._offset + written, False
         except OSError as error:
-            self._lacks(str(error.strerror))
+            self._note_gap(str(error.strerror))
             if not self._is_full:
                 self._is_full = True
                 with contextlib.suppress(OSError):
@@ -186,25 +186,27 @@ class _File:
             os.fdatasync(self._file)
 
     def close(self) -> None:
-        """NFS sends what it has held back, and only now tells of a full quota."""
+        """NFS sends what it has held back, and only now reports a full quota."""
         try:
             os.close(self._file)
         except OSError as error:
-            self._lacks(str(error.strerror))
+            self._note_gap(str(error.strerror))
 
-    def _lacks(self, problem: str) -> None:
+    def _note_gap(self, problem: str) -> None:
         if self._note:
             self._note.write(whole_bytes=self._offset, problem=problem)
             self._note = None
 
 
 def _serve(supervisor: _socket.socket) -> None:
-    _retitle(b"nvl-output")
+    _set_process_title(b"nvl-output")
     if not (opening := supervisor.recv(_MESSAGE_BYTES)):
         return None
-    settings, note = marshal.loads(opening), None
+    settings: CopySpec
+    folder, settings = marshal.loads(opening)
+    note = None
     with contextlib.suppress(OSError):
-        note = _Note(settings["folder"])
+        note = _StatusFile(folder)
     try:
         switch_user(settings["user"], allow_root=settings["allow_root"])
         # The job's directory is never made: its absence may be that of a mount.
@@ -229,7 +231,7 @@ def _serve(supervisor: _socket.socket) -> None:
         sync_at = sync_at or time.monotonic() + _SYNC_SECONDS
 
 
-def _retitle(title: bytes) -> None:
+def _set_process_title(title: bytes) -> None:
     """So that `ps` shows one supervisor for a run."""
     with contextlib.suppress(OSError, ValueError), open("/proc/self/stat", "rb") as file:
         start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])

@@ -1,4 +1,4 @@
-"""Checking an agent's report and turning it into the core's terms, and findings back again."""
+"""Validating agents' reports and converting them from protobuf, and findings back to it."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ from nvl.core.state.node import (
     Verdict,
 )
 from nvl.core.state.progress import Progress, Training, TrainingPhase
-from nvl.options.checks import MAX_NODES, MAX_SECONDS
+from nvl.options.spec import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
 
 _MAX_ITEMS = 256
@@ -140,7 +140,7 @@ def _past_run(message: control_pb2.Sighting, *, is_whole: bool) -> PastRun:
 
 
 def read_progress(node: str, message: control_pb2.Progress) -> Progress:
-    """A job's own processes are behind these figures, so odd ones are tamed and not refused."""
+    """A job's own processes are behind these figures, so odd ones are clamped, not refused."""
     return Progress(
         node,
         _name(message.job_id),
@@ -151,6 +151,7 @@ def read_progress(node: str, message: control_pb2.Progress) -> Progress:
         _amount(message.power_limit_watts),
         _amount(message.most_power_watts),
         shorten(message.problem, 200),
+        shorten(message.standby_output, 200) if message.HasField("standby_output") else None,
     )
 
 

@@ -61,9 +61,10 @@ def _standby(cluster: ClusterView, job: Job, name: str, *, with_output: bool) ->
         return "cold: the job has not reported through nvl.trainer"
     if reported is None or (reported.job_id, reported.launch) != (job.id, 0):
         return "warming"
+    if reported.problem and with_output:
+        return ": ".join(filter(None, ["cold", reported.problem, reported.standby_output]))
     if reported.problem:
-        # After a colon comes the last line that it printed.
-        return f"cold: {reported.problem if with_output else reported.problem.partition(':')[0]}"
+        return f"cold: {'it has ended' if reported.standby_output is None else reported.problem}"
     return (
         "warm" if reported.training and reported.training.phase is TrainingPhase.WARM else "warming"
     )
