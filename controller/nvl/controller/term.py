@@ -1,4 +1,4 @@
-"""All that a controller does while it leads. Each term builds it anew from the store."""
+"""A leadership term: all that a controller runs while it leads, built anew from the store."""
 
 import asyncio
 from typing import Any, Self, cast
@@ -34,7 +34,8 @@ from nvl.proto.v1 import (
     telemetry_pb2_grpc,
 )
 
-#: What was made of these settings is spread over the records, or needs every agent's report again.
+#: Changing one of these settings starts a new term. Their effects are spread over the records, or
+#: need every agent's report again.
 _TAKE_A_NEW_TERM = ("rack_names", "verdicts", "scale_out", "switches")
 
 

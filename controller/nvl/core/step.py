@@ -1,4 +1,4 @@
-"""The core's one entry point."""
+"""`step`, the core's one entry point: apply a batch of inputs, then review what they changed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -86,7 +86,8 @@ _HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.ResolveAlert: lambda cluster, item: alerts.resolve(cluster, item.name, item.subject),
 }
 
-#: Through the queue, in one step. What is left waits for the next, behind any faults.
+#: The most passes through the queue in one step. What is left waits for the next, behind any
+#: faults.
 _MOST_PASSES = 32
 
 
@@ -125,7 +126,10 @@ def step(cluster: Cluster, batch: Sequence[inputs.Input], now: inputs.Instant) -
 def step_to_rest(
     cluster: Cluster, batch: Sequence[inputs.Input], now: inputs.Instant
 ) -> list[Event]:
-    """For callers with no store and no hurry: sees any search out. Raises the first refusal."""
+    """For callers with no store and no hurry: runs any search to its end.
+
+    Raises the first refusal.
+    """
     changes, refusals = step(cluster, batch, now)
     for refusal in filter(None, refusals):
         raise refusal

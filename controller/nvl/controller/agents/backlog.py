@@ -1,4 +1,4 @@
-"""Which agents are owed a new assignment, and how many get theirs before the next step."""
+"""The backlog of assignments to send to agents, and how many are sent between two steps."""
 
 import math
 from collections import OrderedDict

@@ -95,7 +95,7 @@ class Control(ControlServicer):
                 f"the agent says that it is {report.hello.node[:80]!r}, but its certificate is "
                 f"for {node}; issue one for that node, or set `node` in its config"
             )
-        # One stream waits its turn, and so never owes this much.
+        # A single stream is slowed down, and so never gets this far over its rate.
         if self._allowances[node].spend() > 1:
             raise TooLarge(f"{node} has sent over {_MESSAGES_A_SECOND} messages a second")
         session = _Session(report.hello)

@@ -31,7 +31,7 @@ class _Place(NamedTuple):
 
 
 class _Told(NamedTuple):
-    #: All that is news at once when it changes.
+    #: The parts of a fault whose change must reach the core at once.
     outline: object
     at: float
 
@@ -67,7 +67,7 @@ class ScaleOut:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_JUDGE_SECONDS)
-            # What is not stored is still news the next time.
+            # Whatever could not be stored is sent again the next time.
             with contextlib.suppress(StoreError):
                 await self.judge(time.monotonic())
 

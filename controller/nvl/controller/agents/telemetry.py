@@ -81,7 +81,7 @@ class Telemetry(TelemetryServicer):
         self._overload = Overload()
         self._allowances = allowances(_SAMPLES_A_SECOND, _BURST)
         self.feeds: dict[str, Feed] = {}
-        #: How many streams have been ended to save time.
+        #: How many streams have been ended to shed load.
         self.shed = 0
 
     async def run(self) -> None:

@@ -1,4 +1,4 @@
-"""The Alerting service. `interceptor` has checked the role."""
+"""The Alerting service: silences, and testing receivers. `interceptor` has checked the role."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""The Backups service."""
+"""The Backups service: making a backup of the store, and restoring one."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""The Fabric service. `interceptor` has checked the role."""
+"""The API of fabric.proto: the scale-out network's cabling, status, heat maps and ports."""
 
 import asyncio
 import contextlib
@@ -151,12 +151,14 @@ class ScaleOutApi(FabricServicer):
 
 @contextlib.contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """So many new objects would set off a full collection, which stops every thread for long."""
+    """So many new objects would set off a full garbage collection, which stops every thread for
+    long.
+    """
     gc.disable()
     try:
         yield
     finally:
-        # This files them as old without a look at them.
+        # This moves them to the oldest generation without scanning them.
         gc.freeze()
         gc.unfreeze()
         gc.enable()

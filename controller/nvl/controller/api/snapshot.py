@@ -16,7 +16,7 @@ def snapshot(cluster: ClusterView) -> pb.Snapshot:
 
 
 def _name(cluster: ClusterView, rack_id: str) -> str:
-    """To a plan, each NVLink domain of a partitioned rack is a rack."""
+    """For planning, each NVLink domain of a partitioned rack is a rack."""
     name = cluster.rack_name(rack_id)
     ids = sorted(rack.id for rack in cluster.domains(name))
     return name if len(ids) == 1 else f"{name}/{ids.index(rack_id) + 1}"

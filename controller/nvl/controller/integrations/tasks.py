@@ -1,4 +1,4 @@
-"""The controller's links with a site's other systems. Each runs, waits and fails on its own."""
+"""Starting and reconfiguring the integrations. Each runs, waits and fails on its own."""
 
 import asyncio
 from collections.abc import Callable

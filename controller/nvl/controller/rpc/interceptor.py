@@ -1,4 +1,4 @@
-"""What every call passes through: who is calling, may they, and is the message sound?"""
+"""The gRPC interceptor: authenticates and authorises every call, and checks its messages."""
 
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
@@ -24,7 +24,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 SERVER_OPTIONS = [
     # Above our own limit, so that we can name the sender of a merely oversized message.
     ("grpc.max_receive_message_length", 8 * MAX_MESSAGE_BYTES),
-    # Two controllers must not share a port in silence.
+    # Two controllers must not share a port unnoticed.
     ("grpc.so_reuseport", 0),
     # With gRPC's defaults, some streams fail when a whole fleet connects at once.
     ("grpc.server.max_pending_requests", 200_000),

@@ -1,4 +1,4 @@
-"""Keeping one peer, or all of them together, from taking the time that faults need."""
+"""Rate limits and load shedding, so that no peer takes the time that handling faults needs."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ _SHED_SHARE = 0.2
 
 
 class Allowance:
-    """So many a second, of which `burst` can be saved up."""
+    """A token bucket: so many a second, of which `burst` can be saved up."""
 
     def __init__(self, per_second: float, burst: float) -> None:
         self._per_second, self._burst = per_second, burst
@@ -36,7 +36,10 @@ def allowances(per_second: float, burst: float) -> Mapping[str, Allowance]:
 
 
 class Overload:
-    """Whether counters are to be shed. A small fleet never is: its samples are not the cause."""
+    """Whether counters are to be shed.
+
+    Never in a small fleet, whose samples cannot be the cause.
+    """
 
     def __init__(self) -> None:
         self._samples = self._to_shed = 0

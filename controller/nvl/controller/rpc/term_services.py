@@ -37,7 +37,7 @@ class TermServices:
         self._revoked: Mapping[str, float] = {}
 
     def add_generic_rpc_handlers(self, _: object) -> None:
-        """They come again by name."""
+        """Nothing to do: the same handlers are also registered by name."""
 
     def add_registered_method_handlers(self, service: str, handlers: Mapping[str, Any]) -> None:
         self.handlers |= {f"{service}/{name}": handler for name, handler in handlers.items()}
@@ -61,7 +61,7 @@ class TermServices:
         return {visit.identity for visit in self._visits}
 
     def revoke(self, revoked: Mapping[str, float]) -> None:
-        """By ROLE/NAME, the time until which its certificates were issued in vain."""
+        """By ROLE/NAME, the time up to which certificates issued to it are refused."""
         self._revoked = {**self._revoked, **revoked}
         self._end_refused()
 

@@ -1,4 +1,4 @@
-"""Calling whichever member of an etcd cluster can answer.
+"""The etcd client: calls whichever member of the cluster can answer.
 
 aetcd supplies the messages. Its own client has no TLS, and knows only one member.
 """
@@ -80,7 +80,7 @@ class Etcd:
         raise EtcdError(f"etcd has no quorum that it can reach ({told})")
 
     async def call_each(self, method: str, request: Any, seconds: float) -> None:
-        """For slow upkeep: one member after another, and none is asked twice."""
+        """For slow maintenance: one member after another, and none is asked twice."""
         for member in self._config.endpoints:
             with contextlib.suppress(grpc.aio.AioRpcError, NvlError, asyncio.InvalidStateError):
                 await self._ask(member, method, request, seconds)

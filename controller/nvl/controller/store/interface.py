@@ -1,4 +1,4 @@
-"""What the controller asks of a store. `sqlite_store` and `etcd_store` provide it."""
+"""The interface of a store, which `sqlite` and `etcd` implement."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -71,7 +71,10 @@ class Store(Protocol):
 
 
 def after(number: int) -> int:
-    """The next term or epoch. An old copy of the store has old numbers, so the clock has a say."""
+    """The next term or epoch.
+
+    An old copy of the store has old numbers, so the clock is used too.
+    """
     return max(number + 1, time.time_ns() // 1000)
 
 

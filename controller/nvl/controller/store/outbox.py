@@ -1,4 +1,4 @@
-"""Notifications that wait, in order and within a bound, until their receivers accept them."""
+"""The outbox: a bounded queue of notifications that receivers have not accepted yet."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-"""Looking at a whole fleet in short turns, so that a swap never waits long behind the reader."""
+"""Reading the whole fleet in short turns, so that a swap never waits long for a reader."""
 
 import asyncio
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Knowing a call again when a client repeats it, as it does when a leader dies before answering."""
+"""Recognising a repeated call, which a client sends when a leader dies before answering."""
 
 import hashlib
 import secrets

@@ -1,4 +1,4 @@
-"""What the store holds after a restore."""
+"""Restoring a backup: working out the records that the store holds afterwards."""
 
 import time
 from collections.abc import Mapping

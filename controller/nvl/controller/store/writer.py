@@ -1,4 +1,4 @@
-"""The single writer: feeds inputs to the core, commits its changes, and only then lets them out."""
+"""The single writer: feeds inputs to the core, commits its changes, and only then sends them."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,8 @@ log = structlog.get_logger()
 
 _MAX_BATCH = 256
 _TICK_SECONDS = 0.1
-# A longer gap between steps means that this process was frozen or swamped, and deaf.
+# A longer gap between steps means that this process was frozen or overloaded, and could not hear
+# agents.
 _MAX_SERVING_GAP_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
 _ANSWER_SECONDS = 0.001
@@ -86,7 +87,7 @@ class Writer:
         self._wake.set()
 
     def post_latest(self, item: Heartbeat | Progress, *, is_urgent: bool = False) -> None:
-        """It goes first in the next step, unless its node has said the like again by then."""
+        """Queue it for the start of the next step. A later one of its type and node replaces it."""
         self._latest[type(item), item.node] = item
         if is_urgent:
             self._wake.set()
@@ -145,13 +146,15 @@ class Writer:
                 while await send_owed(cluster, Changes()):
                     pass
                 await asyncio.sleep(_RETRY_SECONDS)
-                # Heartbeats queue up meanwhile, so this pause must not count as their silence.
+                # Heartbeats queue up meanwhile, so this pause must not make their nodes count as
+                # silent.
                 self._stepped_at = time.monotonic()
                 continue
             for watch in self.watchers:
                 watch(cluster, changes)
             if changes.reassigned and not changes.is_urgent:
-                # Unless a job stands still, a caller's answer leaves before its nodes are told.
+                # Unless a job is waiting for them, a caller's answer leaves before its nodes are
+                # told.
                 await asyncio.sleep(_ANSWER_SECONDS)
             is_more_owed = await send_owed(cluster, changes)
             await asyncio.sleep(0)

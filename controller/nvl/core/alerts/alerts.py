@@ -1,4 +1,4 @@
-"""Firing and resolving alerts. Firing one that already fires tells nobody twice."""
+"""Firing and resolving alerts. An alert that is already firing is not sent again."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -95,7 +95,7 @@ def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> No
 
 
 def hurt_jobs(earlier: Alert | None, jobs: Iterable[Job]) -> tuple[HurtJob, ...]:
-    """Those that have since left stay on record, since leaving is what the fault cost them."""
+    """Jobs that have since left the part stay on the list: having to leave is how it hurt them."""
     hurt = {job.id: job for job in jobs}.values()
     left = [old for old in (earlier.jobs if earlier else ()) if not any(map(old.is_job, hurt))]
     return (*(HurtJob(job.name, job.id) for job in hurt), *left)[:MAX_HURT_JOBS]

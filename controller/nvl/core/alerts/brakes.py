@@ -13,7 +13,7 @@ from nvl.core.state.view import ClusterView
 
 
 def why_stopped(cluster: ClusterView) -> str:
-    """To follow "is withheld". Empty while automation may act."""
+    """Why automation may not act, in words that follow "is withheld". Empty while it may."""
     if cluster.policy.mode is not Mode.ENFORCE:
         return "in observe mode"
     if cluster.brakes.is_halted:
@@ -32,12 +32,12 @@ def spent(cluster: ClusterView) -> dict[str, float]:
 
 
 def is_planned(cluster: ClusterView, node: Node) -> bool:
-    """Whatever befalls a drained, empty node is someone's planned work."""
+    """Anything that happens to a drained, empty node is taken to be planned work."""
     return bool(node.holds) and not cluster.running_rank(node.name)
 
 
 def charge(cluster: Cluster, nodes: Iterable[Node]) -> None:
-    """Count nodes that have just left service."""
+    """Count nodes that have just left service against the automation budget."""
     names = [node.name for node in nodes if not is_planned(cluster, node)]
     if why_stopped(cluster) or not names:
         return
@@ -67,7 +67,10 @@ def _halt(cluster: Cluster, why: str) -> None:
 
 
 def charge_lost(cluster: Cluster, node: Node) -> None:
-    """All that are silent count with the first to be given up, so a partition replaces nobody."""
+    """Count every silent node as soon as the first is given up.
+
+    A network partition then halts automation before any node is replaced.
+    """
     if node.is_counted_lost:
         return
     silent = [cluster.nodes[name] for name in sorted(cluster.silent)]

@@ -1,4 +1,4 @@
-"""Silences. An alert that begins under one still fires, and receivers hear of it only afterwards.
+"""Silences: an alert that begins under one still fires, but receivers are told only when it ends.
 
 Whoever was told that an alert began is always told that it ended.
 """
@@ -46,7 +46,7 @@ def add(cluster: Cluster, command: AddSilence) -> None:
 
 
 def made_by(cluster: ClusterView, command: AddSilence) -> Silence | None:
-    """The latest that is just what the command asks for."""
+    """The latest silence that matches the command exactly."""
     for each in reversed(cluster.site.silences.values()):
         is_as_long = each.ends_at == each.starts_at + command.seconds > cluster.now.unix
         said = each.matchers, each.reason, each.actor
@@ -105,7 +105,7 @@ def covering(cluster: ClusterView, alert: Alert) -> Silence | None:
 
 
 def apply(cluster: ClusterView, alert: Alert, earlier: Alert | None) -> Alert:
-    """For an alert that is news. `earlier` is the warning that it was, if any."""
+    """For an alert that is new, or newly critical. `earlier` is the warning that it was, if any."""
     unsent = earlier.unsent if earlier else ()
     return replace(alert, unsent=(*unsent, alert.severity) if covering(cluster, alert) else unsent)
 

@@ -1,4 +1,4 @@
-"""Which names have called or been enrolled, with which tokens, and which are revoked."""
+"""Enrolment tokens, certificate holders and revocations."""
 
 from collections.abc import Iterable
 from dataclasses import replace

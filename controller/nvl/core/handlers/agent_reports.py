@@ -1,4 +1,4 @@
-"""Taking in what agents say."""
+"""Handling agents' reports, heartbeats and disconnections."""
 
 from dataclasses import replace
 
@@ -139,7 +139,7 @@ def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
 
 
 def _overridden(cluster: ClusterView, finding: Finding) -> Finding:
-    """A site's verdict is the whole of what the finding does."""
+    """A verdict in the config replaces all that the finding would do, draining included."""
     verdict = cluster.policy.verdicts.get(finding.code)
     return replace(finding, verdict=verdict, drains=False) if verdict else finding
 
@@ -149,7 +149,11 @@ def _as_it_counts(cluster: ClusterView, node: Node, finding: Finding) -> Finding
 
 
 def _take_serial(cluster: Cluster, node: Node) -> None:
-    """A lost board must not pass for a repair, nor a faulty new tray for the old one."""
+    """Notice a replaced tray.
+
+    A board that can no longer be read must not look like a new tray, and a faulty new tray must not
+    look like the old one.
+    """
     is_whole = not (node.not_ready or any(f.verdict is Verdict.FATAL for f in node.conditions))
     is_told = (
         is_whole or not node.serial or failure_history.shares_no_part(node.hardware, node.serial)

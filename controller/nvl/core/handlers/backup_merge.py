@@ -1,6 +1,6 @@
-"""Restoring a backup over a store that does not descend from it, and so knows other things.
+"""Merging a backup into a live store that has a different history.
 
-Where the two disagree and neither is plainly newer, the safer word stands: a hold, a failure, a
+Where the two disagree and neither is plainly newer, the safer record wins: a hold, a failure, a
 revocation or a pause stays, and a job that may have run is looked for.
 """
 
@@ -20,7 +20,7 @@ from nvl.core.state.records import Record
 
 
 def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
-    """`old` is the backup's cluster, as of `made_at`. Both are used up."""
+    """`old` is the backup's cluster, as of `made_at`. Both clusters are changed."""
     for job in [job for job in old.jobs.values() if not job.is_finished]:
         after_restore.mark_unconfirmed(old, job, made_at)
         newer = live.jobs.get(job.id)

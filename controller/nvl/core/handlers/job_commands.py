@@ -1,4 +1,4 @@
-"""What people ask of jobs. Each command checks everything before it changes anything."""
+"""Commands on jobs: submit, cancel, release and update. Each checks before it changes anything."""
 
 from collections.abc import Iterable
 from dataclasses import replace

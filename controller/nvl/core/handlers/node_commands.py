@@ -1,4 +1,4 @@
-"""People's changes to the record: nodes that are mended, off or gone, and the names of racks."""
+"""Commands on nodes and racks: clear, mark down, remove and rename."""
 
 import re
 from collections.abc import Collection

@@ -129,7 +129,7 @@ def leave_plan(cluster: Cluster, job: Job) -> None:
 
 
 def end_notice(cluster: Cluster, job: Job) -> None:
-    """The nodes that were kept for its warned ranks are let go."""
+    """The nodes that were reserved for its warned ranks are let go."""
     if job.notice:
         job.notice = None
         cluster.save(job)
@@ -168,7 +168,8 @@ def finish(
     cluster.work.offer_spares()
     for name in unreachable.unreached(cluster, job):
         cluster.work.nodes.add(name)
-    # An agent stops only a run whose job is named to it, so such a job is kept until it can be.
+    # An agent stops only a run whose job is named to it, so such a job stays on record until its
+    # nodes can be told.
     ended = cluster.finished.values()
     over = (old for old in ended if not (old.is_unconfirmed or unreachable.unreached(cluster, old)))
     for old in [*islice(over, max(0, len(cluster.finished) - MAX_FINISHED_JOBS))]:
@@ -177,7 +178,7 @@ def finish(
 
 def end_trouble(cluster: Cluster, job: Job) -> None:
     if cluster.transient.troubles.pop(job.id, None):
-        # Once calm, it can be moved for a waiting job.
+        # With no trouble left, it can be moved for a waiting job.
         cluster.work.queue_changed = True
     if not job.stalled_generation:
         alerts.resolve(cluster, AlertName.JOB_STALLED, {"job": job.name})

@@ -1,7 +1,7 @@
-"""Taking in how runs are getting on, and what that says of their job.
+"""Progress reports from runs, and what they show of a job: its steps, checkpoints and stalls.
 
-A pulse costs the same however large its job is. It is stored only if it tells of a generation's
-first step or of a checkpoint, and has its job looked at only if something is amiss.
+A report costs the same however large its job is. Something is stored only for a generation's first
+step or a checkpoint, and the job is reviewed only if something is wrong.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from nvl.core.state.job import Job, JobState
 from nvl.core.state.progress import Progress, Training, TrainingPhase
 from nvl.core.state.view import ClusterView
 
-#: A job that has paused for a while, to evaluate or to save, may do so for this much longer.
+#: A job that has paused for a while, to evaluate or to save, may pause for this many times as long.
 _PAUSE_FACTOR = 3
 #: Every member tells of each checkpoint. Those closer together than this are stored as one.
 _CHECKPOINT_SECONDS = 5
@@ -20,7 +20,7 @@ _CHECKPOINT_SECONDS = 5
 
 @dataclass
 class Activity:
-    """What the members that can be heard say, taken together."""
+    """What a job's progress reports show, over all the members that can be heard."""
 
     #: Whether the next two are of steps, or of traffic.
     has_steps: bool
@@ -104,7 +104,7 @@ def _is_current(progress: Progress, job: Job, rank: int) -> bool:
 
 
 def progress_of(cluster: ClusterView, job: Job, rank: int) -> Progress | None:
-    """The last word of the rank's present run, however old."""
+    """The latest progress of the rank's present run, however old."""
     contact = cluster.contacts.get(job.ranks[rank])
     progress = contact.progress if contact else None
     return progress if progress and _is_current(progress, job, rank) else None
@@ -139,7 +139,7 @@ def fresh_progress(cluster: ClusterView, job: Job) -> Iterator[tuple[int, Progre
 
 
 def activity_of(cluster: ClusterView, job: Job) -> Activity:
-    """Idleness is as a member told it. No news never adds up to a stall."""
+    """Idle time is only what a member reported. Missing reports never count as a stall."""
     found = Activity(job.reports_steps)
     for _, progress in fresh_progress(cluster, job):
         training = progress.training
@@ -165,7 +165,7 @@ def worked_until(cluster: ClusterView, job: Job) -> float:
         return now.unix
     if job.stepped_generation != job.generation:
         return job.goodput.since or now.unix
-    # A member that has not spoken since may have stepped on. So take the last to have spoken.
+    # A member may have made more steps since its last report, so use the most recent report.
     heard = [
         (cluster.contacts[progress.node].progress_at, progress.idle_seconds)
         for rank in range(len(job.ranks))

@@ -14,7 +14,7 @@ from nvl.core.state.job import Boost, Job, Sharding
 from nvl.core.state.node import Node
 from nvl.core.state.view import ClusterView
 
-#: The most that racks which are built for boosts allow.
+#: The highest multiple of a GPU's usual power that racks built for boosts allow.
 MOST_BOOST = 1.3
 
 
@@ -34,7 +34,7 @@ def strength(left: int, whole: int, boost: Boost | None) -> float:
 
 
 def sound_gpus(node: Node) -> tuple[int, ...]:
-    """None are, if some fatal finding cannot be pinned on one GPU."""
+    """The GPUs that have no fatal finding. Empty if such a finding names no single GPU."""
     blamed = {finding.pci for finding in node.fatal_findings}
     if node.failure and node.awaits_reset:
         blamed.add(node.failure.cause.finding.pci)
@@ -58,7 +58,7 @@ def could_stay(cluster: ClusterView, job: Job, names: Iterable[str]) -> dict[str
 
 
 def gpus_of(cluster: ClusterView, job: Job, name: str) -> Iterable[int]:
-    """A degradable job's do not change within a generation, whatever NVML comes to show."""
+    """A degradable job's GPUs do not change within a generation, whatever NVML comes to show."""
     if job.sharding:
         return job.kept_gpus.get(name) or job.sharding.other_gpus.get(name, job.sharding.whole)
     return [gpu.index for gpu in cluster.nodes[name].hardware.gpus]

@@ -11,7 +11,7 @@ from nvl.core.state.transient import Outage
 
 _JOBS_IN_A_ROW = 3
 _REBOOTS = 3
-#: So many nodes that go quiet within so long of each other have one cause, which is not in them.
+#: If this many nodes go quiet within this time, the cause is taken to lie outside them.
 _TOGETHER_NODES, _TOGETHER_SECONDS = 3, 5
 
 
@@ -21,7 +21,7 @@ def note_failed_first(cluster: Cluster, node: Node, job: Job) -> None:
 
 
 def uncount_failed_job(cluster: Cluster, names: Iterable[str], job: Job) -> None:
-    """It fails wherever it runs."""
+    """The job fails wherever it runs, so its failure no longer counts against these nodes."""
     for node in filter(None, map(cluster.nodes.get, names)):
         _set_failed_jobs(
             cluster, node, {k: at for k, at in node.failed_jobs.items() if k != job.id}

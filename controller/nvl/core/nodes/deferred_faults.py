@@ -11,7 +11,7 @@ _LOOK_SECONDS = 1
 
 
 def defer_if_busy(cluster: ClusterView, node: Node, finding: Finding) -> Finding:
-    """The finding as it counts now."""
+    """A fatal finding that lets work run on counts as degraded while the node is busy."""
     if finding.drains and finding.verdict is Verdict.FATAL and _is_busy(cluster, node):
         return replace(finding, verdict=Verdict.DEGRADED, is_deferred=True)
     return finding

@@ -8,7 +8,7 @@ _MAX_REBOOTS = 32
 
 
 def serial_of(hardware: Hardware) -> str:
-    """NVML has no serial for a tray, so it goes by its boards', or else by its GPUs' UUIDs."""
+    """NVML has no serial for a tray, so its boards' serials are used, or else its GPUs' UUIDs."""
     serials = {gpu.serial for gpu in hardware.gpus}
     if not all(set(serial) & set("123456789") for serial in serials):
         serials = {gpu.uuid for gpu in hardware.gpus} - {""}
@@ -16,7 +16,7 @@ def serial_of(hardware: Hardware) -> str:
 
 
 def shares_no_part(hardware: Hardware, serial: str) -> bool:
-    """A GPU that gives no serial or UUID could be any."""
+    """Whether it is surely another tray. A GPU with no serial or UUID could belong to either."""
     is_named = all(gpu.serial if "GPU-" not in serial else gpu.uuid for gpu in hardware.gpus)
     parts = {name for gpu in hardware.gpus for name in (gpu.serial, gpu.uuid)}
     return bool(parts) and is_named and parts.isdisjoint(serial.split("+"))
@@ -77,7 +77,7 @@ def _key(node: Node) -> str:
 
 
 def _record(cluster: Cluster, node: Node) -> Tray:
-    """To add to. Records that have lapsed are dropped meanwhile."""
+    """The tray's record, for the caller to add to. Expired records of other trays are deleted."""
     for tray in list(cluster.trays.values()):
         if not (tray.barred_for or _recent(cluster, [*tray.failed_at, *tray.rebooted_at])):
             cluster.delete(tray)

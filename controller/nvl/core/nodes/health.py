@@ -1,4 +1,4 @@
-"""A node's way out of service: failure and silence."""
+"""Taking a node out of service because it has failed or is silent."""
 
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history
@@ -29,7 +29,7 @@ def fail(cluster: Cluster, node: Node, finding: Finding, boot_id: str) -> None:
 
 
 def note(cluster: Cluster, node: Node, kind: EventKind, message: str, evidence: str = "") -> None:
-    """Store a change to the node, log it, and have its consequences drawn."""
+    """Store a change to the node, log it, and have what depends on it reviewed."""
     cluster.save(node)
     cluster.log(
         kind, message, evidence=evidence, job=cluster.occupant(node.name), nodes=[node.name]
@@ -37,7 +37,7 @@ def note(cluster: Cluster, node: Node, kind: EventKind, message: str, evidence: 
 
 
 def log_finding(cluster: Cluster, node: Node, finding: Finding) -> None:
-    # In a rack whose fabric has failed, every GPU has something to say of it.
+    # When a rack's NVLink fabric has failed, every GPU reports it, which would flood the log.
     if finding.verdict in _KINDS and not (node.is_fenced and finding.scope is Scope.FABRIC):
         cluster.log(
             _KINDS[finding.verdict],
@@ -72,7 +72,7 @@ def fall_silent(cluster: Cluster, node: Node) -> None:
 
 
 def forget_old_findings(cluster: Cluster, node: Node) -> None:
-    """Log lines have no end of their own. All lapse but those that call for a reset."""
+    """Logged findings have no end event, so all expire except those that need a reset."""
     expired = cluster.now.unix - cluster.policy.degraded_seconds
     current = [
         noted

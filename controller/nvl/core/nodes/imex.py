@@ -1,4 +1,4 @@
-"""IMEX, which lets a rack's GPUs share memory: who lacks it, and what its list of nodes needs."""
+"""IMEX, which lets a rack's GPUs share memory: nodes whose daemon is down, and its node list."""
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.node import Node, Rack
@@ -21,7 +21,10 @@ def set_readiness(cluster: Cluster, node: Node, code: NodeReason, why: str) -> N
 
 
 def _is_down(cluster: ClusterView, node: Node) -> bool:
-    """A site that runs none, or one for each job, has no fault."""
+    """It is a fault only if at least half of the rack runs the daemon.
+
+    Some sites run none, or start one for each job.
+    """
     if cluster.contacts[node.name].imex_running is not False or node.rack_id is None:
         return False
     told = [cluster.contacts[name].imex_running for name in cluster.rack_nodes[node.rack_id]]

@@ -1,4 +1,7 @@
-"""`NodeFailed`, `NodeDraining` and `NodeSilent`. They follow recovery, to say what was done."""
+"""Alerts about one node: `NodeFailed`, `NodeDraining` and `NodeSilent`.
+
+They are reviewed after recovery, so that they can say what was done.
+"""
 
 from nvl.core.alerts import alerts
 from nvl.core.nodes import explain, failure_history, unreachable
@@ -43,7 +46,7 @@ def update_impact(cluster: Cluster, job: Job) -> None:
 
 
 def is_expected(cluster: ClusterView, node: Node) -> bool:
-    """A node that is being repaired, or is drained and empty, may well go quiet."""
+    """Whether it should be reporting. A node under repair, or drained and empty, need not be."""
     if node.marked_down or (node.failure and not node.failure.is_shared):
         return False
     is_empty = not (cluster.running_rank(node.name) or cluster.contacts[node.name].live_jobs)

@@ -1,4 +1,4 @@
-"""Whose fault is it: the node's, or the fabric's that its whole rack shares?
+"""Blaming an NVLink fault on a node, or on the NVLink fabric that its whole rack shares.
 
 Link N of every GPU in a rack ends at switch chip N. So a node that reports an NVLink fault is only
 a suspect, until its neighbours have had a moment to report the same. Any other fatal finding fails
@@ -17,13 +17,14 @@ from nvl.core.state.inputs import SwitchReport
 from nvl.core.state.node import Failure, Finding, Node, Noted, Rack, RackFault, Scope, Verdict
 from nvl.core.state.view import ClusterView
 
-# A node with more links down than this has lost its own way to the fabric, not a chip or a tray.
+# A node with more links down than this has a fault of its own, and says nothing about one switch
+# chip or tray.
 _NARROW_LINKS = 6
 # However long neighbours keep reporting, a suspect waits at most this many settling times.
 _LONGEST_WAIT = 5
 _BOOT_SPREAD_SECONDS = 600
 
-#: By node, its fatal findings that the fabric could explain.
+#: By node, its fatal findings that a fault of the NVLink fabric could explain.
 _Evidence = Mapping[str, Sequence[Finding]]
 
 
@@ -44,7 +45,7 @@ def judge_node(cluster: Cluster, node: Node) -> None:
 
 
 def is_suspect(node: Node) -> bool:
-    """It has a fatal finding whose blame is still to be placed."""
+    """It has a fatal finding that is not yet blamed on either it or its rack."""
     return node.suspect_since is not None and not (node.awaits_reset or node.is_fenced)
 
 
@@ -80,7 +81,7 @@ def take_switch_report(cluster: Cluster, report: SwitchReport) -> None:
 
 
 def quorum(cluster: ClusterView, voters: int) -> int:
-    """How many of a rack's nodes must agree. Two alike are chance, unless they are all there is."""
+    """How many of a rack's nodes must agree. Two could be chance, unless there are only two."""
     return max(2, min(3, voters), math.ceil(voters * cluster.policy.rack_fault_share - 1e-9))
 
 
@@ -113,7 +114,7 @@ def review_rack(cluster: Cluster, rack: Rack) -> None:
 
 
 def _can_vote(cluster: ClusterView, node: Node) -> bool:
-    """A node that is away, or broken in itself, tells nothing of the fabric."""
+    """A node that is silent, or has a fault of its own, says nothing about the NVLink fabric."""
     if node.silent or _own_and_shareable(node)[0]:
         return False
     return not (node.failure and node.awaits_reset) or _may_be_shared(cluster, node.failure)
@@ -125,7 +126,7 @@ def _may_be_shared(cluster: ClusterView, failure: Failure) -> bool:
 
 
 def _is_confirmed(cluster: Cluster, node: Node, rack: Rack) -> bool:
-    """A fatal log line is firm at once. A reading must last."""
+    """A fatal log line counts at once. A reading counts only once it has lasted."""
     if node.suspect_since is None or _needs_reset(node):
         return True
     remaining = node.suspect_since + cluster.policy.fabric_persist_seconds - cluster.now.unix
@@ -153,8 +154,9 @@ def _has_waited(cluster: Cluster, node: Node, rack: Rack, nodes: Sequence[Node])
         remaining = max(remaining, policy.reconnect_seconds - now.serving)
     is_urgent = cluster.running_rank(node.name) or _needs_reset(node)
     if not is_urgent and (unready := [n for n in nodes if n.not_ready and not n.silent]):
-        # Neighbours that booted a little later may yet fail to train in the same way. One that
-        # runs a job is never overdue, and so says no more than this until the job ends.
+        # Neighbours that booted a little later may yet fail to train in the same way. One that runs
+        # a job reports only that it is not ready until the job ends, so the wait for it has no
+        # limit.
         is_busy = any(cluster.running_rank(other.name) for other in unready)
         patience = math.inf if is_busy else node.suspect_since + _BOOT_SPREAD_SECONDS - now.unix
         remaining = max(remaining, min(patience, policy.fabric_persist_seconds or 1))
@@ -164,12 +166,12 @@ def _has_waited(cluster: Cluster, node: Node, rack: Rack, nodes: Sequence[Node])
 def _shared_links(
     cluster: ClusterView, rack: Rack, evidence: _Evidence, voters: int
 ) -> tuple[int, ...] | None:
-    """The links whose chips are to blame; none for the whole fabric; None if neither is."""
+    """The links whose chips are to blame; empty for the whole NVLink fabric; else None."""
     votes: Counter[int] = Counter()
     for findings in evidence.values():
         if len(links := {link for finding in findings for link in finding.links}) <= _NARROW_LINKS:
             votes.update(links)
-    # A switch's word moves no job by itself, but with it one GPU's is enough.
+    # A switch's report alone moves no job, but one GPU that agrees with it is enough.
     switch_reported = {
         link
         for findings in rack.switch_findings.values()
@@ -198,7 +200,8 @@ def _unexplained(findings: Sequence[Finding], links: Collection[int]) -> list[Fi
 def _fail_rack(cluster: Cluster, rack: Rack, links: tuple[int, ...], evidence: _Evidence) -> None:
     if fault := rack.fault:
         is_narrow = links or not any(_unexplained(f, fault.links) for f in evidence.values())
-        # A fault of the whole fabric stays one, or nodes that are slow to recover would be blamed.
+        # A fault of the whole NVLink fabric is never narrowed, or nodes that are slow to recover
+        # would be blamed.
         links = tuple(sorted({*fault.links, *links})) if is_narrow and fault.links else ()
         if (fault.links, fault.clean_since) != (links, None):
             fault.links, fault.clean_since = links, None
@@ -254,7 +257,7 @@ def _fence(cluster: Cluster, nodes: Sequence[Node], *, is_fenced: bool) -> None:
 
 
 def _serve_probation(cluster: Cluster, rack: Rack, fault: RackFault) -> None:
-    """Only a node that saw the fault can vouch for its end, and only once it is up."""
+    """Only a node that saw the fault can show that it has ended, and only once it is up."""
     nodes = cluster.nodes_of(rack.id)
     witnesses = [node for node in nodes if node.name in fault.witnesses] or nodes
     clean = any(not (n.silent or n.not_ready or n.first(Verdict.FATAL)) for n in witnesses)

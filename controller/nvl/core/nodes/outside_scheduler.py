@@ -63,7 +63,7 @@ def has_emptied(cluster: ClusterView, node: Node) -> bool:
 
 
 def may_be_busy(cluster: ClusterView, node: Node) -> bool:
-    """With one of an outside scheduler's jobs."""
+    """Whether one of an outside scheduler's jobs may be running there."""
     seen = cluster.contacts[node.name].outside
     return node.is_outside and (seen is None or seen.is_busy)
 

@@ -1,5 +1,5 @@
-"""The alerts that take a look at a whole rack: `RackFabricFault`, `NVLinkDegrading` and, for a
-rack that has gone dark, `NodeSilent`. All the NVLink domains of one rack share them.
+"""Alerts about a whole rack: `RackFabricFault`, `NVLinkDegrading`, and `NodeSilent` when all its
+nodes are silent. All the NVLink domains of one rack share them.
 """
 
 import math
@@ -38,7 +38,7 @@ def resolve_all(cluster: Cluster, rack: Rack) -> None:
 
 
 def review_silent_rack(cluster: Cluster, rack: Rack) -> None:
-    """Call before its nodes' own alerts are reviewed, since this one stands for theirs."""
+    """Call before its nodes' own alerts are reviewed, since this alert replaces theirs."""
     name, subject = AlertName.NODE_SILENT, {"rack": rack.name}
     was_silent = alerts.is_firing(cluster, name, subject)
     if not (was_silent or cluster.silent):
@@ -146,7 +146,7 @@ def _fault_notes(rack: Rack, fault: RackFault, nodes: Sequence[Node]) -> dict[st
 
 
 def _impacts(cluster: Cluster, nodes: Sequence[Node]) -> dict[str, Job]:
-    """By what has become of it, each job that is hurt."""
+    """Each job that is hurt, keyed by a sentence that says what happened to it."""
     touched = filter(None, (node_alerts.impact(cluster, node) for node in nodes))
     return {text: job for job, text, _ in touched}
 
@@ -157,7 +157,7 @@ def _impact_note(impacts: Collection[str]) -> dict[str, str]:
 
 
 def _review_degrading(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:
-    """The same link on many nodes is one switch chip."""
+    """When the same link degrades on many nodes, its switch chip is blamed."""
     name = AlertName.NVLINK_DEGRADING
     degrading = {node.name: _degrading_links(node) for node in nodes}
     votes = Counter(link for found in degrading.values() for link in {f.links for f in found})

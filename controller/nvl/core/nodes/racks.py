@@ -73,7 +73,7 @@ def _has_chassis(cluster: ClusterView, rack: Rack, serial: str, newcomer: Node) 
 
 
 def leave(cluster: Cluster, node: Node, *, is_partition: bool = False) -> None:
-    """A domain goes with its last node."""
+    """Take the node out of its NVLink domain. A domain is deleted when its last node leaves."""
     if node.rack_id is None:
         return
     old = cluster.racks[node.rack_id]
@@ -111,7 +111,7 @@ def _serial(node: Node) -> str:
 
 
 def chassis_of(node: Node) -> str:
-    """What a name given to the node's rack follows."""
+    """The key under which a name for the node's rack is stored."""
     return _serial(node) or node.rack_id or ""
 
 

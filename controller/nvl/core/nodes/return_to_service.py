@@ -1,4 +1,4 @@
-"""A failed node's way back: a reboot or reset, probation on clean readings, and a burn-in."""
+"""A failed node's return to service: a reboot or reset, probation, and a burn-in."""
 
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health, outside_scheduler
@@ -114,7 +114,7 @@ def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:
     is_remediation = task.kind is TaskKind.REMEDIATION
     remedy = failure.cause.finding.remedy if failure else Remedy.NONE
     if is_remediation and not end.problem and remedy is Remedy.REBOOT:
-        # A reboot command returns before the node goes down. It keeps its turn until then.
+        # A reboot command returns before the node goes down. Until then it counts as running.
         return
     drop_task(cluster, node)
     what = f"its {task.kind} command {end.problem or 'succeeded'}"

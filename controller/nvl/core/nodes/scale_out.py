@@ -19,7 +19,8 @@ from nvl.core.state.policy import MAX_HURT_JOBS
 from nvl.core.state.view import ClusterView
 
 _CODE = "scale_out_port"
-# A switch that dies by degrees takes one port first. An older failure is the node's own.
+# A failing switch may take one port down first, so a recent failure of that port's node is
+# withdrawn. An older failure is the node's own.
 _WITHDRAW_WITHIN_SECONDS = 600
 _WAY_BACK = "Once it is mended, reboot the node or run `nvlctl node clear {}`."
 
@@ -72,7 +73,10 @@ def take_import(cluster: Cluster, news: CablingImported) -> None:
 
 
 def review(cluster: Cluster, node: Node) -> None:
-    """Fail it for its ports. One that is still coming up is only held back: its links may train."""
+    """Fail the node if a port has a fatal finding.
+
+    A node that is still booting is not failed yet, since its links may still come up.
+    """
     if not node.port_findings or node.not_ready:
         return
     fatal = next((f for f in node.port_findings.values() if f.verdict is Verdict.FATAL), None)

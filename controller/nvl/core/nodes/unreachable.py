@@ -1,10 +1,10 @@
-"""Which of a job's members may be running where the controller can neither see nor stop them."""
+"""Unreachable members: those that may still run where the controller cannot see or stop them."""
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.view import ClusterView
 
-#: A heartbeat wakes nobody, so whatever waits for one looks again this often.
+#: A heartbeat triggers no review, so code that waits for one checks this often.
 LOOK_SECONDS = 1
 
 
@@ -47,7 +47,7 @@ def cut_off(cluster: ClusterView, job: Job) -> list[str]:
 
 
 def explain(nodes: list[str]) -> str:
-    """To follow a colon."""
+    """Why the job cannot be started again, in words that follow a colon."""
     more = f" and {len(nodes) - 1:,} more" if len(nodes) > 1 else ""
     return (
         f"none of its members is heard, and it may still be running on {nodes[0]}{more}; "

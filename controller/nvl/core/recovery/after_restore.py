@@ -1,4 +1,4 @@
-"""Finding out from the agents what has become of jobs whose records are out of date.
+"""After a restore: asking the agents what became of jobs whose records are out of date.
 
 Until then such a job owns nothing and is assigned nowhere. Agents leave alone a run whose job is
 not named to them, and a node with a run takes no other, so nothing is stopped or run twice.
@@ -185,7 +185,7 @@ def _as_recorded(cluster: ClusterView, job: Job) -> dict[int, str]:
 
 
 def _adopt(cluster: Cluster, job: Job, slices: Mapping[int, Slice], runs: _Found) -> None:
-    """As a new generation would begin, but with all that its processes were told left as it is."""
+    """Record it as running, but change nothing that its processes were told."""
     remaining = {
         name: seen.gpus
         for name, seen in runs.values()
@@ -226,7 +226,7 @@ def _adopt(cluster: Cluster, job: Job, slices: Mapping[int, Slice], runs: _Found
 
 
 def _drop_outdated_faults(cluster: Cluster, node: Node, known_until: float) -> None:
-    """It has been given work since, so what the record had against it had been mended."""
+    """The node has had work since, so the faults in its old record must have been repaired."""
     if node.failure and node.failure.cause.at <= known_until:
         node.failure, node.logged = None, [noted for noted in node.logged if noted.at > known_until]
     for key, hold in node.holds.items():

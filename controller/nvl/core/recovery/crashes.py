@@ -64,7 +64,7 @@ def end_unrecovered(cluster: Cluster, job: Job, crashes: list[Crash], causes: st
 
 
 def first(crashes: list[Crash]) -> Crash:
-    """One that never began came before whatever the others did."""
+    """The earliest crash. A member that never started counts as earlier than any other."""
     return min(crashes, key=lambda crash: (not crash.exit.not_started, crash.exit.at))
 
 
@@ -90,7 +90,10 @@ def _backs_off(cluster: Cluster, job: Job, trouble: Trouble, what: str) -> bool:
 
 
 def _count_against_node(cluster: Cluster, job: Job, crashes: list[Crash]) -> bool:
-    """Hold it against the node, if only it fails the job. Returns whether it did last time too."""
+    """Count the crash against its node, if the job fails only there.
+
+    Returns whether the last crash was on that node too.
+    """
     crash, earlier = first(crashes), job.crash
     is_everywhere = _is_everywhere(job, crashes)
     if is_everywhere or job.avoids or (earlier and earlier.node != crash.node):
@@ -140,7 +143,7 @@ def _fail(cluster: Cluster, job: Job, code: JobReason, what: str, remark: str) -
 
 
 def review_failed(cluster: Cluster, job: Job) -> None:
-    """Nothing repairs a failed job, so its alert lapses."""
+    """A failed job never recovers, so its alert expires after a time."""
     subject = {"job": job.name}
     alert = cluster.alerts.get(alert_key(AlertName.JOB_FAILED, subject))
     if alert:

@@ -1,4 +1,4 @@
-"""Holds: keeping new work off nodes, and taking running work off now, or when it is due."""
+"""Drains: holds that keep new work off nodes, and evicting running work now or when it is due."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -97,7 +97,7 @@ def _check_room(
 def _warn(
     cluster: Cluster, replacement: ladder.Replacement, ranks: list[int], until: float
 ) -> None:
-    """The free nodes that are to take over are kept for the job meanwhile."""
+    """The free nodes that are to take over are reserved for the job meanwhile."""
     job = replacement.job
     if job.warned_at is not None or (job.notice and job.notice.is_time_limit):
         return
@@ -114,7 +114,7 @@ def _warn(
 def _plan_eviction(
     cluster: Cluster, nodes: Collection[str], actor: str
 ) -> list[ladder.Replacement]:
-    """Borrowers come last, and are left out if an earlier repair is to evict them anyway."""
+    """Borrowers come last, and are left out if an earlier replacement is to evict them anyway."""
     leaving: dict[str, dict[str, str]] = {}
     for name in nodes:
         if running := cluster.running_rank(name):
@@ -141,7 +141,7 @@ def carry_out(cluster: Cluster, replacements: list[ladder.Replacement], actor: s
 
 
 def review_deadlines(cluster: Cluster, job: Job) -> None:
-    """A person set the deadline, so no brake holds it. Work with nowhere to go is requeued."""
+    """A person set the deadline, so brakes do not stop it. Work with nowhere to go is requeued."""
     notice, now, near = job.notice, cluster.now.unix, _near_deadlines(cluster, job)
     if not near:
         return
@@ -246,7 +246,7 @@ def _reasons_to_lift(
     is_left_over = len(held) < len(nodes) and any(
         node.holds[key].is_passed_over for node in held for key in _reasons(node, command.owner)
     )
-    # Nor is it the hold that is meant, when they all share someone else's.
+    # If all the nodes share someone else's hold, the caller probably meant that one.
     others = ({hold.reason for hold in node.holds.values()} for node in nodes)
     is_left_over |= len(held) < len(nodes) and bool(set.intersection(*others))
     if not command.reason and len(shared) == 1 and not is_left_over:

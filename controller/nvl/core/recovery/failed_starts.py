@@ -1,4 +1,4 @@
-"""A start that only some of a job's nodes could not make. Those nodes lack something."""
+"""Replacing the nodes that could not start a job, when its other nodes could."""
 
 from nvl.core.jobs.lifecycle import restart
 from nvl.core.nodes import chosen_last
@@ -11,7 +11,8 @@ from nvl.core.state.policy import MAX_AVOIDED_NODES
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
 
-#: A job of one node has no others to compare with. It tries so many more: at first, and later.
+#: A job of one node has no others to compare with. It tries this many other nodes: before it has
+#: ever run, and after.
 _FIRST_TRIES, _LATER_TRIES = 1, 3
 #: With no other node to be had, the same ones are tried again this often.
 _AGAIN_SECONDS = 300
@@ -22,7 +23,7 @@ def has_run(job: Job) -> bool:
 
 
 def nodes_at_fault(job: Job, crashes: list[Crash]) -> dict[str, str]:
-    """None if the job fails to start wherever it is tried."""
+    """Empty if the job fails to start wherever it is tried."""
     unstarted = [crash for crash in crashes if crash.exit.not_started]
     tries = _LATER_TRIES if has_run(job) else _FIRST_TRIES
     has_tried = {*range(job.generation - tries, job.generation)} <= {*job.failed_starts}

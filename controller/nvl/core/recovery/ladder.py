@@ -101,7 +101,7 @@ def _degrade(
     index: int,
     usable: Mapping[str, tuple[int, ...]],
 ) -> bool:
-    """What stand-ins there are go to the members that have the fewest GPUs left."""
+    """Any nodes that can be swapped in go to the members that have the fewest GPUs left."""
     part = replacement.job.slices[index]
     gone = [name for name in part.members if name in replacement.leaving]
     gone.sort(key=lambda name: len(usable.get(name, ())))
@@ -115,7 +115,10 @@ def _degrade(
 
 
 def _room_to_move(cluster: ClusterView, job: Job) -> Iterator[list[str]]:
-    """What a slice may have beside free nodes, each lot only if those before it do not do."""
+    """Groups of nodes that a moving slice may take as well as free ones.
+
+    Each group is used only if the earlier ones are not enough.
+    """
     own = [name for part in job.slices.values() for name in part.spares]
     yield [name for name in own if name not in cluster.members]
     yield [name for name in cluster.reserved if cluster.seat(name) is None]
@@ -131,8 +134,10 @@ def _loss(cluster: ClusterView, job: Job) -> tuple[int, float]:
 
 
 def _swap_candidates(cluster: ClusterView, draft: Draft, job: Job, part: Slice) -> list[str]:
-    """The slice's own spares, unlent ones first; the rack's free nodes; those kept for a waiting
-    job; other slices' spares; then nodes of jobs that give way. Degraded ones come last.
+    """The nodes that could be swapped into the slice, best first.
+
+    The order is: its own spares, unlent ones first; the rack's free nodes; those reserved for a
+    waiting job; other slices' spares; nodes of jobs that give way. Degraded nodes come last.
     """
 
     def rank(name: str) -> tuple[int, tuple[int, float]] | None:
@@ -171,7 +176,7 @@ def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLE
     reason = f"requeued: {causes}, and no spare or rack could take over"
     # A slice that could move still waits with the rest: it claims no new rack meanwhile.
     held = {i: part for i, part in replacement.slices.items() if i not in replacement.unswappable}
-    # Nor does it evict anyone: it may be a long wait. A borrower keeps nothing from its lenders.
+    # Nor does it evict anyone: it may be a long wait. A preemptible job holds no slices.
     idle = {
         index: part
         for index, part in held.items()
@@ -254,7 +259,7 @@ def _code(replacement: Replacement, moves: list[int]) -> JobReason:
 
 
 def describe(cluster: ClusterView, leaving: Mapping[str, str]) -> str:
-    """The nodes of a rack that is out of service leave for one reason, told of the rack."""
+    """Why the nodes leave. A rack that is out of service is named once, in place of its nodes."""
     phrases = {}
     for name, why in leaving.items():
         node = cluster.nodes[name]

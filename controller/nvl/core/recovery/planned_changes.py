@@ -1,7 +1,7 @@
-"""What a running job is due while nothing is wrong with its members.
+"""Planned changes to a healthy job: leaving drained nodes, and returning to full size.
 
-Leaving drained nodes and returning to full size can both wait for a checkpoint. A job that uses
-nvl.trainer is asked for one, and stands still after it until the change is made.
+Both can wait for a checkpoint. A job that uses nvl.trainer is asked for one, and pauses after it
+until the change is made.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
 
-#: A checkpoint that a person told of is "just now" for this long.
+#: A checkpoint that a person reported counts as fresh for this long.
 _FRESH_SECONDS = 10
 #: A return to full size waits no longer than this for a checkpoint.
 _PATIENCE_SECONDS = 600
@@ -54,7 +54,7 @@ def review(cluster: Cluster, job: Job) -> None:
 
 
 def _asks_first(cluster: ClusterView, job: Job, staying: set[str]) -> bool:
-    """There is no need where a whole copy of the model runs on."""
+    """Whether to ask for a checkpoint. None is needed if a whole replica keeps running."""
     if not job.reports_steps or job.stalled_generation or job.sharding is None:
         return False
     per_node = job.sharding.gpus_per_node
@@ -70,7 +70,7 @@ def _is_overdue(cluster: Cluster, job: Job) -> bool:
 
 
 def _has_answered(cluster: Cluster, job: Job) -> bool:
-    """Asks, if it has not been asked."""
+    """Whether it has saved the checkpoint. The first call asks for one."""
     if not job.checkpoint_request:
         _request(cluster, job, int(cluster.now.unix * 1000))
         cluster.log(

@@ -1,4 +1,4 @@
-"""Watching over a running job: has it ended, lost a node, or crashed, and whose fault is it?"""
+"""Recovery of a running job: has it ended, lost a node or crashed, and what is to blame?"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class _Damage:
     crashes: list[Crash]
     #: Members that must be replaced.
     leaving: dict[str, str]
-    #: Those against which there is nothing but their silence.
+    #: Members that are silent, with no other sign of a fault.
     quiet: dict[str, str]
     #: Members whose runs died with their nodes, which may be ready again.
     died: dict[str, str]
@@ -68,7 +68,8 @@ def review_running(cluster: Cluster, job: Job) -> None:
     elif cleared := _cleared_members(cluster, job):
         damage.died = cleared
         if _may_recover(cluster, job, trouble, damage):
-            # Every run begins afresh, even in an in-place job, and that ends the doubt.
+            # Every run begins afresh, even in an in-place job, so nothing that the fault may have
+            # damaged runs on.
             reason = f"restarted: {ladder.describe(cluster, cleared)}"
             restart(cluster, job, JobReason.NODE_FAULT, reason, Cause.FAULTS)
     else:
@@ -170,14 +171,14 @@ def _why_leaving(
 
 
 def _what_others_saw(cluster: Cluster, job: Job, node: Node, activity: Activity) -> str | None:
-    """For a member whose agent is away, the rest of its job is the witness."""
+    """When a member's agent is away, the other members' progress shows whether it has died."""
     contact, policy = cluster.contacts[node.name], cluster.policy
     # An agent that has yet to find a new controller has closed no stream.
     if node.name in activity.lost and not (contact.connected or node.name in cluster.unheard):
         return f"lost its connection, and {activity.lost[node.name]} saw its processes die"
     if not node.silent:
         return None
-    # Pulses wake nobody, so look again soon.
+    # Progress reports trigger no review, so look again soon.
     if activity.idle_seconds is not None:
         cluster.work.jobs.add_in(job.id, 1)
     least = policy.stall_seconds if activity.is_saving else policy.silence_seconds
@@ -247,7 +248,7 @@ def _plan(
 
 
 def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
-    """If not, it says why. No brake holds what a person has asked for."""
+    """If not, the reason is recorded. Brakes never stop a recovery that a person asked for."""
     causes, stopped = damage.causes, brakes.why_stopped(cluster)
     if unheard := unreachable.cut_off(cluster, job):
         unreachable.look_again(cluster, job)
@@ -292,7 +293,7 @@ def _withhold(
 
 
 def _worth_waiting(cluster: Cluster, replacement: ladder.Replacement, trouble: Trouble) -> bool:
-    """A lower rung costs more than a short wait for an agent that is only reconnecting."""
+    """Moving or requeuing costs more than a short wait for an agent that is only reconnecting."""
     job, policy = replacement.job, cluster.policy
     racks = {job.slices[index].rack_id for index in replacement.unswappable}
     returning = {
@@ -325,7 +326,7 @@ def _judge_crash(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) 
     ):
         return
     elif first.node in job.kept_gpus:
-        # The fault may not have been confined after all, and a job does not pay for that doubt.
+        # The fault may not have been confined after all, so the crash spends no retry.
         damage.leaving = {first.node: "crashed on the GPUs that it had left"}
         _recover(cluster, job, trouble, damage)
     else:

@@ -1,4 +1,4 @@
-"""`JobStalled`, for a job whose members all live: its steps have stopped, or its traffic has."""
+"""Stalled jobs: every member is alive, but the steps or the traffic have stopped."""
 
 from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import progress
@@ -79,7 +79,7 @@ def _restarts_after_loop(cluster: Cluster, job: Job) -> bool:
 def _gives_up_recovery(cluster: Cluster, job: Job) -> bool:
     """Workers give up by themselves, unless they are frozen. A slow first step is left alone."""
     seconds = cluster.policy.recovery_seconds
-    # A new controller waits for every member's word.
+    # A new controller waits for every member to report.
     remaining = max(
         job.history[-1].at + seconds - cluster.now.unix,
         min(seconds, cluster.policy.silence_seconds) - cluster.now.serving,

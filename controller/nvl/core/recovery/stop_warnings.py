@@ -21,7 +21,7 @@ _SLOW_SAVE_SECONDS = 600
 
 
 def ranks_to_warn(cluster: ClusterView, replacement: Replacement) -> list[int]:
-    """Those that the repair would stop. None if a warning would save no work."""
+    """The ranks that the replacement would stop. Empty if a warning would save no work."""
     job = replacement.job
     if not cluster.policy.warning_seconds or _is_broken(cluster, job):
         return []

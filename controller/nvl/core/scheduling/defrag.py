@@ -1,4 +1,4 @@
-"""Defragmentation: finding the moves that would admit a job which only scatter keeps waiting."""
+"""Defragmentation: finding moves that let a job start when the free nodes are too scattered."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _REST_SECONDS = 2
 
 
 def is_movable(cluster: ClusterView, job: Job) -> bool:
-    """Each of its nodes must be its own to give, and fit for another job."""
+    """None of its nodes may be borrowed, and each must be fit for another job."""
     is_calm = job.state is JobState.RUNNING and not (
         job.leaves_for or job.notice or job.id in cluster.troubles
     )

@@ -1,4 +1,4 @@
-"""Why a job is as it is. For one in the queue, that is worked out afresh, with the numbers."""
+"""Explaining a job's state. Why a job waits is worked out afresh each time, with the numbers."""
 
 from collections import Counter
 from typing import NamedTuple

@@ -172,7 +172,9 @@ def _release_needless(cluster: Cluster) -> None:
 
 
 def _warn_next(cluster: Cluster) -> None:
-    """A job that waits for one not yet warned takes up no turn, or two could never trade places."""
+    """A job that waits for one not yet warned takes up no turn, since otherwise two jobs could
+    never trade places.
+    """
     leaving = [job for job in cluster.planned.values() if job.leaves_for]
 
     def is_blocked(job: Job) -> bool:

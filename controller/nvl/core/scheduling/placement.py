@@ -1,4 +1,4 @@
-"""Choosing racks and nodes. Nothing here changes the cluster."""
+"""Placement: choosing racks and nodes for a job. Nothing here changes the cluster."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
@@ -17,8 +17,8 @@ def choose_racks(
 ) -> dict[str, int] | None:
     """How many slices each rack gets, in rack order. None unless all fit.
 
-    In order of weight: the cleanest fabric, the fewest degraded members, the fewest racks,
-    room for spares, and the racks with least room, which keeps whole racks for those who need them.
+    In order of weight: the fewest scale-out faults, the fewest degraded members, the fewest racks,
+    room for spares, and the racks with least room, which leaves whole racks for larger jobs.
     """
     racks = sorted((v for v in vacancies if v.room.free >= size), key=lambda v: v.order)
     if sum(v.room.free // size for v in racks) < count:
@@ -92,7 +92,7 @@ class Draft:
         self._gone = set(avoid)
         # What is left, best first, in each rack where the draft differs from the cluster's index.
         self._left: dict[str, list[str]] = {}
-        # Spares that the slices placed so far hope for, by rack.
+        # Spares that the slices placed so far want, by rack.
         self._wanted_spares: dict[str, int] = {}
         for name in avoid:
             if rack_id := cluster.nodes[name].rack_id:
@@ -201,7 +201,7 @@ def nodes_due(cluster: ClusterView) -> list[str]:
 
 
 def idle_reserved_nodes(cluster: ClusterView, job: Job) -> list[str]:
-    """The nodes kept for the job that it could start on now."""
+    """The nodes reserved for the job that it could start on now."""
     return [
         name
         for name in members_of(job.destination)
@@ -219,7 +219,7 @@ def by_rack(cluster: ClusterView, names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def slices_that_fit(cluster: ClusterView, job: Job, more: Iterable[str] = ()) -> int:
-    """On free nodes, those kept for the job, and `more`, which are neither."""
+    """On free nodes, those reserved for the job, and `more`, which are neither."""
     size = job.slice_size
     fitting = cluster.capacity.slices_that_fit(size)
     for rack_id, names in by_rack(cluster, [*idle_reserved_nodes(cluster, job), *more]).items():
@@ -237,7 +237,7 @@ def fits_soon(cluster: ClusterView, job: Job, due: Iterable[str]) -> bool:
 
 
 def place(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
-    """All of a pending job's slices, around any that it has kept. None unless the whole fits."""
+    """All of a pending job's slices, around any that it still holds. None unless the whole fits."""
     slices = _place(cluster, job, borrows=False)
     return slices or (_place(cluster, job, borrows=True) if job.spec.preemptible else None)
 

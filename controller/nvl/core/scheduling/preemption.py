@@ -1,4 +1,4 @@
-"""Which jobs stand between a waiting job and its slices: those to preempt, or those to wait for."""
+"""Preemption: choosing the jobs to preempt, or to wait for, so that a waiting job fits."""
 
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -9,7 +9,8 @@ from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import natural
 from nvl.core.state.view import ClusterView
 
-#: What a job's leaving costs. Over several jobs: the worst first part, the sum of the second.
+#: What a job's leaving costs. For several jobs, take the highest first part and the sum of the
+#: second parts.
 _Cost = tuple[float, float]
 _Obstacle = tuple[_Cost, list[str]]
 

@@ -31,7 +31,7 @@ def check(cluster: ClusterView, spec: JobSpec, *, is_by_operator: bool) -> None:
 
 
 def why_over_quota(cluster: ClusterView, job: Job) -> str:
-    """Spares hold back no job: they are given up when it starts."""
+    """Spares do not count here, since the user's spares are given up when the job starts."""
     user = job.spec.user
     limit = _of(cluster, user).nodes
     if limit is None or job.counts_against_quota:

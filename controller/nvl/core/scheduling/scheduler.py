@@ -1,4 +1,4 @@
-"""The queue: start what fits, make room where that is allowed, and keep nodes for its head."""
+"""The scheduler: start what fits, make room where allowed, and reserve nodes for the first job."""
 
 import math
 
@@ -13,7 +13,7 @@ from nvl.core.state.job import Job, JobPhase, Slice, members_of
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 
-#: How long a choice of nodes to keep stands, before a better one is looked for.
+#: How long a reservation stands before a better one is looked for.
 _RESERVATION_SECONDS = 10
 #: The most waiting jobs that one step serves, so that a fault never waits long for its turn.
 _JOBS_A_STEP = 32
@@ -25,7 +25,7 @@ def begin_step(cluster: Cluster) -> None:
 
 
 def yield_to_recovery(cluster: Cluster) -> None:
-    """A replacement is told before a long queue is gone through."""
+    """Leave a long queue for the next step, so that a replacement node is told first."""
     if len(cluster.pending) > _JOBS_A_STEP:
         cluster.work.queue_allowance = 0
 
@@ -110,7 +110,7 @@ def _find_room(cluster: Cluster, job: Job, *, may_take_over: bool) -> dict[int, 
 
 
 def _is_whole(cluster: ClusterView, job: Job) -> bool:
-    """Whether the slices that it has kept are ready, so that the rest would let it start."""
+    """Whether the slices that it holds are ready, so that the rest would let it start."""
     return all(cluster.is_schedulable(cluster.nodes[name]) for name in members_of(job.slices))
 
 
@@ -125,7 +125,7 @@ def _is_stale(cluster: Cluster, job: Job) -> bool:
 
 
 def _takes_over(cluster: Cluster, job: Job) -> bool:
-    """Nodes that are kept for a job further back are not kept from this one."""
+    """Release the nodes that are reserved for jobs behind this one. Returns whether it did."""
     waiting = (other for other in cluster.planned.values() if other.id in cluster.pending)
     holders = [other for other in waiting if other.destination and not other.is_promised]
     if not holders or job in holders or not (_is_stale(cluster, job) and could_fit(cluster, job)):
@@ -145,7 +145,10 @@ def _has_idle_reserved_node(cluster: ClusterView, job: Job) -> bool:
 
 
 def _reserve_nodes(cluster: Cluster, job: Job) -> bool:
-    """Returns whether nodes are kept for it. A job of one node needs none: the next is its own."""
+    """Returns whether nodes are reserved for it.
+
+    A job of one node needs no reservation, since it gets the next free node.
+    """
     if job.spec.nodes == 1 or not could_fit(cluster, job):
         if job.destination:
             cluster.set_destination(job, {})
@@ -171,7 +174,8 @@ def _reserve_nodes(cluster: Cluster, job: Job) -> bool:
 def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
     was_moving = bool(job.leaves_for)
     if job.destination:
-        # Once its kept nodes are free like any others, those that it does not need can be spares.
+        # Once its reserved nodes are free like any others, those that it does not need can be
+        # spares.
         leave_plan(cluster, job)
         slices = place(cluster, job) or slices
     names = list(dict.fromkeys(cluster.rack_name(slices[i].rack_id) for i in sorted(slices)))
@@ -195,7 +199,7 @@ def _start(cluster: Cluster, job: Job, slices: dict[int, Slice]) -> None:
 
 
 def review_held_slices(cluster: Cluster, job: Job) -> None:
-    """A requeued job keeps a slice while all of it is in service, and for a bounded time."""
+    """A requeued job holds a slice while all of it is in service, and for a bounded time."""
     if job.requeued_at is None or not job.slices:
         return
     seconds = cluster.policy.keep_slices_seconds

@@ -60,7 +60,7 @@ def give_up_surplus(cluster: Cluster, waiting: Job) -> bool:
 
 
 def _by_place(cluster: ClusterView, is_meant: Callable[[Job], bool], *, beyond: int) -> list[str]:
-    """The spares that come after so many in their slices, the last first."""
+    """The spares of each slice beyond its first `beyond`, the last first."""
     places = [
         (place, job.number, name)
         for name, seat in cluster.spares.items()
@@ -96,7 +96,7 @@ def vacate(cluster: Cluster, job: Job, slices: Mapping[int, Slice]) -> dict[int,
             _give_up(cluster, [name], f"{job.name} needed it")
         if (reserved_for := cluster.reserved.get(name, job)) is not job and job.spec.preemptible:
             job.yields_to = [*{*job.yields_to, reserved_for.id}]
-    # An earlier repair of the same plan may have taken some of this job's spares since.
+    # An earlier replacement of the same plan may have taken some of this job's spares since.
     taken = set(members)
     return {
         index: replace(
@@ -112,7 +112,7 @@ def _is_left(cluster: ClusterView, name: str, job: Job) -> bool:
 
 
 def _evict(cluster: Cluster, job: Job, why: str) -> None:
-    """With no warning: its lender's job is standing still."""
+    """It gets no warning, because the job that needs the node is waiting for it."""
     assert job.spec.preemptible, f"{job.name} would be evicted without having allowed it"
     leave_plan(cluster, job)
     requeue(cluster, job, {}, JobReason.PREEMPTED, f"preempted: it {why}", goes_first=False)
@@ -186,7 +186,10 @@ def _queue_needs(cluster: ClusterView, rack_id: str) -> bool:
 
 
 def slices_without_spares(cluster: ClusterView, job: Job) -> list[int]:
-    """Without those that fill their rack, or whose user may have no more: no repair would help."""
+    """Leaves out slices that fill their rack, or whose user is at their limit of nodes.
+
+    Repairing a node would give those no spare.
+    """
     if job.state is not JobState.RUNNING or not job.spares_wanted:
         return []
     filled = Counter(part.rack_id for part in job.slices.values())
@@ -207,7 +210,8 @@ def review_alerts(cluster: Cluster, job: Job) -> None:
         is_due = not cluster.returning.keys().isdisjoint(cluster.rack_nodes.get(rack_id, ()))
         is_rack_silent = alerts.is_firing(cluster, AlertName.NODE_SILENT, {"rack": rack})
         if rack not in job.bare_racks and (is_due or is_rack_silent):
-            # A node that is about to be free would resolve it at once, and a dark rack has its own.
+            # A node that is about to be free would resolve it at once, and a silent rack has its
+            # own alert.
             cluster.work.jobs.add_in(job.id, 1)
         else:
             bare.setdefault(rack, []).append(index)

@@ -1,4 +1,4 @@
-"""Alerts, and the incidents that tell their stories.
+"""The stored records of alerts and incidents.
 
 Their fields are the stored format: add only fields that have defaults.
 """
@@ -50,7 +50,7 @@ class HurtJob:
 class Detection:
     """What the scale-out detector found. A new controller's detector carries on from it."""
 
-    #: By name, the gravest first.
+    #: By name, the most serious first.
     symptoms: tuple[str, ...]
     #: Those of them that come and go.
     sporadic: tuple[str, ...] = ()
@@ -116,7 +116,7 @@ class Part:
 
 @dataclass(slots=True)
 class Incident:
-    """The story of one alert about hardware. It outlasts the alert."""
+    """The history of one alert about hardware. It outlasts the alert."""
 
     number: int
     alert: Alert

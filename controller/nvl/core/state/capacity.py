@@ -22,12 +22,12 @@ class Vacancy(NamedTuple):
     #: The rack's name, as `natural` spells it.
     order: str
     room: Room
-    #: The spares that slices just placed here hope for.
+    #: How many spares the slices just placed here want.
     wanted_spares: int = 0
 
 
 class Rooms:
-    """Racks by their room. It knows no node by name, so a sketch of counts can fill it."""
+    """Racks by how many free nodes they have. It holds only counts, so planning can use it too."""
 
     def __init__(self) -> None:
         self._racks: dict[Room, list[tuple[str, str]]] = {}
@@ -86,7 +86,7 @@ class Capacity:
         return node in self._rack_of
 
     def add(self, node: str, rack_id: str, rack_name: str, *, clean: bool) -> bool:
-        """Returns whether this is news."""
+        """Returns whether anything changed."""
         if self._free.get(rack_id, {}).get(node) == clean:
             return False
         self.discard(node)
@@ -108,7 +108,7 @@ class Capacity:
         return len(self._racks[rack_id].scale_out_alerts) if rack_id in self._racks else 0
 
     def relist(self, rack_id: str) -> None:
-        """Call when the rack's count of fabric faults has changed."""
+        """Call when the rack's count of scale-out faults has changed."""
         if rack_id in self._free:
             self._changed[rack_id] = None
 

@@ -25,7 +25,7 @@ class _SavedJob(NamedTuple):
     """What `save` compares, to tell whom a change to a job concerns."""
 
     spec: JobSpec
-    #: All that its members' assignments follow from.
+    #: Everything that its members' assignments depend on.
     told: object
 
     @classmethod
@@ -149,7 +149,10 @@ class Cluster(ClusterView):
 
     @contextmanager
     def changing_contact(self, node: Node) -> Iterator[Contact]:
-        """What `save` is to a record, this is to a node's contact, which is not stored."""
+        """Use this to change a node's contact.
+
+        It is not stored, but has the same effects as `save`.
+        """
         contact = self.contacts[node.name]
         for_jobs, has_imex = self._seen_by_jobs(node), contact.imex_running
         yield contact
@@ -184,7 +187,10 @@ class Cluster(ClusterView):
             self.save(incident)
 
     def reassign(self, nodes: Iterable[str], *, urgent: bool = False) -> None:
-        """Have these nodes' agents sent their assignments. A job stands still for urgent ones."""
+        """Have these nodes' agents sent their assignments.
+
+        `urgent` means that a job is waiting for them.
+        """
         if urgent:
             self.changes.is_urgent = True
             self.changes.reassigned = dict.fromkeys(nodes) | self.changes.reassigned

@@ -1,4 +1,4 @@
-"""Where a job's time has gone: into work that it keeps, or to a cause."""
+"""Goodput: how much of a job's time became useful work, and what the rest was lost to."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -18,18 +18,18 @@ class Cause(StrEnum):
 
 @dataclass(slots=True)
 class Goodput:
-    """Each second up to `since` is either kept or lost. Its fields are the stored format."""
+    """Each second up to `since` is either useful or lost. Its fields are the stored format."""
 
     #: When it last began or ceased to work. None until it first starts.
     since: float | None = None
     is_working: bool = False
     #: What stopped it last.
-    cause: Cause = Cause.START_UP
+    cause: Cause = Cause.START_UP  #: The useful time: work that no restart has undone.
     kept_seconds: float = 0
     #: How much of that its last checkpoint holds. None until it has told of one.
     saved_seconds: float | None = None
     lost_seconds: dict[Cause, float] = field(default_factory=dict)
-    #: How much of this generation's standing still for checkpoints has been counted.
+    #: How much of this generation's time spent saving checkpoints has been counted.
     saving_seconds: float = 0
 
     def stop(self, cause: Cause, at: float) -> None:
@@ -59,7 +59,10 @@ class Goodput:
         self.saved_seconds = self.kept_seconds
 
     def as_of(self, unix: float, *, is_idle: bool) -> tuple[float, dict[Cause, float]]:
-        """Kept and lost. `is_idle` means that it was told to resume, and has yet to."""
+        """The useful and the lost seconds.
+
+        `is_idle` means that it was told to resume, and has not yet.
+        """
         rest, lost = max(0, unix - (self.since or unix)), dict(self.lost_seconds)
         if self.is_working and not is_idle:
             return self.kept_seconds + rest, lost

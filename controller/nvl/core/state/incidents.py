@@ -9,10 +9,10 @@ from nvl.core.state.events import Event, EventKind
 from nvl.core.state.inputs import NotFound
 from nvl.core.state.policy import MAX_CLOSED_INCIDENTS
 
-# A long timeline keeps how it began and how it ended.
+# A long timeline loses entries from its middle.
 _MAX_FIRST_ENTRIES, _MAX_LAST_ENTRIES = 40, 20
 _RECENT_EVENTS = 16
-# Where each of many nodes does the same thing, a few stand for all.
+# Where each of many nodes does the same thing, only the first few entries are recorded.
 _MAX_ALIKE_ENTRIES = 3
 
 

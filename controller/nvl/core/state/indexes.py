@@ -1,4 +1,4 @@
-"""What follows from the records, kept ready so that no step has to look at the whole fleet.
+"""Indexes over the records, so that no step has to look at the whole fleet.
 
 Only `Cluster` changes these. They are never stored.
 """
@@ -41,7 +41,7 @@ class Indexes:
         #: By node. One is in both only while a preemptible member has borrowed it.
         self.members: dict[str, Seat] = {}
         self.spares: dict[str, Seat] = {}
-        #: By node, the job whose destination it is.
+        #: By node, the job for which it is reserved.
         self.reserved: dict[str, Job] = {}
         #: The nodes that any job may have.
         self.capacity = Capacity(records.racks)
@@ -58,7 +58,7 @@ class Indexes:
         #: The rest are by job id. This one keeps a cancelled job until it has been looked for.
         self.unconfirmed: dict[str, Job] = {}
         self.unrecorded: dict[str, Job] = {}
-        #: The running jobs that give way.
+        #: The running jobs that can be preempted.
         self.preemptible: dict[str, Job] = {}
         #: The running jobs that lack some of their GPUs.
         self.reduced: dict[str, Job] = {}

@@ -1,4 +1,4 @@
-"""Everything that can be put to the core, and the ways in which it says no."""
+"""Every input to the core, and the exceptions with which it refuses one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,7 +26,8 @@ class Invalid(Refused):
 @dataclass(frozen=True, slots=True)
 class Instant:
     unix: float
-    #: Seconds for which this controller has been serving. Silence is measured on this clock.
+    #: Seconds for which this controller has been serving. How long a node has been silent is
+    #: measured on this clock.
     serving: float
 
 
@@ -67,7 +68,7 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """All that an agent holds to be true of its node."""
+    """An agent's full report of its node's state."""
 
     node: str
     boot_id: str
@@ -236,7 +237,7 @@ class Revoke:
 
 @dataclass(frozen=True, slots=True)
 class RecallRevocations:
-    """Those that are noted outside the store, which may have lost them."""
+    """Revocations from the copy outside the store, in case the store has lost them."""
 
     #: By ROLE/NAME.
     revoked_at: Mapping[str, float]

@@ -147,7 +147,7 @@ class Job:
     ran_seconds: float = 0
     #: Its last known checkpoint or fresh start: what a stop would set it back to.
     saved_at: float | None = None
-    #: The slices that are kept for it, whoever runs there now.
+    #: The slices that are reserved for it, whoever runs there now.
     destination: dict[int, Slice] = field(default_factory=dict)
     #: Whatever is on its destination has been told to leave, or will be.
     is_promised: bool = False
@@ -156,11 +156,11 @@ class Job:
     warned_at: float | None = None
     #: When it was moved in the last hour.
     moved_at: list[float] = field(default_factory=list)
-    #: The waiting jobs whose kept nodes it has borrowed.
+    #: The waiting jobs whose reserved nodes it has borrowed.
     yields_to: list[str] = field(default_factory=list)
     #: The names of the racks for which `SparesExhausted` is firing.
     bare_racks: list[str] = field(default_factory=list)
-    #: By member, the GPUs that it goes on with. Whole members are left out.
+    #: By member that has lost GPUs, its remaining GPUs.
     kept_gpus: dict[str, tuple[int, ...]] = field(default_factory=dict)
     #: Of a degradable job's latest generation.
     sharding: Sharding | None = None
@@ -183,7 +183,8 @@ class Job:
     #: For a job that only agents have told of: its nodes, and how each run has ended.
     unrecorded_runs: dict[str, Exit | None] = field(default_factory=dict)
     notice: Notice | None = None
-    #: A notice after which its ranks ran on. Until its end, they may yet leave because of it.
+    #: A notice that was withdrawn. Until it would have ended, its ranks may still exit because of
+    #: it.
     withdrawn: Notice | None = None
     #: How many generations in a row have crashed soon after they began.
     quick_crashes: int = 0
@@ -203,7 +204,7 @@ class Job:
 
     @property
     def phase(self) -> JobPhase:
-        """A job can be both unconfirmed and held. It is then held once it has been confirmed."""
+        """A job that is both unconfirmed and held shows as unconfirmed until it is confirmed."""
         if self.state is not JobState.PENDING:
             return JobPhase.RUNNING if self.state is JobState.RUNNING else JobPhase.FINISHED
         if self.unrecorded_runs:
@@ -288,7 +289,11 @@ class Job:
         return self.ran_seconds + max(0, unix - (self.running_since or unix))
 
     def work_at_stake(self, unix: float) -> float:
-        """In node-seconds. Never nothing, so that of jobs just begun the smallest is cheapest."""
+        """The work that a stop would lose, in node-seconds.
+
+        It is never 0, so that among jobs that have just begun, the smallest is the cheapest to
+        stop.
+        """
         return self.spec.nodes * max(1, unix - (self.saved_at or self.started_at or unix))
 
     def node_at(self, rank: int, generation: int) -> str | None:

@@ -1,4 +1,4 @@
-"""What is known of a node and its rack.
+"""The stored records of nodes and racks, and each node's contact with its agent.
 
 The fields of all but `Contact` are the stored format: add only fields that have defaults.
 """
@@ -194,7 +194,7 @@ class Failure:
     #: A fault of its rack did this: the node needs a reset, but is not to blame.
     is_shared: bool = False
     was_reset: bool = False
-    #: The commands that have had their one turn.
+    #: The commands that have been run. Each is run only once for a failure.
     tried: list[TaskKind] = field(default_factory=list)
 
 
@@ -224,11 +224,11 @@ class Node:
     serial: str = ""
     #: By "CODE PCI", how many kernel log lines this boot has had.
     line_counts: dict[str, int] = field(default_factory=dict)
-    #: Since when it has had an NVLink fault that is not yet placed in it or in its rack.
+    #: Since when it has had an NVLink fault that is not yet blamed on either it or its rack.
     suspect_since: float | None = None
-    #: Its rack's fabric is out of service.
+    #: Its rack's NVLink fabric is out of service.
     is_fenced: bool = False
-    #: Its present silence has been put to the automation budget.
+    #: It is silent, and has already been counted against the automation budget for that.
     is_counted_lost: bool = False
     #: How often a person has cleared it.
     cleared: int = 0
@@ -239,7 +239,7 @@ class Node:
     is_slurms: bool = False
     #: What is wrong with its own scale-out ports, by the key of the alert that says so.
     port_findings: dict[str, Finding] = field(default_factory=dict)
-    #: While it is silent, the jobs that it was running when it fell so.
+    #: While it is silent, the jobs that it was running when it was last heard.
     silent_with: list[str] = field(default_factory=list)
     #: Who has said that it is off, and why. That holds until it is heard again.
     marked_down: str = ""
@@ -343,14 +343,15 @@ class Contact:
     imex_running: bool | None = None
     #: The job and generation whose port is in use here, and a port that is free.
     port_taken: tuple[str, int, int] | None = None
-    #: When it last changed its NVLink domain, and last ended a silence, on the serving clock.
+    #: When it last changed its NVLink domain, and was last heard again after being silent, on the
+    #: serving clock.
     relocated_at: float = -math.inf
     returned_at: float = -math.inf
     #: By job, the latest generation of the runs in its last report.
     generations: dict[str, int] = field(default_factory=dict)
-    #: None unless it has been asked, for want of current records.
+    #: None unless its agent has been asked for it, because the store's records are out of date.
     run_history: RunHistory | None = None
-    #: The last word of its run, and when that came, on the serving clock.
+    #: Its run's latest progress, and when that came, on the serving clock.
     progress: Progress | None = None
     progress_at: float = 0
     #: As of the last look, if an outside scheduler knows the node.
@@ -359,9 +360,9 @@ class Contact:
 
 @dataclass(slots=True)
 class RackFault:
-    """Why a rack's fabric is out of service."""
+    """Why a rack's NVLink fabric is out of service."""
 
-    #: The links, and so the switch chips, that are to blame. None of them means the whole fabric.
+    #: The links, and so the switch chips, that are to blame. Empty if the whole NVLink fabric is.
     links: tuple[int, ...]
     #: The nodes that have shown it.
     witnesses: list[str]
@@ -405,7 +406,7 @@ class Tray:
 
     serial: str
     failed_at: list[float] = field(default_factory=list)
-    #: The failure that was one too many.
+    #: The failure that reached the limit. The tray stays out of service until a person clears it.
     barred_for: Finding | None = None
     rebooted_at: list[float] = field(default_factory=list)
 

@@ -5,18 +5,21 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class OutsideScheduler:
-    #: As programs know it.
+    #: Its name in codes and in the owners of holds.
     name: str
-    #: As people do.
+    #: Its name in messages.
     title: str
-    #: The names of the only racks that are not its.
+    #: The racks, by name, that nvlctl schedules. All others belong to this scheduler.
     nvlctl_racks: frozenset[str] = frozenset()
     #: Whether it is asked to take its jobs off nodes that they must leave.
     evicts: bool = False
 
     @property
     def owner_prefix(self) -> str:
-        """Starts the owner of each hold that mirrors one of its drains. No person's has a colon."""
+        """The prefix of the owner of each hold that mirrors one of its drains.
+
+        A person's name never has a colon.
+        """
         return f"{self.name}:"
 
 

@@ -85,7 +85,8 @@ class Policy:
     signals: Mapping[str, Response] = field(default_factory=dict)
     #: After a start, placement waits this long for agents, so that it sees whole racks.
     reconnect_seconds: float = 5
-    #: An in-place survivor that crashes this soon after a swap is a casualty of it.
+    #: An in-place survivor that crashes this soon after a swap is taken to have crashed because of
+    #: the swap.
     aftershock_seconds: float = 60
     job_alert_seconds: float = 3600
     #: Findings this close together may have one cause.

@@ -1,4 +1,4 @@
-"""What an agent says of its run, every few seconds. control.proto explains the fields."""
+"""The progress that an agent reports of its run. control.proto explains the fields."""
 
 from dataclasses import dataclass
 from enum import StrEnum

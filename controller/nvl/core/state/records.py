@@ -22,7 +22,7 @@ class Brakes:
     #: Who paused it and why, as the end of a sentence.
     paused: str = ""
     is_halted: bool = False
-    #: By node, when it was lately put to the budget.
+    #: By node, when it was last counted against the automation budget.
     spent: dict[str, float] = field(default_factory=dict)
     #: The mode as of the last step, so that a change is noticed across a restart.
     mode: str = ""
@@ -41,8 +41,7 @@ class Counters:
     port: int = 0
     incident: int = 0
     task: int = 0
-    #: When the first event that noted this happened, which tells one store from another, and the
-    #: latest.
+    #: The times of the first event and of the latest. The first tells one store from another.
     first_event_at: float = 0
     last_event_at: float = 0
 
@@ -58,14 +57,14 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class Holder:
-    """A name that has called, been enrolled, or been revoked."""
+    """A certificate holder: a name that has called, been enrolled, or been revoked."""
 
     #: As ROLE/NAME.
     identity: str
     key_digest: str = ""
     #: Certificates issued until then are refused.
     revoked_at: float | None = None
-    #: Of the certificates that it has called with, the latest issue and the latest end.
+    #: The latest issue time and the latest expiry among the certificates that it has called with.
     issued_at: float | None = None
     expires_at: float | None = None
     #: The ids of the jobs that its revocation has dealt with.
@@ -91,7 +90,7 @@ Record = (
 
 
 def name_of(record: Record) -> str:
-    """What tells it from others of its type."""
+    """Its key among the records of its type."""
     match record:
         case Node():
             return record.name
@@ -166,7 +165,7 @@ class Records:
 
 @dataclass(slots=True)
 class Changes:
-    """What steps have done. All of it must be stored before any of it is let out."""
+    """What steps have done. All of it must be stored before anyone is told of it."""
 
     #: By type and key; None deletes.
     records: dict[tuple[type[Record], str], Record | None] = field(default_factory=dict)
@@ -175,5 +174,5 @@ class Changes:
     notices: list[Alert] = field(default_factory=list)
     #: The nodes whose assignment may have changed, most urgent first.
     reassigned: dict[str, None] = field(default_factory=dict)
-    #: A job stands still until one of those has been told.
+    #: A job cannot go on until one of those nodes has its new assignment.
     is_urgent: bool = False

@@ -1,4 +1,4 @@
-"""What a site's people and systems have told the controller.
+"""Stored site-wide state: silences, facility alarms, and receipts for repeated calls.
 
 The fields of `Site` and of what it holds are the stored format: add only fields that have defaults.
 """
@@ -44,5 +44,5 @@ class Site:
     last_silence: int = 0
     #: By "SIGNAL/RACK".
     alarms: dict[str, Alarm] = field(default_factory=dict)
-    #: Of the latest commands whose calls may be repeated, oldest first.
+    #: The receipts of the latest commands, oldest first, by which a repeated call is recognised.
     receipts: list[str] = field(default_factory=list)

@@ -46,7 +46,8 @@ class DefragSearch:
     """The search for moves that would admit a waiting job."""
 
     job_id: str
-    #: The problem without its costs, which only grow: the same again has the same answer.
+    #: The problem without its costs. Costs only grow, so the same outline would get the same
+    #: answer.
     outline: object
     began: float
     #: None once it is over.

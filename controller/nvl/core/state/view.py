@@ -1,4 +1,4 @@
-"""The cluster as a reader sees it. The API, the integrations and the core's own questions get this.
+"""A read-only view of the cluster, for the API, the integrations and the core's own queries.
 
 `records`, `indexes` and `transient` say what each attribute holds.
 """
@@ -114,7 +114,7 @@ class ClusterView:
         return self.policy.outside if node.is_outside else None
 
     def seat(self, node: str) -> Seat | None:
-        """A lent spare's is its borrower's."""
+        """The node's place in a job. For a lent spare, that is its place in the borrowing job."""
         return self.members.get(node) or self.spares.get(node)
 
     def occupant(self, node: str) -> Job | None:

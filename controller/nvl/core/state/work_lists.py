@@ -1,4 +1,4 @@
-"""What the core has yet to look at, now or at a set time. None of it is stored."""
+"""Work lists and timers: what the core has yet to review, now or later. None of it is stored."""
 
 import heapq
 from dataclasses import dataclass, field

@@ -19,7 +19,7 @@ SEVERAL = 3
 
 @dataclass
 class PortVotes:
-    """Each is by port."""
+    """What each port says about one family of symptoms. Each field is a mask by port."""
 
     #: It has lately been in a position to show the symptoms.
     counted: Mask
@@ -96,7 +96,9 @@ class BlameSearch:
                 self._weigh(part(node=name, nic=layout.nics[port]), np.array([port]), True)
 
     def unlocalised(self, ports: Mask, fewest: int) -> None:
-        """Blame the fabric for these ports, if too many nodes have them for each to be at fault."""
+        """Blame the whole network for these ports, if too many nodes have them for each to be at
+        fault.
+        """
         votes = self._votes
         ports = ports & self.free & votes.voters
         if part() in self._firing:
@@ -127,8 +129,8 @@ class BlameSearch:
         live = np.bincount(of[votes.live[voting]], minlength=count)
         is_held = 2 * np.bincount(of[votes.held[voting]], minlength=count) > voters
         fewest = sizes.clip(2, SEVERAL)
-        # A port that has gone idle cannot speak against a new symptom. But faults that were
-        # told apart while it was busy do not become one when it falls silent.
+        # A port that has gone idle cannot vote against a new symptom. But faults that were
+        # told apart while it was busy do not become one when it goes idle.
         witnesses = np.bincount(group[votes.witnesses | votes.voters], minlength=count)
         is_new = np.bincount(of[~votes.covered[voting]], minlength=count) > 0
         eligible = np.where(is_new | is_held, witnesses, counted)

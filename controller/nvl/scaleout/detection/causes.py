@@ -1,4 +1,4 @@
-"""A culprit in words: what is wrong, the evidence, and what to do next."""
+"""Describing a blamed part for its alert: what is wrong, the evidence, and what to do next."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from nvl.scaleout.detection.symptoms import (
 @dataclass(frozen=True)
 class Cause:
     name: AlertName
-    #: `node` and `nic`; `node`; `leaf`; `rack`; `rail`; `plane`; none for the fabric as a whole.
+    #: `node` and `nic`; `node`; `leaf`; `rack`; `rail`; `plane`; none for the whole network.
     #: Without cabling, `rack` and `rail` stand for the leaf.
     labels: dict[str, str]
     severity: Severity

@@ -79,7 +79,7 @@ class Detector:
 
     @property
     def undecided(self) -> set[str]:
-        """The keys of restored alerts that must be left as they are, for want of evidence."""
+        """The keys of inherited alerts that must be left as they are, for want of evidence."""
         return {alert_key(name, dict(labels)) for name, labels in self._inherited}
 
     def set_cabling(self, cabling: Cabling) -> None:
@@ -110,7 +110,10 @@ class Detector:
         self._shapes.pop(node, None)
 
     def start_afresh(self, node: str) -> None:
-        """A person vouches for it. Whatever is still wrong with its ports must last anew."""
+        """For a node that a person has cleared.
+
+        Whatever is still wrong with its ports must last anew.
+        """
         self._ports.start_afresh(node)
         self._inherited = {
             key: alert for key, alert in self._inherited.items() if ("node", node) not in key[1]

@@ -1,4 +1,4 @@
-"""Alerts that an earlier controller left firing. Each stands until the counters have their say."""
+"""Alerts that an earlier controller left firing. Each stays until counters confirm or end it."""
 
 from typing import NamedTuple, Self
 

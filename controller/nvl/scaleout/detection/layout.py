@@ -13,7 +13,7 @@ from nvl.scaleout.detection.symptoms import Ints, Mask
 
 K = TypeVar("K", bound=Hashable)
 
-#: The labels that name a part, in order of name. None at all is the fabric as a whole.
+#: The labels that name a part, in order of name. No labels means the whole scale-out network.
 Part = tuple[tuple[str, str], ...]
 UNKNOWN = -1
 

@@ -1,4 +1,4 @@
-"""From every port's symptoms to the parts at fault, one family of symptoms at a time.
+"""Localising faults: from the ports' symptoms to the parts at fault, one family at a time.
 
 Families are judged apart, so that causes at once stay apart. They go from the surest evidence to
 the weakest, and a port that an earlier one accounts for is set aside in the later ones.
@@ -29,9 +29,9 @@ from nvl.scaleout.detection.symptoms import (
 from nvl.scaleout.detection.thresholds import Thresholds
 
 ALERTS = (AlertName.PACKET_LOSS, AlertName.CONGESTION)
-#: A node that has not reported for this long has no say, beyond what is already confirmed.
+#: A node that has not reported for this long has no vote, beyond what is already confirmed.
 STALE_SECONDS = 90
-#: This many congested nodes that share nothing are one problem, of the fabric or of a job.
+#: This many congested nodes that share nothing are one problem, of the network or of a job.
 _SCATTERED = 9
 
 
@@ -77,7 +77,7 @@ _FAMILIES: dict[Family, tuple[Family, ...]] = {
 @dataclass
 class Culprit:
     ports: Ints
-    #: In order of gravity.
+    #: The most serious first.
     symptoms: list[Symptom]
     verdict: Verdict | None
 
@@ -108,7 +108,8 @@ class Localiser:
         self._now = now
         self._claimed: dict[Family, Mask] = {}
         self.culprits: dict[tuple[AlertName, Part], Culprit] = {}
-        #: By alert, the ports that a culprit accounts for, be it as its echoes.
+        #: By alert, the ports that a culprit accounts for, including those that only show its
+        #: echoes.
         self.explained = {name: np.zeros(ports.layout.size, bool) for name in ALERTS}
 
     def run(self, firing: Mapping[AlertName, FiringAlerts]) -> None:
@@ -129,7 +130,7 @@ class Localiser:
             search.shared_parts()
             if (votes.live & search.free).any():
                 echoing = self._narrow_echoes(family, votes) & search.free
-                # Those on a suspected leaf must stay able to convict it.
+                # Those on a suspected leaf must stay able to vote against it.
                 aside |= _drop_votes(votes, echoing) & ~search.under_suspicion
                 if family is _RESENT:
                     left = votes.voters & search.free
@@ -198,7 +199,10 @@ class Localiser:
         return presumed
 
     def _wide_echoes(self, family: Family, votes: PortVotes) -> Mask:
-        """The ports that get no vote. A mere suspect stops new alerts, and ends none."""
+        """The ports that get no vote.
+
+        A source that is only suspected stops new alerts, but ends none.
+        """
         layout, peers = self._layout, self._ports.peers
         if family is _RESENT:
             level, rails = self._level(Symptom.RETRANSMITS) * votes.voters, layout.rail_group
@@ -247,7 +251,8 @@ class Localiser:
 
     def _record(self, family: Family, blame: Blame, search: BlameSearch) -> None:
         shared = is_shared(blame.part)
-        # A port's own alert tells all that ails it. A shared one keeps to what its ports share.
+        # A port's own alert lists all its symptoms. A shared part's lists only those of this
+        # family.
         last = family.last if shared else max(f.last for f in _FAMILIES if f.alert is family.alert)
         rows = range(family.first, last + 1)
         symptoms = [Symptom(r) for r in rows if self._state.confirmed[r].take(blame.ports).any()]

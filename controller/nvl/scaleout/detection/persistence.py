@@ -67,7 +67,7 @@ class Rules:
 class Persistence:
     """Each array is by symptom, then by port. All zeros is a port of which nothing is known."""
 
-    #: Anything below is still changing. Only these are updated, and on a healthy fabric few are.
+    #: Anything below is still changing. Only these are updated, and on a healthy network few are.
     changing: Mask
     #: It was above the clearing level when last measured, or is one repeat from counting.
     suspected: Mask
@@ -145,7 +145,7 @@ class Persistence:
         self.confirmed.put(at, confirmed)
         self.established.put(at, established)
         self.changing.put(at, suspected | confirmed | (episodes > 0))
-        # The first window is partly from before the symptom, so its level is not kept.
+        # The first window is partly from before the symptom, so its level is not used.
         smooth = np.where(
             was_confirmed | (present > due / 2), (self.level.take(at) + level) / 2, level
         )

@@ -1,4 +1,7 @@
-"""NVLinks and scale-out ports, as series. What is stale, unsupported or stuck is left out."""
+"""Prometheus series for NVLinks and scale-out ports.
+
+Stale, unsupported or stuck values are left out.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The cluster's state, as series."""
+"""Prometheus series for the state of nodes, racks, jobs, alerts and automation."""
 
 from collections import Counter
 

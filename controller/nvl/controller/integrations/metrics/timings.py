@@ -1,4 +1,4 @@
-"""What is counted as it happens: events, and how long steps and recoveries take."""
+"""Prometheus counters and histograms: events, and how long steps and recoveries take."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Keeping a connection to the broker, and the broker up to date.
+"""The MQTT bridge: stays connected to the broker, publishes to it, and takes facility signals.
 
 Alerts wait for it in the outbox and events in the writer's own history, so both are bounded and
 survive a restart. State needs no buffer: all of it is sent afresh on each connection.
@@ -207,7 +207,7 @@ class Bridge:
 
 
 # aiomqtt waits with asyncio.wait_for, which in Python 3.11 swallows a cancellation that comes
-# together with the answer. A gathering passes it on regardless.
+# together with the answer. asyncio.gather passes it on regardless.
 
 
 async def _all(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -1,4 +1,4 @@
-"""What is published. Topics are made of checked names alone, and all other text is in JSON."""
+"""The MQTT messages that are published. Topics use only checked names; other text is in JSON."""
 
 import json
 from typing import NamedTuple

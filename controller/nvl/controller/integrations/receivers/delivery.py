@@ -27,7 +27,8 @@ log = structlog.get_logger()
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 10
 _LONGEST_RETRY_AFTER_SECONDS = 900
-# These fault the body and not the receiver: one such notification must not block all later ones.
+# These statuses mean that the body was refused, not that the receiver is down. One such
+# notification must not block all later ones.
 _BODY_REJECTED = {
     HTTPStatus.BAD_REQUEST,
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE,

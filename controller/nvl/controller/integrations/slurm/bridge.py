@@ -1,4 +1,4 @@
-"""Keeping the core told of Slurm's nodes, and Slurm of what the core has decided.
+"""The Slurm bridge: reports Slurm's nodes to the core, and carries out the core's decisions.
 
 Nothing is queued: each round works out afresh what is due, so whatever failed is tried again.
 """

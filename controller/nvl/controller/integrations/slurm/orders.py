@@ -1,4 +1,4 @@
-"""Between Slurm's node states and the core's terms, each way. Nothing here runs a command.
+"""Converting between Slurm's node states and the core's terms. Nothing here runs a command.
 
 A drain is ours if its reason ends with our mark. Slurm keeps that, and whoever drains the node
 afterwards replaces it, so no record of ours could say it better.

@@ -1,4 +1,4 @@
-"""The switch collector: polls each rack's NVSwitch trays, and tells the core what they admit to."""
+"""The switch collector: polls each rack's NVSwitch trays, and tells the core of their faults."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""NMX-T's answer, which covers both ends of every NVLink of a rack, and the chips to blame."""
+"""Parsing NMX-T's telemetry for both ends of a rack's NVLinks, and finding the chips to blame."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Making sense of what NVUE answers. Each function raises ValueError for garbage."""
+"""Parsing the answers of a switch tray's NVUE API. Each function raises ValueError for garbage."""
 
 import re
 from collections import Counter

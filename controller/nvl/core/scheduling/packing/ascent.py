@@ -1,4 +1,4 @@
-"""Raising the lower bound by deflected subgradient steps: what is in excess gets dearer."""
+"""Raising the lower bound by deflected subgradient steps: what is in excess rises in price."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Good plans, quickly: evict wherever the prices say it is cheapest, then spare whom we can."""
+"""Good plans, quickly: evict wherever the prices say it is cheapest, then drop needless moves."""
 
 from collections.abc import Collection
 from math import inf
@@ -152,7 +152,7 @@ class _Site:
 
 
 def trim(layout: Layout, solution: Solution, *, tight: bool) -> Work[Solution]:
-    """Leave in place every job that the plan can do without, dearest first."""
+    """Leave in place every job that the plan can do without, costliest first."""
     vacated, packing = Vacated(layout), None
     yield from vacated.add(solution.moved)
     for job in sorted(solution.moved, key=lambda job: (-layout.costs[job], job)):

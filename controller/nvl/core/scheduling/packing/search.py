@@ -1,4 +1,4 @@
-"""The search for the cheapest moves, in as many sittings as its caller likes.
+"""The search for the cheapest moves, in as many time slices as its caller likes.
 
 Prices give a lower bound and guide greedy plans; the best plan is reworked a few racks at a time;
 branch and bound then settles a small problem. It stops as soon as plan and bound meet.
@@ -147,7 +147,7 @@ class Search:
                     current = found
 
     def _consider(self, solution: Solution) -> Work[Solution]:
-        """Returns it trimmed. It is kept before that too, in case the budget ends meanwhile."""
+        """Returns it trimmed. It is recorded before that too, in case the budget ends meanwhile."""
         self._record_if_best(solution)
         self._record_if_best(
             solution := (yield from trim(self._layout, solution, tight=self._is_tight))
@@ -182,7 +182,7 @@ def _scatter(number: int, below: int) -> int:
 
 
 def solve(problem: Problem, budget_steps: int = BUDGET_STEPS, *, thorough: bool = False) -> Outcome:
-    """The whole search in one sitting."""
+    """The whole search in one call."""
     outcome = Search(problem, budget_steps, thorough=thorough).advance(budget_steps)
     assert outcome
     return outcome
