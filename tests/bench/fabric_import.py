@@ -11,7 +11,6 @@ from nvl.common.identity import Identity, Role
 from nvl.common.logs import configure_logging
 from nvl.controller.agents.scale_out import ScaleOut
 from nvl.controller.agents.telemetry import Telemetry
-from nvl.controller.api.cabling_pieces import pieces
 from nvl.controller.api.fabric import Fabric
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.sqlite import SqliteStore
@@ -19,6 +18,7 @@ from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Pause, Report
 from nvl.core.state.node import Hardware, Nic
 from nvl.core.state.policy import Policy
+from nvl.formats.cabling_stream import pieces
 from nvl.scaleout.detection.thresholds import Thresholds
 from tests.support.fabric import racks
 

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nvl.common.nvl72 import GPU_ADDRESSES
 from nvl.options.spec import JobSpec
 from nvl.sim.gpu_faults import xid_line
-from nvl.sim.layout import GPU_ADDRESSES
 from tests.support.kernel_lines import LOST_AT_PROBE
 from tests.support.trays import Trays
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from nvl.common.identity import Identity, Role
 from nvl.common.logs import configure_logging
+from nvl.common.nvl72 import places
 from nvl.common.service import raise_open_file_limit, run_together
 from nvl.common.tables import BLIND, pack
 from nvl.common.tls import CHANNEL_OPTIONS, TlsConfig, silence_grpc
@@ -27,7 +28,7 @@ from nvl.proto.v1 import hardware_pb2, telemetry_pb2
 from nvl.proto.v1.control_pb2_grpc import ControlStub
 from nvl.proto.v1.telemetry_pb2_grpc import TelemetryStub
 from nvl.sim import site
-from nvl.sim.layout import SimDir, places
+from nvl.sim.layout import SimDir
 from nvl.sim.tray import Tray
 
 HEARTBEAT_SECONDS, SAMPLE_SECONDS = 15 / 4, 5

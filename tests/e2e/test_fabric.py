@@ -12,7 +12,7 @@ import pytest
 
 from nvl.client import Client
 from nvl.common.errors import BadInput
-from nvl.controller.api.cabling_pieces import pieces
+from nvl.formats.cabling_stream import pieces
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 from nvl.sim import site
 from tests.support.lab import USER

@@ -21,6 +21,7 @@ from nvl.agent.health.journal import Journal
 from nvl.agent.runs import launch
 from nvl.agent.runs.run import Run, RunRecord
 from nvl.agent.runs.runner import GpuUsers, Runner
+from nvl.common.nvl72 import places
 from nvl.controller.store import codec
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.outbox import Notification
@@ -32,7 +33,6 @@ from nvl.proto import v1
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.sim.gpus import SimulatedGpus, SimulatedPower
 from nvl.sim.hardware import Hardware
-from nvl.sim.layout import places
 from nvl.sim.site import cabling
 from tests.support.fleet import Fleet
 from tests.support.lab import XID_79

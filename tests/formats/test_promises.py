@@ -12,6 +12,7 @@ from nvl.agent.gpus.watch import GpuWatch
 from nvl.agent.health.journal import Journal
 from nvl.agent.runs.run import Run
 from nvl.agent.runs.runner import GpuUsers, Runner
+from nvl.common.nvl72 import places
 from nvl.controller.store import codec
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.outbox import Notification
@@ -22,7 +23,6 @@ from nvl.core.state.records import Event
 from nvl.proto.v1.control_pb2 import LogRequest
 from nvl.sim.gpus import SimulatedPower
 from nvl.sim.hardware import Hardware
-from nvl.sim.layout import places
 from tests.formats import samples
 
 

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from nvl.controller.store.backup_file import Backup
 from nvl.core.state import inputs
+from nvl.formats.backup_file import Backup
 from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1 import hardware_pb2 as hw
 from tests.simulation.world import World

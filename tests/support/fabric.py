@@ -7,12 +7,13 @@ import numpy as np
 
 from nvl.agent.nics import rdma
 from nvl.agent.nics.counters import COLUMNS, ERROR_COLUMNS
+from nvl.common.nvl72 import places
 from nvl.common.tables import BLIND, MISSING, Table
 from nvl.core.state.records import Alert
 from nvl.scaleout.cabling.leaves import Adapter, Cable, CableIndex, Cabling, Leaf
 from nvl.scaleout.detection.detector import Detector
 from nvl.scaleout.detection.thresholds import Thresholds
-from nvl.sim.layout import NIC_NAMES, places
+from nvl.sim.layout import NIC_NAMES
 
 RATE = 50e9
 AT = {name: place for place, name in enumerate(COLUMNS)}

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from nvl.controller.agents import assignments
 from nvl.controller.api import views
 from nvl.controller.store import codec
-from nvl.controller.store.backup_file import Backup
 from nvl.controller.store.restore import restored
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
@@ -27,6 +26,7 @@ from nvl.core.state.node import (
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.state.progress import Phase, Progress, Training
 from nvl.core.step import step
+from nvl.formats.backup_file import Backup
 from nvl.proto.v1.control_pb2 import Assignment
 from nvl.proto.v1.operator_pb2 import Topology
 

@@ -11,6 +11,7 @@ from nvl.agent.config import GpusConfig
 from nvl.agent.gpus.nvml import NvmlReader
 from nvl.agent.gpus.watch import GpuWatch
 from nvl.agent.health.journal import Journal
+from nvl.common.nvl72 import Place
 from nvl.controller.agents.intake import read_report
 from nvl.core.state import inputs
 from nvl.core.state.node import Gpu, Hardware
@@ -19,7 +20,6 @@ from nvl.sim import gpu_faults
 from nvl.sim.gpus import SimulatedNvml
 from nvl.sim.hardware import Fault
 from nvl.sim.hardware import Hardware as TrayHardware
-from nvl.sim.layout import Place
 from tests.support.fleet import Fleet, Node
 
 #: By place. Probing a tray's GPUs costs far more than reading them, so it is done once.

@@ -10,13 +10,14 @@ from pathlib import Path
 from nvl.client import Client, ClientConfig
 from nvl.common.config import load_config
 from nvl.common.errors import BadInput, NvlError, Unreachable
-from nvl.controller.api.cabling_pieces import pieces
+from nvl.common.nvl72 import TRAYS_PER_RACK, places
 from nvl.core.nodes.explain import BARRED, FENCED, SLURMS
+from nvl.formats.cabling_stream import pieces
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 from nvl.sim import site
 from nvl.sim.hardware import INJECTION, Fault, Injection, load_hardware
-from nvl.sim.layout import NIC_NAMES, TRAYS_PER_RACK, SimDir, places
+from nvl.sim.layout import NIC_NAMES, SimDir
 from nvl.sim.processes import Daemon, kill_runs
 
 

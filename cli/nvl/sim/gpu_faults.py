@@ -2,8 +2,8 @@
 
 from nvl.agent.findings import Verdict
 from nvl.agent.kernel import xid
+from nvl.common.nvl72 import GPU_ADDRESSES
 from nvl.sim.hardware import Fault, GpuState, Hardware
-from nvl.sim.layout import GPU_ADDRESSES
 
 # Why a link went down, as its Xid 149 tells it.
 _POOR_SIGNAL, _PEER_FAILED = 4, 37

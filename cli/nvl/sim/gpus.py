@@ -20,8 +20,9 @@ from nvl.agent.gpus.nvml import (
 )
 from nvl.agent.gpus.nvml_power import Limit, apply_limits
 from nvl.agent.gpus.readings import FabricState, NvmlCode, NvmlReading
+from nvl.common.nvl72 import GPU_ADDRESSES, LINKS_PER_GPU, Place
 from nvl.sim.hardware import Hardware
-from nvl.sim.layout import GPU_ADDRESSES, LINKS_PER_GPU, NvmlTrouble, Place
+from nvl.sim.layout import NvmlTrouble
 
 _CLIQUE = 32766
 _LINK_BYTES_PER_SECOND = 21e9

@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from nvl.agent.findings import Verdict
 from nvl.common.files import replace_file
-from nvl.sim.layout import GPU_ADDRESSES, NIC_NAMES, NvmlTrouble, SwitchTrouble
+from nvl.common.nvl72 import GPU_ADDRESSES
+from nvl.sim.layout import NIC_NAMES, NvmlTrouble, SwitchTrouble
 
 TRAINING_SECONDS = 2.0
 POWER_LIMIT_WATTS = 1200

@@ -9,8 +9,9 @@ from pathlib import Path
 from nvl.common import service
 from nvl.common.errors import NvlError
 from nvl.common.logs import configure_logging
+from nvl.common.nvl72 import places
 from nvl.sim.hardware import INJECTION, Fault
-from nvl.sim.layout import SimDir, places
+from nvl.sim.layout import SimDir
 from nvl.sim.processes import kill_runs
 from nvl.sim.tray import Tray
 

@@ -1,22 +1,16 @@
-"""The simulated cluster's shape, and where its files are."""
+"""Where a simulated cluster's files are, and the choices that `nvlctl sim` offers."""
 
 import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
 from nvl.common.errors import BadInput
 from nvl.common.files import replace_file
 
-TRAYS_PER_RACK = 18
 MAX_RACKS = 256
-GPU_ADDRESSES = ("0008:01:00", "0009:01:00", "0018:01:00", "0019:01:00")
-LINKS_PER_GPU = 18
-#: Each has two chips, and link N of every GPU ends at chip N.
-SWITCH_TRAYS = 9
 NIC_NAMES = ("mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3")
 #: In each node's folder.
 AGENT_CONFIG = "agent.toml"
@@ -37,41 +31,6 @@ class SwitchTrouble(StrEnum):
     LOGIN = "login"
     GARBAGE = "garbage"
     FAN = "fan"
-
-
-@dataclass(frozen=True)
-class Place:
-    #: From 1, as in names.
-    rack: int
-    #: From 0, as NVML counts.
-    tray: int
-
-    @property
-    def rack_name(self) -> str:
-        return f"r{self.rack:03}"
-
-    @property
-    def name(self) -> str:
-        return f"{self.rack_name}-n{self.tray + 1:02}"
-
-    @property
-    def chassis_serial(self) -> str:
-        return f"182{self.rack:010}"
-
-    @property
-    def slot(self) -> int:
-        return self.tray + 10
-
-    @property
-    def switch_names(self) -> list[str]:
-        return [f"{self.rack_name}-sw{number + 1}" for number in range(SWITCH_TRAYS)]
-
-    def nic_guid(self, rail: int) -> str:
-        return f"a088c2{self.rack:04x}{self.tray:02x}{rail:04x}"
-
-
-def places(racks: int) -> list[Place]:
-    return [Place(rack + 1, tray) for rack in range(racks) for tray in range(TRAYS_PER_RACK)]
 
 
 class SimDir:

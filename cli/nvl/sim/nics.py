@@ -5,8 +5,9 @@ import functools
 from collections.abc import Callable
 
 from nvl.agent.nics import rdma
+from nvl.common.nvl72 import Place
 from nvl.sim.hardware import Hardware, NicState
-from nvl.sim.layout import NIC_NAMES, Place
+from nvl.sim.layout import NIC_NAMES
 
 _LINE_BYTES_PER_SECOND = 50e9
 _BYTES_PER_SECOND = 0.55 * _LINE_BYTES_PER_SECOND

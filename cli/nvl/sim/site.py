@@ -20,11 +20,12 @@ from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
 from nvl.common.hostlist import compress
 from nvl.common.identity import Identity, Role
+from nvl.common.nvl72 import GPU_ADDRESSES, Place, places
 from nvl.controller.config.controller import ControllerConfig
 from nvl.pki.authority import Authority, tls_table
 from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf
 from nvl.sim.hardware import Hardware, save_hardware
-from nvl.sim.layout import AGENT_CONFIG, GPU_ADDRESSES, NIC_NAMES, Place, SimDir, places
+from nvl.sim.layout import AGENT_CONFIG, NIC_NAMES, SimDir
 
 #: Up to this many racks, agents sample as often as real ones.
 FULL_RATE_RACKS = 8

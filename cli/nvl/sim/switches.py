@@ -8,8 +8,9 @@ from typing import Any
 
 from aiohttp import web
 
+from nvl.common.nvl72 import GPU_ADDRESSES, TRAYS_PER_RACK, Place
 from nvl.sim.hardware import Hardware
-from nvl.sim.layout import GPU_ADDRESSES, TRAYS_PER_RACK, Place, SimDir, SwitchTrouble
+from nvl.sim.layout import SimDir, SwitchTrouble
 
 _CHIPS_PER_TRAY = 2
 _PORTS_PER_CHIP = TRAYS_PER_RACK * len(GPU_ADDRESSES)

@@ -13,10 +13,11 @@ from nvl.agent.connection.uplink import Uplink
 from nvl.agent.findings import Verdict
 from nvl.agent.health.monitor import JOURNAL_FILE, Machine
 from nvl.common.config import load_config
+from nvl.common.nvl72 import Place
 from nvl.sim import gpu_faults, kernel
 from nvl.sim.gpus import SimulatedGpus, SimulatedPower
 from nvl.sim.hardware import Fault, load_hardware, save_hardware
-from nvl.sim.layout import AGENT_CONFIG, Place
+from nvl.sim.layout import AGENT_CONFIG
 from nvl.sim.nics import SimulatedSysfs
 
 

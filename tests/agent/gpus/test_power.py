@@ -10,9 +10,9 @@ import sys
 import pytest
 
 from nvl.agent.gpus.power import Boost
+from nvl.common.nvl72 import Place
 from nvl.sim.gpus import SimulatedPower
 from nvl.sim.hardware import Hardware
-from nvl.sim.layout import Place
 from tests.support.lab import ROOT
 from tests.support.waiting import eventually
 

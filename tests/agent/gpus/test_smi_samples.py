@@ -11,10 +11,10 @@ import pytest
 
 from nvl.agent.gpus.health import judge
 from nvl.agent.gpus.nvml import NvmlReader
+from nvl.common.nvl72 import Place
 from nvl.core.state.node import Gpu, Hardware
 from nvl.sim.gpus import SimulatedNvml
 from nvl.sim.hardware import Hardware as TrayHardware
-from nvl.sim.layout import Place
 from tests.support.fleet import Fleet
 
 FLAGS = {"N/A": 0, "True": 1, "False": 2}

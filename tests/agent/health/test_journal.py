@@ -15,11 +15,11 @@ from nvl.agent.health.journal import Journal
 from nvl.agent.health.monitor import Machine, Monitor
 from nvl.agent.port_config import PortsConfig
 from nvl.common.codes import GPU_RESET
+from nvl.common.nvl72 import GPU_ADDRESSES, Place
 from nvl.sim import gpu_faults
 from nvl.sim.gpu_faults import xid_line
 from nvl.sim.gpus import SimulatedGpus
 from nvl.sim.hardware import Fault, Hardware
-from nvl.sim.layout import GPU_ADDRESSES, Place
 from nvl.sim.nics import SimulatedSysfs
 from tests.support.kernel_lines import DISCOVERY, NIC_DEAD, RESET_REQUIRED
 from tests.support.lab import XID_79

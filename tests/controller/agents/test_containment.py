@@ -12,12 +12,12 @@ from nvl.common.tls import MAX_MESSAGE_BYTES
 from nvl.controller.agents.intake import read_report
 from nvl.controller.agents.telemetry import Feed, Telemetry
 from nvl.controller.config.etcd import EtcdConfig
-from nvl.controller.store import backup_file
 from nvl.controller.store.etcd import EtcdStore
 from nvl.controller.store.interface import Deposed
 from nvl.controller.store.restore import restored
 from nvl.controller.telemetry_worker import Digester
 from nvl.core.state.node import Hardware
+from nvl.formats import backup_file
 from nvl.proto.v1 import control_pb2, telemetry_pb2
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from nvl.common.config import check_config
 from nvl.common.errors import BadInput
+from nvl.common.nvl72 import places
 from nvl.controller.config.http import verifying_context
 from nvl.controller.config.switches import SwitchesConfig
 from nvl.controller.integrations.switches import nvue
@@ -25,7 +26,7 @@ from nvl.core.state.node import Hardware as NodeHardware
 from nvl.core.state.policy import Policy
 from nvl.sim import site, switches
 from nvl.sim.hardware import Hardware
-from nvl.sim.layout import SimDir, places
+from nvl.sim.layout import SimDir
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvl.common.errors import BadInput
-from nvl.controller.store.backup_file import PIECE_BYTES, Backup, check, pack, unpack
+from nvl.formats.backup_file import PIECE_BYTES, Backup, check, pack, unpack
 
 RECORDS = st.dictionaries(st.text(max_size=9), st.integers().map(lambda number: b"%d" % number))
 

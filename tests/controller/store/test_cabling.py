@@ -6,11 +6,11 @@ import itertools
 import pytest
 
 from nvl.common.tls import MAX_MESSAGE_BYTES
-from nvl.controller.api.cabling_pieces import MAX_LEAF_CABLES, Assembly, pieces
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.core.state.inputs import Invalid
+from nvl.formats.cabling_stream import MAX_LEAF_CABLES, Assembly, pieces
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf
 from nvl.sim import site

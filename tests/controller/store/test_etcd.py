@@ -15,7 +15,8 @@ from nvl.common.errors import BadInput
 from nvl.controller.config.etcd import EtcdConfig
 from nvl.controller.store.etcd import EtcdStore
 from nvl.controller.store.etcd_client import EtcdError
-from nvl.controller.store.interface import FORMAT, Deposed, Turn
+from nvl.controller.store.interface import Deposed, Turn
+from nvl.formats.store_version import FORMAT
 from tests.controller.store.test_store_contract import leading, raw
 from tests.support.quorum import Loopback, etcd_cluster
 from tests.support.waiting import PATIENCE_SECONDS, eventually

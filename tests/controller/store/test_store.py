@@ -5,8 +5,9 @@ import sqlite3
 
 import pytest
 
-from nvl.controller.store.interface import FORMAT, StoreError, Turn
+from nvl.controller.store.interface import StoreError, Turn
 from nvl.controller.store.sqlite import SqliteStore
+from nvl.formats.store_version import FORMAT
 from tests.support.waiting import eventually
 
 

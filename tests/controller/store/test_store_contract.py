@@ -9,11 +9,12 @@ from aetcd import rpc
 
 from nvl.common.config import check_config
 from nvl.controller.config.etcd import EtcdConfig
-from nvl.controller.store import backup_file
 from nvl.controller.store.etcd import EtcdStore
 from nvl.controller.store.etcd_client import Etcd, EtcdError
-from nvl.controller.store.interface import FORMAT, Deposed, StoreError
+from nvl.controller.store.interface import Deposed, StoreError
 from nvl.controller.store.sqlite import SqliteStore
+from nvl.formats import backup_file
+from nvl.formats.store_version import FORMAT
 from tests.support.quorum import Loopback, etcd_cluster
 from tests.support.waiting import eventually
 

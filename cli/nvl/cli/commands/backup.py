@@ -16,7 +16,7 @@ from nvl.cli.arguments import connect, examples
 from nvl.cli.render.output import Format, Output, count, emit, line, plain
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replacing
-from nvl.controller.store import backup_file
+from nvl.formats import backup_file
 from nvl.proto.v1 import backups_pb2 as pb
 from nvl.proto.v1.backups_pb2_grpc import BackupsStub
 

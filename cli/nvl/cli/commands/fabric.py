@@ -74,8 +74,8 @@ def import_cabling(files: Files, output: Output = Format.TABLE) -> None:
     The files together replace the stored cabling. If one is bad, that stays as it was.
     """
     from nvl.cli.files.cabling import read_wiring
-    from nvl.controller.api.cabling_pieces import pieces
     from nvl.core.state.inputs import Invalid
+    from nvl.formats.cabling_stream import pieces
     from nvl.scaleout.cabling.leaves import Cabling
 
     wiring = read_wiring(files)

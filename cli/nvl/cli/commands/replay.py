@@ -12,11 +12,11 @@ from nvl.cli.arguments import examples
 from nvl.cli.durations import spell
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, table
 from nvl.common.errors import BadInput
+from nvl.common.nvl72 import TRAYS_PER_RACK
 from nvl.core.state.policy import Policy
 from nvl.options.checks import MAX_NODES, MAX_SECONDS
 from nvl.planning.replay.policies import GroupPolicy, Tactic
 from nvl.planning.replay.progress import Costs
-from nvl.sim.layout import TRAYS_PER_RACK
 
 if TYPE_CHECKING:
     from nvl.planning.replay.player import Tally

@@ -13,15 +13,8 @@ from nvl.cli.render.output import Format, Output, count, emit, line, note
 from nvl.common.client import CONFIG_VARIABLE, find_config
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
-from nvl.sim.layout import (
-    GPU_ADDRESSES,
-    LINKS_PER_GPU,
-    MAX_RACKS,
-    NIC_NAMES,
-    TRAYS_PER_RACK,
-    NvmlTrouble,
-    SwitchTrouble,
-)
+from nvl.common.nvl72 import GPU_ADDRESSES, LINKS_PER_GPU, TRAYS_PER_RACK
+from nvl.sim.layout import MAX_RACKS, NIC_NAMES, NvmlTrouble, SwitchTrouble
 
 if TYPE_CHECKING:
     from nvl.sim.cluster import LocalCluster
@@ -68,7 +61,7 @@ def up(
     output: Output = Format.TABLE,
 ) -> None:
     """Start a cluster in the background, and wait until its nodes are ready."""
-    from nvl.controller.config.http import check_url
+    from nvl.common.urls import check_url
     from nvl.sim import site
 
     try:

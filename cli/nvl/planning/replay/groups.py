@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from nvl.common.nvl72 import GPU_ADDRESSES, TRAYS_PER_RACK
 from nvl.core.jobs import shards
 from nvl.core.state import inputs
 from nvl.core.state.job import Job
@@ -17,7 +18,6 @@ from nvl.planning.replay.player import Replay, Tally
 from nvl.planning.replay.policies import GroupPolicy
 from nvl.planning.replay.setup import Setup
 from nvl.planning.traces.faults import Outage
-from nvl.sim.layout import GPU_ADDRESSES, TRAYS_PER_RACK
 
 _GPUS = tuple(Gpu(index, pci=pci) for index, pci in enumerate(GPU_ADDRESSES))
 _FAULT = Finding("trace", Verdict.FATAL, "a fault in the trace", pci=GPU_ADDRESSES[0])

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from nvl.common.nvl72 import places
 from nvl.core.scheduling.explain import slices_the_fleet_could_hold
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
@@ -25,7 +26,6 @@ from nvl.planning.replay.progress import Stint
 from nvl.planning.replay.setup import FILLER, Setup
 from nvl.planning.traces.faults import Outage
 from nvl.planning.traces.jobs import TracedJob
-from nvl.sim.layout import places
 
 # The core takes a time of zero for none at all.
 _EPOCH = 86400.0

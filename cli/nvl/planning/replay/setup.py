@@ -3,12 +3,12 @@
 import random
 from dataclasses import dataclass, replace
 
+from nvl.common.nvl72 import TRAYS_PER_RACK, places
 from nvl.options.spec import JobSpec
 from nvl.planning.replay.policies import Tactic
 from nvl.planning.replay.progress import Costs
 from nvl.planning.traces.faults import FaultTrace, Outage
 from nvl.planning.traces.jobs import TracedJob
-from nvl.sim.layout import TRAYS_PER_RACK, places
 
 FILLER = JobSpec("", "replay", 1, ("run",), priority=-1, preemptible=True)
 

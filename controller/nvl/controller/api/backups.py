@@ -9,11 +9,11 @@ import structlog
 
 from nvl.common.errors import BadInput
 from nvl.controller.rpc.interceptor import Context, caller
-from nvl.controller.store import backup_file
 from nvl.controller.store.interface import Deposed, Store, StoreError
 from nvl.controller.store.restore import restored
 from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Invalid
+from nvl.formats import backup_file
 from nvl.proto.v1 import backups_pb2 as pb
 from nvl.proto.v1.backups_pb2_grpc import BackupsServicer
 

@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from nvl.controller.agents.scale_out import ScaleOut
 from nvl.controller.agents.telemetry import Kind, Telemetry
 from nvl.controller.api import views
-from nvl.controller.api.cabling_pieces import MAX_BYTES, MAX_LEAVES, Assembly
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.cabling import CablingStore, Manifest
 from nvl.controller.store.interface import StoreError
@@ -21,6 +20,7 @@ from nvl.core.state.inputs import CablingImported, Invalid, NotFound
 from nvl.core.state.job import JobState
 from nvl.core.state.node import natural
 from nvl.core.state.records import Alert
+from nvl.formats.cabling_stream import MAX_BYTES, MAX_LEAVES, Assembly
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricServicer
 from nvl.scaleout.detection.localise import ALERTS

@@ -11,17 +11,7 @@ import aiohttp
 
 from nvl.common.errors import BadInput
 from nvl.common.text import read_text
-
-
-def check_url(url: str) -> str:
-    try:
-        parts = urlsplit(url.strip())
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or not url.strip().isprintable():
-        raise ValueError("not a usable URL; write it like https://alerts.example/hook")
-    return url.strip()
+from nvl.common.urls import check_url
 
 
 def check_proxy(text: str) -> str:

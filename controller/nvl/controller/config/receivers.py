@@ -11,9 +11,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from nvl.common.config import AnyCase, ReadableFile, Seconds, Section
 from nvl.common.identity import NAME, NAME_RULE
+from nvl.common.urls import check_url
 from nvl.controller.config.http import (
     check_proxy,
-    check_url,
     proxy_from_environment,
     read_secret,
     verifying_context,

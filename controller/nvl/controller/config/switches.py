@@ -8,7 +8,8 @@ from nvl.common.config import ReadableFile, Seconds, Section
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
 from nvl.common.text import read_text
-from nvl.controller.config.http import check_url, verifying_context
+from nvl.common.urls import check_url
+from nvl.controller.config.http import verifying_context
 
 HOST = "{host}"
 _MAX_TRAYS = 64

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from aetcd import rpc
 
-from nvl.controller.store.interface import FORMAT, StoreError, newer_format
+from nvl.controller.store.interface import StoreError, newer_format
+from nvl.formats.store_version import FORMAT
 
 #: For one transaction. etcd's defaults allow 128 operations and 1.5 MiB.
 MOST_RECORDS, MOST_BYTES = 100, 1_000_000

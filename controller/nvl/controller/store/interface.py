@@ -6,9 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, NoReturn, Protocol
 
 from nvl.common.errors import NvlError
-
-#: Rises when a release writes something that the one before it could not read.
-FORMAT = 1
+from nvl.formats.store_version import describe_newer
 
 
 class StoreError(NvlError):
@@ -82,7 +80,4 @@ def update(records: dict[str, bytes], commit: Mapping[str, bytes | None]) -> Non
 
 
 def newer_format(what: object, version: int) -> StoreError:
-    return StoreError(
-        f"{what} was written by a newer release of nvlctl (format {version}; this one reads up to "
-        f"{FORMAT}). It is untouched: run the newer release"
-    )
+    return StoreError(describe_newer(what, version))

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from nvl.common.errors import BadInput
 from nvl.controller.store import codec
-from nvl.controller.store.backup_file import Backup
 from nvl.controller.store.cabling import cabling_records, decode_cabling
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.outbox import Notification
@@ -16,6 +15,7 @@ from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job
 from nvl.core.state.policy import KEPT_EVENTS, Policy
 from nvl.core.state.records import Counters, Event, name_of
+from nvl.formats.backup_file import Backup
 from nvl.proto.v1 import backups_pb2 as pb
 
 _Records = Mapping[str, bytes]

@@ -11,7 +11,6 @@ from typing import NoReturn
 
 from nvl.common.files import replace_file, sync_folder
 from nvl.controller.store.interface import (
-    FORMAT,
     Deposed,
     StoreError,
     Turn,
@@ -20,6 +19,7 @@ from nvl.controller.store.interface import (
     newer_format,
     update,
 )
+from nvl.formats.store_version import FORMAT
 
 _APPLICATION_ID = int.from_bytes(b"nvlc")
 _ROWS_AT_ONCE = 32

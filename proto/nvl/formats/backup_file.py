@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nvl.common.errors import BadInput
-from nvl.controller.store.interface import FORMAT, newer_format
+from nvl.formats.store_version import FORMAT, describe_newer
 
 PIECE_BYTES = 512 << 10
 # All three are above what the limits on jobs, nodes and names add up to.
@@ -64,7 +64,7 @@ def _read(pieces: Iterable[bytes]) -> tuple[float, Iterator[tuple[str, bytes]]]:
     if kind != _KIND:
         raise BadInput("that is no backup of nvlctl's; `nvlctl backup` makes one")
     if version > FORMAT:
-        raise BadInput(str(newer_format("the backup", version)))
+        raise BadInput(describe_newer("the backup", version))
     return made_at, _records(lines, count)
 
 

@@ -1,0 +1,1 @@
+"""The formats that both `nvlctl` and the controller read and write."""
