@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from nvl.common.text import printable, shorten
-from nvl.core.state.inputs import Invalid
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf
+from nvl.scaleout.cabling.wiring import BadCabling
 
 MAX_CABLES = 1 << 19
 MAX_LEAVES = 1 << 15
@@ -22,7 +22,7 @@ _GUID = re.compile(r"(?:[0-9a-f]{16})?")
 
 
 def pieces(cabling: Cabling, source: str) -> list[pb.CablingPiece]:
-    """Raises `Invalid` for a cabling that the controller would refuse."""
+    """Raises `BadCabling` for a cabling that the controller would refuse."""
     source = shorten(printable(source), _MAX_NAME_LENGTH)
     parts, size = [pb.CablingPiece(source=source, total_leaves=len(cabling.leaves))], 0
     for message in _leaves(cabling):
@@ -46,7 +46,7 @@ def _leaves(cabling: Cabling) -> Iterator[pb.Leaf]:
 
 
 class Assembly:
-    """Its methods raise `Invalid`."""
+    """Its methods raise `BadCabling`."""
 
     def __init__(self) -> None:
         self.source = ""
@@ -66,42 +66,48 @@ class Assembly:
             (self._bytes, MAX_BYTES, "bytes"),
         ):
             if count > limit:
-                raise Invalid(f"the cabling is over the limit of {limit:,} {what}")
+                raise BadCabling(f"the cabling is over the limit of {limit:,} {what}")
         for message in piece.leaves:
             if message.name in self._leaves:
-                raise Invalid(f"two leaves are named {message.name[:80]!r}")
+                raise BadCabling(f"two leaves are named {message.name[:80]!r}")
             self._leaves[message.name] = _leaf(message)
 
     def finish(self) -> Cabling:
         if len(self._leaves) != (self._expected or 0):
-            raise Invalid(f"the cabling has {len(self._leaves):,} of its {self._expected:,} leaves")
+            raise BadCabling(
+                f"the cabling has {len(self._leaves):,} of its {self._expected:,} leaves"
+            )
         if not self._leaves:
-            raise Invalid("the cabling has no cable between a switch and a host")
+            raise BadCabling("the cabling has no cable between a switch and a host")
         return Cabling(tuple(self._leaves.values()))
 
 
 def _leaf(message: pb.Leaf) -> Leaf:
     name = message.name
     if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
-        raise Invalid(f"a leaf's name is 1 to {_MAX_NAME_LENGTH} letters, unlike {name[:80]!r}")
+        raise BadCabling(f"a leaf's name is 1 to {_MAX_NAME_LENGTH} letters, unlike {name[:80]!r}")
     if not 0 < len(message.cables) <= MAX_LEAF_CABLES:
-        raise Invalid(
+        raise BadCabling(
             f"the leaf {name!r} has {len(message.cables):,} cables, where a leaf has 1 to "
             f"{MAX_LEAF_CABLES:,}; does the leaf column name each switch?"
         )
     if message.ByteSize() > _MAX_LEAF_BYTES:
-        raise Invalid(f"the names on the leaf {name!r} take over {_MAX_LEAF_BYTES:,} bytes")
+        raise BadCabling(f"the names on the leaf {name!r} take over {_MAX_LEAF_BYTES:,} bytes")
     cables = tuple(Cable(c.leaf_port, c.guid, c.number, c.node, c.nic) for c in message.cables)
     _check_numbers(name, [message.rail, message.plane, *(cable.number for cable in cables)])
     for cable in cables:
         if not _GUID.fullmatch(cable.guid):
-            raise Invalid(f"on the leaf {name!r}, {cable.guid[:80]!r} is not a GUID")
+            raise BadCabling(f"on the leaf {name!r}, {cable.guid[:80]!r} is not a GUID")
         if max(len(cable.leaf_port), len(cable.node), len(cable.nic)) > _MAX_NAME_LENGTH:
-            raise Invalid(f"on the leaf {name!r}, a name is over {_MAX_NAME_LENGTH} letters long")
+            raise BadCabling(
+                f"on the leaf {name!r}, a name is over {_MAX_NAME_LENGTH} letters long"
+            )
     rail = message.rail if message.HasField("rail") else None
     return Leaf(name, rail, message.plane if message.HasField("plane") else None, cables)
 
 
 def _check_numbers(leaf: str, numbers: list[int]) -> None:
     if max(numbers, default=0) > _MAX_NUMBER:
-        raise Invalid(f"on the leaf {leaf!r}, a rail, plane or port number is over {_MAX_NUMBER}")
+        raise BadCabling(
+            f"on the leaf {leaf!r}, a rail, plane or port number is over {_MAX_NUMBER}"
+        )

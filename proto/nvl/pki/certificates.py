@@ -1,4 +1,4 @@
-"""What a certificate says of its own life."""
+"""When a certificate was issued, when it expires, and when it is due to be renewed."""
 
 import functools
 from datetime import datetime
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
+
+_DAY_SECONDS = 86400
 
 
 class Life(NamedTuple):
@@ -21,6 +23,15 @@ class Life(NamedTuple):
     @property
     def renew_at(self) -> float:
         return self.last(1 / 3)
+
+    @property
+    def warning_at(self) -> float:
+        """Renewal is due before this, so a certificate that gets here has not been renewed."""
+        return max(self.expires_at - 30 * _DAY_SECONDS, self.last(1 / 4))
+
+    @property
+    def critical_at(self) -> float:
+        return max(self.expires_at - 3 * _DAY_SECONDS, self.last(1 / 10))
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,10 +9,10 @@ from nvl.common.tls import MAX_MESSAGE_BYTES
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.sqlite import SqliteStore
-from nvl.core.state.inputs import Invalid
 from nvl.formats.cabling_stream import MAX_LEAF_CABLES, Assembly, pieces
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf
+from nvl.scaleout.cabling.wiring import BadCabling
 from nvl.sim import site
 
 OLD, NEW = site.cabling(1), site.cabling(200)
@@ -99,5 +99,5 @@ CABLE = {"guid": "0" * 16, "number": 1}
     ],
 )
 def test_what_no_file_should_give_is_refused(leaves, cause):
-    with pytest.raises(Invalid, match=cause):
+    with pytest.raises(BadCabling, match=cause):
         assembled([pb.CablingPiece(total_leaves=len(leaves), leaves=leaves)])

@@ -27,7 +27,6 @@ from nvl.common.hostlist import compress
 from nvl.common.identity import Identity, Role, identify
 from nvl.common.service import release
 from nvl.common.tls import TlsConfig, silence_grpc
-from nvl.controller.api.certificate_expiry import severity_of
 from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.config.receivers import ReceiverConfig
 from nvl.pki.authority import keys_left_in
@@ -109,7 +108,7 @@ def _certificate(kind: Kind, tls: TlsConfig, wanted: Identity | None = None) -> 
     end = time.strftime("%F %TZ", time.gmtime(life.expires_at))
     if now >= life.expires_at:
         return Result(check, "failed", f"it expired at {end}", _ISSUE)
-    if severity_of(life, now):
+    if now >= life.warning_at:
         fix = "Run `nvlctl pki renew`." if kind is Kind.CLIENT else _ISSUE
         return Result(check, "warning", f"it expires at {end}", fix)
     return Result(check, "ok", f"{holder.role} {holder.name}, until {end}")

@@ -74,15 +74,15 @@ def import_cabling(files: Files, output: Output = Format.TABLE) -> None:
     The files together replace the stored cabling. If one is bad, that stays as it was.
     """
     from nvl.cli.files.cabling import read_wiring
-    from nvl.core.state.inputs import Invalid
     from nvl.formats.cabling_stream import pieces
     from nvl.scaleout.cabling.leaves import Cabling
+    from nvl.scaleout.cabling.wiring import BadCabling
 
     wiring = read_wiring(files)
     source = ", ".join("stdin" if str(path) == "-" else path.name for path in files)
     try:
         messages = pieces(Cabling.of(wiring), source)
-    except Invalid as error:
+    except BadCabling as error:
         raise BadInput(f"{shorten(source, 200)}: {error}") from None
     with _fabric() as api:
         answer = api.ImportCabling(iter(messages), timeout=_IMPORT_SECONDS)

@@ -140,19 +140,24 @@ def list_holders(
 
 
 def _with_issued(listed: list[pb.Holder], folder: Path) -> list[pb.Holder]:
-    from nvl.controller.api import access_views
-    from nvl.core.state.records import Holder
+    """Add the certificates that the authority has issued since each holder last called."""
     from nvl.pki.authority import issued
+    from nvl.pki.holders import holder_state
 
     views = {f"{view.role}/{view.name}": view for view in listed}
     for key, life in issued(folder).items():
-        view = views.get(key) or pb.Holder()
+        role, _, name = key.partition("/")
+        view = views.get(key) or pb.Holder(role=role, name=name)
         # The controller's times come in whole milliseconds.
         revoked_at, seen_at = (t.ToMilliseconds() / 1e3 for t in (view.revoked_at, view.issued_at))
         if life.issued_at > seen_at + 1e-3:
-            stored = {key: Holder(key, revoked_at=revoked_at or None)}
-            (views[key],) = access_views.holders(stored, {key: life}, time.time())
-            views[key].has_called = view.has_called and view.state == views[key].state
+            current = holder_state(
+                life.expires_at, time.time(), is_revoked=life.issued_at <= revoked_at
+            )
+            view.has_called, view.state = view.has_called and view.state == current, current
+            view.issued_at.FromMilliseconds(int(life.issued_at * 1e3))
+            view.expires_at.FromMilliseconds(int(life.expires_at * 1e3))
+            views[key] = view
     return [views[key] for key in sorted(views)]
 
 

@@ -13,10 +13,9 @@ from nvl.cli.durations import spell
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, table
 from nvl.common.errors import BadInput
 from nvl.common.nvl72 import TRAYS_PER_RACK
-from nvl.core.state.policy import Policy
 from nvl.options.checks import MAX_NODES, MAX_SECONDS
 from nvl.planning.replay.policies import GroupPolicy, Tactic
-from nvl.planning.replay.progress import Costs
+from nvl.planning.replay.progress import PROBATION_SECONDS, Costs
 
 if TYPE_CHECKING:
     from nvl.planning.replay.player import Tally
@@ -76,7 +75,7 @@ def replay(
     checkpoint_interval_seconds: Annotated[
         float, _number("Of work between two.", 1)
     ] = Costs.checkpoint_interval,
-    probation_seconds: Annotated[float, _number("After each repair.")] = Policy.probation_seconds,
+    probation_seconds: Annotated[float, _number("After each repair.")] = PROBATION_SECONDS,
     spanning_loss: Annotated[
         float, _number("Of a blind job whose slice spans racks.", 0, 0.99)
     ] = Costs.spanning_loss,

@@ -3,6 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from nvl.core.state.policy import Policy
+
+#: Unless told otherwise, a repaired node waits as long as it does under a real controller.
+PROBATION_SECONDS = Policy.probation_seconds
+
 
 @dataclass(frozen=True)
 class Costs:

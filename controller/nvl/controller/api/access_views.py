@@ -11,6 +11,7 @@ from nvl.core.state.job import JobState
 from nvl.core.state.node import natural
 from nvl.core.state.records import Holder
 from nvl.pki.certificates import Life
+from nvl.pki.holders import holder_state
 from nvl.proto.v1 import access_pb2 as pb
 
 _PEOPLE = (Role.VIEWER, Role.USER, Role.OPERATOR, Role.ADMIN)
@@ -30,17 +31,12 @@ def holders(
         holder = seen = stored.get(key) or Holder(key)
         if life := issued.get(key):
             holder = access.merged(seen, Holder(key, "", None, *life))
-        state = pb.HOLDER_STATE_VALID
-        if access.is_revoked(holder):
-            state = pb.HOLDER_STATE_REVOKED
-        elif (holder.expires_at or now) < now:
-            state = pb.HOLDER_STATE_EXPIRED
         role, _, name = key.partition("/")
         is_same = access.is_revoked(seen) == access.is_revoked(holder)
         yield pb.Holder(
             role=role,
             name=name,
-            state=state,
+            state=holder_state(holder.expires_at, now, is_revoked=access.is_revoked(holder)),
             has_called=is_same and (seen.issued_at is not None or key in agents),
             issued_at=timestamp(holder.issued_at),
             expires_at=timestamp(holder.expires_at),

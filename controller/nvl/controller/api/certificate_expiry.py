@@ -21,7 +21,6 @@ from nvl.pki.certificates import Life, leaf_of, life_of
 
 _NAME = AlertName.CERTIFICATE_EXPIRING
 _LOOK_SECONDS = 5
-_DAY = 86400
 _ACTIONS = {
     "agent": "Renewal has not worked. Check those agents' logs, or issue new certificates.",
     "controller": "Replace the controller's certificate. It is read again without a restart.",
@@ -29,11 +28,10 @@ _ACTIONS = {
 }
 
 
-def severity_of(life: Life, now: float) -> Severity | None:
-    """Renewal is due with a third of the life left, so these mean that it has failed."""
-    if now >= max(life.expires_at - 3 * _DAY, life.last(1 / 10)):
+def _severity(life: Life, now: float) -> Severity | None:
+    if now >= life.critical_at:
         return Severity.CRITICAL
-    return Severity.WARNING if now >= max(life.expires_at - 30 * _DAY, life.last(1 / 4)) else None
+    return Severity.WARNING if now >= life.warning_at else None
 
 
 async def watch(writer: Writer, access: Access, settings: Settings) -> None:
@@ -68,7 +66,7 @@ def _own_lives(settings: Settings) -> dict[str, dict[str, Life]]:
 
 
 def _alert(role: str, lives: Mapping[str, Life], now: float) -> RaiseAlert | None:
-    found = {name: severity for name, life in lives.items() if (severity := severity_of(life, now))}
+    found = {name: severity for name, life in lives.items() if (severity := _severity(life, now))}
     if not found:
         return None
     first = time.gmtime(min(lives[name].expires_at for name in found))

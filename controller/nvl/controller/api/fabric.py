@@ -23,6 +23,7 @@ from nvl.core.state.records import Alert
 from nvl.formats.cabling_stream import MAX_BYTES, MAX_LEAVES, Assembly
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricServicer
+from nvl.scaleout.cabling.wiring import BadCabling
 from nvl.scaleout.detection.localise import ALERTS
 from nvl.scaleout.detection.views import Metric
 
@@ -59,10 +60,13 @@ class Fabric(FabricServicer):
         async with self._importing:
             with _collector_held():
                 assembly = Assembly()
-                for piece in pieces:
-                    assembly.add(piece)
-                    await asyncio.sleep(0)
-                cabling, source = assembly.finish(), assembly.source
+                try:
+                    for piece in pieces:
+                        assembly.add(piece)
+                        await asyncio.sleep(0)
+                    cabling, source = assembly.finish(), assembly.source
+                except BadCabling as error:
+                    raise Invalid(str(error)) from None
                 manifest = await self._stored.replace(cabling, source, actor, time.time())
                 await self._scale_out.set_cabling(cabling)
             # The import has happened, and its manifest says by whom.
