@@ -120,8 +120,8 @@ class Trays(Fleet):
     def strike(self, tray, *, is_logged=True, sampled_after=0.5, **fault):
         fault = Fault(**fault)
         lines = [
-            *gpu_faults.strike_rack(tray.machine, fault),
-            *gpu_faults.strike(tray.machine, fault),
+            *gpu_faults.apply_to_rack(tray.machine, fault),
+            *gpu_faults.apply_to_gpus(tray.machine, fault),
         ]
         self.kernel_logs(tray, lines if is_logged else [])
         self.at(sampled_after, self.sample, tray)

@@ -61,7 +61,7 @@ class LocalCluster:
             self._await_nodes(lambda nodes: all(map(is_ready, nodes)), self.controller, self.agents)
             with Client(self.client_config) as client:
                 cabling = iter(pieces(site.cabling(racks), "the simulator"))
-                FabricStub(client.channel).ImportCabling(cabling, timeout=self._patience_seconds())
+                FabricStub(client.channel).ImportCabling(cabling, timeout=self._timeout_seconds())
         except BaseException:
             self.down()
             raise
@@ -103,7 +103,7 @@ class LocalCluster:
     def _send(self, nodes: Sequence[str], fault: Fault) -> float:
         try:
             with socket.socket(socket.AF_UNIX) as host, self.folder.socket_path() as path:
-                host.settimeout(self._patience_seconds())
+                host.settimeout(self._timeout_seconds())
                 host.connect(path)
                 host.sendall(INJECTION.dump_json(Injection((*dict.fromkeys(nodes),), fault)))
                 host.shutdown(socket.SHUT_WR)
@@ -139,7 +139,7 @@ class LocalCluster:
 
     def _await(self, is_ready: Callable[[], object], *daemons: Daemon) -> None:
         """What cannot be reached is not ready yet. A daemon that has stopped ends the wait."""
-        seconds = self._patience_seconds()
+        seconds = self._timeout_seconds()
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             for daemon in daemons:
@@ -150,5 +150,5 @@ class LocalCluster:
             time.sleep(0.1 + self.folder.racks / 100)
         raise NvlError(f"the cluster was not ready in {seconds:g} s; see {self.folder.root}/*.log")
 
-    def _patience_seconds(self) -> float:
+    def _timeout_seconds(self) -> float:
         return 60 + self.folder.racks * TRAYS_PER_RACK // 4

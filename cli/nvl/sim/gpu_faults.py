@@ -22,7 +22,7 @@ def xid_line(gpu: int, code: int, text: str) -> str:
     return f"NVRM: Xid (PCI:{GPU_ADDRESSES[gpu]}): {code}, {text}"
 
 
-def strike(hardware: Hardware, fault: Fault) -> list[str]:
+def apply_to_gpus(hardware: Hardware, fault: Fault) -> list[str]:
     """Returns the kernel's lines."""
     gpu, lines = hardware.gpus[fault.gpu], []
     for index, other in enumerate(hardware.gpus) if fault.clear else ():
@@ -48,7 +48,7 @@ def strike(hardware: Hardware, fault: Fault) -> list[str]:
     return lines
 
 
-def strike_rack(hardware: Hardware, fault: Fault) -> list[str]:
+def apply_to_rack(hardware: Hardware, fault: Fault) -> list[str]:
     """For each tray of a rack in which the fault names any node."""
     if fault.clear:
         hardware.dead_chips, hardware.switch_trouble = set(), None
@@ -56,7 +56,7 @@ def strike_rack(hardware: Hardware, fault: Fault) -> list[str]:
     if (chip := fault.switch_chip) is None:
         return []
     hardware.dead_chips.add(chip)
-    if not hardware.is_on or hardware.is_training:
+    if not hardware.is_on or hardware.is_link_training:
         return []
     gpus = [index for index, gpu in enumerate(hardware.gpus) if not gpu.is_lost]
     return [line for gpu in gpus for line in _link_falls(hardware, gpu, chip, _PEER_FAILED)]

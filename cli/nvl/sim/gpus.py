@@ -86,19 +86,19 @@ class SimulatedNvml:
         return SimpleNamespace(domain=domain, bus=bus, device=device)
 
     def nvmlDeviceGetTemperature(self, gpu: int, _sensor: int) -> int:
-        self._reach(gpu)
+        self._require_present(gpu)
         return 52 + (gpu + self._place.tray) % 7
 
     def nvmlDeviceGetPowerUsage(self, gpu: int) -> int:
-        self._reach(gpu)
+        self._require_present(gpu)
         return 905_000 + 7000 * gpu
 
     def nvmlDeviceGetPowerManagementLimit(self, gpu: int) -> int:
-        self._reach(gpu)
+        self._require_present(gpu)
         return round(self._hardware.gpus[gpu].power_limit_watts * 1000)
 
     def nvmlDeviceGetPowerManagementLimitConstraints(self, gpu: int) -> list[int]:
-        self._reach(gpu)
+        self._require_present(gpu)
         return [200_000, round(self._hardware.most_power_watts * 1000)]
 
     def nvmlDeviceSetPowerManagementLimit(self, gpu: int, milliwatts: int) -> None:
@@ -109,12 +109,12 @@ class SimulatedNvml:
 
     def nvmlDeviceGetCurrentClocksEventReasons(self, gpu: int) -> int:
         """Healthy cards under full load sit at their software power cap."""
-        self._reach(gpu)
+        self._require_present(gpu)
         return int(pynvml.nvmlClocksEventReasonSwPowerCap)
 
     def nvmlDeviceGetNvLinkState(self, gpu: int, _link: int) -> int:
         """Asked only when the field values fail. As on Rubin, it is no help."""
-        self._reach(gpu)
+        self._require_present(gpu)
         raise pynvml.NVMLError(NvmlCode.NOT_SUPPORTED.value)
 
     def nvmlDeviceGetRepairStatus(self, _gpu: int) -> list[int]:
@@ -138,9 +138,9 @@ class SimulatedNvml:
         return 0
 
     def nvmlDeviceGetGpuFabricInfoV(self, gpu: int, info: Any) -> int:
-        self._reach(gpu)
+        self._require_present(gpu)
         fabric = info._obj
-        if self._hardware.is_training:
+        if self._hardware.is_link_training:
             fabric.state = FabricState.IN_PROGRESS
         else:
             fabric.state, fabric.cliqueId = FabricState.COMPLETED, _CLIQUE
@@ -155,13 +155,13 @@ class SimulatedNvml:
     nvmlDeviceGetGpuFabricInfo = nvmlDeviceGetGpuFabricInfoV
 
     def nvmlDeviceGetFieldValues(self, gpu: int, request: Sequence[tuple[int, int]]) -> bytes:
-        self._reach(gpu)
+        self._require_present(gpu)
         healthy, positions = _healthy_answer(tuple(request))
         words, hardware, own = healthy[:], self._hardware, self._hardware.gpus[gpu]
         if any(_FAILING_FIELDS[trouble] & positions.keys() for trouble in own.nvml_troubles):
             raise pynvml.NVMLError(_UNKNOWN_ERROR)
         traffic = int((hardware.busy_seconds - own.reset_at) * _LINK_BYTES_PER_SECOND)
-        down = range(LINKS_PER_GPU) if hardware.is_training else hardware.links_down(gpu)
+        down = range(LINKS_PER_GPU) if hardware.is_link_training else hardware.links_down(gpu)
         for number in (_TX, _RX):
             for link, position in positions.get(number, {}).items():
                 words[position] = 0 if link in down else traffic
@@ -174,7 +174,7 @@ class SimulatedNvml:
                 words[positions[number][scope]] = values[scope]
         return words.tobytes()
 
-    def _reach(self, gpu: int) -> None:
+    def _require_present(self, gpu: int) -> None:
         if self._hardware.gpus[gpu].is_lost:
             raise pynvml.NVMLError(NvmlCode.GPU_IS_LOST.value)
 

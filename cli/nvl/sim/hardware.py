@@ -140,7 +140,7 @@ class Hardware:
         return until - self.booted_at - self.idle.total
 
     @property
-    def is_training(self) -> bool:
+    def is_link_training(self) -> bool:
         return self.uptime_seconds < self.training_seconds
 
     def boot(self) -> None:

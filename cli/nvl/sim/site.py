@@ -56,7 +56,7 @@ def write(
 ) -> ControllerConfig:
     """The controller's store, and its authority, are kept if the folder already has them."""
     overrides = [_parse_setting(setting) for setting in settings]
-    _claim(folder, racks)
+    _claim_folder(folder, racks)
     has_authority = (folder.pki / "ca.key").exists()
     authority = Authority.load(folder.pki) if has_authority else Authority.create(folder.pki)
     operator = Identity(Role.ADMIN, _user())
@@ -84,7 +84,7 @@ def write(
     return config
 
 
-def _claim(folder: SimDir, racks: int) -> None:
+def _claim_folder(folder: SimDir, racks: int) -> None:
     before = folder.stored_racks()
     if before is None:
         ours = (

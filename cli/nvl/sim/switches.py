@@ -79,7 +79,7 @@ class _Switch:
         return [
             (
                 tray.is_on
-                and not (tray.is_training or gpu.is_lost or chip in tray.links_down(index)),
+                and not (tray.is_link_training or gpu.is_lost or chip in tray.links_down(index)),
                 gpu.recoveries.get(chip, 0),
             )
             for tray in self._trays

@@ -38,7 +38,7 @@ class Tray:
         reboot = fault.reboot or (fault.clear and self._needs_reboot())
         if fault.clear:
             hardware.clear()
-        lines = [*fault.kmsg, *gpu_faults.strike(hardware, fault)]
+        lines = [*fault.kmsg, *gpu_faults.apply_to_gpus(hardware, fault)]
         if fault.first_install and hardware.is_on:
             await self.stop()
             (self.config.state_dir / JOURNAL_FILE).unlink(missing_ok=True)
@@ -70,7 +70,7 @@ class Tray:
         self.agent = self._running = self._connected = None
 
     async def inject_rack(self, fault: Fault) -> None:
-        await self._log(gpu_faults.strike_rack(self.hardware, fault))
+        await self._log(gpu_faults.apply_to_rack(self.hardware, fault))
 
     async def _log(self, lines: list[str]) -> None:
         if lines and self.agent:

@@ -15,8 +15,8 @@ import structlog
 
 from nvl.common import renewal, service
 from nvl.common.config import load_config
-from nvl.common.controllers import Controllers, dial
 from nvl.common.errors import NvlError
+from nvl.common.leader_watch import LeaderWatch, dial
 from nvl.common.logs import configure_logging
 from nvl.common.tables import Table, pack
 from nvl.common.tls import Material
@@ -64,7 +64,7 @@ class Digester:
         yield digest
 
 
-async def _forward(config: WorkerConfig, telemetry: Telemetry, controllers: Controllers) -> None:
+async def _forward(config: WorkerConfig, telemetry: Telemetry, controllers: LeaderWatch) -> None:
     async def digests() -> AsyncIterator[pb.Digest]:
         yield pb.Digest(address=config.address)
         digester = Digester(telemetry)
@@ -83,7 +83,7 @@ async def _forward(config: WorkerConfig, telemetry: Telemetry, controllers: Cont
         try:
             await service.run_together(
                 call(channel),
-                controllers.until_succeeded(leader),
+                controllers.until_leader_changes(leader),
                 renewal.until_renewed(config.tls, channel, 60),
             )
         except grpc.aio.AioRpcError as error:

@@ -40,7 +40,7 @@ class LeaderChannel:
     def unary_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
         def call(request: Any, timeout: float | None = None) -> Any:
             same = ((CALL_ID, secrets.token_hex(16)),) if len(self._channels) > 1 else None
-            return self._persist(
+            return self._call_with_retries(
                 lambda to, left: to.unary_unary(method, **codecs).future(request, left, same),
                 timeout,
             )
@@ -49,9 +49,10 @@ class LeaderChannel:
 
     def stream_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
         def call(requests: Iterable[Any], timeout: float | None = None) -> Any:
-            kept = list(requests) if isinstance(requests, Iterator) else requests
-            return self._persist(
-                lambda to, left: to.stream_unary(method, **codecs).future(iter(kept), left), timeout
+            repeatable = list(requests) if isinstance(requests, Iterator) else requests
+            return self._call_with_retries(
+                lambda to, left: to.stream_unary(method, **codecs).future(iter(repeatable), left),
+                timeout,
             )
 
         return call
@@ -63,11 +64,13 @@ class LeaderChannel:
             try:
                 yield from self._channels[address].unary_stream(method, **codecs)(request, seconds)
             except grpc.RpcError as error:
-                raise _explained(error, address, seconds) from None
+                raise _to_nvl_error(error, address, seconds) from None
 
         return call
 
-    def _persist(self, begin: Callable[[grpc.Channel, float], Any], timeout: float | None) -> Any:
+    def _call_with_retries(
+        self, begin: Callable[[grpc.Channel, float], Any], timeout: float | None
+    ) -> Any:
         seconds = timeout or self._timeout_seconds
         deadline, is_alone = time.monotonic() + seconds, len(self._channels) == 1
         while True:
@@ -78,7 +81,7 @@ class LeaderChannel:
             except grpc.FutureCancelledError:
                 continue
             except grpc.RpcError as error:
-                problem = _explained(error, address, seconds)
+                problem = _to_nvl_error(error, address, seconds)
             if is_alone or not isinstance(problem, Unreachable):
                 raise problem
             self._leader = None
@@ -91,7 +94,7 @@ class LeaderChannel:
         while True:
             with contextlib.suppress(grpc.FutureTimeoutError):
                 return call.result(_PROBE_SECONDS)
-            if successor := self._survey([a for a in self._channels if a != address])[0]:
+            if successor := self._find_leader([a for a in self._channels if a != address])[0]:
                 self._leader = successor
                 call.cancel()
 
@@ -99,10 +102,10 @@ class LeaderChannel:
         """Failing a leader, a controller that can say why there is none."""
         if self._leader:
             return self._leader
-        self._leader, standby = self._survey(list(self._channels))
+        self._leader, standby = self._find_leader(list(self._channels))
         return self._leader or standby or next(iter(self._channels))
 
-    def _survey(self, addresses: Sequence[str]) -> tuple[str | None, str | None]:
+    def _find_leader(self, addresses: Sequence[str]) -> tuple[str | None, str | None]:
         """The leader, and another that answered."""
         answers, calls = queue.SimpleQueue[Any](), {}
         request, standby = health_pb2.HealthCheckRequest(service=LEADER_SERVICE), None
@@ -118,7 +121,7 @@ class LeaderChannel:
         return None, standby
 
 
-def _explained(error: grpc.RpcError, where: str, seconds: float) -> NvlError:
+def _to_nvl_error(error: grpc.RpcError, where: str, seconds: float) -> NvlError:
     detail = error.details() or ""
     match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT:

@@ -232,7 +232,7 @@ async def told_at_start(folder, hardware, lines):
 )
 async def test_lines_from_before_the_first_start_are_checked(tmp_path, lines, fault, told):
     hardware = Hardware.running()
-    gpu_faults.strike(hardware, Fault(**fault))
+    gpu_faults.apply_to_gpus(hardware, Fault(**fault))
     assert await told_at_start(tmp_path, hardware, lines) == told
     assert await told_at_start(tmp_path, hardware, lines) == told
 

@@ -8,7 +8,7 @@ import grpc
 
 from nvl.agent.config import AgentConfig
 from nvl.agent.health.monitor import Monitor
-from nvl.common.controllers import dial
+from nvl.common.leader_watch import dial
 from nvl.common.service import run_together, wait_for_event
 from nvl.common.tables import Table, pack
 from nvl.proto.v1 import telemetry_pb2 as pb

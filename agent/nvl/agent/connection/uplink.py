@@ -11,8 +11,8 @@ from nvl.agent.agent import Agent
 from nvl.agent.connection.address import member_address
 from nvl.agent.connection.publisher import Publisher
 from nvl.common import renewal
-from nvl.common.controllers import Controllers, dial
 from nvl.common.errors import NvlError
+from nvl.common.leader_watch import LeaderWatch, dial
 from nvl.common.service import release, run_together, wait_for_event
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1.control_pb2_grpc import ControlStub
@@ -68,7 +68,7 @@ class Uplink:
                 self._attach(controllers, credentials), renewal.until_replaced(config.tls, material)
             )
 
-    async def _attach(self, controllers: Controllers, credentials: grpc.ChannelCredentials) -> None:
+    async def _attach(self, controllers: LeaderWatch, credentials: grpc.ChannelCredentials) -> None:
         config = self._config
         self._address = await controllers.leader()
         channel = controllers.channels[self._address]
@@ -84,7 +84,7 @@ class Uplink:
             self._report(call, hello),
             self._obey(call, publisher),
             publisher.run(),
-            controllers.until_succeeded(self._address),
+            controllers.until_leader_changes(self._address),
             renewal.until_renewed(config.tls, channel, config.send_seconds),
         )
 

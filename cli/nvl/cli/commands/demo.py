@@ -16,7 +16,7 @@ from nvl.common.hostlist import compress
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.sim.cluster import LocalCluster
 from nvl.sim.hardware import Fault
-from nvl.sim.mending import inject_and_mend
+from nvl.sim.injection import inject_fault
 from nvl.sim.receiver import Receiver
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class _Tour:
         self._show_alert("ScaleOutPacketLoss", node, "firing")
 
         heading("6. The failed nodes are repaired, and return after their probation")
-        inject_and_mend(self._cluster, self._failed, Fault(clear=True))
+        inject_fault(self._cluster, self._failed, Fault(clear=True))
         _say("hardware", f"{compress(self._failed)} reboot")
         for node in self._failed:
             self._show_alert("NodeFailed", node, "resolved")

@@ -91,7 +91,7 @@ def drain(
                 raise NvlError(f"{compress(lifted)} was undrained before it was empty")
             if busy != told:
                 note(f"Waiting for the work on {(told := busy)}.")
-            changed = _again(client, changed)
+            changed = _poll(client, changed)
     emit(output, [plain(node) for node in changed], node_views.listing)
 
 
@@ -106,7 +106,7 @@ def _names(nodes: str | None, racks: list[str] | None) -> list[str]:
     return [] if nodes is None else expand(nodes)
 
 
-def _again(client: Client, nodes: list[pb.Node]) -> list[pb.Node]:
+def _poll(client: Client, nodes: list[pb.Node]) -> list[pb.Node]:
     """The same nodes, a moment later."""
     time.sleep(POLL_SECONDS)
     names = {node.name for node in nodes}
@@ -115,7 +115,7 @@ def _again(client: Client, nodes: list[pb.Node]) -> list[pb.Node]:
 
 
 def _draw_preview(preview: Data) -> None:
-    job_views.would(preview["events"])
+    job_views.dry_run_events(preview["events"])
     line()
     node_views.listing(preview["nodes"])
 
@@ -185,7 +185,7 @@ def clear(
     with connect() as client:
         changed = list(client.operator.ClearNodes(request).nodes)
         while any(node.connected for node in _unread(changed)) and time.monotonic() < deadline:
-            changed = _again(client, changed)
+            changed = _poll(client, changed)
     emit(output, [plain(node) for node in changed], node_views.listing)
     if unread := compress(node.name for node in _unread(changed)):
         note(f"{unread} will take no work until its agent has read its hardware again.")

@@ -59,7 +59,7 @@ def place(
         sketch = read_sketch(cluster)
         for key, where in list(sketch.ignored.items())[:5]:
             note(f"{cluster}: {where}: ignored the key {key[:80]!r}")
-        request = what_if.settle(sketch, nodes, size, spares)
+        request = what_if.with_defaults(sketch, nodes, size, spares)
         answer = what_if.try_job(sketch, request, defrag=defrag or thorough, thorough=thorough)
     finally:
         gc.enable()

@@ -14,11 +14,10 @@ from nvl.cli.render.output import Data, Format, Output, count, emit, line, note,
 from nvl.common.errors import BadInput
 from nvl.common.nvl72 import TRAYS_PER_RACK
 from nvl.options.checks import MAX_NODES, MAX_SECONDS
-from nvl.planning.replay.policies import GroupPolicy, Tactic
-from nvl.planning.replay.progress import PROBATION_SECONDS, Costs
+from nvl.planning.replay.policies import GroupPolicy, PlacementPolicy
+from nvl.planning.replay.work import PROBATION_SECONDS, Costs
 
 if TYPE_CHECKING:
-    from nvl.planning.replay.player import Tally
     from nvl.planning.replay.setup import Setup
     from nvl.planning.traces.faults import FaultTrace
     from nvl.planning.traces.jobs import JobTrace
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _MAX_RACKS = 512
-_POLICIES = f"{', '.join(Tactic)} (all); or {', '.join(GroupPolicy)}"
+_POLICIES = f"{', '.join(PlacementPolicy)} (all); or {', '.join(GroupPolicy)}"
 
 
 def _number(summary: str, least: float = 0, most: float = MAX_SECONDS) -> Any:
@@ -60,7 +59,7 @@ def replay(
     seed: Annotated[int, typer.Option(help="Deals the trace's ids to nodes.")] = 0,
     policy: Annotated[
         str, typer.Option(metavar="NAMES", help=f"With commas, of {_POLICIES}.")
-    ] = Tactic.SLICES.value,
+    ] = PlacementPolicy.SLICES.value,
     filler: Annotated[
         bool, typer.Option("--filler", help="Add an endless queue of one-node preemptible jobs.")
     ] = False,
@@ -85,7 +84,7 @@ def replay(
     from nvl.planning.replay.groups import GroupSetup
     from nvl.planning.replay.setup import Setup
 
-    tactics = _tactics(policy)
+    policies = _policies(policy)
     trace, traced = _read(faults, jobs, gpus_per_node)
     if traced is None and not trace.last_event_seconds:
         raise BadInput(f"{faults}: it has no event after time 0, so there is no time to replay")
@@ -94,10 +93,10 @@ def replay(
     costs = Costs(restart_seconds, checkpoint_seconds, checkpoint_interval_seconds, spanning_loss)
     shape = (traced.jobs if traced else None, gpus_per_node, filler, spares)
     setups = [
-        Setup(racks, slice_size, tactic, costs, probation_seconds, *shape)
-        if isinstance(tactic, Tactic)
-        else GroupSetup(racks, slice_size, Tactic.SLICES, costs, 0, *shape, tactic)
-        for tactic in tactics
+        Setup(racks, slice_size, placement, costs, probation_seconds, *shape)
+        if isinstance(placement, PlacementPolicy)
+        else GroupSetup(racks, slice_size, PlacementPolicy.SLICES, costs, 0, *shape, placement)
+        for placement in policies
     ]
     unused = {
         "rows_skipped": len(trace.skipped) + (len(traced.skipped) if traced else 0),
@@ -136,24 +135,24 @@ def _read(
     return moved, traced
 
 
-def _tactics(text: str) -> list[Tactic | GroupPolicy]:
+def _policies(text: str) -> list[PlacementPolicy | GroupPolicy]:
     names = text.lower().replace(",", " ").split()
     if names == ["all"]:
-        return list(Tactic)
-    known: dict[str, Tactic | GroupPolicy] = {each.value: each for each in Tactic}
+        return list(PlacementPolicy)
+    known: dict[str, PlacementPolicy | GroupPolicy] = {each.value: each for each in PlacementPolicy}
     known |= {each.value: each for each in GroupPolicy}
     if not names or not set(names) <= known.keys():
         raise BadInput(f"--policy {text[:80]!r}: use {_POLICIES}")
     return [known[name] for name in dict.fromkeys(names)]
 
 
-def _play(setup: "Setup", trace: "FaultTrace", seed: int) -> "Tally":
+def _play(setup: "Setup", trace: "FaultTrace", seed: int) -> "Totals":
     from rich.console import Console
     from rich.progress import Progress
 
     from nvl.planning.replay.groups import GroupReplay, GroupSetup
     from nvl.planning.replay.player import Replay
-    from nvl.planning.replay.setup import deal
+    from nvl.planning.replay.setup import assign_outages
 
     ends = (job.submitted_seconds + job.duration_seconds for job in setup.jobs or ())
     total = max(ends, default=trace.last_event_seconds)
@@ -161,19 +160,19 @@ def _play(setup: "Setup", trace: "FaultTrace", seed: int) -> "Tally":
         console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     ) as bar:
         task = bar.add_task(setup.name, total=total)
-        outages = deal(trace, setup.racks, seed)
+        outages = assign_outages(trace, setup.racks, seed)
         played = (
             GroupReplay(setup, outages) if isinstance(setup, GroupSetup) else Replay(setup, outages)
         )
         return played.play(trace.last_event_seconds, lambda now: bar.update(task, completed=now))
 
 
-def _view(setup: "Setup", tally: "Tally") -> Data:
+def _view(setup: "Setup", totals: "Totals") -> Data:
     def share(part: float, whole: float) -> float:
         return part / whole if whole else 0
 
     def waits(least: int) -> Data | None:
-        seconds = sorted(wait for nodes, wait in tally.waits if nodes >= least)
+        seconds = sorted(wait for nodes, wait in totals.waits if nodes >= least)
         if not seconds:
             return None
         mean, p95 = statistics.fmean(seconds), seconds[math.ceil(0.95 * len(seconds)) - 1]
@@ -181,23 +180,23 @@ def _view(setup: "Setup", tally: "Tally") -> Data:
 
     return {
         "policy": setup.name,
-        "days": tally.seconds / 86400,
-        "mean_usable_nodes": share(tally.members, tally.seconds),
-        "mean_filler_nodes": share(tally.filler, tally.seconds),
-        "mean_healthy_nodes": share(tally.healthy, tally.seconds),
-        "healthy_use": share(tally.members + tally.filler, tally.healthy),
-        "goodput": share(tally.kept, tally.members),
-        "throughput_loss": tally.throughput_loss,
-        "swaps": tally.events["member_swapped"],
-        "slice_moves": tally.events["slice_moved"],
-        "requeues": tally.events["job_requeued"],
-        "defrag_moves": tally.events["job_moved"],
-        "preemptions": tally.events["job_preempted"],
-        "lost_node_hours": {c: tally.lost[c] / 3600 for c in ("faults", "moves", "preemption")},
+        "days": totals.seconds / 86400,
+        "mean_usable_nodes": share(totals.members, totals.seconds),
+        "mean_filler_nodes": share(totals.filler, totals.seconds),
+        "mean_healthy_nodes": share(totals.healthy, totals.seconds),
+        "healthy_use": share(totals.members + totals.filler, totals.healthy),
+        "goodput": share(totals.useful, totals.members),
+        "throughput_loss": totals.throughput_loss,
+        "swaps": totals.events["member_swapped"],
+        "slice_moves": totals.events["slice_moved"],
+        "requeues": totals.events["job_requeued"],
+        "defrag_moves": totals.events["job_moved"],
+        "preemptions": totals.events["job_preempted"],
+        "lost_node_hours": {c: totals.lost[c] / 3600 for c in ("faults", "moves", "preemption")},
         "waits": waits(1),
         "large_waits": waits(setup.slice_size),
-        "jobs_too_large": tally.too_large,
-        "jobs_unfinished": tally.unfinished,
+        "jobs_too_large": totals.too_large,
+        "jobs_unfinished": totals.unfinished,
         "costs": vars(setup.costs) | {"probation": setup.probation_seconds},
     }
 

@@ -169,7 +169,7 @@ def inject(
 ) -> None:
     """Make simulated hardware fail, or recover."""
     from nvl.sim.hardware import Fault
-    from nvl.sim.mending import inject_and_mend
+    from nvl.sim.injection import inject_fault
 
     fault = Fault(
         clear=clear,
@@ -198,7 +198,7 @@ def inject(
     if fault == Fault(gpu=gpu):
         raise BadInput("name a fault, such as --power-off; --help lists them")
     names = expand(nodes)
-    injected = {"injected_at": inject_and_mend(_cluster(), names, fault)}
+    injected = {"injected_at": inject_fault(_cluster(), names, fault)}
     emit(output, injected, lambda _: line(f"Injected into {count(len(set(names)), 'node')}."))
 
 

@@ -69,11 +69,13 @@ def support_bundle(
     found["about"] = {"nvlctl": release(), "system": platform.platform(), "missing": missing}
     # A complaint about a config quotes the wrong value, which may be a secret in the wrong place.
     files = "|".join([r"\.toml", *(re.escape(str(path)) for path in configs.values())])
-    complaint = re.compile(rf"((?:{files}): (?:[\w.-]+: |not valid TOML: )?).*", re.DOTALL)
+    config_error = re.compile(rf"((?:{files}): (?:[\w.-]+: |not valid TOML: )?).*", re.DOTALL)
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         for part, content in found.items():
-            data = json.dumps(without_secrets(content, complaint), indent=1, default=str).encode()
+            data = json.dumps(
+                without_secrets(content, config_error), indent=1, default=str
+            ).encode()
             entry = tarfile.TarInfo(f"{name}/{part}.json")
             entry.size, entry.mtime = len(data), int(time.time())
             archive.addfile(entry, io.BytesIO(data))
@@ -84,20 +86,20 @@ def support_bundle(
     emit(output, made, lambda _: line(f"Wrote {count(len(found), 'part')} to {file}."))
 
 
-def without_secrets(content: Any, complaint: re.Pattern[str]) -> Any:
+def without_secrets(content: Any, config_error: re.Pattern[str]) -> Any:
     """A URL keeps only its host, since a login, a path or a query can each be a secret."""
     if isinstance(content, dict):
         return {
-            key: _REMOVED if value and _is_private(key) else without_secrets(value, complaint)
+            key: _REMOVED if value and _is_private(key) else without_secrets(value, config_error)
             for key, value in content.items()
         }
     if isinstance(content, list | tuple):
-        return [without_secrets(item, complaint) for item in content]
+        return [without_secrets(item, config_error) for item in content]
     if not isinstance(content, str):
         return content
     if whole := _HOST.fullmatch(content):
         return whole[1] + whole[2]
-    return _URL.sub(r"\1\2", complaint.sub(rf"\1{_REMOVED}", content))
+    return _URL.sub(r"\1\2", config_error.sub(rf"\1{_REMOVED}", content))
 
 
 def _config(kind: Kind, path: Path) -> Any:
@@ -173,11 +175,13 @@ def _cluster() -> Data:
 def _in_full(client: Client) -> Data:
     api = client.operator
     incidents = client.incidents()[-_MOST_IN_FULL:]
-    unwell = [node for node in client.nodes() if node.health != pb.HEALTH_HEALTHY][:_MOST_IN_FULL]
+    unhealthy = [node for node in client.nodes() if node.health != pb.HEALTH_HEALTHY][
+        :_MOST_IN_FULL
+    ]
     return {
         "incidents": [
             plain(api.GetIncident(pb.GetIncidentRequest(name=str(each.number))))
             for each in incidents
         ],
-        "unwell_nodes": [plain(api.GetNode(pb.GetNodeRequest(name=n.name))) for n in unwell],
+        "unwell_nodes": [plain(api.GetNode(pb.GetNodeRequest(name=n.name))) for n in unhealthy],
     }

@@ -30,8 +30,8 @@ from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 app = typer.Typer()
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
-_SCROLLS = {"j": 1, "\x1b[B": 1, "\x1bOB": 1, "k": -1, "\x1b[A": -1, "\x1bOA": -1}
-_LEAPS = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
+_LINE_KEYS = {"j": 1, "\x1b[B": 1, "\x1bOB": 1, "k": -1, "\x1b[A": -1, "\x1bOA": -1}
+_PAGE_KEYS = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
 
 
 @app.command(epilog=examples("nvlctl top", "nvlctl top --page fabric --once"))
@@ -128,7 +128,7 @@ def _moved(seen: Data, position: Position, key: str, height: int) -> Position:
     if key == "m":
         shown = METRICS.index(top_views.shown_metric(seen, position))
         return replace(position, metric=METRICS[(shown + 1) % len(METRICS)])
-    lines = _SCROLLS.get(key, 0) + _LEAPS.get(key, 0) * max(1, height - 6)
+    lines = _LINE_KEYS.get(key, 0) + _PAGE_KEYS.get(key, 0) * max(1, height - 6)
     return replace(position, scroll=max(0, position.scroll + lines))
 
 

@@ -19,7 +19,7 @@ _OTHER_START = re.compile(
 _START_LENGTH = 64
 # Another message's field, such as a program's path, that merely holds the kernel's words.
 _QUOTING = re.compile(r"""\w(?<!MESSAGE)=["']?[^\s;"]*$""")
-_DRESSING = re.compile(r"\x1b\[[0-9;]{0,20}[mK]|\ufeff")
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]{0,20}[mK]|\ufeff")
 
 _JSON_START = re.compile(r"""[\s\x1e\ufeff]*(?:data: )?(?:\[\s*)?(?:\{\s*)?"[\w@.]+"\s*:""")
 # Inside another value, these quotes would be escaped.
@@ -34,7 +34,7 @@ def messages(text: IO[str]) -> Iterator[tuple[int, str]]:
     """Each that may report an error, with its line's number."""
     for number, piece in _pieces(text):
         for line in _unwrapped(piece) if '"' in piece else (piece,):
-            if _CLUES.search(line) and (message := _own_words(line)):
+            if _CLUES.search(line) and (message := _kernel_message(line)):
                 yield number, message
 
 
@@ -98,9 +98,9 @@ def _start(line: str, at: int = 0) -> re.Match[str] | None:
     return _DRIVER_START.search(line, at) or _OTHER_START.search(line, at)
 
 
-def _own_words(line: str) -> str:
+def _kernel_message(line: str) -> str:
     """Unlike the agent, this lets anything stand before them."""
-    clean = _DRESSING.sub("", line).replace("\N{NO-BREAK SPACE}", " ")
+    clean = _TERMINAL_CODES.sub("", line).replace("\N{NO-BREAK SPACE}", " ")
     if (start := _start(clean)) is None:
         return ""
     before = clean[max(0, start.start() - 200) : start.start()]

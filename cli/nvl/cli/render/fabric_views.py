@@ -28,7 +28,9 @@ def check(report: Data) -> None:
     )
     line()
     if report["findings"]:
-        table(["KIND", "NODE", "DETAIL"], [list(flaw.values()) for flaw in report["findings"]])
+        table(
+            ["KIND", "NODE", "DETAIL"], [list(finding.values()) for finding in report["findings"]]
+        )
     else:
         line("No findings.")
 

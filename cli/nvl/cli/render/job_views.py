@@ -133,14 +133,14 @@ def slices(job: Data, indent: str = "") -> None:
 
 
 def preview(job: Data) -> None:
-    would(job["events"])
+    dry_run_events(job["events"])
     line()
     line(job["name"], " would be ", state(job["state"]), ": ", job["reason"])
     if job["slices"]:
         slices(job)
 
 
-def would(events: list[Data]) -> None:
+def dry_run_events(events: list[Data]) -> None:
     line("Nothing was changed. This would happen:")
     for event in events:
         line("  ", event["message"])

@@ -21,7 +21,7 @@ def listing(nodes: list[Data]) -> None:
                 state(node["health"]),
                 "yes" if node["schedulable"] else "no",
                 node["job"],
-                _seat(node),
+                _rank_or_spare(node),
                 _why(node),
             )
             for node in nodes
@@ -38,7 +38,7 @@ def removed(view: Data) -> None:
     line(f"Removed {compress(view['nodes'])}.")
 
 
-def _seat(node: Data) -> object:
+def _rank_or_spare(node: Data) -> object:
     return "spare" if is_spare(node) else node["rank"]
 
 
@@ -48,13 +48,13 @@ def in_full(node: Data) -> None:
         f"tray {hardware['tray']}, slot {hardware['slot']}, chassis {hardware['chassis_serial']}"
     )
     rank = "a member" if node["rank"] is None else f"rank {node['rank']}"
-    seat = "spare" if is_spare(node) else rank
+    role = "spare" if is_spare(node) else rank
     fields(
         ("Node", node["name"]),
         ("Health", state(node["health"])),
         ("Schedulable", "yes" if node["schedulable"] else "no"),
         ("Reason", _why(node)),
-        ("Job", node["job"] and f"{node['job']}, {seat}"),
+        ("Job", node["job"] and f"{node['job']}, {role}"),
         ("Rack", node["rack"]),
         ("Position", place if hardware["chassis_serial"] else None),
         ("Serial", node["serial"]),

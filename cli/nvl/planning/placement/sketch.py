@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nvl.common.errors import BadInput
 from nvl.common.text import read_text, shorten
-from nvl.planning import documents
+from nvl.planning import json_input
 
 VERSION = 1
 MAX_BYTES = 64 * 2**20
@@ -52,7 +52,7 @@ class Sketch:
 def read_sketch(path: Path) -> Sketch:
     text = read_text(path, MAX_BYTES)
     try:
-        return _Reader().read(documents.parse(text))
+        return _Reader().read(json_input.parse(text))
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
@@ -135,7 +135,7 @@ class _Reader:
         """The known keys that are not null. The first `required` of them must be there."""
         record = {}
         for written, item in _expect(value, dict, place).items():
-            key = written if written in keys else documents.plain_key(written)
+            key = written if written in keys else json_input.plain_key(written)
             if key in record:
                 raise BadInput(f"{place}: has the key {_shown(key)} twice")
             if key not in keys:

@@ -51,7 +51,7 @@ class Answer:
     seconds: float = 0
 
 
-def settle(sketch: Sketch, nodes: int, size: int | None, spares: int | None) -> Request:
+def with_defaults(sketch: Sketch, nodes: int, size: int | None, spares: int | None) -> Request:
     """With the defaults of `job submit`."""
     try:
         size = size or default_slice(map(sketch.rack_size, sketch.healthy), nodes)

@@ -14,7 +14,7 @@ from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Gpu, Verdict
 from nvl.core.state.progress import Progress
 from nvl.options.spec import JobSpec, Recovery
-from nvl.planning.replay.player import Replay, Tally
+from nvl.planning.replay.player import Replay, Totals
 from nvl.planning.replay.policies import GroupPolicy
 from nvl.planning.replay.setup import Setup
 from nvl.planning.traces.faults import Outage
@@ -50,22 +50,22 @@ class GroupReplay(Replay):
             rack_watts = math.ceil(len(_GPUS) * TRAYS_PER_RACK * _WATTS * shards.MOST_BOOST)
             self._cluster.policy = replace(self._cluster.policy, power_boost_watts=rack_watts)
             most = _WATTS * shards.MOST_BOOST
-            pulse = Progress("", "", 0, power_limit_watts=_WATTS, most_power_watts=most)
-            self._put([replace(pulse, node=name) for name in self._hardware])
+            progress = Progress("", "", 0, power_limit_watts=_WATTS, most_power_watts=most)
+            self._put([replace(progress, node=name) for name in self._hardware])
 
-    def play(self, until: float, on_time: Callable[[float], None]) -> Tally:
-        tally, setup = super().play(until, on_time), self._setup
+    def play(self, until: float, on_time: Callable[[float], None]) -> Totals:
+        totals, setup = super().play(until, on_time), self._setup
         faultless = setup.racks * (TRAYS_PER_RACK // setup.slice_size) * setup.slice_size
-        if setup.jobs is None and tally.seconds:
-            tally.throughput_loss = max(0, 1 - self._throughput / (faultless * tally.seconds))
-        return tally
+        if setup.jobs is None and totals.seconds:
+            totals.throughput_loss = max(0, 1 - self._throughput / (faultless * totals.seconds))
+        return totals
 
     def _advance(self, when: float) -> None:
         seconds = when - self._now
         for run in self._running.values():
-            self._throughput += seconds * run.nodes * (run.stint.speed if run.stint else 0)
+            self._throughput += seconds * run.nodes * (run.period.speed if run.period else 0)
         # A failed node that is at work counts among those that could be.
-        self._tally.healthy += seconds * len(self._down & self._cluster.members.keys())
+        self._totals.healthy += seconds * len(self._down & self._cluster.members.keys())
         super()._advance(when)
 
     def _report(self, name: str) -> inputs.Report:

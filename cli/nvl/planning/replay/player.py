@@ -21,9 +21,9 @@ from nvl.core.state.policy import MAX_UNFINISHED_JOBS, Mode, Policy
 from nvl.core.state.records import Event
 from nvl.core.step import next_step_at, step_to_rest
 from nvl.options.spec import JobSpec
-from nvl.planning.replay.policies import Tactic
-from nvl.planning.replay.progress import Stint
+from nvl.planning.replay.policies import PlacementPolicy
 from nvl.planning.replay.setup import FILLER, Setup
+from nvl.planning.replay.work import WorkPeriod
 from nvl.planning.traces.faults import Outage
 from nvl.planning.traces.jobs import TracedJob
 
@@ -41,13 +41,13 @@ _CAUSES = {
 
 
 @dataclass
-class Tally:
+class Totals:
     seconds: float = 0
     #: In node-seconds. `members` is the jobs' own, without filler.
     healthy: float = 0
     members: float = 0
     filler: float = 0
-    kept: float = 0
+    useful: float = 0
     #: By what stopped the job: faults, moves or preemption.
     lost: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     events: Counter[str] = field(default_factory=Counter)
@@ -67,7 +67,7 @@ class _Run:
     work_left: float
     submitted: float
     generation: int = 0
-    stint: Stint | None = None
+    period: WorkPeriod | None = None
 
 
 class Replay:
@@ -75,7 +75,7 @@ class Replay:
         self._setup = setup
         self._now, self._order = 0.0, itertools.count()
         self._agenda: list[tuple[float, int, Callable[[], list[inputs.Input]]]] = []
-        self._tally = Tally()
+        self._totals = Totals()
         self._runs: dict[str, _Run] = {}
         self._running: dict[str, _Run] = {}
         self._fillers = self._busy = self._jobs_to_come = 0
@@ -96,17 +96,17 @@ class Replay:
         )
         self._cluster = Cluster(policy, inputs.Instant(_EPOCH, 0))
         self._put([self._report(name) for name in self._hardware])
-        for name, spells in outages.items():
-            for outage in spells:
+        for name, node_outages in outages.items():
+            for outage in node_outages:
                 self._at(outage.start_seconds, partial(self._fail, name, outage))
         for job in setup.jobs or ():
             self._jobs_to_come += 1
             self._at(job.submitted_seconds, partial(self._arrive, job))
 
-    def play(self, until: float, on_time: Callable[[float], None]) -> Tally:
+    def play(self, until: float, on_time: Callable[[float], None]) -> Totals:
         """With a job trace it ends with the last job, and `until` means nothing."""
         has_jobs = self._setup.jobs is not None
-        self._replenish()
+        self._fill_queue()
         while not has_jobs or self._jobs_to_come or self._runs:
             due = self._agenda[0][0] if self._agenda else math.inf
             when = max(self._now, min(due, next_step_at(self._cluster)))
@@ -117,7 +117,7 @@ class Replay:
             for action in self._take_due():
                 batch += action()
             self._put(batch)
-            self._replenish()
+            self._fill_queue()
             on_time(when)
         self._advance(self._now if has_jobs else until)
         return self._close()
@@ -134,11 +134,11 @@ class Replay:
         return due
 
     def _advance(self, when: float) -> None:
-        seconds, tally = when - self._now, self._tally
-        tally.healthy += seconds * (len(self._hardware) - len(self._down))
-        tally.members += seconds * self._busy
-        tally.filler += seconds * self._fillers
-        tally.seconds = self._now = when
+        seconds, totals = when - self._now, self._totals
+        totals.healthy += seconds * (len(self._hardware) - len(self._down))
+        totals.members += seconds * self._busy
+        totals.filler += seconds * self._fillers
+        totals.seconds = self._now = when
 
     # What the hardware and the users do
 
@@ -170,7 +170,7 @@ class Replay:
             for name, launch in zip(job.ranks, job.launches, strict=True)
         ]
 
-    def _replenish(self) -> None:
+    def _fill_queue(self) -> None:
         setup, cluster = self._setup, self._cluster
         room = MAX_UNFINISHED_JOBS - len(self._hardware) - len(self._runs)
         arriving, self._held_back = self._held_back[:room], self._held_back[room:]
@@ -181,7 +181,7 @@ class Replay:
             if spec.nodes > (spec.slice_size or 1) * slices_the_fleet_could_hold(
                 cluster, spec.slice_size or 1
             ):
-                self._tally.too_large += 1
+                self._totals.too_large += 1
             else:
                 self._submit(spec, nodes, traced.duration_seconds, traced.submitted_seconds)
         endless = setup.spec(setup.slice_size)
@@ -206,13 +206,13 @@ class Replay:
         self._follow(self._step(batch))
 
     def _step(self, batch: list[inputs.Input]) -> list[Event]:
-        if self._setup.tactic in (Tactic.DEFRAG, Tactic.LENDING):
+        if self._setup.placement in (PlacementPolicy.DEFRAG, PlacementPolicy.LENDING):
             batch = [*self._checkpoints(), *batch]
         return step_to_rest(self._cluster, batch, inputs.Instant(_EPOCH + self._now, self._now))
 
     def _checkpoints(self) -> Iterator[inputs.Input]:
         for run in self._running.values():
-            saved_at = _EPOCH + run.stint.saved_at(self._now) if run.stint else 0
+            saved_at = _EPOCH + run.period.saved_at(self._now) if run.period else 0
             if saved_at > (run.job.saved_at or 0):
                 yield inputs.Checkpointed(run.job.id, saved_at)
 
@@ -223,51 +223,51 @@ class Replay:
             if job and event.kind == "job_warned":
                 self._at(self._now, partial(self._exit, job, job.generation))
             if job and job.id in self._runs:
-                self._tally.events[event.kind] += 1
+                self._totals.events[event.kind] += 1
                 causes[job.id] = causes.get(job.id) or _CAUSES.get(event.kind, "")
         for job_id, cause in causes.items():
             self._account(self._runs[job_id], cause)
         self._fillers = sum(job.id not in self._runs for job in cluster.preemptible.values())
 
     def _account(self, run: _Run, cause: str) -> None:
-        job, tally = run.job, self._tally
+        job, totals = run.job, self._totals
         is_running = job.state is JobState.RUNNING
-        if run.stint and not (is_running and job.generation == run.generation):
-            saved, unsaved = (run.work_left, 0.0) if job.is_finished else run.stint.work(self._now)
+        if run.period and not (is_running and job.generation == run.generation):
+            saved, unsaved = (run.work_left, 0.0) if job.is_finished else run.period.work(self._now)
             saved = min(saved, run.work_left)
-            tally.kept += saved * run.nodes
-            tally.lost[cause] += unsaved * run.nodes
-            run.work_left, run.stint = run.work_left - saved, None
+            totals.useful += saved * run.nodes
+            totals.lost[cause] += unsaved * run.nodes
+            run.work_left, run.period = run.work_left - saved, None
             self._busy -= job.spec.nodes
             del self._running[job.id]
         if job.is_finished:
             del self._runs[job.id]
-        elif is_running and run.stint is None:
+        elif is_running and run.period is None:
             if not run.generation and self._setup.jobs is not None:
-                tally.waits.append((run.nodes, self._now - run.submitted))
+                totals.waits.append((run.nodes, self._now - run.submitted))
             costs = self._setup.costs
             restart = costs.restart if run.generation else 0.0
-            run.stint = Stint(self._now, self._now + restart, self._speed(job), costs)
+            run.period = WorkPeriod(self._now, self._now + restart, self._speed(job), costs)
             run.generation, self._running[job.id] = job.generation, run
             self._busy += job.spec.nodes
-            self._at(run.stint.ends_at(run.work_left), partial(self._exit, job, job.generation))
+            self._at(run.period.ends_at(run.work_left), partial(self._exit, job, job.generation))
 
     def _speed(self, job: Job) -> float:
         size, racks = self._setup.slice_size, [self._hardware[name].domain for name in job.ranks]
         spans = any(len(set(racks[rank : rank + size])) > 1 for rank in range(0, len(racks), size))
         return (
             1 - self._setup.costs.spanning_loss
-            if spans and self._setup.tactic is Tactic.BLIND
+            if spans and self._setup.placement is PlacementPolicy.BLIND
             else 1
         )
 
-    def _close(self) -> Tally:
+    def _close(self) -> Totals:
         """Work in hand counts as kept, and a job that never started as having waited until now."""
-        tally = self._tally
+        totals = self._totals
         for run in self._runs.values():
-            if run.stint:
-                tally.kept += sum(run.stint.work(self._now)) * run.nodes
+            if run.period:
+                totals.useful += sum(run.period.work(self._now)) * run.nodes
             if self._setup.jobs is not None:
-                tally.unfinished += 1
-                tally.waits += [(run.nodes, self._now - run.submitted)] * (not run.generation)
-        return tally
+                totals.unfinished += 1
+                totals.waits += [(run.nodes, self._now - run.submitted)] * (not run.generation)
+        return totals

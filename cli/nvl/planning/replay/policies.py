@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 
-class Tactic(StrEnum):
+class PlacementPolicy(StrEnum):
     """The policies that a replay can compare."""
 
     BLIND = "blind"

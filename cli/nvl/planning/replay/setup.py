@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from nvl.common.nvl72 import TRAYS_PER_RACK, places
 from nvl.options.spec import JobSpec
-from nvl.planning.replay.policies import Tactic
-from nvl.planning.replay.progress import Costs
+from nvl.planning.replay.policies import PlacementPolicy
+from nvl.planning.replay.work import Costs
 from nvl.planning.traces.faults import FaultTrace, Outage
 from nvl.planning.traces.jobs import TracedJob
 
@@ -17,7 +17,7 @@ FILLER = JobSpec("", "replay", 1, ("run",), priority=-1, preemptible=True)
 class Setup:
     racks: int
     slice_size: int
-    tactic: Tactic
+    placement: PlacementPolicy
     costs: Costs
     probation_seconds: float
     #: None keeps the queue full of one-slice jobs.
@@ -28,12 +28,12 @@ class Setup:
 
     @property
     def name(self) -> str:
-        return self.tactic.value
+        return self.placement.value
 
     @property
     def has_filler(self) -> bool:
         """Without a job trace, nothing else could borrow."""
-        return self.filler or (self.tactic is Tactic.LENDING and self.jobs is None)
+        return self.filler or (self.placement is PlacementPolicy.LENDING and self.jobs is None)
 
     def nodes_for(self, job: TracedJob) -> int:
         return -(-job.gpus // self.gpus_per_node)
@@ -41,27 +41,27 @@ class Setup:
     def spec(self, nodes: int) -> JobSpec:
         """A job of several slices, or of whole racks, is rounded up to them."""
         spec = JobSpec("", "replay", nodes, ("run",), spares=self.spares)
-        if self.tactic is Tactic.BLIND:
+        if self.placement is PlacementPolicy.BLIND:
             return replace(spec, slice_size=1, spares=0)
-        whole = self.tactic is Tactic.RACKS
+        whole = self.placement is PlacementPolicy.RACKS
         size = TRAYS_PER_RACK if whole else min(nodes, self.slice_size)
         return replace(
             spec,
             nodes=-(-nodes // size) * size,
             slice_size=size,
             spares=0 if whole else self.spares,
-            restartable=self.tactic in (Tactic.DEFRAG, Tactic.LENDING),
-            preemptible=self.tactic is Tactic.LENDING and nodes == 1,
+            restartable=self.placement in (PlacementPolicy.DEFRAG, PlacementPolicy.LENDING),
+            preemptible=self.placement is PlacementPolicy.LENDING and nodes == 1,
         )
 
 
-def deal(trace: FaultTrace, racks: int, seed: int) -> dict[str, list[Outage]]:
+def assign_outages(trace: FaultTrace, racks: int, seed: int) -> dict[str, list[Outage]]:
     """By node. Ids that are node names keep their place. Those past the last node are left out."""
     names = [place.name for place in places(racks)]
-    dealt = {name: trace.outages[name] for name in names if name in trace.outages}
-    vacant = [name for name in names if name not in dealt]
-    others = [outages for name, outages in trace.outages.items() if name not in dealt]
+    assigned = {name: trace.outages[name] for name in names if name in trace.outages}
+    vacant = [name for name in names if name not in assigned]
+    others = [outages for name, outages in trace.outages.items() if name not in assigned]
     rng = random.Random(seed)
     rng.shuffle(vacant)
     rng.shuffle(others)
-    return dealt | dict(zip(vacant, others, strict=False))
+    return assigned | dict(zip(vacant, others, strict=False))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from nvl.common.errors import BadInput
 from nvl.common.text import read_text
-from nvl.planning import documents
+from nvl.planning import json_input
 from nvl.planning.traces.sheets import (
     MAX_BYTES,
     Sheet,
@@ -84,7 +84,7 @@ def read_faults(path: Path) -> FaultTrace:
 def _from_json(text: str) -> Sheet:
     if text.lstrip().startswith("{"):
         raise BadInput("a trace in JSON must be a list of events, not an object")
-    entries = enumerate(documents.parse(text), 1)
+    entries = enumerate(json_input.parse(text), 1)
     return Sheet(_EVENTS, [(f"event {number}", _cells(entry)) for number, entry in entries])
 
 
@@ -100,7 +100,7 @@ def _cells(entry: Any) -> dict[str, str]:
 
 
 def _trace(sheet: Sheet) -> FaultTrace:
-    sheet.settle_mark(("event_time", "start_seconds", "end_seconds"))
+    sheet.find_decimal_mark(("event_time", "start_seconds", "end_seconds"))
     unit_seconds = 1 if sheet.columns is _SPANS else DAY_SECONDS
     reader = Times(sheet, sheet.columns.keys() - {"node_id", "event_type"}, unit_seconds)
     spans: dict[str, list[Outage]] = {}
@@ -136,7 +136,7 @@ def _span(times: Times, place: str, cells: dict[str, str]) -> Outage:
 
 def _event(times: Times, place: str, cells: dict[str, str]) -> _Event:
     written = cell(cells, "event_type")
-    if (kind := documents.plain_key(written)) not in ("fault_start", "fault_end"):
+    if (kind := json_input.plain_key(written)) not in ("fault_start", "fault_end"):
         raise Unreadable(f"event_type {written[:40]!r} is neither fault_start nor fault_end")
     seconds = times.read(place, cells, "event_time")
     return _Event(seconds, kind == "fault_end", place)

@@ -117,16 +117,16 @@ def read_jobs(path: Path, gpus_per_node: int = 4) -> JobTrace:
 class _Reader:
     def __init__(self, sheet: Sheet, gpus_per_node: int) -> None:
         self._sheet, self._gpus_per_node = sheet, gpus_per_node
-        self._is_slurms = "num_gpu" not in sheet.columns
-        if self._is_slurms:
+        self._is_sacct = "num_gpu" not in sheet.columns
+        if self._is_sacct:
             sheet.rows = [r for r in sheet.rows if not _STEP.fullmatch(r[1].get("job_id", ""))]
-        sheet.settle_mark(sheet.columns.keys() - {"job_id"})
+        sheet.find_decimal_mark(sheet.columns.keys() - {"job_id"})
         self._submitted = "submission_time" if "submission_time" in sheet.columns else "start"
         self._resources = "req_tres" if "req_tres" in sheet.columns else "alloc_tres"
         self._submissions = Times(sheet, (self._submitted,))
         self._runs = Times(sheet, ("start", "end") if "end" in sheet.columns else ())
         # Slurm accounts for GPUs only where AccountingStorageTRES names them.
-        self._counts_nodes = self._is_slurms and not any(
+        self._counts_nodes = self._is_sacct and not any(
             _GPUS.search(cells.get(self._resources, "")) for _, cells in sheet.rows
         )
 
@@ -176,7 +176,7 @@ class _Reader:
         return end - start
 
     def _gpus(self, place: str, cells: dict[str, str]) -> int:
-        if not self._is_slurms:
+        if not self._is_sacct:
             return self._count(place, cells, "num_gpu")
         if "nnodes" in self._sheet.columns:
             nodes = re.fullmatch(_COUNT, cell(cells, "nnodes"))

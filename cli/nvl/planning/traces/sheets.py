@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nvl.common.errors import BadInput
-from nvl.planning.documents import plain_key
+from nvl.planning.json_input import plain_key
 
 MAX_BYTES = 64 * 2**20
 #: No time or count in a trace is larger. As seconds it is over 300 years.
@@ -58,7 +58,7 @@ class Sheet:
     #: The decimal mark. Empty while the file gives no sign of it.
     mark: str = "."
 
-    def settle_mark(self, numeric: Collection[str]) -> None:
+    def find_decimal_mark(self, numeric: Collection[str]) -> None:
         """Go by the cells that can be read only one way, such as 0,5 and 1,234,567."""
         votes = dict.fromkeys(_NUMBERS, 0)
         for _, cells in self.rows:

@@ -24,7 +24,7 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Flaw:
+class CablingFinding:
     kind: Kind
     #: The host concerned, if there is one and it has a name.
     node: str | None
@@ -39,31 +39,33 @@ class Report:
     switch_links: int
     #: 0 where the fabric is not built in rails, or its hosts have no names to tell them by.
     rails: int
-    findings: list[Flaw]
+    findings: list[CablingFinding]
 
 
 def check(wiring: Wiring) -> Report:
     names, rails = wiring.switch_names(), infer_rails(wiring)
     leaves = {link.switch for link in wiring.hosts}
-    flaws = [*_miscabled(rails, names), *_loops(wiring, names), *_below_speed(wiring, names)]
+    findings = [*_miscabled(rails, names), *_loops(wiring, names), *_below_speed(wiring, names)]
     if wiring.is_excerpt:
         detail = "some cables appear from one end only, so nothing is reported as missing"
-        flaws.append(Flaw(Kind.EXCERPT, None, detail))
+        findings.append(CablingFinding(Kind.EXCERPT, None, detail))
     else:
-        flaws += [*_missing_leaves(rails, names), *_missing_uplinks(wiring, leaves, names)]
-    flaws.sort(key=lambda flaw: (list(Kind).index(flaw.kind), natural(flaw.detail)))
+        findings += [*_missing_leaves(rails, names), *_missing_uplinks(wiring, leaves, names)]
+    findings.sort(key=lambda finding: (list(Kind).index(finding.kind), natural(finding.detail)))
     rail_count = len({slot.rail for slot in rails.leaves.values()})
-    return Report(len(names), len(leaves), len(wiring.hosts), len(wiring.trunks), rail_count, flaws)
+    return Report(
+        len(names), len(leaves), len(wiring.hosts), len(wiring.trunks), rail_count, findings
+    )
 
 
-def _miscabled(rails: Rails, names: Mapping[str, str]) -> Iterator[Flaw]:
+def _miscabled(rails: Rails, names: Mapping[str, str]) -> Iterator[CablingFinding]:
     for link, slot in rails.ports.items():
         if (found := rails.leaves.get(link.switch, slot)) != slot:
             detail = f"{_host(link)} belongs on {slot}, but is on {_socket(link, names)} ({found})"
-            yield Flaw(Kind.MISCABLED, link.node or None, detail)
+            yield CablingFinding(Kind.MISCABLED, link.node or None, detail)
 
 
-def _missing_leaves(rails: Rails, names: Mapping[str, str]) -> Iterator[Flaw]:
+def _missing_leaves(rails: Rails, names: Mapping[str, str]) -> Iterator[CablingFinding]:
     """Hosts that share their leaves should have one on each rail."""
     sockets: dict[str, dict[Slot, str]] = defaultdict(dict)
     for link in rails.ports:
@@ -74,7 +76,7 @@ def _missing_leaves(rails: Rails, names: Mapping[str, str]) -> Iterator[Flaw]:
     for host in sockets.values():
         for switch in host.values():
             homes[switch].append(frozenset(host.values()))
-    groups = {frozenset(_companions(seen)) for seen in homes.values()}
+    groups = {frozenset(_shared_leaves(seen)) for seen in homes.values()}
     by_slot: dict[Slot, list[str]] = defaultdict(list)
     for switch, slot in rails.leaves.items():
         by_slot[slot].append(names[switch])
@@ -87,10 +89,10 @@ def _missing_leaves(rails: Rails, names: Mapping[str, str]) -> Iterator[Flaw]:
             if beside and guess not in present:
                 detail = f"{hosts} named hosts on {', '.join(beside)} have no leaf on {slot}"
                 detail += f"; its name would be {guess}" if guess else ""
-                yield Flaw(Kind.MISSING_LEAF, None, detail)
+                yield CablingFinding(Kind.MISSING_LEAF, None, detail)
 
 
-def _companions(hosts: Sequence[frozenset[str]]) -> Iterator[str]:
+def _shared_leaves(hosts: Sequence[frozenset[str]]) -> Iterator[str]:
     """The leaves that a good share of one leaf's hosts are on."""
     counts = Counter(switch for host in hosts for switch in host)
     return (switch for switch, count in counts.items() if 4 * count > len(hosts))
@@ -110,23 +112,25 @@ def _likely_name(beside: Sequence[str], alike: Sequence[str]) -> str | None:
     return None if name in alike else name
 
 
-def _missing_uplinks(wiring: Wiring, leaves: set[str], names: Mapping[str, str]) -> Iterator[Flaw]:
+def _missing_uplinks(
+    wiring: Wiring, leaves: set[str], names: Mapping[str, str]
+) -> Iterator[CablingFinding]:
     counts = Counter(switch for trunk in wiring.trunks for switch, _ in trunk.ends)
     usual = commonest(sorted((counts[leaf] for leaf in leaves), reverse=True)) or 0
     for leaf in leaves:
         if counts[leaf] < usual:
             detail = f"{names[leaf]} has {counts[leaf]} uplinks, where {usual} is usual"
-            yield Flaw(Kind.MISSING_UPLINKS, None, detail)
+            yield CablingFinding(Kind.MISSING_UPLINKS, None, detail)
 
 
-def _loops(wiring: Wiring, names: Mapping[str, str]) -> Iterator[Flaw]:
+def _loops(wiring: Wiring, names: Mapping[str, str]) -> Iterator[CablingFinding]:
     """Several files may have one loop, and a file may have it from both of its ends."""
     for (switch, one), (_, other) in {frozenset(t.ends): t.ends for t in wiring.loops}.values():
         ports = f", from port {one} to port {other}" if one and other else ""
-        yield Flaw(Kind.LOOP, None, f"{names[switch]} is cabled to itself{ports}")
+        yield CablingFinding(Kind.LOOP, None, f"{names[switch]} is cabled to itself{ports}")
 
 
-def _below_speed(wiring: Wiring, names: Mapping[str, str]) -> Iterator[Flaw]:
+def _below_speed(wiring: Wiring, names: Mapping[str, str]) -> Iterator[CablingFinding]:
     hosts = [(h.speed, h.node, f"{_host(h)} to {_socket(h, names)}") for h in wiring.hosts]
     trunks = [
         (trunk.speed, "", " to ".join(f"{names[key]} port {port}" for key, port in trunk.ends))
@@ -138,7 +142,9 @@ def _below_speed(wiring: Wiring, names: Mapping[str, str]) -> Iterator[Flaw]:
         for speed, node, what in links:
             if speed and (speed.lanes < usual.lanes or speed.lane_gigabits < usual.lane_gigabits):
                 kind = Kind.NARROW_LINK if speed.lanes < usual.lanes else Kind.SLOW_LINK
-                yield Flaw(kind, node or None, f"{what} runs at {speed}, where {usual} is usual")
+                yield CablingFinding(
+                    kind, node or None, f"{what} runs at {speed}, where {usual} is usual"
+                )
 
 
 def _host(link: HostLink) -> str:

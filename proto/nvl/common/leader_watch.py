@@ -26,7 +26,7 @@ _OPTIONS = [
 ]
 
 
-class Controllers:
+class LeaderWatch:
     def __init__(self, channels: Mapping[str, grpc.aio.Channel]) -> None:
         self.channels = channels
         #: Those that say that they lead, the latest last: a frozen leader never takes it back.
@@ -38,7 +38,7 @@ class Controllers:
             await wait_for_event(self._changed, None)
         return [*self._claims][-1]
 
-    async def until_succeeded(self, address: str) -> None:
+    async def until_leader_changes(self, address: str) -> None:
         while await self.leader() == address:
             await wait_for_event(self._changed, None)
 
@@ -70,7 +70,7 @@ class Controllers:
 @contextlib.asynccontextmanager
 async def dial(
     addresses: Sequence[str], credentials: grpc.ChannelCredentials
-) -> AsyncIterator[Controllers]:
+) -> AsyncIterator[LeaderWatch]:
     async with contextlib.AsyncExitStack() as stack:
         channels = {
             address: await stack.enter_async_context(
@@ -78,7 +78,7 @@ async def dial(
             )
             for address in addresses
         }
-        controllers = Controllers(channels)
+        controllers = LeaderWatch(channels)
         for address in channels if len(channels) > 1 else ():
             stack.callback(asyncio.create_task(controllers.watch(address)).cancel)
         yield controllers

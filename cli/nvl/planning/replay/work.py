@@ -21,7 +21,7 @@ class Costs:
 
 
 @dataclass
-class Stint:
+class WorkPeriod:
     """One unbroken run: a restart if it has run before, then work and checkpoints in turn."""
 
     began: float

@@ -11,7 +11,7 @@ from nvl.sim.cluster import LocalCluster
 from nvl.sim.hardware import Fault
 
 
-def inject_and_mend(cluster: LocalCluster, nodes: Sequence[str], fault: Fault) -> float:
+def inject_fault(cluster: LocalCluster, nodes: Sequence[str], fault: Fault) -> float:
     """A tray knows what it logged and lost, but not what the site's config makes of that."""
     failed = _failed(cluster) if fault.clear else set()
     injected_at = cluster.inject([name for name in nodes if name not in failed], fault)
