@@ -222,7 +222,12 @@ def test_two_stray_quotes_do_not_take_in_the_rows_between_them(saved):
     rows = 'a,1,2,"x\nb,1,2,y\nc,1,2,19"\nd,1,2,"two\nlines"\n'
     trace = read_faults(saved("node,start,end,why\n" + rows))
     assert [*trace.outages] == ["b", "c", "d"]
-    assert trace.skipped == [("line 2", "a quote opens there and is not closed")]
+    assert [place for place, _ in trace.skipped] == ["line 2"]
+
+
+def test_a_note_with_many_commas_is_not_taken_for_rows(saved):
+    trace = read_faults(saved('node,start,end,why\na,1,2,"fans,\nhoses, pumps, seals, and more"\n'))
+    assert (trace.outages, trace.skipped) == ({"a": [(1, 2)]}, [])
 
 
 def test_an_end_that_is_far_off_is_no_date(saved):

@@ -4,13 +4,13 @@ It is written and read a piece at a time, since it can be gigabytes long.
 """
 
 import functools
-import gzip
 import io
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from nvl.common.compression import GZIP_ERRORS, unzipped
 from nvl.common.errors import BadInput
 from nvl.formats.store_version import FORMAT, describe_newer
 
@@ -85,8 +85,7 @@ def _records(lines: Iterable[bytes], count: int) -> Iterator[tuple[str, bytes]]:
 
 
 def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    raw, size = io.BufferedReader(_Joined(pieces)), 0
-    file = gzip.GzipFile(fileobj=raw) if raw.peek(1)[:1] == b"\x1f" else raw
+    file, size = unzipped(io.BufferedReader(_Joined(pieces))), 0
     read_line = functools.partial(file.readline, _MAX_RECORD_BYTES)
     try:
         for number, line in enumerate(iter(read_line, b"")):
@@ -98,7 +97,7 @@ def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
                 raise BadInput(f"a backup has at most {most}")
             if line := line.rstrip(b"\r\n"):
                 yield line
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except GZIP_ERRORS as error:
         raise _damaged(str(error)) from None
 
 

@@ -18,6 +18,7 @@ from nvl.planning.replay.policies import GroupPolicy, PlacementPolicy
 from nvl.planning.replay.work import PROBATION_SECONDS, Costs
 
 if TYPE_CHECKING:
+    from nvl.planning.replay.player import Totals
     from nvl.planning.replay.setup import Setup
     from nvl.planning.traces.faults import FaultTrace
     from nvl.planning.traces.jobs import JobTrace

@@ -1,15 +1,10 @@
 """`nvlctl xid explain`: what the agent would make of a pasted log."""
 
-import codecs
-import contextlib
-import gzip
-import io
 import json
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Annotated, cast
+from typing import IO, Annotated
 
 import typer
 
@@ -17,8 +12,9 @@ from nvl.agent.findings import Finding, Scope, Verdict
 from nvl.agent.kernel.xid import Scanner
 from nvl.cli.arguments import examples, group
 from nvl.cli.files import saved_logs
+from nvl.cli.files.streams import STDIN, open_input
 from nvl.cli.render.output import Data, Format, Output, count, line, note, state, table
-from nvl.common.errors import BadInput
+from nvl.common.text import decode_stream
 
 app = group("Explain hardware errors in a kernel log, with no controller.")
 
@@ -34,33 +30,12 @@ def explain(
     output: Output = Format.TABLE,
 ) -> None:
     """Name each GPU, NVLink, NIC, PCIe and memory error in a kernel log, and say what to do."""
-    is_stdin = file is None or str(file) == "-"
-    if is_stdin and sys.stdin is None:
-        raise BadInput("standard input is closed; name a file, or pipe a log in")
-    try:
-        with (
-            contextlib.nullcontext(sys.stdin.buffer) if is_stdin else open(file or "", "rb") as raw
-        ):
-            found = findings(_text(cast("io.BufferedReader", raw)))
-            if output is Format.JSON:
-                _print_json(found)
-            else:
-                _print_summary(found)
-    except BrokenPipeError:
-        raise
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise BadInput(f"cannot read {'standard input' if is_stdin else file}: {cause}") from None
-
-
-def _text(raw: io.BufferedReader) -> IO[str]:
-    data = (
-        cast("io.BufferedReader", gzip.GzipFile(fileobj=raw))
-        if raw.peek(3)[:3] == b"\x1f\x8b\x08"
-        else raw
-    )
-    is_wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8", errors="replace")
+    with open_input(file or STDIN) as stream:
+        found = findings(decode_stream(stream))
+        if output is Format.JSON:
+            _print_json(found)
+        else:
+            _print_summary(found)
 
 
 def findings(text: IO[str]) -> Iterator[tuple[int, Finding]]:

@@ -1,12 +1,10 @@
 """Reading cabling files from disk, compressed or not."""
 
-import gzip
-import io
-import sys
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from nvl.cli.files.streams import open_input
+from nvl.common.compression import GZIP_ERRORS
 from nvl.common.errors import BadInput
 from nvl.common.text import decode
 from nvl.scaleout.cabling.formats import parse
@@ -28,29 +26,15 @@ def read_wiring(paths: Sequence[Path]) -> Wiring:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        with (
-            open(sys.stdin.fileno(), "rb", closefd=False)
-            if str(path) == "-"
-            else path.open("rb") as file
-        ):
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    if len(data) <= MAX_BYTES and data.startswith(b"\x1f\x8b"):
-        data = _unpack(data)
-    if len(data) > MAX_BYTES:
-        raise BadCabling(f"larger than the limit of {MAX_BYTES:,} bytes, unpacked")
-    return data
-
-
-def _unpack(packed: bytes) -> bytes:
     data = bytearray()
-    try:
-        with gzip.GzipFile(fileobj=io.BytesIO(packed)) as file:
-            while len(data) <= MAX_BYTES and (chunk := file.read1(1 << 16)):
-                data += chunk
-    except (EOFError, OSError, zlib.error) as error:
-        cause = "cut off" if isinstance(error, EOFError) else f"damaged ({error})"
-        raise BadCabling(f"the gzip data is {cause}", data.count(b"\n") + 1) from None
+    with open_input(path) as stream:
+        try:
+            # In pieces, so that an error can say how far the file was good.
+            while len(data) <= MAX_BYTES and (piece := stream.read1(1 << 16)):
+                data += piece
+        except GZIP_ERRORS as error:
+            cause = "cut off" if isinstance(error, EOFError) else f"damaged ({error})"
+            raise BadCabling(f"the gzip data is {cause}", data.count(b"\n") + 1) from None
+    if len(data) > MAX_BYTES:
+        raise BadCabling(f"it is larger than the limit of {MAX_BYTES:,} bytes when unpacked")
     return bytes(data)

@@ -1,24 +1,21 @@
 """Rows of a trace: CSV as spreadsheets save it, and an account of those that cannot be read."""
 
-import csv
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nvl.common.csv_rows import Header, Row, possible_headers, rows_below
 from nvl.common.errors import BadInput
 from nvl.planning.json_input import plain_key
 
 MAX_BYTES = 64 * 2**20
 #: No time or count in a trace is larger. As seconds it is over 300 years.
 MAX_NUMBER = 1e10
-HEADER_WITHIN_LINES = 50
 
 #: By column, the other names that it goes by.
 Columns = Mapping[str, Collection[str]]
-#: By its first line, each row's cells, or what is wrong with it.
-_Records = Iterator[tuple[int, list[str] | str]]
 
 _SACCT_FREE_TEXT = re.compile("JobName|Constraints|.*Comment|SubmitLine|WorkDir|Extra|Std.*")
 _SPACES = re.compile("[ '\u2019](?=[0-9]{3})")
@@ -122,77 +119,63 @@ def read_sheet(
     """
     known = {key for form in forms for column in form for key in (column, *form[column])}
     lines, nearest = text.split("\n"), (1, "is it saved as CSV, with its header?")
-    for number, line in enumerate(lines[:HEADER_WITHIN_LINES], 1):
-        for delimiter in ",;\t|":
-            header = _split(line[:10_000], delimiter)
-            keys = [*map(plain_key, header)]
-            present = known.intersection(keys)
-            for columns in forms:
-                lacks = [c for c in columns if present.isdisjoint((c, *columns[c]))]
-                if not lacks:
-                    names = [_column(key, {**(optional or {}), **columns}) for key in keys]
-                    if twice := next((c for c in columns if names.count(c) > 1), None):
-                        raise BadInput(f"line {number}: two columns could be the {twice}")
-                    if delimiter == "|" and {"JobID", "JobIDRaw"} & {*line.split("|")}:
-                        records = _sacct(lines, number, header, names)
-                    else:
-                        records = _quoted(lines, number, delimiter, len(header))
-                    rows = [*_rows(records, header, names)]
-                    return Sheet(columns, rows, "" if delimiter == ";" else ".")
-                if (has := len(columns) - len(lacks)) > nearest[0]:
-                    nearest = has, f"line {number} has nothing for {' or '.join(lacks)}"
+    for header in possible_headers(lines):
+        keys = [*map(plain_key, header.headings)]
+        present = known.intersection(keys)
+        for columns in forms:
+            lacks = [c for c in columns if present.isdisjoint((c, *columns[c]))]
+            if not lacks:
+                names = [_column(key, {**(optional or {}), **columns}) for key in keys]
+                if twice := next((c for c in columns if names.count(c) > 1), None):
+                    raise BadInput(
+                        f"line {header.line}: two columns could be the {twice}; remove one"
+                    )
+                rows = [*_by_column(_rows(lines, header, names), header.headings, names)]
+                return Sheet(columns, rows, "" if header.delimiter == ";" else ".")
+            if (has := len(columns) - len(lacks)) > nearest[0]:
+                nearest = has, f"line {header.line} has nothing for {' or '.join(lacks)}"
     wanted = wanted or " or ".join(",".join(columns) for columns in forms)
     raise BadInput(f"found no header with the columns {wanted}; {nearest[1]}")
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    return [text.strip() for text in next(reader, [])]
+def _rows(lines: list[str], header: Header, names: list[str | None]) -> Iterator[Row]:
+    def looks_like_row(line: str) -> bool:
+        """Prose has commas too, but every row of a trace has a cell with a time."""
+        cells = line.split(header.delimiter)
+        return len(cells) >= len(names) and any(c.lstrip(' "')[:1].isdigit() for c in cells)
+
+    if header.delimiter == "|" and {"JobID", "JobIDRaw"} & {*lines[header.line - 1].split("|")}:
+        return _sacct_rows(lines, header, names)
+    # Strictly, or else a stray quote could join two numbers into one.
+    return rows_below(lines, header, looks_like_row, strict=True)
 
 
-def _sacct(lines: list[str], first: int, header: list[str], names: list[str | None]) -> _Records:
+def _sacct_rows(lines: list[str], header: Header, names: list[str | None]) -> Iterator[Row]:
     """sacct quotes nothing, so a quote in a job's name is text, and a | there shifts its cells."""
-    free = [at for at, name in enumerate(header) if _SACCT_FREE_TEXT.fullmatch(name)]
+    free = [at for at, name in enumerate(header.headings) if _SACCT_FREE_TEXT.fullmatch(name)]
     can_realign = bool(free) and not any(names[free[0] : free[-1]])
-    for number, line in enumerate(lines[first:], first + 1):
+    for number, line in enumerate(lines[header.line :], header.line + 1):
         cells = line.split("|")
-        if can_realign and (extra := len(cells) - len(header)) > 0:
+        if can_realign and (extra := len(cells) - len(names)) > 0:
             del cells[free[0] : free[0] + extra]
-        is_whole = len(cells) == len(header) or not line.strip()
-        yield number, cells if is_whole else _miscounted(len(cells), len(header))
-
-
-def _quoted(lines: list[str], first: int, delimiter: str, width: int) -> _Records:
-    """A cell may run over a few lines, but a stray quote costs only its own row."""
-    at = first
-    while at < len(lines):
-        ahead = (f"{line}\n" for line in lines[at : at + 10])
-        reader = csv.reader(ahead, delimiter=delimiter, skipinitialspace=True, strict=True)
-        record: list[str] | str
-        try:
-            record = next(reader)
-        except csv.Error as error:
-            record = f"it is not valid CSV ({error})"
-        taken = lines[at : at + reader.line_num]
-        # If each line is a row in itself, two stray quotes have paired up.
-        if len(taken) > 1 and all(x.count(delimiter) >= width - 1 for x in taken if x.strip()):
-            record = "a quote opens there and is not closed"
-        yield at + 1, record
-        at += 1 if isinstance(record, str) else len(taken)
+        if len(cells) == len(names) or not line.strip():
+            yield Row(number, cells)
+        else:
+            yield Row(number, [], _miscounted(len(cells), len(names)))
 
 
 def _miscounted(cells: int, width: int) -> str:
     return f"it has {cells} cells, and the header has {width}"
 
 
-def _rows(
-    records: _Records, header: list[str], names: list[str | None]
+def _by_column(
+    rows: Iterator[Row], header: list[str], names: list[str | None]
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """A broken row has only the cell "", which says what is wrong with it."""
-    for number, record in records:
+    for number, record, problem in rows:
         place = f"line {number}"
-        if isinstance(record, str):
-            yield place, {"": record}
+        if problem:
+            yield place, {"": problem}
             continue
         cells = [text.rstrip("\0").strip() for text in record]
         if any(cells[len(header) :]):

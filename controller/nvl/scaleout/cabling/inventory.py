@@ -1,11 +1,12 @@
 """Reading a CSV inventory of host cables, as a person or a spreadsheet saves it."""
 
-import csv
+import functools
 import re
 import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from nvl.common import csv_rows
 from nvl.scaleout.cabling.wiring import BadCabling, HostLink, Wiring, checked_name, identity
 
 _HEADINGS = {
@@ -18,13 +19,11 @@ _HEADINGS = {
     "plane": ("plane",),
 }
 _COLUMNS = {heading: column for column, headings in _HEADINGS.items() for heading in headings}
-_MOST_TITLE_LINES = 50
 _BLANKS = {"", "-", "n/a", "na", "#n/a", "null", "none", "nan"}
 
 
 class Header(NamedTuple):
-    line: int
-    delimiter: str
+    written: csv_rows.Header
     #: Empty for a column that means nothing here.
     columns: list[str]
 
@@ -41,12 +40,8 @@ class Header(NamedTuple):
 
 def find_header(lines: list[str]) -> Header | None:
     """A title can hold some of the headings' words, so a complete header is preferred."""
-    found = []
-    for number, line in enumerate(lines[:_MOST_TITLE_LINES], 1):
-        for delimiter in ",;\t|":
-            columns = _columns(next(csv.reader([line[:4096]], delimiter=delimiter), []))
-            if len(set(columns) - {""}) >= 2:
-                found.append(Header(number, delimiter, columns))
+    headers = (Header(each, _columns(each.headings)) for each in csv_rows.possible_headers(lines))
+    found = [header for header in headers if len(set(header.columns) - {""}) >= 2]
     return max(found, key=lambda header: header.is_complete, default=None)
 
 
@@ -54,10 +49,10 @@ def read_inventory(text: str, header: Header) -> Wiring:
     named = [column for column in header.columns if column]
     if not header.is_complete:
         raise BadCabling(
-            "an inventory needs the columns leaf, and guid or node and nic", header.line
+            "an inventory needs the columns leaf, and guid or node and nic", header.written.line
         )
     if twice := next((column for column in named if named.count(column) > 1), None):
-        raise BadCabling(f"two columns give the {twice}; remove one", header.line)
+        raise BadCabling(f"two columns give the {twice}; remove one", header.written.line)
     wiring = Wiring()
     seen: dict[tuple[str, str, int], tuple[int, HostLink]] = {}
     for line, cells in _rows(text, header):
@@ -68,7 +63,7 @@ def read_inventory(text: str, header: Header) -> Wiring:
         wiring.switches.setdefault(link.switch, cells["leaf"])
     wiring.hosts = [link for _, link in seen.values()]
     if not wiring.hosts:
-        raise BadCabling("the inventory has no rows below its header", header.line)
+        raise BadCabling("the inventory has no rows below its header", header.written.line)
     if header.columns[-1] == "leaf" and not text.endswith("\n"):
         _refuse_half_a_name(wiring, line)
     wiring.set_loops_apart()
@@ -84,7 +79,12 @@ def _refuse_half_a_name(wiring: Wiring, line: int) -> None:
 
 
 def _rows(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
-    for line, row in _records(text, header):
+    is_cable = functools.partial(_looks_like_a_cable, header=header)
+    # A note such as `"spare" one` is no reason to refuse the file.
+    rows = csv_rows.rows_below(text.split("\n"), header.written, is_cable, strict=False)
+    for line, row, problem in rows:
+        if problem:
+            raise BadCabling(problem, line)
         is_comment = bool(row) and row[0].startswith(("#", "```"))
         if is_comment or not "".join(row).strip() or _columns(row) == header.columns:
             continue
@@ -92,37 +92,17 @@ def _rows(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
             cause = f"{len(row)} of {header.width} cells; the row is cut off, or is no cable"
             raise BadCabling(cause, line)
         if "".join(row[len(header.columns) :]).strip():
-            cause = f"more cells than headings; quote a value that holds {header.delimiter!r}"
+            cause = (
+                f"more cells than headings; quote a value that holds {header.written.delimiter!r}"
+            )
             raise BadCabling(cause, line)
         cells = zip(header.columns, row, strict=False)
         yield line, {column: _cell(cell, line) for column, cell in cells if column}
 
 
-def _records(text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Each with its first line. A quoted note may run over lines, but not over other cables."""
-    lines = text.split("\n")[header.line :]
-    # Only a quote that never closes takes the extra line into its record.
-    ended = (f"{line}\n" for line in (*lines, ""))
-    reader = csv.reader(ended, delimiter=header.delimiter, skipinitialspace=True)
-    while (start := reader.line_num) < len(lines):
-        line = header.line + start + 1
-        try:
-            row = next(reader)
-        except csv.Error as error:
-            raise BadCabling(f"not valid CSV ({error}); look for a stray quote", line) from None
-        if reader.line_num > len(lines):
-            raise BadCabling("a quote opens and never closes; remove it, or close it", line)
-        taken = lines[start : reader.line_num]
-        if len(taken) > 1 and sum(_looks_like_a_cable(one, header) for one in taken) > 1:
-            last = header.line + reader.line_num
-            cause = f"a quote opens here and closes on line {last}, which hides the rows between"
-            raise BadCabling(f"{cause}; remove it, or close it", line)
-        yield line, row
-
-
 def _looks_like_a_cable(line: str, header: Header) -> bool:
     """Prose has commas too, but seldom a digit just where a NIC's name or GUID would be."""
-    cells = line.split(header.delimiter)
+    cells = line.split(header.written.delimiter)
     pairs = zip(header.columns, cells, strict=False)
     port = "".join(cell for column, cell in pairs if column in ("nic", "guid"))
     return len(cells) >= header.width and any(map(str.isdigit, port))
