@@ -1,9 +1,11 @@
+import errno
 import re
+from pathlib import Path
 
 import pytest
 
 from nvl.agent.config import AgentConfig
-from nvl.common.config import load_config
+from nvl.common.config import load_config, problems_of
 from nvl.common.errors import BadInput
 from nvl.controller.config.controller import ControllerConfig
 from tests.support.lab import ROOT
@@ -76,3 +78,24 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(certified, save):
 def test_an_error_names_the_file_the_key_and_the_fix(certified, old, new, message):
     with pytest.raises(BadInput, match=f"site.toml.*{message}"):
         load(certified, SAMPLE.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("forbidden", "expected"), [("", [False]), ("tls.key", [True, False]), ("site.toml", [True])]
+)
+def test_each_problem_says_whether_it_is_one_of_permission(
+    certified, monkeypatch, forbidden, expected
+):
+    path, real_open = certified / "site.toml", Path.open
+    path.write_text("no_such_key = 1\n" + SAMPLE)
+
+    def open_unless_forbidden(file, *arguments):
+        if file.name == forbidden:
+            raise PermissionError(errno.EACCES, "Keine Berechtigung")
+        return real_open(file, *arguments)
+
+    # Root, who runs these tests in a container, may open any file.
+    monkeypatch.setattr(Path, "open", open_unless_forbidden)
+    with pytest.raises(BadInput) as raised:
+        load_config(path, ControllerConfig)
+    assert [problem.needs_permission for problem in problems_of(raised.value)] == expected

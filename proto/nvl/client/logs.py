@@ -183,7 +183,7 @@ class Reader:
     def _from_node(self, cursor: _Cursor, chunk: pb.ReadLogResponse) -> Iterator[Lines]:
         copy, path = chunk.copy, chunk.files[0].path if chunk.files else ""
         has_file = bool(path) and copy.HasField("start")
-        why = f"; {path} lacks output: {copy.problem}" if copy.problem else ""
+        why = f"{path} lacks output: {copy.problem}" if copy.problem else ""
         if has_file and cursor.offset < chunk.offset:
             end = min(chunk.offset, copy.whole_bytes) if copy.problem else chunk.offset
             try:
@@ -191,13 +191,14 @@ class Reader:
                     for data in file.blocks(copy.start + cursor.offset, copy.start + end):
                         yield from self._take(cursor, data)
             except OSError as error:
-                why = f"; cannot read {path}: {error.strerror}"
+                why = f"cannot read {path}: {error.strerror}"
         if missing := chunk.offset - cursor.offset:
             yield from self._flush(cursor)
-            self._on_note(f"rank {cursor.rank}: {missing:,} bytes are gone from {chunk.node}{why}")
+            gone = f"rank {cursor.rank}: {missing:,} bytes are gone from {chunk.node}"
+            self._on_note(f"{gone}; {why}" if why else gone)
             cursor.offset, cursor.has_gap = chunk.offset, True
         elif copy.problem and cursor is self._cursors[0]:
-            self._note_once(cursor, why.removeprefix("; "))
+            self._note_once(cursor, why)
         yield from self._take(cursor, chunk.data)
         if has_file:
             cursor.path, cursor.position = path, copy.start + cursor.offset

@@ -3,9 +3,9 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -23,8 +23,37 @@ from nvl.common.text import read_text, shorten
 
 MAX_CONFIG_BYTES = 1 << 20
 DEFAULT_PORT, ENROLMENT_PORT = 7472, 7473
+#: Follows the file's name in an error. A support bundle shows that much of it, and no more.
+NOT_TOML = "not valid TOML: "
 
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([0-9]{1,5}))?")
+
+
+class Problem(NamedTuple):
+    text: str
+    #: A file could not be opened for lack of permission, so the config itself may be right.
+    needs_permission: bool
+
+
+class BadConfig(BadInput):
+    """The message has a line for each problem."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__("\n".join(problem.text for problem in problems))
+        self.problems = problems
+
+
+def problems_of(error: BadInput) -> Sequence[Problem]:
+    """Each thing that made `load_config` raise this error."""
+    if isinstance(error, BadConfig):
+        return error.problems
+    return [Problem(str(error), _needs_permission(error))]
+
+
+def _needs_permission(error: BaseException | None) -> bool:
+    while error and not isinstance(error, PermissionError):
+        error = error.__context__
+    return error is not None
 
 
 def canonical_key(key: str) -> str:
@@ -110,7 +139,7 @@ def read_table(path: Path) -> dict[str, Any]:
     try:
         return _parse(text)
     except tomllib.TOMLDecodeError as error:
-        raise BadInput(f'{path}: not valid TOML: {error}. Lines look like key = "text"') from None
+        raise BadInput(f'{path}: {NOT_TOML}{error}. Lines look like key = "text"') from None
     except (RecursionError, ValueError):
         raise BadInput(f"{path}: a value is too long or nested too deeply") from None
 
@@ -127,8 +156,12 @@ def check_config(table: Mapping[str, Any], model: type[S], *, source: str, folde
     try:
         return model.model_validate(table, context={"folder": folder})
     except ValidationError as error:
-        problems = [f"{source}: {_explain(model, detail)}" for detail in error.errors()[:10]]
-        raise BadInput("\n".join(problems)) from None
+        problems = []
+        for detail in error.errors()[:10]:
+            cause = detail["ctx"]["error"] if detail["type"] == "value_error" else None
+            text = f"{source}: {_explain(model, detail)}"
+            problems.append(Problem(text, _needs_permission(cause)))
+        raise BadConfig(problems) from None
 
 
 def _explain(model: type[Section], detail: Mapping[str, Any]) -> str:

@@ -21,7 +21,7 @@ from nvl.agent.kernel.kmsg import KernelLog
 from nvl.cli.commands.config import MODELS, Kind
 from nvl.client import Client, ClientConfig
 from nvl.common.client import config_path
-from nvl.common.config import load_config
+from nvl.common.config import load_config, problems_of
 from nvl.common.errors import BadInput, Denied, NvlError
 from nvl.common.hostlist import compress
 from nvl.common.identity import Identity, Role, identify
@@ -64,9 +64,9 @@ def examine(files: Mapping[Kind, Path]) -> Iterator[Result]:
         try:
             config = load_config(path, MODELS[kind])
         except BadInput as error:
-            for problem in re.split(f"\n(?={re.escape(str(path))}: )", str(error)):
-                fix = "Run this as root." if "Permission denied" in problem else "Correct the file."
-                yield Result(f"{kind} config", "failed", problem, fix)
+            for problem in problems_of(error):
+                fix = "Run this as root." if problem.needs_permission else "Correct the file."
+                yield Result(f"{kind} config", "failed", problem.text, fix)
             continue
         yield Result(f"{kind} config", "ok", str(path))
         if isinstance(config, AgentConfig):

@@ -12,7 +12,7 @@ import typer
 
 from nvl.cli.arguments import connect, examples, group
 from nvl.cli.render import fabric_heatmap, fabric_views
-from nvl.cli.render.output import Data, Format, Output, emit, note, plain
+from nvl.cli.render.output import Data, Format, Output, emit, note, plain, write_svg
 from nvl.client import Client
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.text import shorten
@@ -134,10 +134,7 @@ def heatmap(
         row["values"] = [None if math.isnan(value) else value for value in row["values"]]
     rows = {row["name"] or "(no rack)": row["values"] for row in view["rows"]}
     if svg:
-        try:
-            svg.write_text(fabric_heatmap.svg(metric, view["rails"], rows), "utf-8")
-        except OSError as error:
-            raise BadInput(f"--svg: cannot write {svg}: {error.strerror}") from None
+        write_svg(svg, fabric_heatmap.svg(metric, view["rails"], rows))
     emit(output, view, lambda _: fabric_heatmap.draw(metric, view["rails"], rows))
 
 

@@ -17,6 +17,7 @@ from nvl.cli.render.output import (
     line,
     note,
     table,
+    write_svg,
 )
 from nvl.common.errors import BadInput
 
@@ -161,8 +162,5 @@ def _write_chart(path: Path, fleet: "Fleet", sizes: list[int], shares: list[floa
         {f"slice {size}": [(x, fleet.usable_nodes(size, x)) for x in steps] for size in sizes},
         marks=shares,
     )
-    try:
-        path.write_text(chart, encoding="utf-8")
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
-    note(f"wrote {path}")
+    write_svg(path, chart)
+    note(f"Wrote the chart to {path}.")

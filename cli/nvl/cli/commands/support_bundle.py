@@ -21,7 +21,7 @@ from nvl.cli.commands.config import MODELS, Kind
 from nvl.cli.commands.doctor import AgentFile, ControllerFile
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, plain
 from nvl.client import Client
-from nvl.common.config import canonical_key, load_config, read_table
+from nvl.common.config import NOT_TOML, canonical_key, load_config, read_table
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
 from nvl.common.service import release
@@ -69,7 +69,7 @@ def support_bundle(
     found["about"] = {"nvlctl": release(), "system": platform.platform(), "missing": missing}
     # A complaint about a config quotes the wrong value, which may be a secret in the wrong place.
     files = "|".join([r"\.toml", *(re.escape(str(path)) for path in configs.values())])
-    config_error = re.compile(rf"((?:{files}): (?:[\w.-]+: |not valid TOML: )?).*", re.DOTALL)
+    config_error = re.compile(rf"((?:{files}): (?:[\w.-]+: |{re.escape(NOT_TOML)})?).*", re.DOTALL)
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         for part, content in found.items():

@@ -20,10 +20,10 @@ import typer
 
 from nvl.cli.arguments import connect, examples
 from nvl.cli.render import screen, top_views
-from nvl.cli.render.output import Data, Format, Output, emit, line, plain
+from nvl.cli.render.output import Data, Format, Output, emit, line, plain, write_svg
 from nvl.cli.render.top_views import METRICS, Page, Position
 from nvl.client import Client
-from nvl.common.errors import BadInput, NvlError
+from nvl.common.errors import NvlError
 from nvl.proto.v1 import fabric_pb2
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 
@@ -55,10 +55,7 @@ def top(
     width, height = shutil.get_terminal_size()
     rows, _ = top_views.frame(seen, position, width, height)
     if svg:
-        try:
-            svg.write_text(screen.svg(rows, width), "utf-8")
-        except OSError as error:
-            raise BadInput(f"--svg: cannot write {svg}: {error.strerror}") from None
+        write_svg(svg, screen.svg(rows, width))
     emit(output, seen, lambda _: _print(rows))
 
 

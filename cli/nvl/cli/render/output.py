@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from nvl.common.errors import BadInput
 from nvl.common.text import printable
 
 #: A message as `plain` returns it. Tables are drawn from this too, so both formats agree.
@@ -81,6 +83,13 @@ def emit(output: Format, data: Any, draw: Callable[[Any], None]) -> None:
         print(json.dumps(data, indent=2))
     else:
         draw(data)
+
+
+def write_svg(path: Path, image: str) -> None:
+    try:
+        path.write_text(image, "utf-8")
+    except OSError as error:
+        raise BadInput(f"--svg: cannot write {path}: {error.strerror}") from None
 
 
 def note(text: str) -> None:
