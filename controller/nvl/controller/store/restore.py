@@ -11,10 +11,11 @@ from nvl.controller.store.interface import StoreError
 from nvl.controller.store.outbox import Notification
 from nvl.core.handlers import backup_merge
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event, EventKind
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job
 from nvl.core.state.policy import KEPT_EVENTS, Policy
-from nvl.core.state.records import Counters, Event, name_of
+from nvl.core.state.records import Counters, name_of
 from nvl.formats.backup_file import Backup
 from nvl.proto.v1 import backups_pb2 as pb
 
@@ -42,7 +43,7 @@ def restored(
         backup_merge.settle(cluster, {i for i in cluster.jobs if codec.key(Job, i) in live})
     hours = max(0, now.unix - backup.made_at) / 3600
     message = f"restored a backup that was {hours:,.1f} h old: {what}"
-    cluster.log("store_restored", message, actor=actor)
+    cluster.log(EventKind.STORE_RESTORED, message, actor=actor)
     changed = records | codec.encode_changes(cluster.changes)
     answer = pb.RestoreResponse(
         records=len(backup.records),

@@ -8,9 +8,11 @@ from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.scheduling import quotas
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Cancel, Checkpointed, Invalid, Refused, Release, Submit, Update
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, USUAL_SPARES
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import AlertName
 from nvl.options.checks import JOB_ID, BadOption, check_spec, warning_signal
 from nvl.options.spec import JobSpec
@@ -55,7 +57,7 @@ def submit(cluster: Cluster, command: Submit) -> None:
     cluster.save(job)
     cluster.save(cluster.counters)
     message = f"{job.name} submitted: {spec.nodes} nodes in slices of {size}"
-    cluster.log("job_submitted", message, actor=spec.user, job=job)
+    cluster.log(EventKind.JOB_SUBMITTED, message, actor=spec.user, job=job)
 
 
 def default_spares(slice_size: int) -> int:
@@ -86,7 +88,7 @@ def cancel(cluster: Cluster, command: Cancel) -> None:
         return
     if job.is_finished:
         raise Refused(f"{job.name} has already {job.state}")
-    finish(cluster, job, JobState.CANCELLED, f"at the request of {command.actor}", command.actor)
+    finish(cluster, job, JobReason.CANCELLED, f"at the request of {command.actor}", command.actor)
 
 
 def release(cluster: Cluster, command: Release) -> None:
@@ -94,10 +96,11 @@ def release(cluster: Cluster, command: Release) -> None:
     if job.is_finished:
         raise Refused(f"{job.name} has already {job.state}")
     if job.is_held:
-        job.is_held, job.reason = False, f"released by {command.actor}"
+        job.is_held = False
+        job.set_reason(JobReason.RELEASED, f"released by {command.actor}")
         cluster.add_job(job)
         cluster.save(job)
-        cluster.log("job_released", f"{job.name} released", actor=command.actor, job=job)
+        cluster.log(EventKind.JOB_RELEASED, f"{job.name} released", actor=command.actor, job=job)
 
 
 def update(cluster: Cluster, command: Update) -> None:
@@ -128,7 +131,9 @@ def update(cluster: Cluster, command: Update) -> None:
     cluster.job_changed(job)
     cluster.jobs_to_review.add(job.id)
     cluster.queue_changed = True
-    cluster.log("job_updated", f"{job.name}: {', '.join(changes)}", actor=command.actor, job=job)
+    cluster.log(
+        EventKind.JOB_UPDATED, f"{job.name}: {', '.join(changes)}", actor=command.actor, job=job
+    )
 
 
 def take_checkpoint(cluster: Cluster, news: Checkpointed) -> None:

@@ -9,8 +9,8 @@ from nvl.controller.store.paced_reads import survey
 from nvl.controller.store.writer import Writer
 from nvl.core.nodes import explain, nvlink_blame
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import Event
 from nvl.core.state.node import Node, Rack
-from nvl.core.state.records import Event
 
 # A rack's default name holds a serial number, which is whatever its agents said.
 _ESCAPES = str.maketrans({mark: f"%{ord(mark):02X}" for mark in "%/#+"})
@@ -23,7 +23,7 @@ class Message(NamedTuple):
 
 
 def event(entry: Event) -> Message:
-    fields = ("sequence", "actor", "kind", "message", "evidence", "job", "nodes")
+    fields = ("sequence", "actor", "kind", "message", "evidence", "job", "job_id", "nodes")
     body = {"at": rfc3339(entry.at), **{name: getattr(entry, name) for name in fields}}
     return Message(f"events/{entry.kind}", json.dumps(body))
 
@@ -47,6 +47,7 @@ def _level(name: str) -> str:
 
 def _node(cluster: Cluster, node: Node) -> Message:
     job = cluster.lender(node.name) or cluster.occupant(node.name)
+    codes, reason = explain.why_unschedulable(cluster, node)
     body = {
         "name": node.name,
         "rack": cluster.rack_name(node.rack_id) if node.rack_id else None,
@@ -54,7 +55,8 @@ def _node(cluster: Cluster, node: Node) -> Message:
         "schedulable": cluster.is_schedulable(node),
         "job": job.name if job else None,
         "holds": [{"owner": owner, "reason": hold.reason} for owner, hold in node.owned_holds],
-        "reason": explain.why_unschedulable(cluster, node),
+        "reason": reason,
+        "reason_codes": codes,
     }
     return Message(f"nodes/{_level(node.name)}", json.dumps(body))
 
