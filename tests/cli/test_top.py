@@ -113,7 +113,7 @@ def test_problems_that_do_not_fit_are_counted():
 def test_the_fabric_does_not_look_well_during_its_alert(seen, name, chosen, words):
     alerted = seen | {"alerts": [alert(name, "mlx5_2 is down", node="r90-n02")]}
     text = text_of(frame(alerted, Position(metric=chosen), 80, 24)[0])
-    title, first, *_ = text.partition("FABRIC")[2].splitlines()
+    title, first, *_ = text.partition("SCALE-OUT")[2].splitlines()
     assert words in title
     assert first.startswith("r90 ! ")
 

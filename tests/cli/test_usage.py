@@ -45,7 +45,7 @@ def nvlctl(certified):
         ("status -o yaml", "yaml"),
         ("sim inject r001-n01", "name a fault"),
         ("sim inject r001-n01 --nic-loss nan", "from 0 to 1"),
-        ("sim inject r001-n01 --silence", "no simulator's"),
+        ("sim inject r001-n01 --silence", "not that of a simulated cluster"),
         ("sim up --racks 1 --dir new --set mdoe=observe", "did you mean mode?"),
         ("sim up --racks 1 --dir new --set observe", "KEY=VALUE"),
         ("sim up --racks 1 --dir new --webhook hook", "not a usable URL"),

@@ -102,7 +102,7 @@ def test_a_damaged_backup_is_refused_and_changes_nothing(lab):
         (text[: text.rindex(b"\n", 0, -1)], "records"),
         (text.replace(b'"format": 1', b'"format": 2'), "newer release"),
         (text.replace(b'"rack_id"', b'"holds":7,"x"').replace(b',"holds":{}', b""), "node/r001"),
-        (b"", "no backup"),
+        (b"", "not an nvlctl backup"),
     ):
         (lab.folder / "bad").write_bytes(data)
         assert cause in lab.nvlctl("restore", "bad", expect=2).stderr

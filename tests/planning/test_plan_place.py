@@ -132,7 +132,10 @@ def with_job(*jobs, **top):
         (with_job(job("x", ("a", -1))), "jobs[0].slices[0].nodes: a count cannot be negative"),
         (with_job(job("x", ("a", 0))), "nodes: must be from 1"),
         (with_job(job("x")), "jobs[0].slices: the job"),
-        (with_job(job("x", ("a", 1)), job("x", ("a", 1))), 'jobs[1].name: jobs[0] is "x" too'),
+        (
+            with_job(job("x", ("a", 1)), job("x", ("a", 1))),
+            'jobs[1].name: jobs[0] is named "x" too',
+        ),
         (with_job(job("x", ("a", 1), restartable="no")), "restartable: must be true or false"),
         (with_job(job("x", ("a", 1), restartible=True)), 'did you mean "restartable"?'),
         (with_job(job("x", ("a", 1), cost_per_node=float("nan"))), "cost_per_node: must be"),

@@ -1,1 +1,1 @@
-"""The `nvlctl` command: parse, call, render."""
+"""The `nvlctl` command, which reads its arguments, calls the controller and prints the answer."""

@@ -1,4 +1,4 @@
-"""What commands have in common: how groups are made, and how arguments are checked."""
+"""The arguments, help layout and connection that all commands share."""
 
 from typing import Annotated, Any
 
@@ -13,7 +13,9 @@ Nodes = Annotated[
     str, typer.Argument(metavar="NODES", help="A Slurm hostlist, such as r001-n[01-04,07].")
 ]
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would happen, and do nothing.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print what would happen, and change nothing.")
+]
 
 
 def duration(flag: str, summary: str) -> Any:
@@ -47,4 +49,4 @@ def is_utf8(text: str) -> bool:
 
 def connect() -> Client:
     silence_grpc()
-    return Client(on_outage=lambda error: note(f"trying again for up to 5 minutes: {error}"))
+    return Client(on_outage=lambda error: note(f"Trying again for up to 5 minutes: {error}"))

@@ -1,4 +1,4 @@
-"""Lengths of time, as people and Slurm write them."""
+"""Reading and printing lengths of time, in the forms that people and Slurm use."""
 
 import re
 
@@ -9,7 +9,7 @@ _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 _WITH_UNITS = re.compile(rf"(?:{_NUMBER} ?[dhms] ?)+")
 _SLURM = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,9}(?::[0-9]{1,2}){0,2})")
 
-HELP = "Such as 90s, 30m or 1d12h; or as in Slurm, where a bare number is minutes."
+HELP = "Write it like 90s, 30m or 1d12h. Slurm's forms work too, so a bare number is minutes."
 
 
 def seconds(text: str) -> float:
@@ -17,7 +17,7 @@ def seconds(text: str) -> float:
     if _WITH_UNITS.fullmatch(written):
         return sum(float(n) * _UNITS[unit] for n, unit in re.findall(rf"({_NUMBER}) ?(.)", written))
     if not (found := _SLURM.fullmatch(written)):
-        raise typer.BadParameter(f"{text[:80]!r} is no length of time. {HELP}")
+        raise typer.BadParameter(f"{text[:80]!r} is not a length of time. {HELP}")
     fields = found[2].split(":")
     units = "hms" if found[1] or len(fields) == 3 else "ms"
     clock = sum(int(field) * _UNITS[unit] for field, unit in zip(fields, units, strict=False))

@@ -1,4 +1,4 @@
-"""The `nvlctl` program."""
+"""The entry point of `nvlctl`, which loads one command and turns errors into exit codes."""
 
 import importlib
 import io
@@ -14,9 +14,10 @@ from nvl.common.errors import BadInput, NvlError
 from nvl.common.service import release
 
 _HELP = (
-    "Run jobs on NVL72 racks, and keep them running through hardware faults.\n\n"
-    "NVLCTL_CONFIG names the config file. Exit codes: 0 done, 1 refused or failed, "
-    "2 bad usage or input, 3 controller unreachable. New here? Try `nvlctl demo`."
+    "Run jobs on NVL72 racks, and keep them running through hardware faults.\n\nIf you are new "
+    "to nvlctl, try `nvlctl demo`. The variable NVLCTL_CONFIG names the config file.\n\nThe exit "
+    "code is 0 on success, 1 if the request was refused or failed, 2 for bad usage or input, and "
+    "3 if the controller cannot be reached."
 )
 #: Modules with commands of their own, and those that are each a group named after them.
 _COMMANDS = {
@@ -42,14 +43,14 @@ def _print_version(asked: bool) -> None:
 
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the release.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     pass
 
 
 def demo() -> None:
-    """Take a short tour on simulated racks. Needs no config, and cleans up after itself."""
+    """Take a short tour on simulated racks. It needs no config, and cleans up afterwards."""
     from nvl.cli.commands import demo
 
     demo.run()
@@ -72,7 +73,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if bad := next((word for word in sys.argv[1:] if not is_utf8(word)), None):
-            raise BadInput(f"the argument {bad[:80]!r} is not valid UTF-8")
+            raise BadInput(
+                f"the argument {bad[:80]!r} is not valid UTF-8; check your terminal's encoding"
+            )
         assemble(*sys.argv[1:2])(prog_name="nvlctl")
     except NvlError as error:
         for text in str(error).split("\n"):
@@ -88,7 +91,7 @@ def _cause(error: OSError) -> str:
         try:
             os.getcwd()
         except FileNotFoundError:
-            return "the working directory has been deleted; cd to another"
+            return "the working directory has been deleted; change to another directory"
     return str(error)
 
 

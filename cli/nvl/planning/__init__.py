@@ -1,1 +1,1 @@
-"""Questions that need no live cluster: `nvlctl plan` and `nvlctl replay`."""
+"""What `nvlctl plan` and `nvlctl replay` compute. None of it needs a live cluster."""

@@ -1,4 +1,4 @@
-"""JSON from outside, with errors that say where."""
+"""Parsing the JSON that users write, with errors that give the line and column."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""A local cluster: a real controller, and real agents on simulated hardware."""
+"""Starting, stopping and restarting a real controller and agents on simulated hardware."""
 
 import contextlib
 import json
@@ -95,7 +95,7 @@ class LocalCluster:
             self._await_host()
 
     def inject(self, nodes: Sequence[str], fault: Fault) -> float:
-        """Returns the Unix time at which it struck. Only the hardware has a say: see `mending`."""
+        """Returns the Unix time at which it took effect. `inject_fault` also reboots nodes."""
         known = [place.name for place in places(self.folder.racks)]
         if unknown := sorted(set(nodes).difference(known)):
             raise BadInput(f"there is no node {unknown[0]}; they are {known[0]} to {known[-1]}")

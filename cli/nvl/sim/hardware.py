@@ -34,7 +34,7 @@ class Fault:
     access_timeout: bool = False
     nvml_fails: NvmlTrouble | None = None
     gpu_reset: bool = False
-    #: These two strike a whole rack.
+    #: These two affect a whole rack.
     switch_chip: int | None = None
     switch_trouble: SwitchTrouble | None = None
     #: The NICs that the next fields apply to.
@@ -46,7 +46,7 @@ class Fault:
     silence: bool = False
     power_off: bool = False
     reboot: bool = False
-    #: The faults above strike before an agent has ever run.
+    #: The faults above happen before an agent has ever run.
     first_install: bool = False
 
 

@@ -1,4 +1,4 @@
-"""The process in which every simulated tray and its agent run, and which takes their faults."""
+"""The process that runs every simulated tray with its agent, and receives injected faults."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""Ending injected faults as a technician would, who reboots what the controller has failed."""
+"""Injecting a fault, or clearing faults as a technician would, by rebooting failed nodes."""
 
 import contextlib
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from nvl.sim.hardware import Fault
 
 
 def inject_fault(cluster: LocalCluster, nodes: Sequence[str], fault: Fault) -> float:
-    """A tray knows what it logged and lost, but not what the site's config makes of that."""
+    """Which nodes have failed depends on the site's config, so the controller is asked."""
     failed = _failed(cluster) if fault.clear else set()
     injected_at = cluster.inject([name for name in nodes if name not in failed], fault)
     if rebooting := [name for name in nodes if name in failed]:

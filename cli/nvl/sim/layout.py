@@ -49,7 +49,10 @@ class SimDir:
     def racks(self) -> int:
         racks = self.stored_racks()
         if racks is None:
-            raise BadInput(f"{self.root} holds no simulated cluster")
+            raise BadInput(
+                f"{self.root} holds no simulated cluster; check --dir, or start one with `nvlctl "
+                "sim up`"
+            )
         return racks
 
     def stored_racks(self) -> int | None:

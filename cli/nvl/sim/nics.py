@@ -42,7 +42,7 @@ def _lost(nic: NicState) -> int:
 
 
 def _damaged(_uptime: float, nic: NicState) -> int:
-    """Sticks at 16 bits. It starts afresh with each fault, as if whoever mends one cleared it."""
+    """Sticks at 16 bits. It starts afresh with each fault, as if its repair had cleared it."""
     return min(int((nic.loss.now() - nic.loss.total) * _PACKETS_PER_SECOND), 2**16 - 1)
 
 

@@ -50,7 +50,10 @@ class Client:
         patience_seconds: float = 300,
         on_outage: Callable[[Unreachable], object] = lambda _: None,
     ) -> None:
-        """With no `config` it finds one as `nvlctl` does. Waits outlast an outage so long."""
+        """With no `config`, it finds one as `nvlctl` does.
+
+        Calls that wait or follow survive a controller outage of up to `patience_seconds`.
+        """
         if not isinstance(config, ClientConfig):
             config = find_config() if config is None else load_config(Path(config), ClientConfig)
         self._channel = LeaderChannel(config.controller, config.tls, config.timeout_seconds)
@@ -166,7 +169,7 @@ class Client:
             call = functools.partial(self.patiently, self.operator.ListEvents)
 
     def patiently(self, call: Callable[..., T], *arguments: object) -> T:
-        """Ride out a controller's restart. The call must be safe to repeat."""
+        """Repeat the call while the controller cannot be reached. It must be safe to repeat."""
         deadline = None
         while True:
             try:

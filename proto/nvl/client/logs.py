@@ -1,4 +1,4 @@
-"""Reading a job's output as a stream: from its nodes, and from its files where they cannot help."""
+"""Streaming a job's output from its nodes, or from its files when a node cannot give it."""
 
 import contextlib
 import os

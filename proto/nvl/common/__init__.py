@@ -1,1 +1,1 @@
-"""What every nvlctl program needs: config, TLS, logging and hostlists."""
+"""Code that several nvlctl programs share, such as config, TLS, logging and hostlists."""

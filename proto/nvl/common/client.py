@@ -14,18 +14,18 @@ CONFIG_VARIABLE = "NVLCTL_CONFIG"
 
 
 class SimConfig(Section):
-    #: Through this, `sim inject` and `sim restart` find their cluster.
+    #: The simulated cluster's folder, which `sim inject` and `sim restart` act on.
     dir: ConfigPath
 
 
 class ClientConfig(Section):
-    #: As for the agent.
+    #: The controller's address as `HOST:PORT`, or a list of them if there are standbys.
     controller: Addresses
-    #: For one call.
+    #: How long to wait for the answer to one call.
     timeout_seconds: Annotated[Seconds, Field(gt=0)] = 15
-    #: As for the controller.
+    #: Your certificate. The keys are those of the controller's `[tls]` table.
     tls: TlsConfig
-    #: Written by `nvlctl sim up`.
+    #: `nvlctl sim up` writes this table.
     sim: SimConfig | None = None
 
 
@@ -44,6 +44,6 @@ def find_config() -> ClientConfig:
         return load_config(path, ClientConfig)
     own, shared = _usual_paths()
     raise BadInput(
-        f"no config: set {CONFIG_VARIABLE} to a file, or write {own} or {shared}. "
-        "`nvlctl sim up` makes one for a local cluster"
+        f"there is no config file; set {CONFIG_VARIABLE} to the path of one, or write {own} or "
+        f"{shared}. `nvlctl sim up` writes one for a simulated cluster"
     )

@@ -61,4 +61,4 @@ def canonical_code(text: str) -> str:
         return code
     close = difflib.get_close_matches(code[:100], list(Code), n=1)
     hint = f"did you mean {close[0]}?" if close else "write it like xid_109 or link_down"
-    raise ValueError(f"{text[:80]!r} is no finding's code; {hint}")
+    raise ValueError(f"{text[:80]!r} is not the code of a finding; {hint}")

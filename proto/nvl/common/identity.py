@@ -1,4 +1,4 @@
-"""Who a certificate says that its holder is: a URI name, `nvlctl://ROLE/NAME`."""
+"""The role and name of a certificate's holder, written in it as `nvlctl://ROLE/NAME`."""
 
 import re
 from collections.abc import Iterable

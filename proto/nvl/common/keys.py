@@ -1,4 +1,4 @@
-"""Private keys as files. Apart from `tls`, so that a running agent need not load cryptography."""
+"""Writing a private key as PEM. It is apart from `tls`, which must not load cryptography."""
 
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec

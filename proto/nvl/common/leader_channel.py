@@ -1,4 +1,4 @@
-"""What a stub takes for a channel: it finds the leader, sets deadlines, and explains errors.
+"""A gRPC channel for clients that finds the leader, sets deadlines and explains errors.
 
 With several controllers, a call that is cut off is made again. That is safe: each attempt carries
 the same id, by which any leader knows a change that has been made already.
@@ -99,7 +99,7 @@ class LeaderChannel:
                 call.cancel()
 
     def _choose(self) -> str:
-        """Failing a leader, a controller that can say why there is none."""
+        """The leader, or else a controller that can say why there is none."""
         if self._leader:
             return self._leader
         self._leader, standby = self._find_leader(list(self._channels))
@@ -129,14 +129,19 @@ def _to_nvl_error(error: grpc.RpcError, where: str, seconds: float) -> NvlError:
         case grpc.StatusCode.PERMISSION_DENIED:
             return Denied(detail)
         case grpc.StatusCode.DEADLINE_EXCEEDED:
-            return Unreachable(f"the controller at {where} did not answer in {seconds:g} s")
+            return Unreachable(
+                f"the controller at {where} did not answer in {seconds:g} s; try again, or raise "
+                "timeout_seconds in your config"
+            )
         case grpc.StatusCode.UNAVAILABLE if detail.startswith(NOT_LEADING):
             why = detail.removeprefix(NOT_LEADING)
-            return Unreachable(f"the controller at {where} is standing by, and jobs run on: {why}")
+            return Unreachable(
+                f"the controller at {where} is standing by: {why}. Running jobs are not affected"
+            )
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
             return Unreachable(f"cannot reach the controller at {where}: {_cause(detail)}")
         case grpc.StatusCode.UNIMPLEMENTED:
-            return NvlError(f"the controller at {where} is too old for this command")
+            return NvlError(f"the controller at {where} is too old for this command; upgrade it")
     return NvlError(detail)
 
 
@@ -147,7 +152,11 @@ def _cause(detail: str) -> str:
         ("hostname verification", "its certificate is not for that name; issue one with --host"),
         ("not in peer certificate", "its certificate is not for that name; issue one with --host"),
         ("certificate_verify_failed", "its certificate has expired, or is from another authority"),
-        ("socket closed", "it closed the connection; has it stopped, or our certificate expired?"),
+        (
+            "socket closed",
+            "it closed the connection; check that it is running, and that your certificate has "
+            "not expired",
+        ),
     ):
         if sign in detail.lower():
             return cause

@@ -1,4 +1,4 @@
-"""Keeping an agent's or a worker's certificate fresh."""
+"""Renewing and reloading the certificate of an agent or a telemetry worker."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Living as a systemd service: readiness, the watchdog, a clean stop, one copy at a time."""
+"""Running as a systemd service: readiness, the watchdog, a clean stop, one copy at a time."""
 
 import argparse
 import asyncio

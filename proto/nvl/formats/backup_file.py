@@ -1,4 +1,4 @@
-"""A backup: gzip over a line of JSON, and then for each record its key, a tab and its JSON.
+"""The backup file: gzip over a line of JSON, and then each record's key, a tab and its JSON.
 
 It is written and read a piece at a time, since it can be gigabytes long.
 """
@@ -62,7 +62,7 @@ def _read(pieces: Iterable[bytes]) -> tuple[float, Iterator[tuple[str, bytes]]]:
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         kind = None
     if kind != _KIND:
-        raise BadInput("that is no backup of nvlctl's; `nvlctl backup` makes one")
+        raise BadInput("the file is not an nvlctl backup; `nvlctl backup` makes one")
     if version > FORMAT:
         raise BadInput(describe_newer("the backup", version))
     return made_at, _records(lines, count)
@@ -78,7 +78,7 @@ def _records(lines: Iterable[bytes], count: int) -> Iterator[tuple[str, bytes]]:
             # JSON can spell half a character, which no store can hold.
             keys.add(key := str(json.loads(name)).encode().decode())
         except (ValueError, RecursionError):
-            raise _damaged(f"line {number} is no record") from None
+            raise _damaged(f"line {number} is not a record") from None
         yield key, value
     if len(keys) != count:
         raise _damaged(f"it has {len(keys):,} of its {count} records")
@@ -91,7 +91,10 @@ def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
         for number, line in enumerate(iter(read_line, b"")):
             size += len(line)
             if len(line) == _MAX_RECORD_BYTES:
-                raise BadInput(f"that is no backup: it has a line of {len(line) >> 20} MiB or more")
+                raise BadInput(
+                    f"the file is not an nvlctl backup: it has a line of {len(line) >> 20} MiB or "
+                    "more"
+                )
             if number > _MAX_RECORDS or size > _MAX_UNPACKED_BYTES:
                 most = f"{_MAX_RECORDS:,} lines, and unpacks to {_MAX_UNPACKED_BYTES >> 30} GiB"
                 raise BadInput(f"a backup has at most {most}")
@@ -116,4 +119,6 @@ class _Joined(io.RawIOBase):
 
 
 def _damaged(cause: str) -> BadInput:
-    return BadInput(f"the backup is damaged or cut off ({cause}); nothing was changed. Use another")
+    return BadInput(
+        f"the backup is damaged or cut off ({cause}); nothing was changed. Use another backup"
+    )

@@ -85,7 +85,10 @@ class Assembly:
 def _leaf(message: pb.Leaf) -> Leaf:
     name = message.name
     if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
-        raise BadCabling(f"a leaf's name is 1 to {_MAX_NAME_LENGTH} letters, unlike {name[:80]!r}")
+        raise BadCabling(
+            f"{name[:80]!r} cannot be a leaf's name; use 1 to {_MAX_NAME_LENGTH} printable "
+            "characters"
+        )
     if not 0 < len(message.cables) <= MAX_LEAF_CABLES:
         raise BadCabling(
             f"the leaf {name!r} has {len(message.cables):,} cables, where a leaf has 1 to "
@@ -100,7 +103,7 @@ def _leaf(message: pb.Leaf) -> Leaf:
             raise BadCabling(f"on the leaf {name!r}, {cable.guid[:80]!r} is not a GUID")
         if max(len(cable.leaf_port), len(cable.node), len(cable.nic)) > _MAX_NAME_LENGTH:
             raise BadCabling(
-                f"on the leaf {name!r}, a name is over {_MAX_NAME_LENGTH} letters long"
+                f"on the leaf {name!r}, a name is over {_MAX_NAME_LENGTH} characters long"
             )
     rail = message.rail if message.HasField("rail") else None
     return Leaf(name, rail, message.plane if message.HasField("plane") else None, cables)

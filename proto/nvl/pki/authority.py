@@ -1,4 +1,4 @@
-"""The site's certificate authority."""
+"""The site's certificate authority: creating it, and issuing and renewing certificates."""
 
 import contextlib
 import ipaddress
@@ -44,7 +44,8 @@ class Authority:
     def create(cls, folder: Path) -> Self:
         if (folder / "ca.key").exists() or (folder / "ca.crt").exists():
             raise NvlError(
-                f"{folder} already holds an authority, and a new one would void its certificates"
+                f"{folder} already holds an authority, and a new one would make its certificates "
+                "invalid; choose another folder"
             )
         key = ec.generate_private_key(ec.SECP256R1())
         name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "nvlctl authority")])

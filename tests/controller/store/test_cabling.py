@@ -89,12 +89,12 @@ CABLE = {"guid": "0" * 16, "number": 1}
     [
         ([], "no cable between a switch and a host"),
         ([{"name": "a", "cables": [CABLE]}] * 2, "two leaves are named 'a'"),
-        ([{"name": "a\x1b[2J", "cables": [CABLE]}], "a leaf's name is"),
+        ([{"name": "a\x1b[2J", "cables": [CABLE]}], "cannot be a leaf's name"),
         ([{"name": "a"}], "has 0 cables"),
         ([{"name": "a", "cables": [CABLE] * 1025}], "has 1,025 cables"),
         ([{"name": "a", "rail": 2**31, "cables": [CABLE]}], "is over 999"),
         ([{"name": "a", "cables": [{"guid": "0x12"}]}], "is not a GUID"),
-        ([{"name": "a", "cables": [{"node": "n" * 257}]}], "over 256 letters"),
+        ([{"name": "a", "cables": [{"node": "n" * 257}]}], "over 256 characters"),
         ([{"name": "a", "cables": [{"node": "n" * 256}] * 1000}], "take over 131,072 bytes"),
     ],
 )

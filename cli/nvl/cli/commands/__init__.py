@@ -1,1 +1,1 @@
-"""The commands, each in the module of its name."""
+"""The commands of `nvlctl`. Each module holds one command, or one group of them."""

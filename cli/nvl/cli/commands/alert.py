@@ -1,4 +1,4 @@
-"""`nvlctl alert`: what is firing, silences, and a test of the receivers."""
+"""`nvlctl alert`: list and silence alerts, and test their receivers."""
 
 import contextlib
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ def _draw_alerts(alerts: list[Data]) -> None:
 
 
 def _many(flag: str, metavar: str, summary: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=f"{summary} May be repeated.")
+    return typer.Option(flag, metavar=metavar, help=f"{summary} You can repeat this flag.")
 
 
 @app.command(
@@ -63,16 +63,34 @@ def _many(flag: str, metavar: str, summary: str) -> Any:
     )
 )
 def silence(
-    seconds: Annotated[float, duration("--for", "How long it lasts.")],
-    reason: Annotated[str, typer.Option(help="Why; shown with it and in the event log.")],
-    node: Annotated[list[str] | None, _many("--node", "NODES", "These nodes' alerts.")] = None,
-    rack: Annotated[list[str] | None, _many("--rack", "RACK", "Its own and its nodes'.")] = None,
-    job: Annotated[list[str] | None, _many("--job", "NAME", "This job's alerts.")] = None,
-    name: Annotated[list[str] | None, _many("--name", "ALERT", "Alerts of this name.")] = None,
-    label: Annotated[list[str] | None, _many("--label", "KEY=VALUE", "Any other label.")] = None,
+    seconds: Annotated[float, duration("--for", "How long the silence lasts.")],
+    reason: Annotated[
+        str,
+        typer.Option(
+            help="Why you are silencing them. It is shown with the silence and in the event log."
+        ),
+    ],
+    node: Annotated[
+        list[str] | None, _many("--node", "NODES", "Match the alerts of these nodes.")
+    ] = None,
+    rack: Annotated[
+        list[str] | None, _many("--rack", "RACK", "Match the alerts of this rack and its nodes.")
+    ] = None,
+    job: Annotated[
+        list[str] | None, _many("--job", "NAME", "Match the alerts of this job.")
+    ] = None,
+    name: Annotated[
+        list[str] | None, _many("--name", "ALERT", "Match the alerts that have this name.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, _many("--label", "KEY=VALUE", "Match the alerts that have this label.")
+    ] = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Keep new alerts from receivers for a while. An alert must match every kind of flag given."""
+    """Stop sending matching alerts to receivers for a while.
+
+    If you give several different flags, an alert must match all of them.
+    """
     request = pb.AddSilenceRequest(seconds=seconds, reason=reason)
     nodes, racks = ([n for each in lists or () for n in expand(each)] for lists in (node, rack))
     for key, values in (("alertname", name), ("node", nodes), ("rack", racks), ("job", job)):
@@ -89,7 +107,7 @@ def silence(
 
 @app.command(epilog=examples("nvlctl alert silences"))
 def silences(output: Output = Format.TABLE) -> None:
-    """List the silences in force."""
+    """List the active silences."""
     with _alerting() as api:
         listed = api.ListSilences(pb.ListSilencesRequest()).silences
     emit(output, [*map(plain, listed)], _draw_silences)
@@ -120,7 +138,7 @@ def unsilence(
     number: Annotated[int, typer.Argument(min=0, max=2**63, metavar="NUMBER")],
     output: Output = Format.TABLE,
 ) -> None:
-    """End a silence. Receivers are told of the alerts that it covered and that still fire."""
+    """End a silence. The alerts that it muted are sent to receivers if they are still firing."""
     with _alerting() as api:
         ended = api.EndSilence(pb.EndSilenceRequest(number=number))
     emit(output, plain(ended), lambda _: line(f"Silence {number} has ended."))
@@ -129,10 +147,12 @@ def unsilence(
 @app.command("test", epilog=examples("nvlctl alert test", "nvlctl alert test pager --critical"))
 def try_receivers(
     receivers: Annotated[
-        list[str] | None, typer.Argument(metavar="[RECEIVER]...", help="Default: all.")
+        list[str] | None,
+        typer.Argument(metavar="[RECEIVER]...", help="The receivers to test. Default: all."),
     ] = None,
     critical: Annotated[
-        bool, typer.Option("--critical", help="Send it as critical, which may page someone.")
+        bool,
+        typer.Option("--critical", help="Send the test alert as critical, which may page someone."),
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
@@ -142,7 +162,10 @@ def try_receivers(
         results = api.TestReceivers(request, timeout=_TEST_SECONDS).results
     emit(output, [*map(plain, results)], _draw_results)
     if failed := [result.receiver for result in results if not result.delivered]:
-        raise NvlError(f"the test did not reach {', '.join(failed)}")
+        raise NvlError(
+            f"the test did not reach {', '.join(failed)}; correct what is shown above, and try "
+            "again"
+        )
 
 
 def _draw_results(results: list[Data]) -> None:

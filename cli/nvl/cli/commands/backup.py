@@ -1,4 +1,4 @@
-"""`nvlctl backup` and `nvlctl restore`."""
+"""`nvlctl backup` and `nvlctl restore`: copy the controller's store to a file, and back."""
 
 import contextlib
 import functools
@@ -67,7 +67,10 @@ def _written(pieces: Iterable[pb.BackupPiece], file: BinaryIO) -> Iterator[bytes
 
 @app.command(epilog=examples("nvlctl backup nvlctl-$(date +%F).backup"))
 def backup(file: File, output: Output = Format.TABLE) -> None:
-    """Copy the running controller's store to a file. It holds jobs' environments."""
+    """Copy the running controller's store to a file.
+
+    The file holds the environment variables of jobs, so keep it private.
+    """
     if not file.parent.is_dir() or (file.exists() and not file.is_file()):
         raise BadInput(f"{file} must be a plain file in a folder that exists")
     with connect() as client, replacing(file, durable=True) as copy:
@@ -81,17 +84,21 @@ def backup(file: File, output: Output = Format.TABLE) -> None:
 def restore(
     file: File,
     force: Annotated[
-        bool, typer.Option("--force", help="Even if the controller has unfinished jobs on record.")
+        bool, typer.Option("--force", help="Restore even if the controller has unfinished jobs.")
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Bring back what a backup has and the controller lacks. No running job is stopped."""
+    """Restore the records that a backup has and the controller lacks.
+
+    No running job is stopped.
+    """
     with _checked(file) as upload, connect() as client:
         jobs = client.status().jobs
         if (unfinished := jobs.get("running", 0) + jobs.get("pending", 0)) and not force:
             raise NvlError(
                 f"the controller has {count(unfinished, 'unfinished job')} on record, so its "
-                "store is not lost; --force adds what the backup has and it lacks"
+                "store is not lost; to add the records that only the backup has, run this again "
+                "with --force"
             )
         done = plain(
             BackupsStub(client.channel).Restore(cast("Any", upload), timeout=_TIMEOUT_SECONDS)
@@ -100,8 +107,9 @@ def restore(
         client.patiently(client.status)
     what = f"{count(done['nodes'], 'node')} and {count(done['unfinished_jobs'], 'unfinished job')}"
     said = (
-        f"Restored {what}. `nvlctl events` tells what is found. A job that was cancelled while it "
-        "waited, after the backup was made, may be waiting again: check `nvlctl job list`."
+        f"Restored {what}. `nvlctl events` shows what the controller finds on the nodes. If a "
+        "waiting job was cancelled after the backup was made, it may be waiting again, so check "
+        "`nvlctl job list`."
     )
     if done["was_current"]:
         said = f"The store is newer than the backup and lacks nothing, so it keeps its {what}."

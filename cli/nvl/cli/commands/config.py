@@ -1,4 +1,4 @@
-"""`nvlctl config check`."""
+"""`nvlctl config check`: validate a config file or a job file."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -36,7 +36,7 @@ MODELS: dict[Kind, type[Section]] = {
 
 
 def kind_of(path: Path) -> Kind:
-    """The one that knows most of its keys. Between equals, its name decides."""
+    """The kind that knows most of the file's keys. The file's name breaks a tie."""
     keys = {*map(canonical_key, read_table(path))}
     return max(
         MODELS, key=lambda k: (len(keys & MODELS[k].model_fields.keys()), k in path.name.lower())
@@ -47,11 +47,12 @@ def kind_of(path: Path) -> Kind:
 def check(
     file: Annotated[Path, typer.Argument(metavar="FILE")],
     kind: Annotated[
-        Kind | None, typer.Option(case_sensitive=False, help="Default: what its keys suggest.")
+        Kind | None,
+        typer.Option(case_sensitive=False, help="The kind of file. By default its keys decide."),
     ] = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Read a config or job file as its program would, with the files that it names."""
+    """Check a config file or a job file, and the files that it names."""
     kind = kind or kind_of(file)
     if isinstance(loaded := load_config(file, MODELS[kind]), JobFile):
         loaded.check(file)

@@ -1,4 +1,4 @@
-"""`nvlctl demo`: the main job from end to end. All that it prints is read from the cluster."""
+"""`nvlctl demo`: a tour of a simulated cluster. All that it prints is read from that cluster."""
 
 import signal
 import sys
@@ -41,7 +41,10 @@ def run() -> None:
         finally:
             cluster.down()
     line()
-    line(f"Done in {time.monotonic() - began:.0f} s. For a cluster of your own: nvlctl sim up -h")
+    line(
+        f"Done in {time.monotonic() - began:.0f} s. To start a simulated cluster of your own, see "
+        "`nvlctl sim up -h`."
+    )
 
 
 class _Tour:

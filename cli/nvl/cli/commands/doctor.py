@@ -1,4 +1,4 @@
-"""`nvlctl doctor`."""
+"""`nvlctl doctor`: run the checks of this machine and the cluster, and print their results."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,11 +12,18 @@ from nvl.cli.render.output import Data, Format, Output, emit, state, table
 app = typer.Typer()
 
 AgentFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Default: /etc/nvlctl/agent.toml, if it exists.")
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="The agent's config file. Default: /etc/nvlctl/agent.toml, if it exists.",
+    ),
 ]
 ControllerFile = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Default: /etc/nvlctl/controller.toml, if it exists."),
+    typer.Option(
+        metavar="FILE",
+        help="The controller's config file. Default: /etc/nvlctl/controller.toml, if it exists.",
+    ),
 ]
 
 
@@ -26,7 +33,10 @@ def doctor(
     controller_config: ControllerFile = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Check this machine and the cluster, and say how to fix each fault. 1 if any check fails."""
+    """Check this machine and the cluster, and say how to fix each problem.
+
+    The exit code is 1 if any check fails.
+    """
     results = [*doctor_checks.examine(doctor_checks.config_files(agent_config, controller_config))]
     emit(output, [result._asdict() for result in results], _draw)
     if any(result.state == "failed" for result in results):

@@ -1,4 +1,4 @@
-"""What `nvlctl doctor` looks at. No check changes anything, or sends an alert."""
+"""The checks that `nvlctl doctor` runs. None of them changes anything or sends an alert."""
 
 import asyncio
 import os
@@ -19,6 +19,7 @@ from nvl.agent.gpus.health import judge
 from nvl.agent.gpus.source import read_once
 from nvl.agent.kernel.kmsg import KernelLog
 from nvl.cli.commands.config import MODELS, Kind
+from nvl.cli.durations import spell
 from nvl.client import Client, ClientConfig
 from nvl.common.client import config_path
 from nvl.common.config import load_config, problems_of
@@ -59,7 +60,7 @@ def examine(files: Mapping[Kind, Path]) -> Iterator[Result]:
     silence_grpc()
     if not files:
         fix = "Follow the install guide, or set NVLCTL_CONFIG."
-        yield Result("config", "failed", "this machine has no config of nvlctl's", fix)
+        yield Result("config", "failed", "this machine has no nvlctl config file", fix)
     for kind, path in files.items():
         try:
             config = load_config(path, MODELS[kind])
@@ -76,7 +77,8 @@ def examine(files: Mapping[Kind, Path]) -> Iterator[Result]:
             yield _certificate(kind, config.tls)
             if config.enrolment and (left := keys_left_in(config.enrolment.authority_dir)):
                 detail = (
-                    f"the controller's user can act as these people: {', '.join(map(str, left))}"
+                    "the controller's user can read these people's keys, and so act as them: "
+                    f"{', '.join(map(str, left))}"
                 )
                 fix = "Move each folder to its holder, or delete it if they have a copy."
                 yield Result("people's keys", "warning", detail, fix)
@@ -88,7 +90,7 @@ def examine(files: Mapping[Kind, Path]) -> Iterator[Result]:
             yield _certificate(kind, config.tls)
             yield from _cluster(config)
     if Kind.AGENT not in files:
-        yield Result("NVML and kernel log", "skipped", "this machine has no agent's config")
+        yield Result("NVML and kernel log", "skipped", "this machine has no agent config file")
 
 
 def _certificate(kind: Kind, tls: TlsConfig, wanted: Identity | None = None) -> Result:
@@ -136,7 +138,7 @@ def _unreachable(check: str, error: NvlError) -> Result:
 
 
 def _reach(config: AgentConfig) -> Result:
-    """Asking after its certificate is the one call of an agent's that disturbs no stream."""
+    """It calls Renew, which is the only agent's call that does not disturb the running agent."""
     check = "agent's controller"
     try:
         with Client(ClientConfig(controller=config.controller, tls=config.tls)) as client:
@@ -154,7 +156,7 @@ def _nvml(config: AgentConfig) -> Result:
         first = health.conditions[0]
         return Result("NVML", "failed", f"{first.summary}: {first.evidence}", first.action)
     if health.not_ready:
-        fix = "See that `nvidia-smi` works. On a host without GPUs, set gpus.expected = 0."
+        fix = "Check that `nvidia-smi` works. On a host without GPUs, set gpus.expected = 0."
         return Result("NVML", "failed", health.not_ready, fix)
     return Result("NVML", "ok", f"{len(reading.gpus)} GPUs, driver {reading.driver_version or '-'}")
 
@@ -163,7 +165,7 @@ def _kernel_log(path: Path) -> Result:
     try:
         KernelLog(path).close()
     except OSError as error:
-        fix = f"Run the agent, and this, as root. In a container, pass {path} through."
+        fix = f"Run the agent and this command as root. In a container, pass {path} through."
         return Result("kernel log", "failed", f"cannot read {path}: {error.strerror}", fix)
     return Result("kernel log", "ok", f"{path} can be read")
 
@@ -185,7 +187,7 @@ def _receiver(name: str, receiver: ReceiverConfig) -> Result:
         cause = getattr(error, "strerror", None) or error
         return Result(check, "failed", "{}:{}: {}".format(*address, cause), fix)
     return Result(
-        check, "ok", "its proxy " * bool(proxy) + "{}:{} takes connections".format(*address)
+        check, "ok", "its proxy " * bool(proxy) + "{}:{} accepts connections".format(*address)
     )
 
 
@@ -200,29 +202,35 @@ def _cluster(config: ClientConfig) -> Iterator[Result]:
         return
     yield Result("controller", "ok", f"it answers, in {status.mode} mode")
     for problem in status.problems:
-        fix = "Mend what it names. `journalctl -u nvl-controller` has more."
+        fix = "Fix that problem. `journalctl -u nvl-controller` has the details."
         yield Result("controller", "failed", problem, fix)
     if (away := status.nodes["total"] - len(agents)) > 0:
-        fix = "`nvlctl node list` names them. Run `nvlctl doctor` on one."
+        fix = "Find them with `nvlctl node list`, and run `nvlctl doctor` on one of them."
         yield Result("agents", "warning", f"{away:,} of them are not connected", fix)
     ahead |= {agent.node: agent.clock_ahead_seconds for agent in agents}
     yield _clocks("clocks", ahead, f"all are within {_CLOCK_SECONDS} s of the controller's")
     yield _versions(status.version, agents)
     if not status.receivers:
         fix = "Add a [receivers.NAME] table to the controller's config."
-        yield Result("receivers", "warning", "there is none, so alerts reach nobody", fix)
+        yield Result(
+            "receivers", "warning", "no receiver is configured, so alerts reach nobody", fix
+        )
     elif status.undelivered:
         detail = f"{status.undelivered:,} notifications are undelivered"
         yield Result("receivers", "warning", detail, "`nvlctl alert test` shows which one fails.")
     else:
-        yield Result("receivers", "ok", f"nothing waits for {', '.join(status.receivers)}")
+        yield Result(
+            "receivers",
+            "ok",
+            f"every notification has been delivered to {', '.join(status.receivers)}",
+        )
 
 
 def _clocks(check: str, ahead: Mapping[str, float], if_good: str) -> Result:
     off = {name: abs(seconds) for name, seconds in ahead.items() if abs(seconds) > _CLOCK_SECONDS}
     if not off:
         return Result(check, "ok", if_good)
-    detail = f"{compress(off)}: up to {max(off.values()):,.0f} s from the controller's clock"
+    detail = f"{compress(off)}: up to {spell(max(off.values()))} away from the controller's clock"
     return Result(check, "warning", detail, "Turn on NTP: `timedatectl set-ntp true`.")
 
 
@@ -234,7 +242,7 @@ def _versions(controller: str, agents: Sequence[pb.Agent]) -> Result:
     far = [name for name, version in differing.items() if not is_next_to(version, controller)]
     versions = ", ".join(sorted({differing[name] for name in far or differing}))
     detail = f"{compress(far or differing)}: {versions}, and the controller is {controller}"
-    fix = "Finish the upgrade. Only neighbouring releases are meant to work together."
+    fix = "Finish the upgrade. A release works only with the one before it and the one after it."
     return Result("versions", "failed" if far else "warning", detail, fix)
 
 

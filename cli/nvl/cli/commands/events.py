@@ -1,4 +1,4 @@
-"""`nvlctl events`."""
+"""`nvlctl events`: print or follow the event log."""
 
 import json
 from typing import Annotated
@@ -19,23 +19,40 @@ app = typer.Typer()
     )
 )
 def events(
-    job: Annotated[str, typer.Option(metavar="NAME", help="Only those about this job.")] = "",
-    node: Annotated[str, typer.Option(metavar="NAME", help="Only those about this node.")] = "",
-    rack: Annotated[str, typer.Option(metavar="NAME", help="Only those about its nodes.")] = "",
+    job: Annotated[
+        str, typer.Option(metavar="NAME", help="Show only the events of this job.")
+    ] = "",
+    node: Annotated[
+        str, typer.Option(metavar="NAME", help="Show only the events of this node.")
+    ] = "",
+    rack: Annotated[
+        str, typer.Option(metavar="NAME", help="Show only the events of this rack's nodes.")
+    ] = "",
     kind: Annotated[
-        list[str] | None, typer.Option(metavar="KINDS", help="Only these, such as node_failed.")
+        list[str] | None,
+        typer.Option(metavar="KINDS", help="Show only these kinds of event, such as node_failed."),
     ] = None,
     actor: Annotated[
-        str, typer.Option(metavar="NAME", help="Only what this person, or controller, did.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="Show only what this person did. The controller's name is `controller`.",
+        ),
     ] = "",
     limit: Annotated[
         int | None,
         typer.Option(
-            min=0, max=2**31, help="The latest so many; 0 for all. Default: 1,000, or 10 with -f."
+            min=0,
+            max=2**31,
+            help="How many of the latest events to show, or 0 for all. Default: 1,000, or 10 "
+            "with --follow.",
         ),
     ] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on printing them. JSON is then one a line.")
+        bool,
+        typer.Option(
+            "--follow", "-f", help="Keep printing new events. With -o json, each is one line."
+        ),
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:

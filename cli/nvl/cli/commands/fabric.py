@@ -1,4 +1,4 @@
-"""`nvlctl fabric`: the scale-out network."""
+"""`nvlctl fabric`: inspect the scale-out network, and check or import its cabling."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ Files = Annotated[
     typer.Argument(
         metavar="FILE...",
         help="The output of ibnetdiscover, iblinkinfo or `lldpctl -f json`, or a CSV inventory. "
-        "It may be gzipped; - is stdin.",
+        "A file may be gzipped. Give - to read standard input.",
     ),
 ]
 
@@ -54,7 +54,7 @@ class RowKind(StrEnum):
 def check(files: Files, output: Output = Format.TABLE) -> None:
     """Find cables on the wrong rail, missing leaves and uplinks, loops, and slow or narrow links.
 
-    Needs no controller. Findings do not change the exit code.
+    This needs no controller. Findings do not change the exit code.
     """
     from nvl.cli.files.cabling import read_wiring
     from nvl.scaleout.cabling.check import check
@@ -71,7 +71,7 @@ def check(files: Files, output: Output = Format.TABLE) -> None:
 def import_cabling(files: Files, output: Output = Format.TABLE) -> None:
     """Tell the controller which leaf each port is cabled to.
 
-    The files together replace the stored cabling. If one is bad, that stays as it was.
+    The files together replace the stored cabling. If any file is bad, nothing is changed.
     """
     from nvl.cli.files.cabling import read_wiring
     from nvl.formats.cabling_stream import pieces
@@ -91,8 +91,9 @@ def import_cabling(files: Files, output: Output = Format.TABLE) -> None:
         note("This is only a few lines of a capture. If it was cut off, import the whole one.")
     if answer.cabled < answer.ports:
         note(
-            "Ports that it lacks are blamed by rack and rail. They are matched by GUID, or else by "
-            "the names of node and NIC; `nvlctl fabric port NODE` shows what was found."
+            "Some ports are not in the cabling, so their alerts will name a rack and a rail, but "
+            "no leaf. A port is matched by its GUID, or else by the names of its node and NIC. "
+            "`nvlctl fabric port NODE` shows what was matched."
         )
 
 
@@ -112,19 +113,26 @@ def status(output: Output = Format.TABLE) -> None:
 )
 def heatmap(
     metric: Annotated[
-        Metric, typer.Option(case_sensitive=False, help="Mean use, or the worst loss or stall.")
+        Metric,
+        typer.Option(
+            case_sensitive=False,
+            help="What to draw: the mean use, the worst packet loss, or the worst stall.",
+        ),
     ] = Metric.USE,
     by: Annotated[
         RowKind | None,
-        typer.Option(case_sensitive=False, help="The rows. Default: racks, or one rack's nodes."),
+        typer.Option(
+            case_sensitive=False,
+            help="What each row stands for. Default: a rack, or with --rack a node.",
+        ),
     ] = None,
-    rack: Annotated[str, typer.Option(metavar="NAME", help="Only this rack.")] = "",
+    rack: Annotated[str, typer.Option(metavar="NAME", help="Show only this rack.")] = "",
     svg: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write it as an image.")
+        Path | None, typer.Option(metavar="FILE", help="Also write the heat map to this SVG file.")
     ] = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Draw racks or nodes by rails, from each port's latest sample."""
+    """Draw a heat map of racks or nodes by rail, from each port's latest sample."""
     by_node = by is RowKind.NODE or (by is None and bool(rack))
     number = pb.HeatmapMetric.Value(f"HEATMAP_METRIC_{metric.name}")
     request = pb.GetHeatmapRequest(metric=number, by_node=by_node, rack=rack)
@@ -141,7 +149,9 @@ def heatmap(
 @app.command(epilog=examples("nvlctl fabric port r001-n03", "nvlctl fabric port r001-n03 mlx5_1"))
 def port(
     node: Annotated[str, typer.Argument(metavar="NODE")],
-    nic: Annotated[str, typer.Argument(metavar="[NIC]", help="Default: all of them.")] = "",
+    nic: Annotated[
+        str, typer.Argument(metavar="[NIC]", help="The NIC to show. Default: all of the node's.")
+    ] = "",
     output: Output = Format.TABLE,
 ) -> None:
     """Show a node's ports: where each is cabled, and its recent use, loss and stalls."""

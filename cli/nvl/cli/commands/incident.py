@@ -1,4 +1,4 @@
-"""`nvlctl incident`: one cause's story, fit to paste into a repair ticket."""
+"""`nvlctl incident`: show a hardware fault and what followed, in a form that fits a ticket."""
 
 from typing import Annotated
 
@@ -51,7 +51,8 @@ def show(
         str,
         typer.Argument(
             metavar="[NUMBER|NODE|RACK]",
-            help="A node or rack means its latest. Default: the latest.",
+            help="An incident's number, or a node or rack for its latest incident. Default: the "
+            "latest incident of all.",
         ),
     ] = "",
     output: Output = Format.TABLE,
@@ -109,4 +110,4 @@ def _in_full(incident: Data) -> None:
         entries += [(" ", " ", f"  | {text}") for text in event["evidence"].splitlines()]
     table([], entries, "  ")
     if incident["left_out"]:
-        line(f"  And {incident['left_out']:,} more; `nvlctl events` has them.")
+        line(f"  And {incident['left_out']:,} more events, which `nvlctl events` shows.")

@@ -1,4 +1,4 @@
-"""`nvlctl node`: seeing nodes, and taking them out of service and back."""
+"""`nvlctl node`: list and show nodes, take them out of service, and return them."""
 
 import time
 from collections.abc import Iterable
@@ -22,7 +22,10 @@ SomeNodes = Annotated[
     typer.Argument(metavar="[NODES]", help="A Slurm hostlist, such as r001-n[01-04,07]."),
 ]
 Racks = Annotated[
-    list[str] | None, typer.Option("--rack", metavar="RACK", help="All of its nodes.")
+    list[str] | None,
+    typer.Option(
+        "--rack", metavar="RACK", help="Every node of this rack. You can repeat this flag."
+    ),
 ]
 
 _REREAD_SECONDS = 30
@@ -55,23 +58,36 @@ def show(
     )
 )
 def drain(
-    reason: Annotated[str, typer.Option(help="Why; shown with the hold and in the event log.")],
+    reason: Annotated[
+        str,
+        typer.Option(
+            help="Why you are draining them. It is shown with the hold and in the event log."
+        ),
+    ],
     nodes: SomeNodes = None,
     rack: Racks = None,
     evict: Annotated[
-        bool, typer.Option("--evict", help="Also warn the running work, and swap it off.")
+        bool,
+        typer.Option(
+            "--evict", help="Also warn the jobs that run there, and move them off the nodes."
+        ),
     ] = False,
     at_checkpoint: Annotated[
-        bool, typer.Option("--at-checkpoint", help="Swap the running work off once it has saved.")
+        bool,
+        typer.Option(
+            "--at-checkpoint",
+            help="Move each running job off the nodes once it has saved a checkpoint.",
+        ),
     ] = False,
     deadline: Annotated[
-        float | None, duration("--deadline", "After so long, take off whatever still runs.")
+        float | None,
+        duration("--deadline", "After this time, evict any job that still runs there."),
     ] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Return once the nodes are empty.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until the nodes are empty.")] = False,
     dry_run: DryRun = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Keep new work off nodes. What runs there carries on."""
+    """Keep new jobs off nodes. By default, the jobs that run there continue."""
     request = pb.DrainNodesRequest(
         nodes=_names(nodes, rack),
         racks=rack,
@@ -130,13 +146,18 @@ def undrain(
     nodes: SomeNodes = None,
     rack: Racks = None,
     owner: Annotated[
-        str, typer.Option(metavar="NAME", help="Lift this person's holds instead of your own.")
+        str, typer.Option(metavar="NAME", help="Remove this person's holds instead of your own.")
     ] = "",
-    reason: Annotated[str, typer.Option(help="Lift the holds that have this reason.")] = "",
-    every: Annotated[bool, typer.Option("--all", help="Lift them whatever their reason.")] = False,
+    reason: Annotated[str, typer.Option(help="Remove the holds that have this reason.")] = "",
+    every: Annotated[
+        bool, typer.Option("--all", help="Remove the holds whatever their reason.")
+    ] = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Lift the hold of yours that the nodes share. Other holds stay."""
+    """End a drain, by removing the hold of yours that the nodes share.
+
+    Other holds stay. A node takes new jobs again once it has none.
+    """
     request = pb.UndrainNodesRequest(
         nodes=_names(nodes, rack), racks=rack, owner=owner, reason=reason, all=every
     )
@@ -158,12 +179,14 @@ def undrain(
     )
 )
 def down(
-    reason: Annotated[str, typer.Option(help="How you know; shown in the event log.")],
+    reason: Annotated[
+        str, typer.Option(help="How you know that they are off. It is shown in the event log.")
+    ],
     nodes: SomeNodes = None,
     rack: Racks = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Say that silent nodes are off, so that their jobs may start elsewhere."""
+    """Mark silent nodes as powered off, so that their jobs can start elsewhere."""
     request = pb.MarkNodesDownRequest(nodes=_names(nodes, rack), racks=rack, reason=reason)
     with connect() as client:
         changed = client.operator.MarkNodesDown(request).nodes
@@ -173,13 +196,18 @@ def down(
 @app.command(epilog=examples("nvlctl node clear r001-n07 --reason 'cable reseated'"))
 def clear(
     nodes: Nodes,
-    reason: Annotated[str, typer.Option(help="What was done; shown in the event log.")] = "",
+    reason: Annotated[
+        str, typer.Option(help="What was repaired. It is shown in the event log.")
+    ] = "",
     skip_burn_in: Annotated[
-        bool, typer.Option("--skip-burn-in", help="Return them without their burn-in command.")
+        bool,
+        typer.Option(
+            "--skip-burn-in", help="Return them to service without running the burn-in command."
+        ),
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Say that nodes have been seen to: forget their failures, and run their burn-in."""
+    """Mark nodes as repaired. This clears their failures and runs their burn-in."""
     request = pb.ClearNodesRequest(nodes=expand(nodes), reason=reason, skip_burn_in=skip_burn_in)
     deadline = time.monotonic() + _REREAD_SECONDS
     with connect() as client:
@@ -190,7 +218,10 @@ def clear(
     if unread := compress(node.name for node in _unread(changed)):
         note(f"{unread} will take no work until its agent has read its hardware again.")
     if failed := [node.name for node in changed if node.health == pb.HEALTH_FAILED]:
-        raise NvlError(f"{compress(failed)} failed again at once: the fault is still there")
+        raise NvlError(
+            f"{compress(failed)} failed again at once: the fault is still there, and `nvlctl node "
+            "show NODE` describes it"
+        )
 
 
 def _unread(nodes: Iterable[pb.Node]) -> list[pb.Node]:
@@ -199,7 +230,7 @@ def _unread(nodes: Iterable[pb.Node]) -> list[pb.Node]:
 
 @app.command(epilog=examples("nvlctl node remove r001-n18"))
 def remove(nodes: Nodes, output: Output = Format.TABLE) -> None:
-    """Forget nodes that have left for good, and their alerts. Stop their agents first."""
+    """Remove nodes that have left the cluster, and their alerts. Stop their agents first."""
     request = pb.RemoveNodesRequest(nodes=expand(nodes))
     with connect() as client:
         emit(output, plain(client.operator.RemoveNodes(request)), node_views.removed)

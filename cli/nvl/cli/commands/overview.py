@@ -1,4 +1,4 @@
-"""The cluster as a whole: its status, brakes and snapshot."""
+"""`nvlctl status`, `pause`, `resume` and `snapshot`, which concern the whole cluster."""
 
 from collections import Counter
 from typing import Annotated
@@ -22,17 +22,22 @@ def status(output: Output = Format.TABLE) -> None:
 
 @app.command(epilog=examples("nvlctl pause --reason 'switch firmware update'"))
 def pause(
-    reason: Annotated[str, typer.Option(help="Why; shown by `status`.")] = "",
+    reason: Annotated[
+        str, typer.Option(help="Why you are pausing. `nvlctl status` shows it.")
+    ] = "",
     output: Output = Format.TABLE,
 ) -> None:
-    """Stop automatic recovery. Health, alerts, submissions and people's commands go on."""
+    """Pause automatic recovery.
+
+    Health checks, alerts, job submissions and operators' commands still work.
+    """
     with connect() as client:
         emit(output, plain(client.operator.Pause(pb.PauseRequest(reason=reason))), draw_status)
 
 
 @app.command(epilog=examples("nvlctl resume"))
 def resume(output: Output = Format.TABLE) -> None:
-    """End a pause or a halt, and make the recoveries that have waited."""
+    """Resume automatic recovery after a pause or a halt, and recover the jobs that waited."""
     with connect() as client:
         emit(output, plain(client.operator.Resume(pb.ResumeRequest())), draw_status)
 
@@ -41,7 +46,7 @@ def resume(output: Output = Format.TABLE) -> None:
     epilog=examples("nvlctl snapshot > now.json && nvlctl plan place --cluster now.json --nodes 32")
 )
 def snapshot(output: Output = Format.JSON) -> None:
-    """Print the cluster as counts, for `plan place`."""
+    """Print how many nodes each rack and job has, as input for `nvlctl plan place`."""
     with connect() as client:
         emit(
             output, as_sketch(client.operator.GetSnapshot(pb.GetSnapshotRequest())), _draw_snapshot

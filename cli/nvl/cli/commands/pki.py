@@ -1,4 +1,4 @@
-"""`nvlctl pki`: the authority and its certificates."""
+"""`nvlctl pki`: create the certificate authority, and manage its certificates."""
 
 import time
 from pathlib import Path
@@ -31,12 +31,14 @@ from nvl.proto.v1.access_pb2_grpc import AccessStub
 
 app = group("Make the certificate authority, and issue, list, renew and revoke certificates.")
 
-Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The authority's folder.")]
+Folder = Annotated[
+    Path, typer.Option("--dir", metavar="DIR", help="The folder of the certificate authority.")
+]
 
 
 @app.command(epilog=examples("nvlctl pki init --dir pki"))
 def init(folder: Folder, output: Output = Format.TABLE) -> None:
-    """Make a new authority. Whoever can read its key controls the cluster."""
+    """Create a certificate authority. Whoever can read its key controls the cluster."""
     from nvl.pki.authority import Authority
 
     made = {"dir": str(folder), "fingerprint": Authority.create(folder).fingerprint}
@@ -52,28 +54,45 @@ def init(folder: Folder, output: Output = Format.TABLE) -> None:
 )
 def issue(
     role: Annotated[
-        Role, typer.Argument(case_sensitive=False, metavar="ROLE", help=", ".join(Role))
+        Role,
+        typer.Argument(case_sensitive=False, metavar="ROLE", help=f"One of {', '.join(Role)}."),
     ],
     names: Annotated[
-        str, typer.Argument(metavar="NAMES", help="Nodes or Unix users, as a hostlist.")
+        str,
+        typer.Argument(metavar="NAMES", help="The names of nodes or Unix users, as a hostlist."),
     ],
     folder: Folder,
     host: Annotated[
         list[str] | None,
-        typer.Option(help="A name or address that the controller is called by. Default: NAMES."),
+        typer.Option(
+            help="A host name or address at which clients reach the controller. Default: NAMES."
+        ),
     ] = None,
     controller: Annotated[
-        str | None, typer.Option(metavar="HOSTS", help="Also write a person's nvlctl.toml.")
+        str | None,
+        typer.Option(
+            metavar="HOSTS",
+            help="For a person, also write an nvlctl.toml that names these controllers.",
+        ),
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Write one name's files here, and no key under DIR."),
+        typer.Option(
+            metavar="FOLDER",
+            help="Write the files to this folder, and leave no key under DIR. It takes one name "
+            "only.",
+        ),
     ] = None,
-    days: Annotated[int, typer.Option(min=1, max=3650, help="How long it is valid.")] = 365,
+    days: Annotated[
+        int, typer.Option(min=1, max=3650, help="How many days the certificate is valid for.")
+    ] = 365,
     force: Annotated[bool, typer.Option("--force", help="Replace earlier certificates.")] = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Write ca.crt, tls.crt and tls.key to DIR/ROLE/NAME, for each name."""
+    """Issue a certificate for each name.
+
+    Each gets the files ca.crt, tls.crt and tls.key, in DIR/ROLE/NAME.
+    """
     from nvl.pki.authority import Authority, check_name, note_issued, tls_table
     from nvl.pki.certificates import life_of
 
@@ -91,7 +110,7 @@ def issue(
     if out and len(targets) > 1:
         raise BadInput("--out takes one name's files; issue them one at a time")
     if out and (out / "ca.key").exists():
-        raise BadInput(f"--out: {out} holds an authority; choose a folder of their own")
+        raise BadInput(f"--out: {out} holds an authority; choose another folder")
     for name, target in targets.items():
         check_name(name)
         if (target / "tls.key").exists() and not force:
@@ -109,7 +128,10 @@ def issue(
     try:
         note_issued(folder, lives)
     except OSError as error:
-        note(f"`nvlctl pki list` will lack these until they call: {folder}: {error.strerror}")
+        note(
+            f"Cannot record these certificates in {folder}: {error.strerror}. `nvlctl pki list` "
+            "will show each one only after its holder has connected."
+        )
     emit(output, issued, _draw_issued)
     if not out and output is Format.TABLE:
         note("Move each folder to its holder: whoever can read a copy can act as them.")
@@ -124,7 +146,10 @@ def list_holders(
     folder: Annotated[
         Path | None,
         typer.Option(
-            "--dir", metavar="DIR", help="An authority that the controller does not have."
+            "--dir",
+            metavar="DIR",
+            help="Also list what the authority in this folder has issued. Use it if the "
+            "controller has no copy of the authority.",
         ),
     ] = None,
     output: Output = Format.TABLE,
@@ -162,7 +187,7 @@ def _with_issued(listed: list[pb.Holder], folder: Path) -> list[pb.Holder]:
 
 
 def _draw_holders(holders: list[Data]) -> None:
-    """Agents that are alike share a row, under the first of their ends."""
+    """Agents in the same state share a row, which shows their earliest expiry."""
     groups: dict[object, list[Data]] = {}
     for each in holders:
         alike = each["role"] == Role.AGENT and (each["state"], each["has_called"])
@@ -184,7 +209,9 @@ def _draw_holders(holders: list[Data]) -> None:
 @app.command(epilog=examples("nvlctl pki token r001-n[01-18] --lasts 30m"))
 def token(
     nodes: Nodes,
-    lasts: Annotated[float | None, duration("--lasts", "Default: an hour.")] = None,
+    lasts: Annotated[
+        float | None, duration("--lasts", "How long the token is valid. Default: 1h.")
+    ] = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Make a token with which each of these nodes can run `nvl-agent enrol` once."""
@@ -198,10 +225,13 @@ def token(
 @app.command(epilog=examples("nvlctl pki revoke agent r001-n07", "nvlctl pki revoke user mallory"))
 def revoke(
     role: Annotated[Role, typer.Argument(case_sensitive=False, metavar="ROLE")],
-    names: Annotated[str, typer.Argument(metavar="NAMES", help="As a hostlist.")],
+    names: Annotated[
+        str,
+        typer.Argument(metavar="NAMES", help="The names of nodes or Unix users, as a hostlist."),
+    ],
     output: Output = Format.TABLE,
 ) -> None:
-    """Shut out every certificate issued to these names so far, and hold their waiting jobs."""
+    """Revoke every certificate issued to these names so far, and hold their waiting jobs."""
     revoked = expand(names)
     with connect() as client:
         done = plain(AccessStub(client.channel).Revoke(pb.RevokeRequest(role=role, names=revoked)))
@@ -209,8 +239,8 @@ def revoke(
     if unknown := [each for each in done["revocations"] if not each["known"]]:
         near = dict.fromkeys(key.replace("/", " ") for each in unknown for key in each["near"])
         raise NvlError(
-            f"the controller has never seen the {role} {compress(_names(unknown))}, and has "
-            "recorded the revocation all the same; "
+            f"the controller has never seen the {role} {compress(_names(unknown))}, but has "
+            "recorded the revocation anyway; "
             + (f"it knows the {', the '.join(near)}" if near else "`nvlctl pki list` has the names")
         )
 
@@ -221,7 +251,7 @@ def _names(revocations: list[Data]) -> list[str]:
 
 def _draw_revoked(done: Data) -> None:
     every = done["revocations"]
-    # A controller of the release before says nothing of them.
+    # A controller of the previous release sends no revocations.
     if known := _names([each for each in every if each["known"]]) if every else done["names"]:
         line(f"Revoked the {done['role']} {compress(known)}.")
     if connected := _names([each for each in every if each["was_connected"]]):
@@ -239,7 +269,7 @@ def _draw_revoked(done: Data) -> None:
 
 @app.command(epilog=examples("nvlctl pki renew"))
 def renew(output: Output = Format.TABLE) -> None:
-    """Replace your own certificate with a later one. Agents and controllers do so themselves."""
+    """Renew your own certificate. Agents and controllers renew theirs automatically."""
     with connect() as client:
         answer = AccessStub(client.channel).Renew(pb.RenewRequest(now=True))
     replace_file(client.config.tls.cert, answer.certificate, mode=0o644, durable=True)

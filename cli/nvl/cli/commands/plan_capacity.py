@@ -1,4 +1,4 @@
-"""`nvlctl plan capacity`."""
+"""`nvlctl plan capacity`: compare how many nodes each slice size can use."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,21 +37,34 @@ app = typer.Typer()
     )
 )
 def capacity(
-    racks: Annotated[int, typer.Option(min=1, max=10**7, help="Racks in the cluster.")],
+    racks: Annotated[
+        int, typer.Option(min=1, max=10**7, help="The number of racks in the cluster.")
+    ],
     unavailable: Annotated[
-        str, typer.Option(metavar="SHARES", help="Shares of nodes that are down, as 0.02 or 2%.")
+        str,
+        typer.Option(
+            metavar="SHARES",
+            help="The share of nodes that are down, such as 0.02 or 2%. Separate several with "
+            "commas.",
+        ),
     ] = "0.02",
     slices: Annotated[
         str | None,
         typer.Option(
-            "--slice", metavar="SIZES", help="Sizes to compare. Default: 8,9,16,18 in racks of 18."
+            "--slice",
+            metavar="SIZES",
+            help="The slice sizes to compare. Default: 8,9,16,18 in racks of 18.",
         ),
     ] = None,
-    rack_nodes: Annotated[int, typer.Option(min=1, max=1024, help="Nodes in a rack.")] = 18,
+    rack_nodes: Annotated[
+        int, typer.Option(min=1, max=1024, help="The number of nodes in a rack.")
+    ] = 18,
     node_days: Annotated[
-        float, typer.Option(help="Mean days between one node's interruptions.")
+        float, typer.Option(help="The mean number of days between one node's interruptions.")
     ] = 490,
-    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a chart.")] = None,
+    svg: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a chart to this SVG file.")
+    ] = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Show how many nodes each slice size can use while some are down."""

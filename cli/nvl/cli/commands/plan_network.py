@@ -1,4 +1,7 @@
-"""`nvlctl plan network`. The defaults are the published design that docs/planning.md names."""
+"""`nvlctl plan network`: estimate a model's traffic, and the network that it needs.
+
+The defaults are the published design that docs/planning.md names.
+"""
 
 from dataclasses import asdict, replace
 from math import gcd
@@ -40,29 +43,42 @@ def _real(text: str, least: float = 0.001) -> Any:
     )
 )
 def network(
-    hidden: Annotated[int, _whole("The model's width.")] = 244_224,
-    sequence: Annotated[int, _whole("Tokens in a micro-batch.")] = 32_000,
-    tensor: Annotated[int, _whole("GPUs that share one replica of a layer.")] = 18,
-    replicas: Annotated[int, _whole("Replicas of a layer in a rack.")] = 4,
-    racks: Annotated[int, _whole("Racks that hold the same layer, in one site.")] = 87,
-    experts: Annotated[int, _whole("Experts in a layer of the mixture.")] = 8,
-    active_experts: Annotated[int, _whole("Experts that each token visits.")] = 2,
+    hidden: Annotated[int, _whole("The model's hidden size.")] = 244_224,
+    sequence: Annotated[int, _whole("The number of tokens in a micro-batch.")] = 32_000,
+    tensor: Annotated[int, _whole("How many GPUs share one replica of a layer.")] = 18,
+    replicas: Annotated[int, _whole("How many replicas of a layer a rack holds.")] = 4,
+    racks: Annotated[int, _whole("How many racks in one site hold the same layer.")] = 87,
+    experts: Annotated[
+        int, _whole("The number of experts in a layer of the mixture of experts.")
+    ] = 8,
+    active_experts: Annotated[int, _whole("How many experts each token visits.")] = 2,
     expert_parallel: Annotated[
-        int | None, _whole("Replicas that share one set of experts. Default: most within a rack.")
+        int | None,
+        _whole(
+            "How many replicas share one set of experts. Default: as many as can within a rack."
+        ),
     ] = None,
-    activation_bits: Annotated[int, _whole("Bits in an activation.")] = 4,
-    gradient_bits: Annotated[int, _whole("Bits in a gradient.")] = 8,
-    weight_bits: Annotated[int, _whole("Bits in a weight.")] = 4,
-    petaflops: Annotated[float, _real("What one GPU computes.")] = 20,
+    activation_bits: Annotated[int, _whole("The number of bits in an activation.")] = 4,
+    gradient_bits: Annotated[int, _whole("The number of bits in a gradient.")] = 8,
+    weight_bits: Annotated[int, _whole("The number of bits in a weight.")] = 4,
+    petaflops: Annotated[float, _real("One GPU's compute speed, in petaFLOP/s.")] = 20,
     scale_up_gbps: Annotated[float, _real("One GPU's speed within a rack, in Gb/s.")] = 14_400,
     scale_out_gbps: Annotated[float, _real("One GPU's speed between racks, in Gb/s.")] = 800,
-    site_ms: Annotated[float, _real("The round trip between sites; 0 for one site.", 0)] = 60,
-    accumulation: Annotated[int, _whole("What if: micro-batches for each reduction.")] = 4,
-    compression: Annotated[float, _real("What if: gradients so many times smaller.", 1)] = 2,
-    endpoints: Annotated[int, _whole("GPUs on the scale-out network.")] = 800_000,
-    ports: Annotated[int, _whole("Full-speed ports on a switch chip.", 4)] = 64,
-    rails: Annotated[int, _whole("Separate networks that the GPUs are divided among.")] = 72,
-    planes: Annotated[int, _whole("Slower links that each port is split into.")] = 4,
+    site_ms: Annotated[
+        float, _real("The round trip between sites in milliseconds, or 0 for one site.", 0)
+    ] = 60,
+    accumulation: Annotated[
+        int,
+        _whole("To estimate gradient accumulation: how many micro-batches share one reduction."),
+    ] = 4,
+    compression: Annotated[
+        float,
+        _real("To estimate gradient compression: how many times smaller the gradients become.", 1),
+    ] = 2,
+    endpoints: Annotated[int, _whole("The number of GPUs on the scale-out network.")] = 800_000,
+    ports: Annotated[int, _whole("The number of full-speed ports on a switch chip.", 4)] = 64,
+    rails: Annotated[int, _whole("How many separate networks the GPUs are divided among.")] = 72,
+    planes: Annotated[int, _whole("How many slower links each port is split into.")] = 4,
     output: Output = Format.TABLE,
 ) -> None:
     """Estimate communication times, switches and cables."""
@@ -152,7 +168,7 @@ def _draw(view: Data) -> None:
             *((label, *(f"{m[key]:.2%}" for m in models)) for label, key in shares.items()),
         ],
     )
-    heading("Gradients' time for each micro-batch, without and with")
+    heading("Time spent on gradients in each micro-batch, without and with each technique")
     table(
         ["TECHNIQUE", "DENSE", "EXPERTS"],
         [

@@ -1,4 +1,4 @@
-"""`nvlctl plan place`."""
+"""`nvlctl plan place`: show where a job would go in a sketch or snapshot of a cluster."""
 
 import gc
 from pathlib import Path
@@ -24,28 +24,42 @@ app = typer.Typer()
     )
 )
 def place(
-    cluster: Annotated[Path, typer.Option(metavar="FILE", help="A sketch or a snapshot.")],
-    nodes: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="Nodes that the job needs.")],
+    cluster: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="The output of `nvlctl snapshot`, or a sketch of a cluster in that form.",
+        ),
+    ],
+    nodes: Annotated[int, typer.Option(min=1, max=MAX_COUNT, help="How many nodes the job needs.")],
     size: Annotated[
         int | None,
         typer.Option(
             "--slice",
             min=1,
             max=MAX_COUNT,
-            help="Nodes that must share a rack. Default: all if a rack holds them, else 16.",
+            help="How many nodes must share a rack. Default: all of them if they fit in one "
+            "rack, otherwise 16.",
         ),
     ] = None,
     spares: Annotated[
         int | None,
         typer.Option(
-            min=0, max=MAX_COUNT, help="Wanted for each slice. Default: 2 from 16 nodes, else 0."
+            min=0,
+            max=MAX_COUNT,
+            help="How many spare nodes each slice should have. Default: 2 for a slice of 16 "
+            "nodes or more, otherwise 0.",
         ),
     ] = None,
     defrag: Annotated[
         bool, typer.Option("--defrag", help="Move restartable jobs if that makes room.")
     ] = False,
     thorough: Annotated[
-        bool, typer.Option("--thorough", help="As --defrag, but search for seconds for the best.")
+        bool,
+        typer.Option(
+            "--thorough",
+            help="Like --defrag, but spend some seconds searching for the cheapest moves.",
+        ),
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
@@ -89,7 +103,9 @@ def _reason(answer: "Answer") -> str:
             return answer.obstacle
         if search.proven:
             return f"{answer.obstacle}; no moves of restartable jobs would make room"
-        return f"{answer.obstacle}; the search found no moves before its budget ended"
+        return (
+            f"{answer.obstacle}; the search reached its limit without finding moves that make room"
+        )
     names = list(dict.fromkeys(part.rack for part in answer.slices))
     text = f"fits in {', '.join(names) if len(names) <= 4 else count(len(names), 'rack')}"
     if not search or not search.plan:

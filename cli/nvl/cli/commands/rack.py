@@ -1,4 +1,4 @@
-"""`nvlctl rack`: a rack's NVLink fabric, its name, and its removal."""
+"""`nvlctl rack`: show a rack's NVLink fabric, and rename or remove a rack."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from nvl.cli.render import link_matrix, node_views
 from nvl.cli.render.output import Format, Output, emit, line, plain
 from nvl.proto.v1 import operator_pb2 as pb
 
-app = group("See a rack's NVLinks and switches; rename or remove it.")
+app = group("See a rack's NVLinks and switches, or rename or remove it.")
 
 Name = Annotated[str, typer.Argument(metavar="RACK")]
 
@@ -28,7 +28,7 @@ def rename(
     new_name: Annotated[str, typer.Argument(metavar="NAME")],
     output: Output = Format.TABLE,
 ) -> None:
-    """Name a rack. The name follows its chassis, and overrules the controller's config."""
+    """Rename a rack. The name stays with its chassis, and overrides the controller's config."""
     with connect() as client:
         rack = client.operator.RenameRack(pb.RenameRackRequest(name=name, new_name=new_name))
     emit(output, plain(rack), lambda _: line(f"{name} is now {rack.name}."))
@@ -36,7 +36,7 @@ def rename(
 
 @app.command(epilog=examples("nvlctl rack remove r001"))
 def remove(name: Name, output: Output = Format.TABLE) -> None:
-    """Forget a rack that has left for good, with its nodes. Stop their agents first."""
+    """Remove a rack that has left the cluster, and its nodes. Stop their agents first."""
     with connect() as client:
         emit(
             output,

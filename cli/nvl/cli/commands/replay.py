@@ -1,4 +1,4 @@
-"""`nvlctl replay`: traces through the real core, under one policy or several side by side."""
+"""`nvlctl replay`: play recorded faults and jobs through the scheduler, to compare policies."""
 
 import math
 import statistics
@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _MAX_RACKS = 512
-_POLICIES = f"{', '.join(PlacementPolicy)} (all); or {', '.join(GroupPolicy)}"
+_POLICIES = (
+    f"The placement policies are {', '.join(PlacementPolicy)}, and `all` compares them. The "
+    f"policies for a replica that loses a GPU are {', '.join(GroupPolicy)}."
+)
 
 
 def _number(summary: str, least: float = 0, most: float = MAX_SECONDS) -> Any:
@@ -45,43 +48,83 @@ def _number(summary: str, least: float = 0, most: float = MAX_SECONDS) -> Any:
     )
 )
 def replay(
-    faults: Annotated[Path, typer.Option(metavar="FILE", help="When each node was down.")],
-    racks: Annotated[int, typer.Option(min=1, max=_MAX_RACKS, help="Of 18 nodes each.")],
+    faults: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="A trace of when each node was down, as CSV or JSON."),
+    ],
+    racks: Annotated[
+        int, typer.Option(min=1, max=_MAX_RACKS, help="The number of racks. Each has 18 nodes.")
+    ],
     slice_size: Annotated[
-        int, typer.Option("--slice", min=1, max=TRAYS_PER_RACK, help="Nodes that share a rack.")
+        int,
+        typer.Option(
+            "--slice",
+            min=1,
+            max=TRAYS_PER_RACK,
+            help="How many of a job's nodes must share a rack.",
+        ),
     ] = 16,
     jobs: Annotated[
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="CSV, or what `sacct -P` prints. Default: an endless queue of one-slice jobs.",
+            help="A trace of jobs, as CSV or as `sacct -P` prints it. Default: an endless queue "
+            "of one-slice jobs.",
         ),
     ] = None,
-    seed: Annotated[int, typer.Option(help="Deals the trace's ids to nodes.")] = 0,
+    seed: Annotated[
+        int, typer.Option(help="The random seed for assigning the trace's node ids to nodes.")
+    ] = 0,
     policy: Annotated[
-        str, typer.Option(metavar="NAMES", help=f"With commas, of {_POLICIES}.")
+        str,
+        typer.Option(
+            metavar="NAMES", help=f"The policies to compare, separated by commas. {_POLICIES}"
+        ),
     ] = PlacementPolicy.SLICES.value,
     filler: Annotated[
         bool, typer.Option("--filler", help="Add an endless queue of one-node preemptible jobs.")
     ] = False,
     spares: Annotated[
-        int | None, typer.Option(min=0, max=MAX_NODES, help="Default: as in `job submit`.")
+        int | None,
+        typer.Option(
+            min=0,
+            max=MAX_NODES,
+            help="How many spare nodes each slice should have. The default is that of `nvlctl "
+            "job submit`.",
+        ),
     ] = None,
     gpus_per_node: Annotated[
-        int, typer.Option(min=1, help="Turns the job trace's GPUs into nodes.")
+        int,
+        typer.Option(
+            min=1,
+            help="The number of GPUs in a node, for converting the job trace's GPUs to nodes.",
+        ),
     ] = 4,
-    restart_seconds: Annotated[float, _number("From a stop to working again.")] = Costs.restart,
-    checkpoint_seconds: Annotated[float, _number("Work stands still for each.")] = Costs.checkpoint,
+    restart_seconds: Annotated[float, _number("How long a job takes to restart.")] = Costs.restart,
+    checkpoint_seconds: Annotated[
+        float, _number("How long a job pauses to save a checkpoint.")
+    ] = Costs.checkpoint,
     checkpoint_interval_seconds: Annotated[
-        float, _number("Of work between two.", 1)
+        float, _number("How long a job works between two checkpoints.", 1)
     ] = Costs.checkpoint_interval,
-    probation_seconds: Annotated[float, _number("After each repair.")] = PROBATION_SECONDS,
+    probation_seconds: Annotated[
+        float, _number("How long a repaired node waits before it takes jobs.")
+    ] = PROBATION_SECONDS,
     spanning_loss: Annotated[
-        float, _number("Of a blind job whose slice spans racks.", 0, 0.99)
+        float,
+        _number(
+            "Under the policy `blind`, the share of its speed that a job loses while a slice "
+            "spans racks.",
+            0,
+            0.99,
+        ),
     ] = Costs.spanning_loss,
     output: Output = Format.TABLE,
 ) -> None:
-    """Play a fault trace through the scheduler. With several policies, JSON is a list."""
+    """Play a fault trace through the scheduler, to compare policies.
+
+    With several policies, the JSON output is a list.
+    """
     from nvl.planning.replay.groups import GroupSetup
     from nvl.planning.replay.setup import Setup
 
@@ -110,7 +153,7 @@ def replay(
 def _read(
     faults: Path, jobs: Path | None, gpus_per_node: int
 ) -> tuple["FaultTrace", "JobTrace | None"]:
-    """Both traces on one clock. It says what it has not taken as it was written."""
+    """Both traces on one clock. It prints a note of whatever it skips or assumes."""
     from nvl.planning.traces.faults import read_faults
     from nvl.planning.traces.jobs import read_jobs
     from nvl.planning.traces.sheets import describe
@@ -143,7 +186,7 @@ def _policies(text: str) -> list[PlacementPolicy | GroupPolicy]:
     known: dict[str, PlacementPolicy | GroupPolicy] = {each.value: each for each in PlacementPolicy}
     known |= {each.value: each for each in GroupPolicy}
     if not names or not set(names) <= known.keys():
-        raise BadInput(f"--policy {text[:80]!r}: use {_POLICIES}")
+        raise BadInput(f"--policy {text[:80]!r} is not a list of policies. {_POLICIES}")
     return [known[name] for name in dict.fromkeys(names)]
 
 
@@ -232,8 +275,8 @@ def _draw(views: list[Data]) -> None:
             (f"Node-hours lost to {cause}", [f"{v['lost_node_hours'][cause]:,.0f}" for v in views])
             for cause in views[0]["lost_node_hours"]
         ),
-        ("Wait: mean, p95", wait("waits")),
-        ("Of a slice or more", wait("large_waits")),
+        ("Wait (mean, p95)", wait("waits")),
+        ("Wait of jobs of a slice or more", wait("large_waits")),
         ("Jobs too large", column("jobs_too_large")),
         ("Jobs unfinished", column("jobs_unfinished")),
     ]
@@ -242,6 +285,7 @@ def _draw(views: list[Data]) -> None:
     costs = views[0]["costs"]
     line()
     line(
-        f"Assumed: {costs['restart']:g} s a restart, {costs['checkpoint']:g} s a checkpoint every "
-        f"{costs['checkpoint_interval']:g} s, {costs['probation']:g} s of probation."
+        f"This assumes that a restart takes {spell(costs['restart'])}, that a checkpoint takes "
+        f"{spell(costs['checkpoint'])} after every {spell(costs['checkpoint_interval'])} of work, "
+        f"and that probation lasts {spell(costs['probation'])}."
     )

@@ -1,4 +1,4 @@
-"""`nvlctl sim`: a local cluster on simulated hardware. The simulator is imported only when used."""
+"""`nvlctl sim`: run a local cluster on simulated hardware, which is imported only when used."""
 
 import math
 import shlex
@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 app = group("Run a real controller and real agents on simulated hardware.")
 
-Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="Holds the cluster's files.")]
+Folder = Annotated[
+    Path, typer.Option("--dir", metavar="DIR", help="The folder for the simulated cluster's files.")
+]
 
 
 class Part(StrEnum):
@@ -36,7 +38,10 @@ def _cluster(folder: Path | None = None) -> "LocalCluster":
     if folder is None:
         sim = find_config().sim
         if sim is None:
-            raise BadInput(f"the config is no simulator's; set {CONFIG_VARIABLE}=DIR/nvlctl.toml")
+            raise BadInput(
+                "the config file is not that of a simulated cluster; set "
+                f"{CONFIG_VARIABLE}=DIR/nvlctl.toml"
+            )
         folder = sim.dir
     return LocalCluster(folder)
 
@@ -48,15 +53,22 @@ def _cluster(folder: Path | None = None) -> "LocalCluster":
     )
 )
 def up(
-    racks: Annotated[int, typer.Option(min=1, max=MAX_RACKS, help="Of 18 nodes each.")],
+    racks: Annotated[
+        int, typer.Option(min=1, max=MAX_RACKS, help="The number of racks. Each has 18 nodes.")
+    ],
     folder: Folder,
-    webhook: Annotated[str | None, typer.Option(metavar="URL", help="Post alerts here.")] = None,
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="Post alerts to this URL.")
+    ] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Override a controller setting."),
     ] = None,
     switches: Annotated[
-        bool, typer.Option("--switches", help="Also serve the switch trays, and poll them.")
+        bool,
+        typer.Option(
+            "--switches", help="Also simulate the switch trays, and have the controller poll them."
+        ),
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
@@ -72,7 +84,7 @@ def up(
     had_cluster = bool(cluster.folder.stored_racks())
     cluster.up(racks, webhook, settings or [], switches=switches)
     if had_cluster:
-        note(f"{folder} held a cluster before; its jobs, holds and events carry on.")
+        note(f"{folder} held a cluster before. Its jobs, holds and events carry on.")
     if racks > site.FULL_RATE_RACKS:
         seconds = site.sample_seconds(racks)
         note(f"At this size agents sample every {seconds:g} s. Kernel log lines arrive at once.")
@@ -87,7 +99,7 @@ def up(
 
 @app.command(epilog=examples("nvlctl sim down --dir lab"))
 def down(folder: Folder, output: Output = Format.TABLE) -> None:
-    """Stop every process, jobs included. DIR stays."""
+    """Stop the cluster and its jobs. The files in DIR are not deleted."""
     cluster = _cluster(folder)
     cluster.down()
     emit(output, {"dir": str(cluster.folder.root)}, lambda _: note("Stopped."))
@@ -114,56 +126,101 @@ def _share(value: float | None) -> float | None:
 def inject(
     nodes: Nodes,
     kmsg: Annotated[
-        list[str] | None, typer.Option(metavar="LINE", help="The kernel logs this line.")
+        list[str] | None,
+        typer.Option(metavar="LINE", help="Write this line to the node's kernel log."),
     ] = None,
     gpu: Annotated[
-        int, typer.Option(min=0, max=len(GPU_ADDRESSES) - 1, help="The GPU for the next seven.")
+        int,
+        typer.Option(
+            min=0,
+            max=len(GPU_ADDRESSES) - 1,
+            help="The GPU that the flags from --gpu-lost to --gpu-reset apply to.",
+        ),
     ] = 0,
-    gpu_lost: Annotated[bool, typer.Option("--gpu-lost", help="It falls off the bus.")] = False,
-    link_down: Annotated[int | None, _link("This NVLink of it fails.")] = None,
-    link_degrading: Annotated[int | None, _link("This NVLink of it keeps recovering.")] = None,
+    gpu_lost: Annotated[
+        bool, typer.Option("--gpu-lost", help="Make the GPU fall off the bus.")
+    ] = False,
+    link_down: Annotated[int | None, _link("Make this NVLink of the GPU fail.")] = None,
+    link_degrading: Annotated[
+        int | None, _link("Make this NVLink of the GPU recover from errors repeatedly.")
+    ] = None,
     recovery_action: Annotated[
         int | None,
-        typer.Option(metavar="N", min=0, max=5, help="It asks for this recovery action."),
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=5,
+            help="Make the GPU ask for the recovery action that has this NVML number.",
+        ),
     ] = None,
     access_timeout: Annotated[
-        bool, typer.Option("--access-timeout", help="It is recovering from an access timeout.")
+        bool,
+        typer.Option(
+            "--access-timeout",
+            help="Make the GPU report that it is recovering from an access timeout.",
+        ),
     ] = False,
     nvml_fails: Annotated[
         NvmlTrouble | None,
-        typer.Option(case_sensitive=False, help="NVML fails to give these fields of it."),
+        typer.Option(case_sensitive=False, help="Make NVML fail to read these fields of the GPU."),
     ] = None,
-    gpu_reset: Annotated[bool, typer.Option("--gpu-reset", help="It is reset.")] = False,
-    switch_chip: Annotated[int | None, _link("This chip of the node's rack dies.")] = None,
+    gpu_reset: Annotated[bool, typer.Option("--gpu-reset", help="Reset the GPU.")] = False,
+    switch_chip: Annotated[
+        int | None, _link("Make this NVSwitch chip of the node's rack fail.")
+    ] = None,
     switch_trouble: Annotated[
         SwitchTrouble | None,
-        typer.Option(case_sensitive=False, help="Strikes the first switch tray of its rack."),
+        typer.Option(
+            case_sensitive=False,
+            help="Give this problem to the first switch tray of the node's rack.",
+        ),
     ] = None,
     nic_loss: Annotated[
         float | None,
-        typer.Option(metavar="RATIO", callback=_share, help="This share of packets is lost."),
+        typer.Option(
+            metavar="RATIO", callback=_share, help="Make the NICs lose this share of their packets."
+        ),
     ] = None,
     nic_stall: Annotated[
         float | None,
-        typer.Option(metavar="FRACTION", callback=_share, help="Wait for credit this much."),
+        typer.Option(
+            metavar="FRACTION",
+            callback=_share,
+            help="Make the NICs wait for credit for this share of the time.",
+        ),
     ] = None,
     nic: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this NIC. Default: all.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="The NIC that --nic-loss and --nic-stall apply to. Default: all."
+        ),
     ] = None,
-    idle: Annotated[bool, typer.Option("--idle", help="NVLink and NIC traffic stops.")] = False,
+    idle: Annotated[
+        bool, typer.Option("--idle", help="Stop all NVLink and NIC traffic, as when a job hangs.")
+    ] = False,
     silence: Annotated[
-        bool, typer.Option("--silence", help="The agent cannot reach the controller.")
+        bool,
+        typer.Option(
+            "--silence", help="Cut the agent off from the controller, so that the node is silent."
+        ),
     ] = False,
     power_off: Annotated[
-        bool, typer.Option("--power-off", help="The agent and its jobs die.")
+        bool,
+        typer.Option("--power-off", help="Power the node off, which kills its agent and its jobs."),
     ] = False,
-    reboot: Annotated[bool, typer.Option("--reboot", help="The node boots again.")] = False,
+    reboot: Annotated[bool, typer.Option("--reboot", help="Reboot the node.")] = False,
     first_install: Annotated[
         bool,
-        typer.Option("--first-install", help="The faults strike before an agent has ever run."),
+        typer.Option(
+            "--first-install",
+            help="Act as if the faults happened before an agent first ran on the node.",
+        ),
     ] = False,
     clear: Annotated[
-        bool, typer.Option("--clear", help="Faults end. A failed or powered-off node reboots.")
+        bool,
+        typer.Option(
+            "--clear", help="End all faults. A node that has failed or is powered off reboots."
+        ),
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
@@ -194,7 +251,7 @@ def inject(
         first_install=first_install,
     )
     if nic and nic_loss is None and nic_stall is None:
-        raise BadInput("--nic goes with --nic-loss or --nic-stall")
+        raise BadInput("--nic only chooses the NIC; also give --nic-loss or --nic-stall")
     if fault == Fault(gpu=gpu):
         raise BadInput("name a fault, such as --power-off; --help lists them")
     names = expand(nodes)
@@ -207,7 +264,10 @@ def restart(
     part: Annotated[Part, typer.Argument(metavar="controller|agents", case_sensitive=False)],
     output: Output = Format.TABLE,
 ) -> None:
-    """Kill with SIGKILL, start again from the state on disk, and wait for the agents."""
+    """Kill the controller or the agents with SIGKILL, and start them again.
+
+    They start from their state on disk. The command waits until the agents have connected.
+    """
     cluster = _cluster()
     if part is Part.CONTROLLER:
         cluster.restart_controller()

@@ -1,4 +1,4 @@
-"""`nvlctl support-bundle`: evidence for someone else to read, and so with no secret in it."""
+"""`nvlctl support-bundle`: gather evidence for someone else to read, with secrets removed."""
 
 import functools
 import io
@@ -47,7 +47,10 @@ _Source = Callable[[], Any]
 @app.command("support-bundle", epilog=examples("nvlctl support-bundle evidence.tar.gz"))
 def support_bundle(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="Default: nvlctl-support-TIME.tar.gz.")
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]", help="The archive to write. Default: nvlctl-support-TIME.tar.gz."
+        ),
     ] = None,
     agent_config: AgentFile = None,
     controller_config: ControllerFile = None,
@@ -67,7 +70,7 @@ def support_bundle(
         except (NvlError, OSError, ValueError, subprocess.SubprocessError) as error:
             missing[part] = str(error)
     found["about"] = {"nvlctl": release(), "system": platform.platform(), "missing": missing}
-    # A complaint about a config quotes the wrong value, which may be a secret in the wrong place.
+    # An error about a config quotes the wrong value, which may be a secret in the wrong place.
     files = "|".join([r"\.toml", *(re.escape(str(path)) for path in configs.values())])
     config_error = re.compile(rf"((?:{files}): (?:[\w.-]+: |{re.escape(NOT_TOML)})?).*", re.DOTALL)
     packed = io.BytesIO()
@@ -81,7 +84,7 @@ def support_bundle(
             archive.addfile(entry, io.BytesIO(data))
     replace_file(file, packed.getvalue())
     for part, cause in missing.items():
-        note(f"Without {part}: {cause}")
+        note(f"The bundle has no {part}: {cause}")
     made = {"file": str(file), "parts": [*found], "missing": missing}
     emit(output, made, lambda _: line(f"Wrote {count(len(found), 'part')} to {file}."))
 

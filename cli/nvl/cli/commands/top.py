@@ -1,4 +1,4 @@
-"""`nvlctl top`: asking the controller, and driving the terminal."""
+"""`nvlctl top`: poll the controller, and run the live screen in the terminal."""
 
 import contextlib
 import math
@@ -36,17 +36,24 @@ _PAGE_KEYS = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
 
 @app.command(epilog=examples("nvlctl top", "nvlctl top --page fabric --once"))
 def top(
-    page: Annotated[Page, typer.Option(case_sensitive=False, help="To start on.")] = Page.ALL,
-    interval: Annotated[float, typer.Option(min=0.2, max=3600, help="In seconds.")] = 2,
+    page: Annotated[
+        Page, typer.Option(case_sensitive=False, help="The page to start on.")
+    ] = Page.ALL,
+    interval: Annotated[
+        float, typer.Option(min=0.2, max=3600, help="The number of seconds between refreshes.")
+    ] = 2,
     once: Annotated[
-        bool, typer.Option("--once", help="Print one screen, as it does without a terminal.")
+        bool,
+        typer.Option(
+            "--once", help="Print one screen and exit. This is the default without a terminal."
+        ),
     ] = False,
     svg: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write one screen as an image.")
+        Path | None, typer.Option(metavar="FILE", help="Write one screen to this SVG file.")
     ] = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Watch racks, jobs, spares, incidents and the fabric, live."""
+    """Watch racks, jobs, spares, incidents and the scale-out network, live."""
     with connect() as client:
         position, seen = Position(page), look(client)
         if not (once or svg or output is Format.JSON) and os.isatty(0) and os.isatty(1):

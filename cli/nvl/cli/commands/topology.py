@@ -1,4 +1,4 @@
-"""`nvlctl topology`: the live racks, drawn or as other schedulers take them."""
+"""`nvlctl topology`: draw the racks, or export them for Slurm or Kubernetes."""
 
 import itertools
 import json
@@ -63,24 +63,27 @@ def export(
         ),
     ] = Target.CONF,
     racks: Annotated[
-        str | None, typer.Option(metavar="RACKS", help="Only these, as a hostlist.")
+        str | None,
+        typer.Option(metavar="RACKS", help="Export only these racks, given as a hostlist."),
     ] = None,
     block_size: Annotated[
         int | None,
         typer.Option(
-            min=1, max=65536, help="Slurm's planning size. Default: the smallest block's."
+            min=1,
+            max=65536,
+            help="The block size that Slurm plans with. Default: the size of the smallest block.",
         ),
     ] = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Print a block of Slurm's for each NVLink domain, or each node's Kubernetes clique label."""
+    """Print a Slurm block for each NVLink domain, or a Kubernetes clique label for each node."""
     wanted = None if racks is None else expand(racks)
     with connect() as client:
         topology = client.topology()
     emit(output, blocks(topology, wanted, block_size), lambda found: _draw(target, found))
     if topology.unplaced:
         names = compress(node.name for node in topology.unplaced)
-        note(f"Left out, since their NVLink domain is not known yet: {names}")
+        note(f"These nodes are left out, because their NVLink domain is not known yet: {names}")
 
 
 def blocks(topology: pb.Topology, wanted: list[str] | None, size: int | None) -> Data:
@@ -91,7 +94,10 @@ def blocks(topology: pb.Topology, wanted: list[str] | None, size: int | None) ->
         raise NvlError("there is no rack to export yet, and Slurm would not start without one")
     # A default name holds a serial number, which is whatever the rack's agents said.
     if odd := next((rack.name for rack in racks if not NAME.fullmatch(rack.name)), None):
-        raise NvlError(f"{odd[:80]!r} cannot be a block's name; `nvlctl rack rename` it first")
+        raise NvlError(
+            f"{odd[:80]!r} cannot be a block's name; first rename the rack with `nvlctl rack "
+            "rename`"
+        )
     found = _by_domain([*map(plain, racks)], taken={rack.name for rack in topology.racks})
     smallest = min(found, key=lambda block: len(block.nodes))
     least = f"{smallest.name} has {count(len(smallest.nodes), 'node')}"
@@ -102,8 +108,8 @@ def blocks(topology: pb.Topology, wanted: list[str] | None, size: int | None) ->
         )
     if not size and any(len(block.nodes) > len(smallest.nodes) for block in found):
         note(
-            f"Slurm's planning size is the smallest block's, and {least}; "
-            "--racks can leave its rack out."
+            f"Slurm plans with the size of the smallest block, and {least}. Use --racks to leave "
+            "that rack out."
         )
     size = size or len(smallest.nodes)
     return {
@@ -131,7 +137,10 @@ def _by_domain(racks: list[Data], taken: set[str]) -> list[_Block]:
         for domain, nodes in parts.items():
             found.setdefault(domain, _Block(next(names), domain)).nodes += nodes
         if unknown := [node["name"] for node in rack["nodes"] if not node["domain"]]:
-            note(f"Left out, since their domain within {name} is not known: {compress(unknown)}")
+            note(
+                f"These nodes are left out, because their NVLink domain within {name} is not "
+                f"known: {compress(unknown)}"
+            )
     return [*found.values()]
 
 

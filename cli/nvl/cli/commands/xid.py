@@ -1,4 +1,4 @@
-"""`nvlctl xid explain`: what the agent would make of a pasted log."""
+"""`nvlctl xid explain`: judge the errors in a saved kernel log, as the agent would."""
 
 import json
 import sys
@@ -25,7 +25,10 @@ _MAX_KINDS = 1000
 def explain(
     file: Annotated[
         Path | None,
-        typer.Argument(help="dmesg, journal or kmsg text, or JSON. Default: standard input."),
+        typer.Argument(
+            help="A log from dmesg, journalctl or /dev/kmsg, as text or JSON. Default: standard "
+            "input."
+        ),
     ] = None,
     output: Output = Format.TABLE,
 ) -> None:
@@ -83,7 +86,7 @@ def _print_summary(found: Iterable[tuple[int, Finding]]) -> None:
         else:
             others += 1
     if not rows:
-        note("It holds no Xid, SXid, lost GPU or other hardware error.")
+        note("The log holds no Xid, SXid, lost GPU or other hardware error.")
         return
     table(
         ["LINE", "TIMES", "PCI", "VERDICT", "WHAT"],

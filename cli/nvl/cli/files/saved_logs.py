@@ -1,4 +1,4 @@
-"""Finding the kernel's own words in a log, however it was saved or pasted."""
+"""Finding the kernel's messages in a log, however it was saved or pasted."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Line charts as SVG, built as a tree so that whatever the labels hold stays text."""
+"""Drawing line charts as SVG. Each is built as a tree, so a label can never become markup."""
 
 from collections.abc import Callable, Mapping, Sequence
 from math import ceil, floor, log10

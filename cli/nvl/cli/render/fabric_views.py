@@ -1,4 +1,4 @@
-"""The scale-out fabric, drawn for people. A dash is what was not measured, never a zero."""
+"""Printing the scale-out network for people. A dash is a value that was not measured."""
 
 from nvl.cli.render.output import (
     Data,
@@ -37,7 +37,7 @@ def check(report: Data) -> None:
 
 def imported(answer: Data) -> None:
     found = f"{answer['cabled']:,} of the {count(answer['ports'], 'watched port')}"
-    line(f"Imported {_size(answer['cabling'])}. Found in it: {found}.")
+    line(f"Imported {_size(answer['cabling'])}. The cabling covers {found}.")
 
 
 def status(view: Data) -> None:
@@ -45,7 +45,7 @@ def status(view: Data) -> None:
     trouble = {
         "not reporting": view["ports"] - view["reporting"],
         "down": view["down"],
-        "with a blind counter": view["blind"],
+        "with a counter stuck at its maximum": view["blind"],
     }
     ports = [f"{view['ports']:,} watched", f"{view['busy']:,} busy"]
     ports += [f"{number:,} {what}" for what, number in trouble.items() if number]
@@ -64,7 +64,7 @@ def status(view: Data) -> None:
             and f"{moment(cabling['imported_at'])} by {cabling['imported_by']}, "
             f"from {cabling['source']}",
         ),
-        ("Unclean racks", compress(view["unclean_racks"])),
+        ("Racks avoided", compress(view["unclean_racks"])),
     )
     if not view["alerts"]:
         line()
@@ -111,7 +111,7 @@ def _port(port: Data) -> None:
         ("State", f"{link}, {rate / 125e6:g} Gb/s" if rate and link == "ACTIVE" else link),
         ("Place", ", ".join(f"{n.replace('_', ' ')} {v}" for n, v in place if v not in (None, ""))),
         ("Symptoms", ", ".join(port["symptoms"])),
-        ("Blind", ", ".join(port["blind"])),
+        ("Stuck counters", ", ".join(port["blind"])),
         *(("Alert", alert["annotations"]["summary"]) for alert in port["alerts"]),
         (
             "History",

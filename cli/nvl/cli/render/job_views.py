@@ -1,4 +1,4 @@
-"""Jobs, drawn for people."""
+"""Printing jobs for people."""
 
 import shlex
 
@@ -39,7 +39,7 @@ def _state(job: Data) -> Styled:
 
 def _unreached(job: Data) -> str:
     nodes = compress(job["unreached"])
-    return f"Could not reach {nodes}. It may run on there until the node returns."
+    return f"Could not reach {nodes}. The job may still be running there until the node returns."
 
 
 def list_order(job: Data) -> tuple[int, int]:

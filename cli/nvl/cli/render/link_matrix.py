@@ -16,7 +16,7 @@ def draw(rack: Data) -> None:
         ("Rack", rack["name"]),
         ("Domain", rack["id"]),
         (
-            "Fabric",
+            "NVLink fabric",
             Styled(f"out of service: {rack['fault']}", "red") if rack["fault"] else "in service",
         ),
         ("Nodes", f"{len(rack['nodes'])}, {serving} schedulable"),
@@ -61,8 +61,8 @@ def _matrix(gpus: list[Data], busiest: float) -> None:
         line(*row)
     line()
     line("STATE    . up   X down   ? unknown")
-    line("ERRORS   in the last day: . none   1 under 10   2 under 100, and so on")
-    line(f"TRAFFIC  sent, in ninths of the busiest link's {busiest / 1e9:.1f} GB/s")
+    line("ERRORS   in the last day: . none   1 fewer than 10   2 fewer than 100, and so on")
+    line(f"TRAFFIC  sent, from 0 to 9, where 9 is the busiest link's {busiest / 1e9:.1f} GB/s")
 
 
 def _state(link: Data) -> Styled:

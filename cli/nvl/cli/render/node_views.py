@@ -1,4 +1,4 @@
-"""Nodes, drawn for people. A dash is a value that could not be read, never a zero."""
+"""Printing nodes for people. A dash is a value that could not be read, never a zero."""
 
 from collections.abc import Iterable
 
@@ -30,7 +30,7 @@ def listing(nodes: list[Data]) -> None:
 
 
 def _why(node: Data) -> str:
-    notes = (("lent to", node["lent_to"]), ("kept for", node["kept_for"]))
+    notes = (("lent to", node["lent_to"]), ("reserved for", node["kept_for"]))
     return "; ".join(filter(None, [node["reason"], *(f"{how} {job}" for how, job in notes if job)]))
 
 
@@ -43,7 +43,7 @@ def _rank_or_spare(node: Data) -> object:
 
 
 def in_full(node: Data) -> None:
-    hardware = node["hardware"]
+    hardware, failures = node["hardware"], node["recent_failures"]
     place = (
         f"tray {hardware['tray']}, slot {hardware['slot']}, chassis {hardware['chassis_serial']}"
     )
@@ -58,7 +58,7 @@ def in_full(node: Data) -> None:
         ("Rack", node["rack"]),
         ("Position", place if hardware["chassis_serial"] else None),
         ("Serial", node["serial"]),
-        ("Failures", f"{node['recent_failures']} lately" if node["recent_failures"] else None),
+        ("Recent failures", failures or None),
         ("Address", node["address"]),
         ("Driver", hardware["driver_version"]),
         ("Agent", node["agent_version"]),
@@ -138,7 +138,7 @@ def _errors(reading: Data) -> str | None:
     values = reading["values"]
     counters = sorted(name for name in values if any(sign in name for sign in _ERROR_SIGNS))
     parts = [f"{name} {values[name]:,.0f}" for name in counters if values[name]]
-    parts += [f"{name} blind" for name in reading["blind"]]
+    parts += [f"{name} stuck at its maximum" for name in reading["blind"]]
     return ", ".join(parts) or ("none" if counters else None)
 
 

@@ -1,4 +1,4 @@
-"""Printing: JSON for scripts, aligned text for people, and progress on stderr."""
+"""Printing JSON for scripts, aligned text for people, and notes on stderr."""
 
 import json
 import os

@@ -7,7 +7,9 @@ from nvl.common.hostlist import compress
 
 _JOB_COLOURS = ("cyan", "green", "magenta", "blue")
 MARKS = {"failed": ("X", "red"), "unknown": ("?", "yellow"), "degraded": ("~", "yellow")}
-_LEGEND = "A member  a spare  + lent  . free  - kept  X failed  ? unknown  ~ degraded  = drained"
+_LEGEND = (
+    "A member  a spare  + lent  . free  - reserved  X failed  ? unknown  ~ degraded  = drained"
+)
 #: An idle node that can take no work, and has no other mark that says so.
 UNAVAILABLE = "_"
 

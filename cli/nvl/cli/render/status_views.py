@@ -1,4 +1,4 @@
-"""The cluster at a glance, drawn for people."""
+"""Printing the cluster's status for people."""
 
 from nvl.cli.render.output import Data, Styled, count, fields
 
@@ -16,7 +16,9 @@ def use(nodes: Data) -> str:
 
 def overlaps(nodes: Data) -> str:
     """What cuts across `use`: a drained node, for one, may still be a member."""
-    return tally(nodes | {"drained": nodes["held"]}, "drained", "lent", "kept")
+    return tally(
+        nodes | {"drained": nodes["held"], "reserved": nodes["kept"]}, "drained", "lent", "reserved"
+    )
 
 
 def draw_status(view: Data) -> None:
@@ -41,7 +43,10 @@ def draw_status(view: Data) -> None:
         ("Jobs", tally(view["jobs"], *states) or "none"),
         ("Alerts", f"{view['alerts_firing']:,} firing{waiting}"),
         ("Workers", ", ".join(view["telemetry_workers"])),
-        ("Overload", f"counters shed {count(shed, 'time')}" if shed else None),
+        (
+            "Overload",
+            f"an agent was told to hold back its counters {count(shed, 'time')}" if shed else None,
+        ),
         *(("Withheld", Styled(text, "yellow")) for text in view["withheld"]),
         *(("Problem", Styled(text, "red")) for text in view["problems"]),
     )
@@ -50,9 +55,9 @@ def draw_status(view: Data) -> None:
 def _automation(view: Data) -> object:
     if view["halted"]:
         return Styled(
-            "halted: too many nodes failed or went silent; `nvlctl resume` goes on", "red"
+            "halted: too many nodes failed or went silent; run `nvlctl resume` to continue", "red"
         )
     if view["paused"]:
         return Styled(f"paused {view['paused']}", "yellow")
-    used = f"{view['budget_spent']:,} of its budget of {count(view['budget'], 'node')} spent"
+    used = f"it has used {view['budget_spent']:,} of its budget of {count(view['budget'], 'node')}"
     return f"running; {used}" if view["mode"] == "enforce" else None

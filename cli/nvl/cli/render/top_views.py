@@ -1,4 +1,4 @@
-"""The pages of `nvlctl top`. Each puts what needs a person first."""
+"""Laying out the pages of `nvlctl top`. Each starts with what needs a person's attention."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -8,7 +8,7 @@ from nvl.cli.render.output import Data, Styled, age, count, state
 from nvl.cli.render.screen import Row, aligned, clip, fold, in_columns, row
 
 METRICS = ("use", "loss", "stall")
-#: The scale-out fabric's alerts, worst first, with the words and the metric for each.
+#: The scale-out network's alerts, worst first, with the words and the metric for each.
 _FABRIC_ALERTS = {
     "ScaleOutPacketLoss": ("packet loss", "loss", "red"),
     "ScaleOutCongestion": ("congestion", "stall", "yellow"),
@@ -128,7 +128,11 @@ def _summary(seen: Data, width: int) -> list[Row]:
     ]
     if overlaps := status_views.overlaps(nodes):
         rows.append(row(f"Among these: {overlaps}"))
-    troubles = [f"This is old: {seen['outage']}"] if "outage" in seen else status["problems"]
+    troubles = (
+        [f"This screen is out of date: {seen['outage']}"]
+        if "outage" in seen
+        else status["problems"]
+    )
     red = [row(Styled(text, "red")) for text in troubles]
     return fold(rows, width) + _some(red, 3, "`nvlctl status` shows all")
 
@@ -162,7 +166,7 @@ def _racks(seen: Data, width: int) -> list[Row]:
         row(Styled(f"{rack['name']:<{longest}} ", "red" if rack["fault"] else None), *strip)
         for rack, strip in zip(seen["racks"], strips, strict=True)
     ]
-    meanings = {"A": "member", "a": "spare", "+": "lent", ".": "free", "-": "kept"} | _TROUBLES
+    meanings = {"A": "member", "a": "spare", "+": "lent", ".": "free", "-": "reserved"} | _TROUBLES
     title = _racks_title(meanings, [cell for strip in strips for cell in strip], always="Aa")
     return [title, *in_columns(rows, width)]
 
@@ -175,7 +179,7 @@ def _racks_in_brief(seen: Data, width: int) -> list[Row]:
     marks = [*map(_trouble, racks)]
     for number, group in enumerate(groups):
         group += [Styled(" "), *marks[8 * number : 8 * number + 8]]
-    meanings = {"#": "busy", ".": "idle", "!": "fabric down"} | _TROUBLES | {"X": "failed node"}
+    meanings = {"#": "busy", ".": "idle", "!": "NVLink down"} | _TROUBLES | {"X": "failed node"}
     return [_racks_title(meanings, marks), *in_columns(groups, width)]
 
 
@@ -223,7 +227,7 @@ def _none(title: str) -> Row:
 def _fabric(seen: Data, metric: str, width: int) -> list[Row]:
     """Alerts are told whatever the metric, since a port that is down or idle loses nothing."""
     view, labels = seen["fabric"][metric], [alert["labels"] for alert in seen["alerts"]]
-    title = row(*_title("FABRIC"))
+    title = row(*_title("SCALE-OUT"))
     for name, (words, _, colour) in _FABRIC_ALERTS.items():
         if number := sum(each["alertname"] == name for each in labels):
             title.append(Styled(f"  ! {count(number, f'{words} alert')}", colour, bold=True))

@@ -1,4 +1,4 @@
-"""A job's steps, goodput and shard map, drawn for people."""
+"""Printing a job's steps, goodput and shard map for people."""
 
 from nvl.cli.durations import spell
 from nvl.cli.render.output import Data, Styled, fields, heading, line, table
@@ -35,7 +35,7 @@ def _reduced(shard_map: Data) -> None:
         )
         for replica in shard_map["reduced"]
     ]
-    slots = f"LACKS, OF {shard_map['tensor_parallel']} SLOTS"
+    slots = f"MISSING SLOTS (OF {shard_map['tensor_parallel']})"
     table(["REPLICA", "NODES", slots, "BATCH", "BOOST"], rows)
 
 
@@ -61,7 +61,7 @@ def _steps(steps: Data) -> list[tuple[str, object]]:
 def _goodput(goodput: Data) -> list[tuple[str, object]]:
     lost = sorted(goodput["lost_seconds"].items(), key=lambda pair: -pair[1])
     return [
-        ("Goodput", f"{goodput['share']:.1%}: {_length(goodput['kept_seconds'])} kept"),
+        ("Goodput", f"{goodput['share']:.1%}: {_length(goodput['kept_seconds'])} of useful work"),
         ("Time lost", ", ".join(f"{_length(seconds)} to {cause}" for cause, seconds in lost)),
     ]
 

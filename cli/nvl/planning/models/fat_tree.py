@@ -1,4 +1,4 @@
-"""What a non-blocking scale-out network takes to build."""
+"""Counting the tiers, switch chips and cables of a non-blocking scale-out network."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Reading a cluster as counts: a sketch written by hand, or a snapshot. See docs/planning.md."""
+"""Reading a sketch, which is a cluster as counts of nodes. docs/planning.md has the format."""
 
 import difflib
 import json
@@ -82,7 +82,10 @@ class _Reader:
         for index, entry in enumerate(_expect(top.get("jobs", []), list, "jobs")):
             job = self._job(entry, f"jobs[{index}]")
             if (first := names.setdefault(job.name, index)) != index:
-                raise BadInput(f"jobs[{index}].name: jobs[{first}] is {_shown(job.name)} too")
+                raise BadInput(
+                    f"jobs[{index}].name: jobs[{first}] is named {_shown(job.name)} too; rename "
+                    "one of them"
+                )
             sketch.jobs.append(job)
         for rack, value, place in self._by_rack(top, "degraded"):
             sketch.degraded[rack] = count = _count(value, place)
@@ -96,7 +99,7 @@ class _Reader:
         name = _name(job["name"], f"{place}.name")
         slices = _expect(job["slices"], list, f"{place}.slices")
         if not slices:
-            raise BadInput(f"{place}.slices: the job {_shown(name)} needs at least one")
+            raise BadInput(f"{place}.slices: the job {_shown(name)} needs at least one slice")
         parts = tuple(self._part(s, f"{place}.slices[{n}]", name) for n, s in enumerate(slices))
         flags = [_expect(job[key], bool, f"{place}.{key}") for key in keys[2:4] if key in job]
         cost = job.get("cost_per_node", 1)

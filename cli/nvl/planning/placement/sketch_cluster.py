@@ -1,4 +1,4 @@
-"""A sketch as the core's own state, so that the core can say why a job would wait."""
+"""Turning a sketch into the core's own state, so that the core can say why a job would wait."""
 
 from collections import Counter
 from itertools import count, islice

@@ -58,7 +58,9 @@ def with_defaults(sketch: Sketch, nodes: int, size: int | None, spares: int | No
     except Invalid as error:
         raise BadInput(str(error)) from None
     if nodes % size:
-        raise BadInput(f"a slice of {size} does not divide {nodes} nodes")
+        raise BadInput(
+            f"a slice of {size} does not divide {nodes} nodes; change --slice or --nodes"
+        )
     return Request(nodes, size, default_spares(size) if spares is None else spares)
 
 

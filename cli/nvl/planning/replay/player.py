@@ -264,7 +264,7 @@ class Replay:
         )
 
     def _close(self) -> Totals:
-        """Work in hand counts as kept, and a job that never started as having waited until now."""
+        """Unsaved work counts as useful. A job that never started has waited until now."""
         totals = self._totals
         for run in self._runs.values():
             if run.period:

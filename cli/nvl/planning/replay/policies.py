@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class PlacementPolicy(StrEnum):
-    """The policies that a replay can compare."""
+    """How a replay places jobs. docs/planning.md explains each."""
 
     BLIND = "blind"
     RACKS = "racks"

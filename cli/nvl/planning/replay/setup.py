@@ -1,4 +1,4 @@
-"""What a replay is given: faults dealt to nodes, and jobs shaped by the policy under test."""
+"""The settings of one replay: each node's faults, and the jobs' shape under the policy."""
 
 import random
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""A replayed job's work: what it keeps, and what restarts and checkpoints cost it."""
+"""How much work a replayed job saves, and what restarts and checkpoints cost it."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Rows of a trace: CSV as spreadsheets save it, and an account of those that cannot be read."""
+"""Finding a trace's columns and numbers in a CSV file, and listing the unreadable rows."""
 
 import re
 import unicodedata
@@ -72,8 +72,9 @@ class Sheet:
             marks = _marks(text)
             if not self.mark and len(marks) == 2 and re.search("[.,]", text):
                 raise BadInput(
-                    f"{place}: the {column} {text} may have decimals or thousands; save the file "
-                    "without thousands separators, and with commas between cells"
+                    f"{place}: the {column} {text} could have a decimal mark or a thousands "
+                    "separator; save the file without thousands separators, and with commas "
+                    "between cells"
                 )
             mark = self.mark or (marks or ["."])[0]
             if mark not in marks:

@@ -1,4 +1,4 @@
-"""Times in a trace: numbers from its own start, or dates."""
+"""Reading the times in a trace, which are dates or numbers counted from its start."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Finding cabling mistakes. With no plan to go by, what most of the fabric does counts as right."""
+"""Finding cabling mistakes. There is no plan to go by, so the usual pattern counts as right."""
 
 import re
 from collections import Counter, defaultdict
@@ -37,7 +37,7 @@ class Report:
     leaves: int
     host_ports: int
     switch_links: int
-    #: 0 where the fabric is not built in rails, or its hosts have no names to tell them by.
+    #: 0 where the network is not built in rails, or its hosts have no names to tell them by.
     rails: int
     findings: list[CablingFinding]
 

@@ -14,7 +14,7 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]|\x1b\][^\x07\n]{0,256
 def parse(text: str, node: str) -> Wiring:
     """`node` is whose neighbours they are, if the text is LLDP. Raises `BadCabling`."""
     if "\0" in text[:4096]:
-        raise BadCabling("this is not text", 1)
+        raise BadCabling("this is not text; if it is a spreadsheet, save it as CSV", 1)
     if text.count("\n") > MAX_LINES:
         raise BadCabling(f"over the limit of {MAX_LINES:,} lines")
     text = _TERMINAL_CODES.sub("", text).replace("\N{NO-BREAK SPACE}", " ").replace("\r", "")

@@ -49,7 +49,8 @@ def read_inventory(text: str, header: Header) -> Wiring:
     named = [column for column in header.columns if column]
     if not header.is_complete:
         raise BadCabling(
-            "an inventory needs the columns leaf, and guid or node and nic", header.written.line
+            "an inventory needs the columns leaf and guid, or else leaf, node and nic",
+            header.written.line,
         )
     if twice := next((column for column in named if named.count(column) > 1), None):
         raise BadCabling(f"two columns give the {twice}; remove one", header.written.line)
@@ -89,7 +90,7 @@ def _rows(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
         if is_comment or not "".join(row).strip() or _columns(row) == header.columns:
             continue
         if len(row) < header.width:
-            cause = f"{len(row)} of {header.width} cells; the row is cut off, or is no cable"
+            cause = f"{len(row)} of {header.width} cells; the row is cut off, or is not a cable"
             raise BadCabling(cause, line)
         if "".join(row[len(header.columns) :]).strip():
             cause = (
@@ -124,7 +125,7 @@ def _cell(cell: str, line: int) -> str:
 def _link(cells: dict[str, str], line: int) -> HostLink:
     node, nic, guid = (cells.get(column, "") for column in ("node", "nic", "guid"))
     if not cells["leaf"] or not (guid or (node and nic)):
-        raise BadCabling("a row needs a leaf, and a guid or a node and a nic", line)
+        raise BadCabling("a row needs a leaf and a guid, or else a leaf, a node and a nic", line)
     digits = re.sub(r"^'?(0x)?|[:-]", "", guid.lower())
     # Tools drop leading zeros, but a vendor's prefix has at most three.
     if guid and not re.fullmatch(r"[0-9a-f]{13,16}", digits):

@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 class Rails:
     #: Where each host port belongs, if that can be told.
     ports: dict[HostLink, Slot]
-    #: By switch. Empty where the fabric is not built in rails.
+    #: By switch. Empty where the network is not built in rails.
     leaves: dict[str, Slot]
 
 

@@ -1,4 +1,4 @@
-"""What a capture or an inventory says is plugged into what, before any sense is made of it."""
+"""The cables that a capture or an inventory lists, before rails are worked out."""
 
 import re
 from collections import Counter
