@@ -20,7 +20,7 @@ from nvl.core.state.node import Hardware, Nic
 from nvl.core.state.policy import Policy
 from nvl.formats.cabling_stream import pieces
 from nvl.scaleout.detection.thresholds import Thresholds
-from tests.support.fabric import racks
+from tests.support.scale_out_detector import racks
 
 
 class Caller:

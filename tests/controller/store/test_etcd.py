@@ -18,7 +18,7 @@ from nvl.controller.store.etcd_client import EtcdError
 from nvl.controller.store.interface import Deposed, Turn
 from nvl.formats.store_version import FORMAT
 from tests.controller.store.test_store_contract import leading, raw
-from tests.support.quorum import Loopback, etcd_cluster
+from tests.support.etcd import Loopback, etcd_cluster
 from tests.support.waiting import PATIENCE_SECONDS, eventually
 
 

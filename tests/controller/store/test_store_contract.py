@@ -15,7 +15,7 @@ from nvl.controller.store.interface import Deposed, StoreError
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.formats import backup_file
 from nvl.formats.store_version import FORMAT
-from tests.support.quorum import Loopback, etcd_cluster
+from tests.support.etcd import Loopback, etcd_cluster
 from tests.support.waiting import eventually
 
 #: Far more records and bytes than one etcd transaction takes.
