@@ -45,7 +45,7 @@ def status(view: Data) -> None:
     trouble = {
         "not reporting": view["ports"] - view["reporting"],
         "down": view["down"],
-        "with a counter stuck at its maximum": view["blind"],
+        "with a blind counter (stuck at its maximum)": view["blind"],
     }
     ports = [f"{view['ports']:,} watched", f"{view['busy']:,} busy"]
     ports += [f"{number:,} {what}" for what, number in trouble.items() if number]
@@ -111,7 +111,7 @@ def _port(port: Data) -> None:
         ("State", f"{link}, {rate / 125e6:g} Gb/s" if rate and link == "ACTIVE" else link),
         ("Place", ", ".join(f"{n.replace('_', ' ')} {v}" for n, v in place if v not in (None, ""))),
         ("Symptoms", ", ".join(port["symptoms"])),
-        ("Stuck counters", ", ".join(port["blind"])),
+        ("Blind counters", ", ".join(port["blind"])),
         *(("Alert", alert["annotations"]["summary"]) for alert in port["alerts"]),
         (
             "History",

@@ -138,7 +138,7 @@ def _errors(reading: Data) -> str | None:
     values = reading["values"]
     counters = sorted(name for name in values if any(sign in name for sign in _ERROR_SIGNS))
     parts = [f"{name} {values[name]:,.0f}" for name in counters if values[name]]
-    parts += [f"{name} stuck at its maximum" for name in reading["blind"]]
+    parts += [f"{name} blind (stuck at its maximum)" for name in reading["blind"]]
     return ", ".join(parts) or ("none" if counters else None)
 
 
