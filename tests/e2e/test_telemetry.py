@@ -104,4 +104,4 @@ def test_agents_of_other_releases_and_times_are_served_and_named(lab):
             stack.callback(call.cancel)
         found = {each["check"]: each["detail"] for each in lab.json("doctor", expect=1)}
     assert found["versions"].startswith("later: 9.0.0")
-    assert found["clocks"].startswith("later: up to 1")
+    assert found["clocks"].startswith(("later: up to 5h", "later: up to 4h59m"))
