@@ -21,7 +21,7 @@ from nvl.core.state.node import Exit, Failure, Finding, Node, Noted, Scope, Verd
 from nvl.core.state.policy import KEPT_FINDINGS, KEPT_LOG_CURSORS
 from nvl.core.state.reasons import NodeReason
 from nvl.core.state.view import ClusterView
-from nvl.options.checks import MAX_NODES
+from nvl.options.spec import MAX_NODES
 
 _GPU_RESET = EventKind.GPU_RESET
 
