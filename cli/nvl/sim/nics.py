@@ -5,8 +5,9 @@ import functools
 from collections.abc import Callable
 
 from nvl.agent.nics import rdma
+from nvl.common.nvl72 import Place
 from nvl.sim.hardware import Hardware, NicState
-from nvl.sim.layout import NIC_NAMES, Place
+from nvl.sim.layout import NIC_NAMES
 
 _LINE_BYTES_PER_SECOND = 50e9
 _BYTES_PER_SECOND = 0.55 * _LINE_BYTES_PER_SECOND
@@ -41,7 +42,7 @@ def _lost(nic: NicState) -> int:
 
 
 def _damaged(_uptime: float, nic: NicState) -> int:
-    """Sticks at 16 bits. It starts afresh with each fault, as if whoever mends one cleared it."""
+    """Sticks at 16 bits. It starts afresh with each fault, as if its repair had cleared it."""
     return min(int((nic.loss.now() - nic.loss.total) * _PACKETS_PER_SECOND), 2**16 - 1)
 
 

@@ -15,11 +15,11 @@ from nvl.agent.health.journal import Journal
 from nvl.agent.health.monitor import Machine, Monitor
 from nvl.agent.port_config import PortsConfig
 from nvl.common.codes import GPU_RESET
+from nvl.common.nvl72 import GPU_ADDRESSES, Place
 from nvl.sim import gpu_faults
 from nvl.sim.gpu_faults import xid_line
 from nvl.sim.gpus import SimulatedGpus
 from nvl.sim.hardware import Fault, Hardware
-from nvl.sim.layout import GPU_ADDRESSES, Place
 from nvl.sim.nics import SimulatedSysfs
 from tests.support.kernel_lines import DISCOVERY, NIC_DEAD, RESET_REQUIRED
 from tests.support.lab import XID_79
@@ -232,7 +232,7 @@ async def told_at_start(folder, hardware, lines):
 )
 async def test_lines_from_before_the_first_start_are_checked(tmp_path, lines, fault, told):
     hardware = Hardware.running()
-    gpu_faults.strike(hardware, Fault(**fault))
+    gpu_faults.apply_to_gpus(hardware, Fault(**fault))
     assert await told_at_start(tmp_path, hardware, lines) == told
     assert await told_at_start(tmp_path, hardware, lines) == told
 

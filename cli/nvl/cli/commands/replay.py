@@ -1,4 +1,4 @@
-"""`nvlctl replay`: traces through the real core, under one policy or several side by side."""
+"""`nvlctl replay`: play recorded faults and jobs through the scheduler, to compare policies."""
 
 import math
 import statistics
@@ -12,14 +12,13 @@ from nvl.cli.arguments import examples
 from nvl.cli.durations import spell
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, table
 from nvl.common.errors import BadInput
-from nvl.core.state.policy import Policy
+from nvl.common.nvl72 import TRAYS_PER_RACK
 from nvl.options.spec import MAX_NODES, MAX_SECONDS
-from nvl.planning.replay.policies import GroupPolicy, Tactic
-from nvl.planning.replay.progress import Costs
-from nvl.sim.layout import TRAYS_PER_RACK
+from nvl.planning.replay.policies import GroupPolicy, PlacementPolicy
+from nvl.planning.replay.work import PROBATION_SECONDS, Costs
 
 if TYPE_CHECKING:
-    from nvl.planning.replay.player import Tally
+    from nvl.planning.replay.player import Totals
     from nvl.planning.replay.setup import Setup
     from nvl.planning.traces.faults import FaultTrace
     from nvl.planning.traces.jobs import JobTrace
@@ -27,7 +26,10 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _MAX_RACKS = 512
-_POLICIES = f"{', '.join(Tactic)} (all); or {', '.join(GroupPolicy)}"
+_POLICIES = (
+    f"The placement policies are {', '.join(PlacementPolicy)}, and `all` compares them. The "
+    f"policies for a replica that loses a GPU are {', '.join(GroupPolicy)}."
+)
 
 
 def _number(summary: str, least: float = 0, most: float = MAX_SECONDS) -> Any:
@@ -46,47 +48,87 @@ def _number(summary: str, least: float = 0, most: float = MAX_SECONDS) -> Any:
     )
 )
 def replay(
-    faults: Annotated[Path, typer.Option(metavar="FILE", help="When each node was down.")],
-    racks: Annotated[int, typer.Option(min=1, max=_MAX_RACKS, help="Of 18 nodes each.")],
+    faults: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="A trace of when each node was down, as CSV or JSON."),
+    ],
+    racks: Annotated[
+        int, typer.Option(min=1, max=_MAX_RACKS, help="The number of racks. Each has 18 nodes.")
+    ],
     slice_size: Annotated[
-        int, typer.Option("--slice", min=1, max=TRAYS_PER_RACK, help="Nodes that share a rack.")
+        int,
+        typer.Option(
+            "--slice",
+            min=1,
+            max=TRAYS_PER_RACK,
+            help="How many of a job's nodes must share a rack.",
+        ),
     ] = 16,
     jobs: Annotated[
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="CSV, or what `sacct -P` prints. Default: an endless queue of one-slice jobs.",
+            help="A trace of jobs, as CSV or as `sacct -P` prints it. Default: an endless queue "
+            "of one-slice jobs.",
         ),
     ] = None,
-    seed: Annotated[int, typer.Option(help="Deals the trace's ids to nodes.")] = 0,
+    seed: Annotated[
+        int, typer.Option(help="The random seed for assigning the trace's node ids to nodes.")
+    ] = 0,
     policy: Annotated[
-        str, typer.Option(metavar="NAMES", help=f"With commas, of {_POLICIES}.")
-    ] = Tactic.SLICES.value,
+        str,
+        typer.Option(
+            metavar="NAMES", help=f"The policies to compare, separated by commas. {_POLICIES}"
+        ),
+    ] = PlacementPolicy.SLICES.value,
     filler: Annotated[
         bool, typer.Option("--filler", help="Add an endless queue of one-node preemptible jobs.")
     ] = False,
     spares: Annotated[
-        int | None, typer.Option(min=0, max=MAX_NODES, help="Default: as in `job submit`.")
+        int | None,
+        typer.Option(
+            min=0,
+            max=MAX_NODES,
+            help="How many spare nodes each slice should have. The default is that of `nvlctl "
+            "job submit`.",
+        ),
     ] = None,
     gpus_per_node: Annotated[
-        int, typer.Option(min=1, help="Turns the job trace's GPUs into nodes.")
+        int,
+        typer.Option(
+            min=1,
+            help="The number of GPUs in a node, for converting the job trace's GPUs to nodes.",
+        ),
     ] = 4,
-    restart_seconds: Annotated[float, _number("From a stop to working again.")] = Costs.restart,
-    checkpoint_seconds: Annotated[float, _number("Work stands still for each.")] = Costs.checkpoint,
+    restart_seconds: Annotated[float, _number("How long a job takes to restart.")] = Costs.restart,
+    checkpoint_seconds: Annotated[
+        float, _number("How long a job pauses to save a checkpoint.")
+    ] = Costs.checkpoint,
     checkpoint_interval_seconds: Annotated[
-        float, _number("Of work between two.", 1)
+        float, _number("How long a job works between two checkpoints.", 1)
     ] = Costs.checkpoint_interval,
-    probation_seconds: Annotated[float, _number("After each repair.")] = Policy.probation_seconds,
+    probation_seconds: Annotated[
+        float, _number("How long a repaired node waits before it takes jobs.")
+    ] = PROBATION_SECONDS,
     spanning_loss: Annotated[
-        float, _number("Of a blind job whose slice spans racks.", 0, 0.99)
+        float,
+        _number(
+            "Under the policy `blind`, the share of its speed that a job loses while a slice "
+            "spans racks.",
+            0,
+            0.99,
+        ),
     ] = Costs.spanning_loss,
     output: Output = Format.TABLE,
 ) -> None:
-    """Play a fault trace through the scheduler. With several policies, JSON is a list."""
+    """Play a fault trace through the scheduler, to compare policies.
+
+    With several policies, the JSON output is a list.
+    """
     from nvl.planning.replay.groups import GroupSetup
     from nvl.planning.replay.setup import Setup
 
-    tactics = _tactics(policy)
+    policies = _policies(policy)
     trace, traced = _read(faults, jobs, gpus_per_node)
     if traced is None and not trace.last_event_seconds:
         raise BadInput(f"{faults}: it has no event after time 0, so there is no time to replay")
@@ -95,10 +137,10 @@ def replay(
     costs = Costs(restart_seconds, checkpoint_seconds, checkpoint_interval_seconds, spanning_loss)
     shape = (traced.jobs if traced else None, gpus_per_node, filler, spares)
     setups = [
-        Setup(racks, slice_size, tactic, costs, probation_seconds, *shape)
-        if isinstance(tactic, Tactic)
-        else GroupSetup(racks, slice_size, Tactic.SLICES, costs, 0, *shape, tactic)
-        for tactic in tactics
+        Setup(racks, slice_size, placement, costs, probation_seconds, *shape)
+        if isinstance(placement, PlacementPolicy)
+        else GroupSetup(racks, slice_size, PlacementPolicy.SLICES, costs, 0, *shape, placement)
+        for placement in policies
     ]
     unused = {
         "rows_skipped": len(trace.skipped) + (len(traced.skipped) if traced else 0),
@@ -111,7 +153,7 @@ def replay(
 def _read(
     faults: Path, jobs: Path | None, gpus_per_node: int
 ) -> tuple["FaultTrace", "JobTrace | None"]:
-    """Both traces on one clock. It says what it has not taken as it was written."""
+    """Both traces on one clock. It prints a note of whatever it skips or assumes."""
     from nvl.planning.traces.faults import read_faults
     from nvl.planning.traces.jobs import read_jobs
     from nvl.planning.traces.sheets import describe
@@ -137,24 +179,24 @@ def _read(
     return moved, traced
 
 
-def _tactics(text: str) -> list[Tactic | GroupPolicy]:
+def _policies(text: str) -> list[PlacementPolicy | GroupPolicy]:
     names = text.lower().replace(",", " ").split()
     if names == ["all"]:
-        return list(Tactic)
-    known: dict[str, Tactic | GroupPolicy] = {each.value: each for each in Tactic}
+        return list(PlacementPolicy)
+    known: dict[str, PlacementPolicy | GroupPolicy] = {each.value: each for each in PlacementPolicy}
     known |= {each.value: each for each in GroupPolicy}
     if not names or not set(names) <= known.keys():
-        raise BadInput(f"--policy {text[:80]!r}: use {_POLICIES}")
+        raise BadInput(f"--policy {text[:80]!r} is not a list of policies. {_POLICIES}")
     return [known[name] for name in dict.fromkeys(names)]
 
 
-def _play(setup: "Setup", trace: "FaultTrace", seed: int) -> "Tally":
+def _play(setup: "Setup", trace: "FaultTrace", seed: int) -> "Totals":
     from rich.console import Console
     from rich.progress import Progress
 
     from nvl.planning.replay.groups import GroupReplay, GroupSetup
     from nvl.planning.replay.player import Replay
-    from nvl.planning.replay.setup import deal
+    from nvl.planning.replay.setup import assign_outages
 
     ends = (job.submitted_seconds + job.duration_seconds for job in setup.jobs or ())
     total = max(ends, default=trace.last_event_seconds)
@@ -162,19 +204,19 @@ def _play(setup: "Setup", trace: "FaultTrace", seed: int) -> "Tally":
         console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     ) as bar:
         task = bar.add_task(setup.name, total=total)
-        outages = deal(trace, setup.racks, seed)
+        outages = assign_outages(trace, setup.racks, seed)
         played = (
             GroupReplay(setup, outages) if isinstance(setup, GroupSetup) else Replay(setup, outages)
         )
         return played.play(trace.last_event_seconds, lambda now: bar.update(task, completed=now))
 
 
-def _view(setup: "Setup", tally: "Tally") -> Data:
+def _view(setup: "Setup", totals: "Totals") -> Data:
     def share(part: float, whole: float) -> float:
         return part / whole if whole else 0
 
     def waits(least: int) -> Data | None:
-        seconds = sorted(wait for nodes, wait in tally.waits if nodes >= least)
+        seconds = sorted(wait for nodes, wait in totals.waits if nodes >= least)
         if not seconds:
             return None
         mean, p95 = statistics.fmean(seconds), seconds[math.ceil(0.95 * len(seconds)) - 1]
@@ -182,23 +224,23 @@ def _view(setup: "Setup", tally: "Tally") -> Data:
 
     return {
         "policy": setup.name,
-        "days": tally.seconds / 86400,
-        "mean_usable_nodes": share(tally.members, tally.seconds),
-        "mean_filler_nodes": share(tally.filler, tally.seconds),
-        "mean_healthy_nodes": share(tally.healthy, tally.seconds),
-        "healthy_use": share(tally.members + tally.filler, tally.healthy),
-        "goodput": share(tally.kept, tally.members),
-        "throughput_loss": tally.throughput_loss,
-        "swaps": tally.events["member_swapped"],
-        "slice_moves": tally.events["slice_moved"],
-        "requeues": tally.events["job_requeued"],
-        "defrag_moves": tally.events["job_moved"],
-        "preemptions": tally.events["job_preempted"],
-        "lost_node_hours": {c: tally.lost[c] / 3600 for c in ("faults", "moves", "preemption")},
+        "days": totals.seconds / 86400,
+        "mean_usable_nodes": share(totals.members, totals.seconds),
+        "mean_filler_nodes": share(totals.filler, totals.seconds),
+        "mean_healthy_nodes": share(totals.healthy, totals.seconds),
+        "healthy_use": share(totals.members + totals.filler, totals.healthy),
+        "goodput": share(totals.useful, totals.members),
+        "throughput_loss": totals.throughput_loss,
+        "swaps": totals.events["member_swapped"],
+        "slice_moves": totals.events["slice_moved"],
+        "requeues": totals.events["job_requeued"],
+        "defrag_moves": totals.events["job_moved"],
+        "preemptions": totals.events["job_preempted"],
+        "lost_node_hours": {c: totals.lost[c] / 3600 for c in ("faults", "moves", "preemption")},
         "waits": waits(1),
         "large_waits": waits(setup.slice_size),
-        "jobs_too_large": tally.too_large,
-        "jobs_unfinished": tally.unfinished,
+        "jobs_too_large": totals.too_large,
+        "jobs_unfinished": totals.unfinished,
         "costs": vars(setup.costs) | {"probation": setup.probation_seconds},
     }
 
@@ -233,8 +275,8 @@ def _draw(views: list[Data]) -> None:
             (f"Node-hours lost to {cause}", [f"{v['lost_node_hours'][cause]:,.0f}" for v in views])
             for cause in views[0]["lost_node_hours"]
         ),
-        ("Wait: mean, p95", wait("waits")),
-        ("Of a slice or more", wait("large_waits")),
+        ("Wait (mean, p95)", wait("waits")),
+        ("Wait of jobs of a slice or more", wait("large_waits")),
         ("Jobs too large", column("jobs_too_large")),
         ("Jobs unfinished", column("jobs_unfinished")),
     ]
@@ -243,6 +285,7 @@ def _draw(views: list[Data]) -> None:
     costs = views[0]["costs"]
     line()
     line(
-        f"Assumed: {costs['restart']:g} s a restart, {costs['checkpoint']:g} s a checkpoint every "
-        f"{costs['checkpoint_interval']:g} s, {costs['probation']:g} s of probation."
+        f"This assumes that a restart takes {spell(costs['restart'])}, that a checkpoint takes "
+        f"{spell(costs['checkpoint'])} after every {spell(costs['checkpoint_interval'])} of work, "
+        f"and that probation lasts {spell(costs['probation'])}."
     )

@@ -1,4 +1,4 @@
-"""`nvlctl top`: asking the controller, and driving the terminal."""
+"""`nvlctl top`: poll the controller, and run the live screen in the terminal."""
 
 import contextlib
 import math
@@ -20,33 +20,40 @@ import typer
 
 from nvl.cli.arguments import connect, examples
 from nvl.cli.render import screen, top_views
-from nvl.cli.render.output import Data, Format, Output, emit, line, plain
+from nvl.cli.render.output import Data, Format, Output, emit, line, plain, write_svg
 from nvl.cli.render.top_views import METRICS, Page, Position
 from nvl.client import Client
-from nvl.common.errors import BadInput, NvlError
+from nvl.common.errors import NvlError
 from nvl.proto.v1 import fabric_pb2
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 
 app = typer.Typer()
 
 _KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
-_SCROLLS = {"j": 1, "\x1b[B": 1, "\x1bOB": 1, "k": -1, "\x1b[A": -1, "\x1bOA": -1}
-_LEAPS = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
+_LINE_KEYS = {"j": 1, "\x1b[B": 1, "\x1bOB": 1, "k": -1, "\x1b[A": -1, "\x1bOA": -1}
+_PAGE_KEYS = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
 
 
 @app.command(epilog=examples("nvlctl top", "nvlctl top --page fabric --once"))
 def top(
-    page: Annotated[Page, typer.Option(case_sensitive=False, help="To start on.")] = Page.ALL,
-    interval: Annotated[float, typer.Option(min=0.2, max=3600, help="In seconds.")] = 2,
+    page: Annotated[
+        Page, typer.Option(case_sensitive=False, help="The page to start on.")
+    ] = Page.ALL,
+    interval: Annotated[
+        float, typer.Option(min=0.2, max=3600, help="The number of seconds between refreshes.")
+    ] = 2,
     once: Annotated[
-        bool, typer.Option("--once", help="Print one screen, as it does without a terminal.")
+        bool,
+        typer.Option(
+            "--once", help="Print one screen and exit. This is the default without a terminal."
+        ),
     ] = False,
     svg: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write one screen as an image.")
+        Path | None, typer.Option(metavar="FILE", help="Write one screen to this SVG file.")
     ] = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Watch racks, jobs, spares, incidents and the fabric, live."""
+    """Watch racks, jobs, spares, incidents and the scale-out network, live."""
     with connect() as client:
         position, seen = Position(page), look(client)
         if not (once or svg or output is Format.JSON) and os.isatty(0) and os.isatty(1):
@@ -55,10 +62,7 @@ def top(
     width, height = shutil.get_terminal_size()
     rows, _ = top_views.frame(seen, position, width, height)
     if svg:
-        try:
-            svg.write_text(screen.svg(rows, width), "utf-8")
-        except OSError as error:
-            raise BadInput(f"--svg: cannot write {svg}: {error.strerror}") from None
+        write_svg(svg, screen.svg(rows, width))
     emit(output, seen, lambda _: _print(rows))
 
 
@@ -128,7 +132,7 @@ def _moved(seen: Data, position: Position, key: str, height: int) -> Position:
     if key == "m":
         shown = METRICS.index(top_views.shown_metric(seen, position))
         return replace(position, metric=METRICS[(shown + 1) % len(METRICS)])
-    lines = _SCROLLS.get(key, 0) + _LEAPS.get(key, 0) * max(1, height - 6)
+    lines = _LINE_KEYS.get(key, 0) + _PAGE_KEYS.get(key, 0) * max(1, height - 6)
     return replace(position, scroll=max(0, position.scroll + lines))
 
 

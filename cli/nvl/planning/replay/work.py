@@ -1,7 +1,12 @@
-"""A replayed job's work: what it keeps, and what restarts and checkpoints cost it."""
+"""How much work a replayed job saves, and what restarts and checkpoints cost it."""
 
 import math
 from dataclasses import dataclass
+
+from nvl.core.state.policy import Policy
+
+#: Unless told otherwise, a repaired node waits as long as it does under a real controller.
+PROBATION_SECONDS = Policy.probation_seconds
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,7 @@ class Costs:
 
 
 @dataclass
-class Stint:
+class WorkPeriod:
     """One unbroken run: a restart if it has run before, then work and checkpoints in turn."""
 
     began: float
