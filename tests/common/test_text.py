@@ -1,9 +1,9 @@
 import gzip
 import io
-import subprocess
-import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nvl.common.compression import unzipped
 from nvl.common.text import decode, decode_stream
@@ -23,6 +23,12 @@ def test_text_comes_back_however_it_was_saved(text):
         assert [*map(decode, saved)] == [text] * len(saved)
 
 
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+def test_no_text_is_taken_for_another_encoding(text):
+    saved = [text.encode(), *(f"\ufeff{text}".encode(encoding) for encoding in WITH_BOM)]
+    assert [*map(decode, saved)] == [text] * len(saved)
+
+
 def test_any_bytes_give_text():
     assert decode(b"caf\xe9 \x81") == "café \x81"
 
@@ -31,12 +37,4 @@ def test_any_bytes_give_text():
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_stream_is_unpacked_and_follows_its_bom(encoding, pack):
     stream = io.BufferedReader(io.BytesIO(pack("\ufeffé\r\nb".encode(encoding))))
-    assert [*decode_stream(unzipped(stream))] == ["\ufeffé\n", "b"]
-
-
-def test_the_agent_and_the_cli_read_an_ascii_config_without_the_library():
-    script = (
-        "import sys, nvl.agent.main, nvl.cli.main, nvl.common.text as text;"
-        "text.decode(b'a = 1'); sys.exit('bs4' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    assert decode_stream(unzipped(stream)).read().removeprefix("\ufeff") == "é\nb"

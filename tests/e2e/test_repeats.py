@@ -137,6 +137,15 @@ def test_the_next_leader_knows_the_call_and_gives_the_same_token(site):
     ) == 1
 
 
+def test_a_standby_is_told_from_a_controller_that_is_down(site):
+    lab, _ = site
+    (leader,) = until(lab.leaders)
+    (standby,) = (address for address, each in lab.controllers.items() if each is not leader)
+    config = lab.config_for("user", "bea")
+    rewrite(config, controller=[standby])
+    until(lambda: "standing by" in lab.nvlctl("status", config=config, expect=3).stderr)
+
+
 async def test_a_standby_still_refuses_a_revoked_name_once_etcd_is_emptied(site):
     lab, etcd = site
     lab.await_calm()

@@ -123,6 +123,7 @@ class LeaderChannel:
 
 def _to_nvl_error(error: grpc.RpcError, where: str, seconds: float) -> NvlError:
     detail = error.details() or ""
+    marks = [each.key for each in error.trailing_metadata() or ()]
     match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT:
             return BadInput(detail)
@@ -133,10 +134,9 @@ def _to_nvl_error(error: grpc.RpcError, where: str, seconds: float) -> NvlError:
                 f"the controller at {where} did not answer in {seconds:g} s; try again, or raise "
                 "timeout_seconds in your config"
             )
-        case grpc.StatusCode.UNAVAILABLE if detail.startswith(NOT_LEADING):
-            why = detail.removeprefix(NOT_LEADING)
+        case grpc.StatusCode.UNAVAILABLE if NOT_LEADING in marks:
             return Unreachable(
-                f"the controller at {where} is standing by: {why}. Running jobs are not affected"
+                f"the controller at {where} is standing by, and jobs run on: {detail}"
             )
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
             return Unreachable(f"cannot reach the controller at {where}: {_cause(detail)}")

@@ -1,17 +1,18 @@
 """Reading text as people save it, and showing text that cannot be trusted."""
 
-import codecs
 import io
 import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
 
 from nvl.common.errors import BadInput
 
 # Control characters, line separators, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# Tried in this order, after the one that a BOM names. Latin-1 accepts any bytes, so the library
-# never comes to guess. Those that guess misread short texts such as passwords.
-_ENCODINGS = ("utf-8", "windows-1252", "latin-1")
+# In order of preference. Latin-1 accepts any bytes, so there is always an answer.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 
 def printable(text: str) -> str:
@@ -25,25 +26,22 @@ def shorten(text: str, limit: int) -> str:
 
 def decode(data: bytes) -> str:
     """Text with plain newlines, from UTF-8, UTF-16 or Windows-1252, with or without a BOM."""
-    # ASCII reads the same either way, and spares the agent and each command the library's import.
-    text = data.decode() if data.isascii() else _decode_with_library(data)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode_with_library(data: bytes) -> str:
-    from bs4.dammit import UnicodeDammit
-
-    # It takes a file that holds only a BOM for text, so an empty secret would pass for one.
-    if data in (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return ""
-    return UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
+    # With these settings the first encoding that fits is taken. Left to judge which text looks
+    # likelier, the library misreads short ones such as passwords.
+    found = from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=99,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    )
+    return str(found.best()).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decode_stream(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """For text of any length, which is UTF-8 unless a BOM says otherwise. The BOM is left in."""
-    from bs4.dammit import EncodingDetector
-
-    _, encoding = EncodingDetector.strip_byte_order_mark(stream.peek(4)[:4])
+    """For text of any length, which is UTF-8 unless a BOM says otherwise. It may keep the BOM."""
+    encoding, _ = identify_sig_or_bom(stream.peek(4)[:4])
     return io.TextIOWrapper(stream, encoding or "utf-8", errors="replace")
 
 

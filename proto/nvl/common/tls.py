@@ -17,8 +17,8 @@ MAX_MESSAGE_BYTES = 1 << 20
 
 #: Only the leader's health check says that it serves this.
 LEADER_SERVICE = "nvl.proto.v1.Control"
-#: Begins the refusal of any other controller.
-NOT_LEADING = "it does not lead: "
+#: Trailing metadata, in the refusal of any other controller.
+NOT_LEADING = "nvl-not-leading"
 #: Metadata: 32 random hexadecimal digits, the same in each attempt at a call. They are a secret.
 CALL_ID = "nvl-call-id"
 

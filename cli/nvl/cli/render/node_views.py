@@ -44,6 +44,8 @@ def _rank_or_spare(node: Data) -> object:
 
 def in_full(node: Data) -> None:
     hardware, failures = node["hardware"], node["recent_failures"]
+    days = node["failure_window_seconds"] / 86400
+    window = f" in the last {days:.3g} day{'s' * (days != 1)}" if days else ""
     place = (
         f"tray {hardware['tray']}, slot {hardware['slot']}, chassis {hardware['chassis_serial']}"
     )
@@ -58,7 +60,7 @@ def in_full(node: Data) -> None:
         ("Rack", node["rack"]),
         ("Position", place if hardware["chassis_serial"] else None),
         ("Serial", node["serial"]),
-        ("Recent failures", failures or None),
+        ("Failures", f"{failures}{window}" if failures else None),
         ("Address", node["address"]),
         ("Driver", hardware["driver_version"]),
         ("Agent", node["agent_version"]),

@@ -158,6 +158,7 @@ def node_in_full(cluster: ClusterView, node: Node) -> pb.GetNodeResponse:
         agent_version=node.agent_version,
         serial=node.serial,
         recent_failures=failure_history.recent_failures(cluster, node),
+        failure_window_seconds=cluster.policy.failure_window_seconds,
         line_counts=node.line_counts,
     )
 

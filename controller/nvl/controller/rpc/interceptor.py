@@ -233,5 +233,5 @@ async def _refuse(method: str, context: Context, error: Exception) -> NoReturn:
         cause=str(error),
     )
     code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-    prefix = NOT_LEADING if isinstance(error, Deposed) else ""
-    await context.abort(code, f"{prefix}{error}"[:1000])
+    marks = ((NOT_LEADING, "true"),) if isinstance(error, Deposed) else ()
+    await context.abort(code, str(error)[:1000], marks)

@@ -1543,13 +1543,15 @@ class GetNodeResponse(_message.Message):
     SERIAL_FIELD_NUMBER: _builtins.int
     RECENT_FAILURES_FIELD_NUMBER: _builtins.int
     LINE_COUNTS_FIELD_NUMBER: _builtins.int
+    FAILURE_WINDOW_SECONDS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     boot_id: _builtins.str
     agent_version: _builtins.str
     serial: _builtins.str
     """What its record of failures follows: its boards' serial numbers."""
     recent_failures: _builtins.int
-    """How often that tray has failed within the controller's failure_window_seconds."""
+    """How often that tray has failed within `failure_window_seconds`."""
+    failure_window_seconds: _builtins.float
     @_builtins.property
     def node(self) -> Global___Node: ...
     @_builtins.property
@@ -1585,10 +1587,11 @@ class GetNodeResponse(_message.Message):
         serial: _builtins.str = ...,
         recent_failures: _builtins.int = ...,
         line_counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        failure_window_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_version", b"agent_version", "boot_id", b"boot_id", "findings", b"findings", "gpu_readings", b"gpu_readings", "hardware", b"hardware", "line_counts", b"line_counts", "link_readings", b"link_readings", "node", b"node", "port_readings", b"port_readings", "recent_failures", b"recent_failures", "serial", b"serial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_version", b"agent_version", "boot_id", b"boot_id", "failure_window_seconds", b"failure_window_seconds", "findings", b"findings", "gpu_readings", b"gpu_readings", "hardware", b"hardware", "line_counts", b"line_counts", "link_readings", b"link_readings", "node", b"node", "port_readings", b"port_readings", "recent_failures", b"recent_failures", "serial", b"serial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
