@@ -1,4 +1,4 @@
-"""Defragmentation beside its peers, and placement at two scales. See docs/planning.md."""
+"""Defragmentation beside its peers, and placement at two scales. See docs/performance.md."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""From a node's death to the next finished step. docs/trainer.md has the method."""
+"""From a node's death to the next finished step. docs/performance.md has the method."""
 
 import contextlib
 import json

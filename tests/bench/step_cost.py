@@ -1,4 +1,4 @@
-"""What the library adds to a healthy step, and what unequal groups add. See docs/trainer.md."""
+"""What the library adds to a healthy step, and what unequal groups add. See docs/performance.md."""
 
 import contextlib
 import functools

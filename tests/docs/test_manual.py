@@ -56,6 +56,22 @@ def test_each_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
+def test_each_path_that_the_developers_pages_name_exists():
+    for page in ("modules.md", "development.md"):
+        for path in re.findall(r"`((?:\w+/nvl|tests)/[^` ]*)`", (DOCS / page).read_text()):
+            assert (ROOT / path).exists(), path
+
+
+def test_the_map_has_each_folder_of_the_source():
+    text = (DOCS / "modules.md").read_text()
+    mapped = set(re.findall(r"(?m)^\| `(\w+/nvl/\w+/)` \|", text))
+    for package, table in re.findall(r"(?m)^\| In `(.*)` .*\n((?:\|.*\n)+)", text):
+        mapped |= {package + name for name in re.findall(r"(?m)^\| `(\w+/)`", table)}
+    inits = [*ROOT.glob("*/nvl/*/__init__.py"), *ROOT.glob("*/nvl/*/*/__init__.py")]
+    folders = {f"{path.parent.relative_to(ROOT)}/" for path in inits}
+    assert mapped == folders - {"proto/nvl/proto/v1/"}
+
+
 def test_the_install_guide_has_one_script_for_each_step():
     """The test that runs those scripts takes them by position, and is skipped on most machines."""
     sections = re.split(r"(?m)^## ", (DOCS / "install.md").read_text())
