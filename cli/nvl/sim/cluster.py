@@ -1,4 +1,4 @@
-"""A local cluster: a real controller, and real agents on simulated hardware."""
+"""Starting, stopping and restarting a real controller and agents on simulated hardware."""
 
 import contextlib
 import json
@@ -10,13 +10,14 @@ from pathlib import Path
 from nvl.client import Client, ClientConfig
 from nvl.common.config import load_config
 from nvl.common.errors import BadInput, NvlError, Unreachable
-from nvl.controller.api.cabling_pieces import pieces
+from nvl.common.nvl72 import TRAYS_PER_RACK, places
+from nvl.formats.cabling_stream import pieces
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1 import reasons_pb2 as reasons
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 from nvl.sim import site
 from nvl.sim.hardware import INJECTION, Fault, Injection, load_hardware
-from nvl.sim.layout import NIC_NAMES, TRAYS_PER_RACK, SimDir, places
+from nvl.sim.layout import NIC_NAMES, SimDir
 from nvl.sim.processes import Daemon, kill_runs
 
 
@@ -63,7 +64,7 @@ class LocalCluster:
             self._await_nodes(lambda nodes: all(map(is_ready, nodes)), self.controller, self.agents)
             with Client(self.client_config) as client:
                 cabling = iter(pieces(site.cabling(racks), "the simulator"))
-                FabricStub(client.channel).ImportCabling(cabling, timeout=self._patience_seconds())
+                FabricStub(client.channel).ImportCabling(cabling, timeout=self._timeout_seconds())
         except BaseException:
             self.down()
             raise
@@ -94,7 +95,7 @@ class LocalCluster:
             self._await_host()
 
     def inject(self, nodes: Sequence[str], fault: Fault) -> float:
-        """Returns the Unix time at which it struck. Only the hardware has a say: see `mending`."""
+        """Returns the Unix time at which it took effect. `inject_fault` also reboots nodes."""
         known = [place.name for place in places(self.folder.racks)]
         if unknown := sorted(set(nodes).difference(known)):
             raise BadInput(f"there is no node {unknown[0]}; they are {known[0]} to {known[-1]}")
@@ -105,7 +106,7 @@ class LocalCluster:
     def _send(self, nodes: Sequence[str], fault: Fault) -> float:
         try:
             with socket.socket(socket.AF_UNIX) as host, self.folder.socket_path() as path:
-                host.settimeout(self._patience_seconds())
+                host.settimeout(self._timeout_seconds())
                 host.connect(path)
                 host.sendall(INJECTION.dump_json(Injection((*dict.fromkeys(nodes),), fault)))
                 host.shutdown(socket.SHUT_WR)
@@ -141,7 +142,7 @@ class LocalCluster:
 
     def _await(self, is_ready: Callable[[], object], *daemons: Daemon) -> None:
         """What cannot be reached is not ready yet. A daemon that has stopped ends the wait."""
-        seconds = self._patience_seconds()
+        seconds = self._timeout_seconds()
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             for daemon in daemons:
@@ -152,5 +153,5 @@ class LocalCluster:
             time.sleep(0.1 + self.folder.racks / 100)
         raise NvlError(f"the cluster was not ready in {seconds:g} s; see {self.folder.root}/*.log")
 
-    def _patience_seconds(self) -> float:
+    def _timeout_seconds(self) -> float:
         return 60 + self.folder.racks * TRAYS_PER_RACK // 4

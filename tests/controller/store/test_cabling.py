@@ -6,13 +6,13 @@ import itertools
 import pytest
 
 from nvl.common.tls import MAX_MESSAGE_BYTES
-from nvl.controller.api.cabling_pieces import MAX_LEAF_CABLES, Assembly, pieces
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.sqlite import SqliteStore
-from nvl.core.state.inputs import Invalid
+from nvl.formats.cabling_stream import MAX_LEAF_CABLES, Assembly, pieces
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf
+from nvl.scaleout.cabling.wiring import BadCabling
 from nvl.sim import site
 
 OLD, NEW = site.cabling(1), site.cabling(200)
@@ -89,15 +89,15 @@ CABLE = {"guid": "0" * 16, "number": 1}
     [
         ([], "no cable between a switch and a host"),
         ([{"name": "a", "cables": [CABLE]}] * 2, "two leaves are named 'a'"),
-        ([{"name": "a\x1b[2J", "cables": [CABLE]}], "a leaf's name is"),
+        ([{"name": "a\x1b[2J", "cables": [CABLE]}], "cannot be a leaf's name"),
         ([{"name": "a"}], "has 0 cables"),
         ([{"name": "a", "cables": [CABLE] * 1025}], "has 1,025 cables"),
         ([{"name": "a", "rail": 2**31, "cables": [CABLE]}], "is over 999"),
         ([{"name": "a", "cables": [{"guid": "0x12"}]}], "is not a GUID"),
-        ([{"name": "a", "cables": [{"node": "n" * 257}]}], "over 256 letters"),
+        ([{"name": "a", "cables": [{"node": "n" * 257}]}], "over 256 characters"),
         ([{"name": "a", "cables": [{"node": "n" * 256}] * 1000}], "take over 131,072 bytes"),
     ],
 )
 def test_what_no_file_should_give_is_refused(leaves, cause):
-    with pytest.raises(Invalid, match=cause):
+    with pytest.raises(BadCabling, match=cause):
         assembled([pb.CablingPiece(total_leaves=len(leaves), leaves=leaves)])

@@ -1,4 +1,4 @@
-"""`nvlctl support-bundle`: evidence for someone else to read, and so with no secret in it."""
+"""`nvlctl support-bundle`: gather evidence for someone else to read, with secrets removed."""
 
 import functools
 import io
@@ -21,7 +21,7 @@ from nvl.cli.commands.config import MODELS, Kind
 from nvl.cli.commands.doctor import AgentFile, ControllerFile
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, plain
 from nvl.client import Client
-from nvl.common.config import canonical_key, load_config, read_table
+from nvl.common.config import NOT_TOML, canonical_key, load_config, read_table
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
 from nvl.common.service import release
@@ -47,7 +47,10 @@ _Source = Callable[[], Any]
 @app.command("support-bundle", epilog=examples("nvlctl support-bundle evidence.tar.gz"))
 def support_bundle(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="Default: nvlctl-support-TIME.tar.gz.")
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]", help="The archive to write. Default: nvlctl-support-TIME.tar.gz."
+        ),
     ] = None,
     agent_config: AgentFile = None,
     controller_config: ControllerFile = None,
@@ -67,37 +70,39 @@ def support_bundle(
         except (NvlError, OSError, ValueError, subprocess.SubprocessError) as error:
             missing[part] = str(error)
     found["about"] = {"nvlctl": release(), "system": platform.platform(), "missing": missing}
-    # A complaint about a config quotes the wrong value, which may be a secret in the wrong place.
+    # An error about a config quotes the wrong value, which may be a secret in the wrong place.
     files = "|".join([r"\.toml", *(re.escape(str(path)) for path in configs.values())])
-    complaint = re.compile(rf"((?:{files}): (?:[\w.-]+: |not valid TOML: )?).*", re.DOTALL)
+    config_error = re.compile(rf"((?:{files}): (?:[\w.-]+: |{re.escape(NOT_TOML)})?).*", re.DOTALL)
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         for part, content in found.items():
-            data = json.dumps(without_secrets(content, complaint), indent=1, default=str).encode()
+            data = json.dumps(
+                without_secrets(content, config_error), indent=1, default=str
+            ).encode()
             entry = tarfile.TarInfo(f"{name}/{part}.json")
             entry.size, entry.mtime = len(data), int(time.time())
             archive.addfile(entry, io.BytesIO(data))
     replace_file(file, packed.getvalue())
     for part, cause in missing.items():
-        note(f"Without {part}: {cause}")
+        note(f"The bundle has no {part}: {cause}")
     made = {"file": str(file), "parts": [*found], "missing": missing}
     emit(output, made, lambda _: line(f"Wrote {count(len(found), 'part')} to {file}."))
 
 
-def without_secrets(content: Any, complaint: re.Pattern[str]) -> Any:
+def without_secrets(content: Any, config_error: re.Pattern[str]) -> Any:
     """A URL keeps only its host, since a login, a path or a query can each be a secret."""
     if isinstance(content, dict):
         return {
-            key: _REMOVED if value and _is_private(key) else without_secrets(value, complaint)
+            key: _REMOVED if value and _is_private(key) else without_secrets(value, config_error)
             for key, value in content.items()
         }
     if isinstance(content, list | tuple):
-        return [without_secrets(item, complaint) for item in content]
+        return [without_secrets(item, config_error) for item in content]
     if not isinstance(content, str):
         return content
     if whole := _HOST.fullmatch(content):
         return whole[1] + whole[2]
-    return _URL.sub(r"\1\2", complaint.sub(rf"\1{_REMOVED}", content))
+    return _URL.sub(r"\1\2", config_error.sub(rf"\1{_REMOVED}", content))
 
 
 def _config(kind: Kind, path: Path) -> Any:
@@ -173,11 +178,13 @@ def _cluster() -> Data:
 def _in_full(client: Client) -> Data:
     api = client.operator
     incidents = client.incidents()[-_MOST_IN_FULL:]
-    unwell = [node for node in client.nodes() if node.health != pb.HEALTH_HEALTHY][:_MOST_IN_FULL]
+    unhealthy = [node for node in client.nodes() if node.health != pb.HEALTH_HEALTHY][
+        :_MOST_IN_FULL
+    ]
     return {
         "incidents": [
             plain(api.GetIncident(pb.GetIncidentRequest(name=str(each.number))))
             for each in incidents
         ],
-        "unwell_nodes": [plain(api.GetNode(pb.GetNodeRequest(name=n.name))) for n in unwell],
+        "unwell_nodes": [plain(api.GetNode(pb.GetNodeRequest(name=n.name))) for n in unhealthy],
     }

@@ -1,4 +1,4 @@
-"""Nodes, drawn for people. A dash is a value that could not be read, never a zero."""
+"""Printing nodes for people. A dash is a value that could not be read, never a zero."""
 
 from collections.abc import Iterable
 
@@ -21,7 +21,7 @@ def listing(nodes: list[Data]) -> None:
                 state(node["health"]),
                 "yes" if node["schedulable"] else "no",
                 node["job"],
-                _seat(node),
+                _rank_or_spare(node),
                 _why(node),
             )
             for node in nodes
@@ -30,7 +30,7 @@ def listing(nodes: list[Data]) -> None:
 
 
 def _why(node: Data) -> str:
-    notes = (("lent to", node["lent_to"]), ("kept for", node["kept_for"]))
+    notes = (("lent to", node["lent_to"]), ("reserved for", node["kept_for"]))
     return "; ".join(filter(None, [node["reason"], *(f"{how} {job}" for how, job in notes if job)]))
 
 
@@ -38,27 +38,29 @@ def removed(view: Data) -> None:
     line(f"Removed {compress(view['nodes'])}.")
 
 
-def _seat(node: Data) -> object:
+def _rank_or_spare(node: Data) -> object:
     return "spare" if is_spare(node) else node["rank"]
 
 
 def in_full(node: Data) -> None:
-    hardware = node["hardware"]
+    hardware, failures = node["hardware"], node["recent_failures"]
+    days = node["failure_window_seconds"] / 86400
+    window = f" in the last {days:.3g} day{'s' * (days != 1)}" if days else ""
     place = (
         f"tray {hardware['tray']}, slot {hardware['slot']}, chassis {hardware['chassis_serial']}"
     )
     rank = "a member" if node["rank"] is None else f"rank {node['rank']}"
-    seat = "spare" if is_spare(node) else rank
+    role = "spare" if is_spare(node) else rank
     fields(
         ("Node", node["name"]),
         ("Health", state(node["health"])),
         ("Schedulable", "yes" if node["schedulable"] else "no"),
         ("Reason", _why(node)),
-        ("Job", node["job"] and f"{node['job']}, {seat}"),
+        ("Job", node["job"] and f"{node['job']}, {role}"),
         ("Rack", node["rack"]),
         ("Position", place if hardware["chassis_serial"] else None),
         ("Serial", node["serial"]),
-        ("Failures", f"{node['recent_failures']} lately" if node["recent_failures"] else None),
+        ("Failures", f"{failures}{window}" if failures else None),
         ("Address", node["address"]),
         ("Driver", hardware["driver_version"]),
         ("Agent", node["agent_version"]),
@@ -138,7 +140,7 @@ def _errors(reading: Data) -> str | None:
     values = reading["values"]
     counters = sorted(name for name in values if any(sign in name for sign in _ERROR_SIGNS))
     parts = [f"{name} {values[name]:,.0f}" for name in counters if values[name]]
-    parts += [f"{name} blind" for name in reading["blind"]]
+    parts += [f"{name} blind (stuck at its maximum)" for name in reading["blind"]]
     return ", ".join(parts) or ("none" if counters else None)
 
 

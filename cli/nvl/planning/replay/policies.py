@@ -3,8 +3,8 @@
 from enum import StrEnum
 
 
-class Tactic(StrEnum):
-    """The policies that a replay can compare."""
+class PlacementPolicy(StrEnum):
+    """How a replay places jobs. docs/planning.md explains each."""
 
     BLIND = "blind"
     RACKS = "racks"

@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from nvl.controller.agents.scale_out import ScaleOut
 from nvl.controller.agents.telemetry import Kind, Telemetry
 from nvl.controller.api import views
-from nvl.controller.api.cabling_pieces import MAX_BYTES, MAX_LEAVES, Assembly
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.cabling import CablingStore, Manifest
 from nvl.controller.store.interface import StoreError
@@ -21,8 +20,10 @@ from nvl.core.state.inputs import CablingImported, Invalid, NotFound
 from nvl.core.state.job import JobState
 from nvl.core.state.node import natural
 from nvl.core.state.view import ClusterView
+from nvl.formats.cabling_stream import MAX_BYTES, MAX_LEAVES, Assembly
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricServicer
+from nvl.scaleout.cabling.wiring import BadCabling
 from nvl.scaleout.detection.localise import ALERTS
 from nvl.scaleout.detection.views import Metric
 
@@ -59,10 +60,13 @@ class ScaleOutApi(FabricServicer):
         async with self._importing:
             with _without_garbage_collection():
                 assembly = Assembly()
-                for piece in pieces:
-                    assembly.add(piece)
-                    await asyncio.sleep(0)
-                cabling, source = assembly.finish(), assembly.source
+                try:
+                    for piece in pieces:
+                        assembly.add(piece)
+                        await asyncio.sleep(0)
+                    cabling, source = assembly.finish(), assembly.source
+                except BadCabling as error:
+                    raise Invalid(str(error)) from None
                 manifest = await self._stored.replace(cabling, source, actor, time.time())
                 await self._scale_out.set_cabling(cabling)
             # The import has happened, and its manifest says by whom.

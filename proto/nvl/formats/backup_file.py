@@ -1,18 +1,18 @@
-"""A backup: gzip over a line of JSON, and then for each record its key, a tab and its JSON.
+"""The backup file: gzip over a line of JSON, and then each record's key, a tab and its JSON.
 
 It is written and read a piece at a time, since it can be gigabytes long.
 """
 
 import functools
-import gzip
 import io
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from nvl.common.compression import GZIP_ERRORS, unzipped
 from nvl.common.errors import BadInput
-from nvl.controller.store.interface import FORMAT, newer_format
+from nvl.formats.store_version import FORMAT, describe_newer
 
 PIECE_BYTES = 512 << 10
 # All three are above what the limits on jobs, nodes and names add up to.
@@ -62,9 +62,9 @@ def _read(pieces: Iterable[bytes]) -> tuple[float, Iterator[tuple[str, bytes]]]:
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         kind = None
     if kind != _KIND:
-        raise BadInput("that is no backup of nvlctl's; `nvlctl backup` makes one")
+        raise BadInput("the file is not an nvlctl backup; `nvlctl backup` makes one")
     if version > FORMAT:
-        raise BadInput(str(newer_format("the backup", version)))
+        raise BadInput(describe_newer("the backup", version))
     return made_at, _records(lines, count)
 
 
@@ -78,27 +78,29 @@ def _records(lines: Iterable[bytes], count: int) -> Iterator[tuple[str, bytes]]:
             # JSON can spell half a character, which no store can hold.
             keys.add(key := str(json.loads(name)).encode().decode())
         except (ValueError, RecursionError):
-            raise _damaged(f"line {number} is no record") from None
+            raise _damaged(f"line {number} is not a record") from None
         yield key, value
     if len(keys) != count:
         raise _damaged(f"it has {len(keys):,} of its {count} records")
 
 
 def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    raw, size = io.BufferedReader(_Joined(pieces)), 0
-    file = gzip.GzipFile(fileobj=raw) if raw.peek(1)[:1] == b"\x1f" else raw
+    file, size = unzipped(io.BufferedReader(_Joined(pieces))), 0
     read_line = functools.partial(file.readline, _MAX_RECORD_BYTES)
     try:
         for number, line in enumerate(iter(read_line, b"")):
             size += len(line)
             if len(line) == _MAX_RECORD_BYTES:
-                raise BadInput(f"that is no backup: it has a line of {len(line) >> 20} MiB or more")
+                raise BadInput(
+                    f"the file is not an nvlctl backup: it has a line of {len(line) >> 20} MiB or "
+                    "more"
+                )
             if number > _MAX_RECORDS or size > _MAX_UNPACKED_BYTES:
                 most = f"{_MAX_RECORDS:,} lines, and unpacks to {_MAX_UNPACKED_BYTES >> 30} GiB"
                 raise BadInput(f"a backup has at most {most}")
             if line := line.rstrip(b"\r\n"):
                 yield line
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except GZIP_ERRORS as error:
         raise _damaged(str(error)) from None
 
 
@@ -117,4 +119,6 @@ class _Joined(io.RawIOBase):
 
 
 def _damaged(cause: str) -> BadInput:
-    return BadInput(f"the backup is damaged or cut off ({cause}); nothing was changed. Use another")
+    return BadInput(
+        f"the backup is damaged or cut off ({cause}); nothing was changed. Use another backup"
+    )
