@@ -7,7 +7,7 @@ QUICK = {"silence_seconds": 3, "replace_after_seconds": 4, "stop_grace_seconds":
 
 
 def is_withheld(lab, name):
-    return "none of its members is heard" in lab.job(name)["reason"]
+    return "may still be running" in lab.job(name)["reason"]
 
 
 def test_a_small_site_that_is_cut_off_halts_and_touches_no_process(start_lab):

@@ -30,7 +30,7 @@ def test_one_bad_link_in_a_loud_rack_is_one_incident_fit_for_a_ticket(start_lab,
 
     lab.inject("r001-n03", "--gpu", "2", "--gpu-reset")
     until(lambda: receiver.find("NodeFailed", "resolved"))
-    assert "it was reset and read clean" in lab.nvlctl("incident", "show", "r001-n03").stdout
+    assert "back in service: it was reset" in lab.nvlctl("incident", "show", "r001-n03").stdout
     assert [entry["closed_at"] is None for entry in lab.json("incident", "list")] == [False]
 
 
@@ -73,7 +73,7 @@ def test_a_switch_that_cannot_be_read_is_unknown_and_changes_nothing(start_lab, 
     lab.inject("r001-n01", "--switch-trouble", "fan")
     until(lambda: receiver.find("RackFabricFault", severity="warning"))
     for trouble, cause in (
-        ("garbage", "makes no sense"),
+        ("garbage", "cannot be parsed"),
         ("timeout", "no answer in 2 s"),
         ("login", "refused"),
     ):

@@ -84,7 +84,7 @@ def test_a_job_larger_than_the_cluster_waits_and_says_so(lab):
     lab.submit("huge", 64)
     job = lab.json("job", "show", "huge")
     assert (job["state"], job["slices"]) == ("pending", [])
-    assert job["reason"].startswith("larger than the whole cluster")
+    assert job["reason_codes"] == ["too_large"]
     assert "huge is pending" in lab.submit("huge", 1, expect=1).stderr
     assert lab.json("job", "cancel", "huge")["state"] == "cancelled"
 

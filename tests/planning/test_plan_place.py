@@ -49,7 +49,7 @@ def test_the_cases_of_other_schedulers(planner, corpus):
 def test_a_scattered_cluster_makes_room_only_when_asked(planner):
     waiting = planner.json(planner.place(SKETCH, "--nodes 16"))
     assert (waiting["feasible"], waiting["slices"], waiting["moves"]) == (False, [], [])
-    assert "too scattered (28 free, 16 needed)" in waiting["reason"]
+    assert all(fact in waiting["reason"] for fact in ("scattered", "28 free", "16 needed"))
 
     answer = planner.json(planner.place(SKETCH, "--nodes 16 --defrag"))
     assert answer.pop("planning_seconds") > 0

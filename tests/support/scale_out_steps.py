@@ -9,7 +9,7 @@ from nvl.controller.agents.scale_out import ScaleOut
 from nvl.core.state.node import Nic
 from nvl.scaleout.cabling.leaves import Adapter, Cable, Cabling, Leaf
 from nvl.scaleout.detection.thresholds import Thresholds
-from tests.support.scale_out_detector import AT, RATE, Fabric
+from tests.support.scale_out_detector import AT, RATE, Network
 
 RAILS = range(4)
 PACKETS_PER_SECOND = 0.55 * RATE / 4096
@@ -44,7 +44,7 @@ class PortSteps:
         hosts = [(node.name, rack, adapters) for rack, own in racks.items() for node in own]
         self._cabling, self._watcher = Cabling((*leaves,)), None
         self._limits = Thresholds(**dict.fromkeys(switches, True))
-        self._fabric = Fabric(hosts, self._cabling)
+        self._fabric = Network(hosts, self._cabling)
         self.do_watch(10)
 
     def _ports(self, nodes, nic):
@@ -71,7 +71,7 @@ class PortSteps:
 
     def do_watch(self, seconds):
         """Time passes, as for `tick`. A controller that has restarted has a new detector."""
-        fleet, fabric = self.fleet, self._fabric
+        fleet, network = self.fleet, self._fabric
 
         async def watch():
             if self._watcher is None or self._watcher[0] is not fleet.cluster:
@@ -79,9 +79,9 @@ class PortSteps:
                 self._watcher = fleet.cluster, ScaleOut(writer, self._limits, self._cabling)
             for _ in range(int(seconds)):
                 fleet.tick(1)
-                for node, table in fabric.step():
+                for node, table in network.step():
                     self._watcher[1].observe(node, table)
-                await self._watcher[1].judge(fabric.now)
+                await self._watcher[1].judge(network.now)
 
         asyncio.run(watch())
 

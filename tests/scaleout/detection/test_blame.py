@@ -160,7 +160,9 @@ def test_retransmits_with_nothing_in_common_are_not_localised():
     network = running()
     network.resend(0.001, node=["r001-n02", "r001-n09", "r002-n04"], rail=0)
     assert network.run(30) == ["+loss"]
-    assert network.causes["loss"].summary.startswith("the fabric (not localised) is resending")
+    assert network.causes["loss"].labels == {}
+    assert "not localised" in network.causes["loss"].summary
+    assert "is resending" in network.causes["loss"].summary
 
 
 def test_a_slow_host_is_blamed_for_the_stalls_that_it_causes():

@@ -102,9 +102,9 @@ def _reason(answer: "Answer") -> str:
         if search is None:
             return answer.obstacle
         if search.proven:
-            return f"{answer.obstacle}; no moves of restartable jobs would make room"
+            return f"{answer.obstacle} No moves of restartable jobs would make room."
         return (
-            f"{answer.obstacle}; the search reached its limit without finding moves that make room"
+            f"{answer.obstacle} The search reached its limit without finding moves that make room."
         )
     names = list(dict.fromkeys(part.rack for part in answer.slices))
     text = f"fits in {', '.join(names) if len(names) <= 4 else count(len(names), 'rack')}"

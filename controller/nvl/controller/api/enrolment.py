@@ -80,7 +80,7 @@ class Enrolment:
                 application = _Application.model_validate_json(await request.read())
             answer = await self._admit(application, peer)
         except (ValidationError, ValueError, UnsupportedAlgorithm, TimeoutError):
-            return _refusal(400, "that is no request to enrol")
+            return _refusal(400, "that is not a valid request to enrol")
         except inputs.Refused as error:
             log.warning("enrolment_refused", peer=peer, cause=str(error))
             return _refusal(403, str(error))

@@ -23,7 +23,7 @@ from nvl.core.state.view import ClusterView
 
 log = structlog.get_logger()
 
-UP = Metric("nvl_integration_up", "0 while `nvlctl status` has a problem to tell of it.")
+UP = Metric("nvl_integration_up", "0 while `nvlctl status` shows a problem with it.")
 WAITING = Metric("nvl_undelivered_notifications", "Alerts that wait for a receiver.")
 SHED = Metric("nvl_telemetry_shed_total", "Times that an agent was told to hold counters back.")
 LOST = Metric("nvl_dropped_notifications_total", "Alerts that a receiver will never get.")

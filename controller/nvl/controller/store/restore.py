@@ -35,10 +35,10 @@ def restored(
         cause = error.cause if isinstance(error, DamagedRecord) else error
         raise BadInput(f"the backup is damaged ({cause}); nothing was changed") from None
     if is_older := _descends(live, backup.records):
-        records, what = dict(live), "the store already had all of it, and is kept as it was"
+        records, what = dict(live), "the store already had all of it, and is unchanged"
         cluster = _load(records, now)
     else:
-        records, what = _merged(backup, live, now), "what the store knew besides is kept"
+        records, what = _merged(backup, live, now), "it was merged with the store's own records"
         cluster = _load(records, now)
         backup_merge.settle(cluster, {i for i in cluster.jobs if codec.key(Job, i) in live})
     hours = max(0, now.unix - backup.made_at) / 3600

@@ -61,7 +61,7 @@ def _halt(cluster: Cluster, why: str) -> None:
     annotations = {
         "summary": summary,
         "impact": "No job is recovered until a person resumes it.",
-        "action": "Find the common cause; `nvlctl status` names what waits. Then `nvlctl resume`.",
+        "action": "Find the common cause; `nvlctl status` shows what waits. Then `nvlctl resume`.",
     }
     alerts.fire(cluster, AlertName.AUTOMATION_HALTED, {}, Severity.CRITICAL, annotations)
 
@@ -111,6 +111,8 @@ def resume(cluster: Cluster, command: Resume) -> None:
     brakes.paused, brakes.is_halted, brakes.spent = "", False, {}
     cluster.save(brakes)
     cluster.log(
-        EventKind.AUTOMATION_RESUMED, "automation resumed, with a whole budget", actor=command.actor
+        EventKind.AUTOMATION_RESUMED,
+        "automation resumed, and its budget is reset",
+        actor=command.actor,
     )
     alerts.resolve(cluster, AlertName.AUTOMATION_HALTED, {})

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from nvl.core.state.alert import Alert, AlertName, Severity
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import AddSilence, EndSilence, Invalid, NotFound, Refused
 from nvl.core.state.policy import MAX_REASON_LENGTH
@@ -40,7 +41,7 @@ def add(cluster: Cluster, command: AddSilence) -> None:
     )
     cluster.save(site)
     what = ", ".join(f"{label}={_few(values)}" for label, values in command.matchers.items())
-    message = f"silence {number} covers {what} for {command.seconds:,.0f} s: {command.reason}"
+    message = f"silence {number} covers {what} for {in_words(command.seconds)}: {command.reason}"
     nodes = command.matchers.get("node", ())
     cluster.log(EventKind.SILENCE_ADDED, message, actor=command.actor, nodes=nodes)
 

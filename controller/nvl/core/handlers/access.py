@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nvl.core.jobs.lifecycle import leave_plan
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import (
     CallersSeen,
@@ -47,7 +48,8 @@ def create_token(cluster: Cluster, command: CreateToken) -> None:
         cluster.delete(token)
     token = Token(command.digest, command.nodes, now, now + command.seconds, command.actor)
     cluster.save(token)
-    message = f"a token for {len(token.nodes):,} nodes was made, valid for {command.seconds:,.0f} s"
+    length = in_words(command.seconds)
+    message = f"a token for {len(token.nodes):,} nodes was made, valid for {length}"
     cluster.log(EventKind.TOKEN_MADE, message, actor=command.actor)
 
 

@@ -164,7 +164,7 @@ def _take_serial(cluster: Cluster, node: Node) -> None:
     earlier, node.serial = node.serial, serial
     cluster.save(node)
     if earlier:
-        message = f"{node.name} is another tray now"
+        message = f"{node.name} has a different tray now"
         health.note(cluster, node, EventKind.TRAY_REPLACED, message, f"{earlier} -> {serial}")
     if (cause := failure_history.barred_for(cluster, node)) and not node.failure:
         node.failure = Failure(Noted(cause, cluster.now.unix), boot_id="")

@@ -9,6 +9,7 @@ from nvl.core.jobs.lifecycle import finish
 from nvl.core.scheduling import quotas
 from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Cancel, Checkpointed, Invalid, Refused, Release, Submit, Update
 from nvl.core.state.job import Job, JobState
@@ -111,13 +112,13 @@ def update(cluster: Cluster, command: Update) -> None:
     spec, changes = job.spec, []
     if command.restartable is not None:
         spec = replace(spec, restartable=command.restartable)
-        changes.append("it may be moved" if command.restartable else "it stays put")
+        changes.append("it may be moved" if command.restartable else "it may not be moved")
     if command.priority is not None:
         spec = replace(spec, priority=command.priority)
         changes.append(f"priority {command.priority}")
     if (seconds := command.time_limit_seconds) is not None:
         spec = replace(spec, time_limit_seconds=seconds or None)
-        changes.append(f"a time limit of {seconds:,.0f} s" if seconds else "no time limit")
+        changes.append(f"a time limit of {in_words(seconds)}" if seconds else "no time limit")
     if not changes:
         return
     _check(spec)
@@ -133,5 +134,5 @@ def update(cluster: Cluster, command: Update) -> None:
 def take_checkpoint(cluster: Cluster, news: Checkpointed) -> None:
     job = cluster.job(news.job_id)
     if job.state is not JobState.RUNNING:
-        raise Refused(f"{job.name} is {job.state}, and so has no checkpoint to tell of")
+        raise Refused(f"{job.name} is {job.state}, and so has no checkpoint to report")
     progress.note_checkpoint(cluster, job, min(news.at, cluster.now.unix))

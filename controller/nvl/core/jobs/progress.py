@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.progress import Progress, Training, TrainingPhase
 from nvl.core.state.view import ClusterView
@@ -39,7 +40,7 @@ class Activity:
     @property
     def symptom(self) -> str:
         what = "steps had stopped" if self.has_steps else "NVLink and NIC traffic had collapsed"
-        return f"{what} for {self.idle_seconds or 0:,.0f} s"
+        return f"{what} for {in_words(round(self.idle_seconds or 0))}"
 
     def is_stalled(self, least_seconds: float) -> bool:
         allowed = max(least_seconds, _PAUSE_FACTOR * self.longest_idle_seconds)

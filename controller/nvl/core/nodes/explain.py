@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from nvl.core.nodes import failure_history, return_to_service
 from nvl.core.nodes.nvlink_blame import describe
+from nvl.core.state.durations import in_words
 from nvl.core.state.node import Node, Verdict
 from nvl.core.state.reasons import NodeReason
 from nvl.core.state.view import ClusterView
@@ -50,14 +51,16 @@ def _way_back(cluster: ClusterView, node: Node) -> _Reason | None:
         return NodeReason.AWAITING_REPAIR, f"its {kind} command {why}"
     if node.failure and node.failure.clean_since is not None:
         return NodeReason.PROBATION, "on probation"
-    return (NodeReason.AWAITING_REPAIR, "it owes a burn-in") if node.owes_burn_in else None
+    return (
+        (NodeReason.AWAITING_REPAIR, "it must pass a burn-in first") if node.owes_burn_in else None
+    )
 
 
 def _holds(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
     for owner, hold in node.owned_holds:
         left = (hold.deadline or 0) - cluster.now.unix
         is_emptying = left > 0 and cluster.running_rank(node.name)
-        by = f", to be empty in {left:,.0f} s" if is_emptying else ""
+        by = f", to be empty in {in_words(round(left))}" if is_emptying else ""
         yield NodeReason.DRAINED, f"drained by {owner}{by}: {hold.reason}"
 
 
@@ -75,7 +78,7 @@ def _not_ready(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
     elif node.rack_id is None:
         yield NodeReason.NO_DOMAIN, "its NVLink domain is not known yet"
     elif scheduler := cluster.scheduler_of(node):
-        yield NodeReason.OUTSIDE_SCHEDULER, f"its rack is {scheduler.title}'s"
+        yield NodeReason.OUTSIDE_SCHEDULER, f"its rack belongs to {scheduler.title}"
     elif node.in_service and not cluster.is_schedulable(node):
         if job := cluster.unseated_job(node.name):
             text = f"it runs {job.name}, of which the store has no current record"

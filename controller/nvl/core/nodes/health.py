@@ -3,6 +3,7 @@
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.node import Failure, Finding, Node, Noted, Scope, Verdict
 
@@ -58,7 +59,7 @@ def notice_silent(cluster: Cluster, node: Node) -> None:
         patience = max(patience, min(queueing, policy.replace_after_seconds))
     if not node.silent and agenda.has_elapsed(node.name, patience - quiet):
         fall_silent(cluster, node)
-        message = f"{node.name} has been silent for {patience:g} s"
+        message = f"{node.name} has been silent for {in_words(patience)}"
         note(cluster, node, EventKind.NODE_SILENT, f"{message} and gets no new work")
     if node.silent and agenda.has_elapsed(node.name, policy.replace_after_seconds - quiet):
         brakes.charge_lost(cluster, node)

@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import SwitchReport
 from nvl.core.state.node import Failure, Finding, Node, Noted, Rack, RackFault, Scope, Verdict
@@ -37,7 +38,8 @@ def judge_node(cluster: Cluster, node: Node) -> None:
         node.suspect_since = cluster.now.unix
         cluster.save(node)
         if is_suspect(node):
-            message = f"{node.name} is held back while its rack is heard: {shareable[0]}"
+            waiting = "waiting to see if its rack has one too"
+            message = f"{node.name} has an NVLink fault ({shareable[0]}); {waiting}"
             health.note(cluster, node, EventKind.NODE_SUSPECTED, message)
     if not shareable and node.suspect_since is not None:
         node.suspect_since = None
@@ -274,7 +276,8 @@ def _serve_probation(cluster: Cluster, rack: Rack, fault: RackFault) -> None:
         return
     rack.fault = None
     cluster.save(rack)
-    message = f"{rack.name} is back in service: its fabric read clean for {seconds:g} s"
+    why = f"its NVLink fabric showed no fault for {in_words(seconds)}"
+    message = f"{rack.name} is back in service: {why}"
     cluster.log(EventKind.RACK_RETURNED, message, nodes=[node.name for node in nodes])
     for node in nodes:
         if node.failure and node.failure.is_shared and node.awaits_reset:

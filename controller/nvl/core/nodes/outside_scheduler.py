@@ -49,7 +49,8 @@ def _mirror(
     cluster.save(node)
     owner, reason = next(iter((wanted or held).items()))
     kind = EventKind.NODE_DRAINED if wanted else EventKind.NODE_UNDRAINED
-    message = f"{node.name} {'is' if wanted else 'is no longer'} out in {scheduler.title}: {reason}"
+    state = "out of service" if wanted else "no longer out of service"
+    message = f"{node.name} is {state} in {scheduler.title}: {reason}"
     cluster.log(kind, message, actor=owner, nodes=[node.name])
 
 

@@ -183,7 +183,7 @@ def _review_degrading(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> No
     notes = {
         "summary": f"{rack.name}: the links of switch chip {chips} are degrading",
         "evidence": f"NVLink {chips} is degrading on {votes[shared[0]]} of {len(nodes)} nodes",
-        "action": "Nothing is drained for this. At the next chance, check that switch tray.",
+        "action": "Nothing is drained for this. Check that switch tray when you next can.",
     }
     subject, part = {"rack": rack.name}, f"switch chip {chips} of {rack.name}"
     alerts.fire(cluster, name, subject, Severity.WARNING, notes, nodes=nodes, shared_part=part)

@@ -3,6 +3,7 @@
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health, outside_scheduler
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import TaskEnd
 from nvl.core.state.node import Failure, Finding, Node, Remedy, Task, TaskKind, Verdict
@@ -50,7 +51,8 @@ def _serve_probation(cluster: Cluster, node: Node, failure: Failure) -> None:
     if not _take_turn(cluster, node, TaskKind.BURN_IN):
         how = "was reset" if failure.boot_id == node.boot_id else "rebooted"
         node.failure = None
-        message = f"{node.name} is back in service: it {how} and read clean for {seconds:g} s"
+        why = f"it {how} and showed no fault for {in_words(seconds)}"
+        message = f"{node.name} is back in service: {why}"
         health.note(cluster, node, EventKind.NODE_RETURNED, message)
 
 
@@ -97,7 +99,7 @@ def why_not_now(cluster: ClusterView, node: Node) -> str:
     ):
         return f"waits for {scheduler.title} to drain and empty the node"
     if len(cluster.repairing) >= cluster.policy.repairs_at_once:
-        return "waits for other nodes' to end"
+        return "waits for other nodes' commands to end"
     return ""
 
 

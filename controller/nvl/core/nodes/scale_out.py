@@ -22,7 +22,7 @@ _CODE = "scale_out_port"
 # A failing switch may take one port down first, so a recent failure of that port's node is
 # withdrawn. An older failure is the node's own.
 _WITHDRAW_WITHIN_SECONDS = 600
-_WAY_BACK = "Once it is mended, reboot the node or run `nvlctl node clear {}`."
+_WAY_BACK = "Once it is repaired, reboot the node or run `nvlctl node clear {}`."
 
 
 def take_fault(cluster: Cluster, fault: ScaleOutFault) -> None:
@@ -116,7 +116,7 @@ def _withdraw_failure(cluster: Cluster, node: Node) -> None:
     if cluster.now.unix - cause.at < _WITHDRAW_WITHIN_SECONDS:
         failure_history.uncount_last_failure(cluster, node)
         node.failure = None
-        message = f"{node.name} is not to blame: a fault that it shares explains its failure"
+        message = f"{node.name} is not to blame: a fault in a shared part explains its failure"
         health.note(cluster, node, EventKind.NODE_ABSOLVED, message)
 
 

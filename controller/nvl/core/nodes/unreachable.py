@@ -50,6 +50,6 @@ def explain(nodes: list[str]) -> str:
     """Why the job cannot be started again, in words that follow a colon."""
     more = f" and {len(nodes) - 1:,} more" if len(nodes) > 1 else ""
     return (
-        f"none of its members is heard, and it may still be running on {nodes[0]}{more}; "
+        f"none of its members is reporting, and it may still be running on {nodes[0]}{more}; "
         "if they are off, say so with `nvlctl node down`"
     )

@@ -9,6 +9,7 @@ from nvl.core.recovery import ladder, stop_warnings
 from nvl.core.recovery.recovery import unfit_to_restart
 from nvl.core.scheduling.placement import Draft, by_rack
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.inputs import Drain, Invalid, Refused, Undrain
@@ -52,8 +53,8 @@ def drain(cluster: Cluster, command: Drain) -> None:
             deadline = until if running[0].id in warned else now
         node.put_hold(command.actor, Hold(command.reason, now, deadline, command.at_checkpoint))
         cluster.save(node)
-        by = "" if seconds is None else f", to be empty in {seconds:,.0f} s"
-        by += ", to be left at a checkpoint" * command.at_checkpoint
+        by = "" if seconds is None else f", to be empty in {in_words(seconds)}"
+        by += ", to be emptied at the next checkpoint" * command.at_checkpoint
         message = f"{node.name} drained{by}: {command.reason}"
         cluster.log(EventKind.NODE_DRAINED, message, actor=command.actor, nodes=[node.name])
     for replacement in replacements:
@@ -67,7 +68,7 @@ def _check(command: Drain, nodes: Iterable[Node]) -> None:
     if not command.reason.strip() or len(command.reason) > MAX_REASON_LENGTH:
         raise Invalid(f"a drain needs a reason, of at most {MAX_REASON_LENGTH} characters")
     if not 0 <= (command.deadline_seconds or 0) <= MAX_SECONDS:
-        raise Invalid(f"a deadline is from 0 to {MAX_SECONDS:,} s away")
+        raise Invalid(f"a deadline is from 0 s to {in_words(MAX_SECONDS)} away")
     if command.evict and command.at_checkpoint:
         raise Invalid("--evict takes work off now, and --at-checkpoint later; give one")
     for node in nodes:

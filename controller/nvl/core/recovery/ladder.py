@@ -223,7 +223,7 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
         if gpus != job.kept_gpus.get(name):
             left = f"{len(gpus)} of its {len(cluster.nodes[name].hardware.gpus)} GPUs"
             text = (
-                f"{name} goes on with {left}, for want of a spare: it {replacement.leaving[name]}"
+                f"{name} goes on with {left}, as there is no spare: it {replacement.leaving[name]}"
             )
             steps.append((EventKind.MEMBER_REDUCED, text, (name,)))
     reason = f"{replacement.retry}; " * bool(replacement.retry) + _first_few(

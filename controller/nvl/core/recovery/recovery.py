@@ -13,6 +13,7 @@ from nvl.core.recovery import crashes, failed_starts, ladder
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job
@@ -200,7 +201,7 @@ def _why_given_up(
     seconds = cluster.policy.replace_after_seconds
     remaining = max(cluster.contacts[node.name].heard_at, returned) + seconds - cluster.now.serving
     if cluster.work.jobs.has_elapsed(job.id, remaining):
-        return f"was silent for {seconds:g} s"
+        return f"was silent for {in_words(seconds)}"
     return None
 
 

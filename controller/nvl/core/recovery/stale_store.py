@@ -76,7 +76,8 @@ def _take_stale_store(cluster: Cluster, witness: str, named: list[Job]) -> None:
         ]
     jobs = [job for job in jobs if not job.is_in_doubt]
     if jobs and not cluster.unconfirmed:
-        message = f"the store has gone back in time: {witness} has run what it has no record of"
+        why = f"it has no record of a run that {witness} reports"
+        message = f"the store has gone back in time: {why}"
         cluster.log(EventKind.STORE_OUTDATED, message, nodes=[witness])
     for job in jobs:
         after_restore.mark_unconfirmed(cluster, job, start.known_until)

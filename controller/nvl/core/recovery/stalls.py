@@ -5,6 +5,7 @@ from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import restart
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job
@@ -95,6 +96,6 @@ def _gives_up_recovery(cluster: Cluster, job: Job) -> bool:
     )
     if has_joined or not trainings or brakes.why_stopped(cluster):
         return False
-    reason = f"restarted: its in-place recovery had not finished after {seconds:g} s"
+    reason = f"restarted: its in-place recovery had not finished after {in_words(seconds)}"
     restart(cluster, job, JobReason.RECOVERY_FAILED, reason, Cause.FAULTS)
     return True

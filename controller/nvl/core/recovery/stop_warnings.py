@@ -9,6 +9,7 @@ from nvl.core.jobs.lifecycle import end_notice, end_trouble, finish, restart
 from nvl.core.nodes import unreachable
 from nvl.core.recovery.ladder import Replacement
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, Notice, members_of
@@ -70,7 +71,7 @@ def review(cluster: Cluster, job: Job) -> None:
     """Call once drains have had their turn."""
     notice, now, grace = job.notice, cluster.now.unix, cluster.policy.warning_seconds
     is_overdue = cluster.work.jobs.has_elapsed(job.id, job.ends_by - now)
-    overdue = f"it reached its time limit of {job.spec.time_limit_seconds or 0:,.0f} s"
+    overdue = f"it reached its time limit of {in_words(job.spec.time_limit_seconds or 0)}"
     if notice and not is_over(cluster, job, notice):
         return
     if is_overdue and (notice or not grace):
@@ -95,4 +96,6 @@ def _withdraw(cluster: Cluster, job: Job, notice: Notice) -> None:
     ranks = sorted({*notice.ranks, *(job.withdrawn.ranks if job.withdrawn else ())})
     job.withdrawn = Notice((*ranks,), cluster.now.unix + _SLOW_SAVE_SECONDS)
     job.set_reason(job.history[-1].reason_code, job.history[-1].reason)
-    cluster.log(EventKind.WARNING_WITHDRAWN, f"{job.name} runs on after all", job=job)
+    cluster.log(
+        EventKind.WARNING_WITHDRAWN, f"{job.name} keeps running: its warning was withdrawn", job=job
+    )

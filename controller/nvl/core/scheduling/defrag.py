@@ -146,7 +146,7 @@ def _adopt(cluster: Cluster, job: Job, plan: Plan, *, proven: bool) -> bool:
         return False
     for name in (name for parts in (slices, *destinations.values()) for name in members_of(parts)):
         spares.release(cluster, name)
-    best = "no plan loses less" if proven else "the best found"
+    best = "no plan loses less work" if proven else "the best found"
     moves.adopt(
         cluster, job, slices, destinations, f" ({plan.cost / 3600:,.1f} node-hours of work; {best})"
     )

@@ -43,17 +43,20 @@ def why_blocked(cluster: ClusterView, job: Job) -> Reason | None:
 def reason_of(cluster: ClusterView, job: Job) -> tuple[list[JobReason], str]:
     """Why it waits, why it ended, or what last happened to it: the codes, and the same in words."""
     reasons, trouble = [Reason(job.reason_code, job.reason)], cluster.troubles.get(job.id)
+    separator = "; "
     if job.is_in_queue:
-        wait = why_blocked(cluster, job) or _why_no_nodes(cluster, job)
+        if (wait := why_blocked(cluster, job)) is None:
+            wait, separator = _why_no_nodes(cluster, job), ". "
         reasons = [*reasons, wait] if job.generation else [wait]
     elif trouble and trouble.withheld:
         reasons = [Reason(JobReason.RECOVERY_WITHHELD, trouble.withheld)]
     elif trouble and trouble.backing_off:
         reasons = [Reason(JobReason.RETRY_DELAYED, trouble.backing_off)]
-    return [code for code, _ in reasons], "; ".join(text for _, text in reasons)
+    return [code for code, _ in reasons], separator.join(text for _, text in reasons)
 
 
 def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
+    """In whole sentences."""
     too_large = _never_fits(cluster, job)
     if job.is_promised:
         code, why = JobReason.MAKING_ROOM, _in_a_plan(cluster, job)
@@ -63,35 +66,42 @@ def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
         code, why = _no_room(cluster, job)
     if not (too_large or could_fit(cluster, job)):
         code = JobReason.NODES_OUT_OF_SERVICE
-        why += "; it cannot fit until nodes return to service"
+        why += " It cannot fit until nodes return to service."
     if job.destination and not job.is_promised:
         reserved, idle = len(members_of(job.destination)), len(idle_reserved_nodes(cluster, job))
-        why += f"; {reserved} nodes are kept for it, {idle} of them idle"
+        why += f" It has {_nodes(reserved)} reserved, {idle} of them idle."
     elif holder := next((j for j in cluster.planned.values() if j is not job), None):
         idle = len(idle_reserved_nodes(cluster, holder))
-        why += f"; idle nodes kept for {holder.name}: {idle}" if idle else ""
+        why += f" The job {holder.name} has reserved {_nodes(idle, 'idle node')}." if idle else ""
     if (defrag_search := cluster.defrag_search) and defrag_search.job_id == job.id:
-        why += f"; {defrag_search.verdict or 'looking for jobs to move'}"
+        verdict = defrag_search.verdict or "the controller is looking for jobs to move"
+        why += f" {verdict[0].upper()}{verdict[1:]}."
     return Reason(code, why)
+
+
+def _nodes(count: int, noun: str = "node") -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _in_a_plan(cluster: ClusterView, job: Job) -> str:
     others = [j.name for j in cluster.planned.values() if j.leaves_for == job.id]
-    return "room is being made for it" + (f" by {', '.join(others[:4])}" if others else "")
+    by = f" by {', '.join(others[:4])}" if others else ""
+    return f"Room is being made for it{by}."
 
 
 def _never_fits(cluster: ClusterView, job: Job) -> str:
     total, size = len(cluster.nodes), job.slice_size
     if job.spec.nodes > total:
-        return f"larger than the whole cluster: needs {job.spec.nodes} nodes, and there are {total}"
+        needs = f"it needs {_nodes(job.spec.nodes)}, and the cluster has {total}"
+        return f"It is larger than the whole cluster: {needs}."
     largest = max(map(len, cluster.rack_nodes.values()), default=0)
     if size > largest:
-        return f"needs {size} nodes in one rack, and the largest rack has {largest}"
+        return f"It needs {_nodes(size)} in one rack, and the largest rack has {largest}."
     possible = slices_the_fleet_could_hold(cluster, size)
     if job.slice_count > possible:
         return (
-            f"larger than the whole cluster: needs {job.slice_count} slices of {size} nodes, "
-            f"and the racks can hold {possible}"
+            f"It is larger than the whole cluster: it needs {job.slice_count} slices of "
+            f"{_nodes(size)}, and the racks can hold {possible}."
         )
     return ""
 
@@ -100,18 +110,16 @@ def _no_room(cluster: ClusterView, job: Job) -> Reason:
     size, missing = job.slice_size, job.slice_count - len(job.slices)
     fitting = slices_that_fit(cluster, job)
     if fitting >= missing or fits_soon(cluster, job, nodes_due(cluster)):
-        text = "waiting a moment for nodes to reconnect, or to stop an earlier job"
+        text = "It is waiting a moment for nodes to reconnect, or to stop an earlier job."
         return Reason(JobReason.NODES_DUE, text)
     reserved = by_rack(cluster, idle_reserved_nodes(cluster, job))
     free, needed = len(cluster.capacity) + sum(map(len, reserved.values())), missing * size
     code = JobReason.CLUSTER_FULL if free < needed else JobReason.FRAGMENTED
-    cause = "too full" if free < needed else "too scattered"
-    want = (
-        f"{size} node{'s' * (size > 1)} in one rack"
-        if missing == 1
-        else f"{missing} slices of {size} nodes, and {fitting} fit"
-    )
-    text = f"the cluster is {cause} ({free} free, {needed} needed): needs {want}"
+    cause = "The cluster is too full" if free < needed else "The free nodes are too scattered"
+    if missing == 1:
+        need = f"It needs {_nodes(size)} in one rack"
+    else:
+        need = f"It needs {missing} slices of {_nodes(size)}, and there is room for {fitting}"
     left = {
         rack_id: count % size
         for rack_id, names in cluster.rack_nodes.items()
@@ -119,13 +127,16 @@ def _no_room(cluster: ClusterView, job: Job) -> Reason:
         and (count := len(cluster.capacity.free_nodes(rack_id)) + len(reserved.get(rack_id, ())))
         < len(names)
     }
-    if not left:
-        return Reason(code, text)
-    best = min(left, key=lambda rack_id: (-left[rack_id], natural(cluster.rack_name(rack_id))))
-    which = "next best" if fitting else "best"
-    taken = _taken(cluster, job, best)
-    best_rack = f"{which} is {cluster.rack_name(best)} with {left[best]} ({taken})"
-    return Reason(code, f"{text}; {best_rack}")
+    if left:
+        best = min(left, key=lambda rack_id: (-left[rack_id], natural(cluster.rack_name(rack_id))))
+        rack, taken = cluster.rack_name(best), _taken(cluster, job, best)
+        if missing == 1:
+            need += f", and {rack} has {left[best]} free ({taken})"
+        elif fitting:
+            need += f". The next best rack is {rack}, with {left[best]} left over ({taken})"
+        else:
+            need += f". The best rack is {rack}, with {left[best]} free ({taken})"
+    return Reason(code, f"{need}. {cause}: {free} free in all, {needed} needed.")
 
 
 def _taken(cluster: ClusterView, job: Job, rack_id: str) -> str:
@@ -141,11 +152,11 @@ def _taken(cluster: ClusterView, job: Job, rack_id: str) -> str:
             causes["in use"] += 1
         elif node.in_service and (reserved_for := cluster.reserved.get(name)):
             if reserved_for is not job:
-                causes[f"kept for {reserved_for.name}"] += 1
+                causes[f"reserved for {reserved_for.name}"] += 1
         elif scheduler := cluster.scheduler_of(node):
             causes[f"{scheduler.title}'s"] += 1
         elif node.is_fenced:
-            causes["cut off by a fabric fault"] += 1
+            causes["cut off by an NVLink fabric fault"] += 1
         elif node.health in (Health.FAILED, Health.UNKNOWN):
             causes[node.health] += 1
         else:

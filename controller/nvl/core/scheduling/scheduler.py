@@ -8,6 +8,7 @@ from nvl.core.scheduling import defrag, moves, preemption, spares
 from nvl.core.scheduling.explain import could_fit, why_blocked
 from nvl.core.scheduling.placement import fits_soon, idle_reserved_nodes, nodes_due, place
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobPhase, Slice, members_of
 from nvl.core.state.reasons import JobReason
@@ -205,9 +206,9 @@ def review_held_slices(cluster: Cluster, job: Job) -> None:
     seconds = cluster.policy.keep_slices_seconds
     remaining = job.requeued_at + seconds - cluster.now.unix
     if not job.is_promised and cluster.work.jobs.has_elapsed(job.id, remaining):
-        held, why = {}, f"it has waited {seconds:g} s"
+        held, why = {}, f"it has waited {in_words(seconds)}"
     else:
-        why = "a node of theirs left service"
+        why = "one of their nodes left service"
         held = {
             index: part
             for index, part in job.slices.items()

@@ -168,7 +168,7 @@ def _title(labels: dict[str, str]) -> str:
     names = [
         f"{name} {labels[name]}" for name in ("leaf", "plane", "rail", "rack") if name in labels
     ]
-    return " of ".join(names) or "the fabric (not localised)"
+    return " of ".join(names) or "the scale-out network (not localised)"
 
 
 def _reading(symptom: Symptom, port: int, ports: Ports) -> str:
@@ -181,7 +181,7 @@ def _reading(symptom: Symptom, port: int, ports: Ports) -> str:
     if symptom is Symptom.BELOW_RATE:
         if (down := values[MEMBERS_DOWN]) > 0:
             return f"{values[RATE] / 125e6:g} Gb/s, with {down} of its bond's members down"
-        return f"{values[RATE] / 125e6:g} Gb/s, where {ports.due_rate[port] / 125e6:g} is due"
+        return f"{values[RATE] / 125e6:g} Gb/s, where {ports.due_rate[port] / 125e6:g} is expected"
     if symptom in (*LOSSES, Symptom.ECN_MARKS):
         return f"{worst_counter(symptom, rises)} counts {level:.3%} of packets"
     return "it " + _WORDS[symptom].summary.format(level)

@@ -14,11 +14,11 @@ from nvl.core.state.node import Finding, Scope, Verdict
 
 _COMPLAINTS = {
     "health": "is not healthy",
-    "apps": "has a fabric service down",
+    "apps": "has an NVLink fabric service down",
     "partitions": "has an unhealthy partition",
 }
 _NONE_LISTED = {
-    "apps": "no tray lists any fabric service; is the cluster disabled?",
+    "apps": "no tray lists any NVLink fabric service; is the cluster disabled?",
     "partitions": "no tray lists any partition",
 }
 #: A chip is dead when this share of its ports is down, beyond what is usual in its rack.

@@ -132,4 +132,4 @@ class SwitchTray:
 
 
 def _bad_answer(error: ValueError) -> Unknown:
-    return Unknown(f"its answer makes no sense: {error}")
+    return Unknown(f"its answer cannot be parsed: {error}")
