@@ -110,13 +110,13 @@ class Operations(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        """A job that has been warned is left out: its warning runs out in the meantime."""
+        """Left out are jobs warned or asked for a checkpoint: that wait runs out meanwhile."""
         cluster = self.fleet.cluster
         calm = {
             job.id: job.generation
             for job in cluster.jobs.values()
             if job.state is JobState.RUNNING
-            and not (job.id in cluster.troubles or job.is_warned)
+            and not (job.id in cluster.troubles or job.is_warned or job.checkpoint_request)
             and all(self.fleet.nodes[name].is_reachable for name in job.ranks)
         }
         self.fleet.restart(down_seconds=1000)

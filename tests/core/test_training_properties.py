@@ -82,7 +82,10 @@ class Training(Operations):
             is_settled = job.id not in cluster.troubles and not job.is_warned
             for name, kept in job.kept_gpus.items():
                 failed = {finding.pci for finding in cluster.nodes[name].fatal_findings}
-                assert not (is_settled and failed & {PCIS[gpu] for gpu in kept})
+                # A member that has finished its work has no more need of its GPUs.
+                end = cluster.exit_of(job, job.ranks.index(name))
+                is_done = end and end.status == 0
+                assert is_done or not (is_settled and failed & {PCIS[gpu] for gpu in kept})
             for name in job.ranks:
                 boosts = shards.boost_watts(cluster, job, name).values()
                 extra_watts[cluster.nodes[name].rack_id] += sum(watts - 1200 for watts in boosts)
