@@ -1,19 +1,18 @@
-"""Running the site's remediation or burn-in command, when the controller gives the node a turn."""
+"""Running the site's remediation or burn-in command when the controller asks for it."""
 
 import asyncio
 import contextlib
-import os
-import pwd
 import shutil
 import signal
 from collections.abc import Callable
 
 import structlog
 
-from nvl.agent.config import COMMAND_PATH, AgentConfig
+from nvl.agent.config import AgentConfig
 from nvl.agent.health.monitor import Monitor
-from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE
+from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE, site_command
 from nvl.agent.runs.run import Run, RunRecord
+from nvl.agent.runs.supervisor_spec import SupervisorSpec
 from nvl.proto.v1 import control_pb2 as pb
 
 log = structlog.get_logger()
@@ -23,7 +22,7 @@ _OUTPUT_BYTES = 1 << 20
 
 
 class Repairs:
-    """A command runs under a supervisor, as a job does, which holds it to its deadline."""
+    """A repair command runs under a supervisor, as a job does. That enforces its deadline."""
 
     def __init__(
         self, config: AgentConfig, boot_id: str, monitor: Monitor, on_change: Callable[[], None]
@@ -55,7 +54,7 @@ class Repairs:
     async def run(self) -> None:
         try:
             if self._run and self._run.record.boot_id == self._boot_id:
-                await self._see_through(self._run, None)
+                await self._run_to_end(self._run, None)
             while True:
                 await self._assigned.wait()
                 self._assigned.clear()
@@ -63,28 +62,28 @@ class Repairs:
                 if task.kind in self.commands and not (self._run and self._is_assigned(self._run)):
                     epoch, kind = self._assignment.stamp.epoch, pb.TaskKind.Name(task.kind)
                     self._run = Run(self._folder, RunRecord(task.id, kind, 0, epoch, self._boot_id))
-                    await self._see_through(self._run, task)
+                    await self._run_to_end(self._run, task)
         finally:
             if self._run:
-                self._run.let_go()
+                self._run.detach()
 
     def _is_assigned(self, run: Run) -> bool:
         assignment = self._assignment
         return (run.record.epoch, run.record.number) == (assignment.stamp.epoch, assignment.task.id)
 
-    async def _see_through(self, run: Run, task: pb.Task | None) -> None:
+    async def _run_to_end(self, run: Run, task: pb.Task | None) -> None:
         """With no task, the run is one that was adopted."""
         self.end, self.is_running = None, run.end is None
         is_remediation = run.record.job_id == pb.TaskKind.Name(pb.TASK_KIND_REMEDIATION)
-        hands_off = is_remediation and self.is_running
-        async with self._monitor.hands_off() if hands_off else contextlib.nullcontext():
+        may_reset = is_remediation and self.is_running
+        async with self._monitor.nvml_closed() if may_reset else contextlib.nullcontext():
             if task:
                 self._start(run, task)
             while run.end is None:
                 await self._ended.wait()
                 self._ended.clear()
-        if hands_off and not _problem(run.end):
-            self._monitor.journal.take_remediation()
+        if may_reset and run.end.HasField("status") and run.end.status == 0:
+            self._monitor.journal.note_remediation()
         self._monitor.journal.forget_repeats()
         await self._monitor.refresh()
         self.is_running = False
@@ -95,31 +94,27 @@ class Repairs:
         self._on_change()
 
     def _start(self, run: Run, task: pb.Task) -> None:
-        # The node may have gained work, or lost its turn, while NVML was being let go.
+        # The node may have gained work, or lost its task, while NVML was being closed.
         if self._monitor.is_busy() or self._monitor.gpu_users() or not self._is_assigned(run):
             run.end = pb.RunEnd(last_lines="did not start, since the node was in use")
             return
-        spec = {
-            "user": pwd.getpwuid(os.geteuid()).pw_name,
-            "allow_root": True,
-            "command": list(self.commands[task.kind]),
-            "directory": "/",
-            "environment": {
-                "PATH": COMMAND_PATH,
-                "NVL_NODE": self._node,
-                "NVL_FINDING": task.cause.code,
-                "NVL_REMEDY": task.cause.remedy,
-                "NVL_PCI": task.cause.pci,
-                MEMBERSHIP_VARIABLE: str(run.membership_path),
-            },
-            "grace_seconds": _GRACE_SECONDS,
-            "limit_seconds": max(1, task.seconds),
-            "output_limit_bytes": _OUTPUT_BYTES,
+        variables = {
+            "NVL_NODE": self._node,
+            "NVL_FINDING": task.cause.code,
+            "NVL_REMEDY": task.cause.remedy,
+            "NVL_PCI": task.cause.pci,
+            MEMBERSHIP_VARIABLE: str(run.membership_path),
         }
+        command = self.commands[task.kind]
+        spec = SupervisorSpec(
+            folder=str(run.folder),
+            output_limit_bytes=_OUTPUT_BYTES,
+            main=site_command(command, variables, max(1, task.seconds), _GRACE_SECONDS),
+        )
         shutil.rmtree(self._folder, ignore_errors=True)
         try:
             run.start(b"{}", spec, self._ended.set)
-            log.info("repair_started", task=task.id, command=spec["command"])
+            log.info("repair_started", task=task.id, command=list(command))
         except OSError as error:
             run.end = pb.RunEnd(last_lines=f"could not start ({error.strerror})")
         self._on_change()

@@ -1,8 +1,8 @@
-"""What a series of NVML readings means: the node's place, its faults, and its readiness.
+"""Deciding from a series of NVML readings the node's NVLink domain, faults and readiness.
 
 What is a fault on a running node is normal on one that is starting. So from the agent's start, and
-whenever the driver or the fabric starts again, the node is only held back, until it reads clean or
-its time to train has run out.
+whenever the driver or the NVLink fabric starts again, the node is only marked not ready. That lasts
+until it reads clean, when it has "settled", or until `gpus.training_seconds` have passed.
 """
 
 from collections.abc import Iterable, Iterator
@@ -23,8 +23,10 @@ from nvl.common.codes import Code
 from nvl.common.tables import LINK_UP
 
 _FABRIC_CALL = "nvmlDeviceGetGpuFabricInfoV"
-# A limitation counts once it has lasted the first, and ends when it has been gone for the second.
-_LIMITED_SECONDS, _UNLIMITED_SECONDS = 10, 60
+#: A limitation counts once it has lasted this long.
+_LIMITED_SECONDS = 10
+#: It then ends when it has been gone for this long.
+_UNLIMITED_SECONDS = 60
 _MISSING_SECONDS = 5
 
 
@@ -37,8 +39,8 @@ class GpuHealth:
 
 
 @dataclass
-class Seen:
-    """What this machine has been seen to have, and so should. Its fields are the stored format."""
+class SeenHardware:
+    """What this machine has had before, and so is expected to have. It is a stored format."""
 
     gpu_count: int = 0
     #: By GPU, the links that have been up.
@@ -46,21 +48,21 @@ class Seen:
 
 
 @dataclass
-class _Spell:
+class _Limitation:
     finding: Finding
     first: float
     last: float
 
 
 class GpuJudge:
-    def __init__(self, config: GpusConfig, seen: Seen) -> None:
+    def __init__(self, config: GpusConfig, seen: SeenHardware) -> None:
         self._config = config
         self.seen = seen
         self._is_settled = self._is_overdue = False
         self._unsettled_at: float | None = None
         self._hung_at: float | None = None
         self._missing_at: float | None = None
-        self._spells: dict[tuple[str, str], _Spell] = {}
+        self._limitations: dict[tuple[str, str], _Limitation] = {}
         self._conditions: tuple[Finding, ...] = ()
 
     @property
@@ -72,7 +74,7 @@ class GpuJudge:
         self._is_settled, self._is_overdue, self._unsettled_at = False, False, None
 
     def forget(self) -> None:
-        """The hardware has been seen to, so what can no longer be read is not taken to hold."""
+        """After a repair, a fault that can no longer be read is not assumed to persist."""
         self._conditions = ()
 
     def take(self, reading: NvmlReading, *, is_busy: bool = False) -> GpuHealth:
@@ -81,7 +83,7 @@ class GpuJudge:
             return GpuHealth(standalone=True)
         now, answering = reading.read_at_seconds, [gpu for gpu in reading.gpus if gpu.values]
         certain = [finding for gpu in reading.gpus for finding in symptoms.faults(gpu)]
-        certain += self._out_of_sight(answering, certain)
+        certain += self._unreadable_faults(answering, certain)
         starting = [*_driver_faults(reading)]
         shown = [*starting, *self._symptoms(reading, answering)]
         if self._is_settled and (starting or any(map(symptoms.is_joining, answering))):
@@ -94,19 +96,23 @@ class GpuJudge:
         self._is_overdue |= (
             now - self._unsettled_at >= self._config.training_seconds and not is_busy
         )
-        counted = shown if self._is_settled or self._is_overdue else _behind(certain, shown)
-        counted = self._unless_just_missing(counted, now)
+        counted = (
+            shown
+            if self._is_settled or self._is_overdue
+            else _causes_of_reset_request(certain, shown)
+        )
+        counted = self._without_briefly_missing(counted, now)
         if reading.problem:
             # Not being able to look is no evidence that a fault has gone.
             certain = [f for f in self._conditions if f.code not in _DRIVER_CODES]
         else:
-            certain += self._lasting(answering, now)
+            certain += self._lasting_limitations(answering, now)
             for gpu in answering:
-                certain += symptoms.blind_spots(gpu, needs_links=self._needs_links(gpu))
+                certain += symptoms.unreadable_parts(gpu, needs_links=self._needs_links(gpu))
         hung = self._hung(reading)
         self._conditions = (*certain, *(hung or counted))
 
-        # The GPUs that still answer speak for the node's place.
+        # The GPUs that still answer give the node's NVLink domain.
         domains = {_domain(gpu) for gpu in answering}
         agreed = domains.pop() if len(domains) == 1 else None
         not_ready = next((f.summary for f in shown if f not in counted or f in starting), "")
@@ -116,7 +122,7 @@ class GpuJudge:
             not_ready = "its GPUs are not all in one NVLink domain"
         return GpuHealth(self._conditions, not_ready, agreed or "", standalone=agreed == "")
 
-    def _out_of_sight(self, gpus: list[GpuReading], present: list[Finding]) -> list[Finding]:
+    def _unreadable_faults(self, gpus: list[GpuReading], present: list[Finding]) -> list[Finding]:
         """The last reading's faults that this one could not look for."""
         if not self._conditions:
             return []
@@ -144,7 +150,7 @@ class GpuJudge:
             yield from self._link_faults(gpu, most_links)
 
     def _link_faults(self, gpu: GpuReading, most_links: int) -> Iterable[Finding]:
-        """Against the config; else all, on a switched fabric; else those that have been up."""
+        """Expect `gpus.links`; else all links on an NVLink fabric; else those once seen up."""
         states, seen = gpu.links.get("state", ()), self.seen.links.get(gpu.key, [])
         if (wanted := self._config.links) is not None:
             is_enough = len(states) - states.count(0) >= wanted
@@ -165,8 +171,8 @@ class GpuJudge:
             for gpu in gpus
         }
 
-    def _unless_just_missing(self, findings: list[Finding], now: float) -> list[Finding]:
-        """The controller lets no fabric finding count before it has lasted. Nor must this one."""
+    def _without_briefly_missing(self, findings: list[Finding], now: float) -> list[Finding]:
+        """A missing GPU counts only once that has lasted, like the NVLink fabric's findings."""
         others = [finding for finding in findings if finding.code != Code.GPU_MISSING]
         if len(others) == len(findings):
             self._missing_at = None
@@ -176,18 +182,18 @@ class GpuJudge:
             others if self._missing_at and now - self._missing_at < _MISSING_SECONDS else findings
         )
 
-    def _lasting(self, gpus: list[GpuReading], now: float) -> list[Finding]:
+    def _lasting_limitations(self, gpus: list[GpuReading], now: float) -> list[Finding]:
         for gpu in gpus:
             for finding in symptoms.limitations(gpu):
                 key = (finding.code, finding.pci)
-                self._spells.setdefault(key, _Spell(finding, now, now)).last = now
+                self._limitations.setdefault(key, _Limitation(finding, now, now)).last = now
         lasting = []
-        for key, spell in list(self._spells.items()):
-            counts = spell.last - spell.first >= _LIMITED_SECONDS
-            if now - spell.last > (_UNLIMITED_SECONDS if counts else 0):
-                del self._spells[key]
+        for key, limitation in list(self._limitations.items()):
+            counts = limitation.last - limitation.first >= _LIMITED_SECONDS
+            if now - limitation.last > (_UNLIMITED_SECONDS if counts else 0):
+                del self._limitations[key]
             elif counts:
-                lasting.append(spell.finding)
+                lasting.append(limitation.finding)
         return lasting
 
     def _hung(self, reading: NvmlReading) -> list[Finding]:
@@ -210,15 +216,15 @@ def _unseen_codes(gpu: GpuReading) -> Iterator[str]:
         yield Code.LINK_DOWN
 
 
-def _behind(certain: list[Finding], shown: list[Finding]) -> list[Finding]:
-    """Without the fabric's symptoms beside it, a GPU's request for a reset would blame its node."""
+def _causes_of_reset_request(certain: list[Finding], shown: list[Finding]) -> list[Finding]:
+    """Reported without its NVLink findings, a GPU's request for a reset would blame its node."""
     asks = any((f.scope, f.verdict) == (Scope.RECOVERY, Verdict.FATAL) for f in certain)
     return [finding for finding in shown if asks and finding.scope is Scope.FABRIC]
 
 
 def judge(reading: NvmlReading, expected_gpus: int | None) -> GpuHealth:
     """What one reading says by itself, as to an agent that has just started."""
-    return GpuJudge(GpusConfig(expected=expected_gpus), Seen()).take(reading)
+    return GpuJudge(GpusConfig(expected=expected_gpus), SeenHardware()).take(reading)
 
 
 _DRIVER_PROBLEMS: dict[int, Code] = {
@@ -229,7 +235,7 @@ _DRIVER_CODES = {*_DRIVER_PROBLEMS.values(), Code.DRIVER_UNUSABLE}
 
 
 def _driver_faults(reading: NvmlReading) -> Iterator[Finding]:
-    """NVML, or a GPU, gives no answer."""
+    """The findings for when NVML, or one GPU, does not answer."""
     action = "Reboot the node. If this repeats, check the driver's installation."
     if reading.problem:
         code = _DRIVER_PROBLEMS.get(reading.problem_code, Code.DRIVER_UNUSABLE).value
@@ -244,7 +250,7 @@ def _driver_faults(reading: NvmlReading) -> Iterator[Finding]:
 
 
 def _domain(gpu: GpuReading) -> str | None:
-    """Empty for no multi-node fabric, and None while that cannot be told."""
+    """Empty if the GPU is on no multi-node NVLink fabric, and None while that is unknown."""
     fabric = gpu.fabric
     if fabric is None:
         return None if _FABRIC_CALL in gpu.errors else ""

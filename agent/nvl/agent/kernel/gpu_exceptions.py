@@ -1,4 +1,4 @@
-"""Telling a faulty part of a GPU from faulty programs, by where their exceptions are raised.
+"""Telling a faulty GPU from a faulty program, by where Xid 13 exceptions are raised.
 
 A program's bug strikes wherever its kernels happen to run, and often everywhere at once. NVIDIA's
 workflow for Xid 13 suspects the hardware when it keeps coming from one GPC and TPC.
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from nvl.agent.findings import Finding, Verdict
 from nvl.common.codes import Code
 
-# A unit is blamed once it alone has raised so many of its GPU's last so many crashes.
-_REPEATS, _KEPT_CRASHES = 3, 5
-_KEPT_SECONDS = 7 * 86400
+# A unit is blamed once it alone has raised _REPEATS of its GPU's last _MAX_CRASHES crashes.
+_REPEATS, _MAX_CRASHES = 3, 5
+_HISTORY_SECONDS = 7 * 86400
 _BURST_SECONDS = 30
 _MAX_GPUS = 64
 _UNIT = re.compile(r".*\((GPC \d{1,3}, TPC \d{1,3})[,)]")
@@ -41,19 +41,19 @@ def take(crashes: dict[str, list[Crash]], line: Finding, now: float) -> Finding 
         return None
     unit, pid = found[1], named[1] if (named := _PID.search(line.evidence)) else ""
     own = crashes.setdefault(line.pci, [])
-    if own and _goes_on(last := own[-1], pid, now):
+    if own and _is_same_crash(last := own[-1], pid, now):
         own[-1] = Crash(unit if unit == last.unit else "", pid or last.pid, now)
         return None
-    recent = [crash for crash in own if now - crash.last_at < _KEPT_SECONDS]
-    own[:] = [*recent, Crash(unit, pid, now)][-_KEPT_CRASHES:]
+    recent = [crash for crash in own if now - crash.last_at < _HISTORY_SECONDS]
+    own[:] = [*recent, Crash(unit, pid, now)][-_MAX_CRASHES:]
     if (count := sum(crash.unit == unit for crash in own)) < _REPEATS:
         return None
     summary = f"Xid 13 keeps coming from {unit}, which may be faulty"
-    evidence = f"{count} of the GPU's last {len(own)} exceptions, most lately {line.evidence}"
+    evidence = f"{count} of the GPU's last {len(own)} exceptions, most recently {line.evidence}"
     code = Code.REPEATED_EXCEPTION.value
     return Finding(code, Verdict.DEGRADED, summary, line.pci, evidence, _ACTION)
 
 
-def _goes_on(crash: Crash, pid: str, now: float) -> bool:
+def _is_same_crash(crash: Crash, pid: str, now: float) -> bool:
     is_another = pid and crash.pid and pid != crash.pid
     return not (crash.is_over or is_another) and now - crash.last_at < _BURST_SECONDS

@@ -21,7 +21,7 @@ from nvl.core.state.node import (
     Verdict,
 )
 from nvl.core.state.progress import Phase, Progress, Training
-from nvl.options.checks import MAX_NODES, MAX_SECONDS
+from nvl.options.spec import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
 
 _MAX_ITEMS = 256
@@ -149,6 +149,7 @@ def read_progress(node: str, message: control_pb2.Progress) -> Progress:
         _amount(message.power_limit_watts),
         _amount(message.most_power_watts),
         shorten(message.problem, 200),
+        shorten(message.standby_output, 200) if message.HasField("standby_output") else None,
     )
 
 
