@@ -150,42 +150,42 @@ class Bug(NamedTuple):
 
 BUGS = {
     "an agent obeys a deposed leader": Bug(
-        Parts(tray=ObeysDeposedLeader), Rule.WANTED_RUN_GOES_ON, 28
+        Parts(tray=ObeysDeposedLeader), Rule.WANTED_RUN_GOES_ON, 53
     ),
     "a run starts before the last has stopped": Bug(
-        Parts(tray=StartsWithoutWaiting), Rule.ONE_RUN_AT_A_TIME, 10
+        Parts(tray=StartsWithoutWaiting), Rule.ONE_RUN_AT_A_TIME, 3
     ),
-    "a hold is not stored": Bug(Parts(controller=DoesNotStoreHolds), Rule.HOLD_IS_STORED, 28),
+    "a hold is not stored": Bug(Parts(controller=DoesNotStoreHolds), Rule.HOLD_IS_STORED, 6),
     "a repeated submission makes a new job": Bug(
-        Parts(controller=ForgetsFinishedJobWhenResubmitted), Rule.CANCEL_IS_STORED, 117
+        Parts(controller=ForgetsFinishedJobWhenResubmitted), Rule.CANCEL_IS_STORED, 115
     ),
     "an application's Xid fails its node": Bug(
-        Parts(tray=CallsEveryXidFatal), Rule.HEALTHY_NODE_NOT_FAILED, 19
+        Parts(tray=CallsEveryXidFatal), Rule.HEALTHY_NODE_NOT_FAILED, 0
     ),
     "a closed stream or a hold costs a member its rank": Bug(
-        Parts(controller=EvictsAtAnyExcuse), Rule.NO_NEEDLESS_RECOVERY, 19
+        Parts(controller=EvictsAtAnyExcuse), Rule.NO_NEEDLESS_RECOVERY, 8
     ),
     "a reboot is taken for a crash": Bug(
-        Parts(tray=ReportsRebootAsCrash), Rule.JOB_PAYS_ONLY_FOR_CRASHES, 10
+        Parts(tray=ReportsRebootAsCrash), Rule.JOB_PAYS_ONLY_FOR_CRASHES, 0
     ),
     "a pause stops nothing": Bug(
-        Parts(controller=LiftsPauseForEachStep), Rule.BRAKES_STOP_RECOVERY, 33
+        Parts(controller=LiftsPauseForEachStep), Rule.BRAKES_STOP_RECOVERY, 15
     ),
     "a job that is cut off is started again": Bug(
-        Parts(controller=TakesSilentNodesForDead), Rule.NO_SECOND_COPY, 40
+        Parts(controller=TakesSilentNodesForDead), Rule.NO_SECOND_COPY, 27
     ),
     "a restore trusts a backup over the store that came after it": Bug(
-        Parts(restored=_restored_over_nothing), Rule.SUBMISSION_IS_STORED, 8
+        Parts(restored=_restored_over_nothing), Rule.SUBMISSION_IS_STORED, 1
     ),
     "a job that may have run waits as before": Bug(
         Parts(controller=ReleasesHeldJobs, tray=ForgetsEndedRuns),
         Rule.FINISHED_JOB_STAYS_FINISHED,
-        114,
+        132,
     ),
     "an agent stops what the store does not know": Bug(
-        Parts(tray=StopsUnknownRuns), Rule.NO_NEEDLESS_STOP, 158
+        Parts(tray=StopsUnknownRuns), Rule.NO_NEEDLESS_STOP, 65
     ),
     "a swap is told only to the nodes that change": Bug(
-        Parts(controller=TellsOnlySwappedNodes), Rule.NODES_RUN_WHAT_IS_WANTED, 33
+        Parts(controller=TellsOnlySwappedNodes), Rule.NODES_RUN_WHAT_IS_WANTED, 13
     ),
 }
