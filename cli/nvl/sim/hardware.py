@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from nvl.agent.findings import Verdict
 from nvl.common.files import replace_file
-from nvl.sim.layout import GPU_ADDRESSES, NIC_NAMES, NvmlTrouble, SwitchTrouble
+from nvl.common.nvl72 import GPU_ADDRESSES
+from nvl.sim.layout import NIC_NAMES, NvmlTrouble, SwitchTrouble
 
 TRAINING_SECONDS = 2.0
 POWER_LIMIT_WATTS = 1200
@@ -33,7 +34,7 @@ class Fault:
     access_timeout: bool = False
     nvml_fails: NvmlTrouble | None = None
     gpu_reset: bool = False
-    #: These two strike a whole rack.
+    #: These two affect a whole rack.
     switch_chip: int | None = None
     switch_trouble: SwitchTrouble | None = None
     #: The NICs that the next fields apply to.
@@ -45,7 +46,7 @@ class Fault:
     silence: bool = False
     power_off: bool = False
     reboot: bool = False
-    #: The faults above strike before an agent has ever run.
+    #: The faults above happen before an agent has ever run.
     first_install: bool = False
 
 
@@ -139,7 +140,7 @@ class Hardware:
         return until - self.booted_at - self.idle.total
 
     @property
-    def is_training(self) -> bool:
+    def is_link_training(self) -> bool:
         return self.uptime_seconds < self.training_seconds
 
     def boot(self) -> None:

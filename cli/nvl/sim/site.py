@@ -20,11 +20,12 @@ from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
 from nvl.common.hostlist import compress
 from nvl.common.identity import Identity, Role
+from nvl.common.nvl72 import GPU_ADDRESSES, Place, places
 from nvl.controller.config.controller import ControllerConfig
 from nvl.pki.authority import Authority, tls_table
 from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf
 from nvl.sim.hardware import Hardware, save_hardware
-from nvl.sim.layout import AGENT_CONFIG, GPU_ADDRESSES, NIC_NAMES, Place, SimDir, places
+from nvl.sim.layout import AGENT_CONFIG, NIC_NAMES, SimDir
 
 #: Up to this many racks, agents sample as often as real ones.
 FULL_RATE_RACKS = 8
@@ -55,7 +56,7 @@ def write(
 ) -> ControllerConfig:
     """The controller's store, and its authority, are kept if the folder already has them."""
     overrides = [_parse_setting(setting) for setting in settings]
-    _claim(folder, racks)
+    _claim_folder(folder, racks)
     has_authority = (folder.pki / "ca.key").exists()
     authority = Authority.load(folder.pki) if has_authority else Authority.create(folder.pki)
     operator = Identity(Role.ADMIN, _user())
@@ -83,7 +84,7 @@ def write(
     return config
 
 
-def _claim(folder: SimDir, racks: int) -> None:
+def _claim_folder(folder: SimDir, racks: int) -> None:
     before = folder.stored_racks()
     if before is None:
         ours = (

@@ -13,10 +13,11 @@ from nvl.agent.connection.uplink import Uplink
 from nvl.agent.findings import Verdict
 from nvl.agent.health.monitor import JOURNAL_FILE, Machine
 from nvl.common.config import load_config
+from nvl.common.nvl72 import Place
 from nvl.sim import gpu_faults, kernel
 from nvl.sim.gpus import SimulatedGpus, SimulatedPower
 from nvl.sim.hardware import Fault, load_hardware, save_hardware
-from nvl.sim.layout import AGENT_CONFIG, Place
+from nvl.sim.layout import AGENT_CONFIG
 from nvl.sim.nics import SimulatedSysfs
 
 
@@ -37,7 +38,7 @@ class Tray:
         reboot = fault.reboot or (fault.clear and self._needs_reboot())
         if fault.clear:
             hardware.clear()
-        lines = [*fault.kmsg, *gpu_faults.strike(hardware, fault)]
+        lines = [*fault.kmsg, *gpu_faults.apply_to_gpus(hardware, fault)]
         if fault.first_install and hardware.is_on:
             await self.stop()
             (self.config.state_dir / JOURNAL_FILE).unlink(missing_ok=True)
@@ -69,7 +70,7 @@ class Tray:
         self.agent = self._running = self._connected = None
 
     async def inject_rack(self, fault: Fault) -> None:
-        await self._log(gpu_faults.strike_rack(self.hardware, fault))
+        await self._log(gpu_faults.apply_to_rack(self.hardware, fault))
 
     async def _log(self, lines: list[str]) -> None:
         if lines and self.agent:

@@ -1,13 +1,18 @@
 """Reading text as people save it, and showing text that cannot be trusted."""
 
-import codecs
+import io
 import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
 
 from nvl.common.errors import BadInput
 
 # Control characters, line separators, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# In order of preference. Latin-1 accepts any bytes, so there is always an answer.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 
 def printable(text: str) -> str:
@@ -21,14 +26,23 @@ def shorten(text: str, limit: int) -> str:
 
 def decode(data: bytes) -> str:
     """Text with plain newlines, from UTF-8, UTF-16 or Windows-1252, with or without a BOM."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # With these settings the first encoding that fits is taken. Left to judge which text looks
+    # likelier, the library misreads short ones such as passwords.
+    found = from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=99,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    )
+    return str(found.best()).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_stream(stream: io.BufferedReader) -> io.TextIOWrapper:
+    """For text of any length, which is UTF-8 unless a BOM says otherwise. It may keep the BOM."""
+    encoding, _ = identify_sig_or_bom(stream.peek(4)[:4])
+    return io.TextIOWrapper(stream, encoding or "utf-8", errors="replace")
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

@@ -1,4 +1,4 @@
-"""`nvlctl fabric`: the scale-out network."""
+"""`nvlctl fabric`: inspect the scale-out network, and check or import its cabling."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ import typer
 
 from nvl.cli.arguments import connect, examples, group
 from nvl.cli.render import fabric_heatmap, fabric_views
-from nvl.cli.render.output import Data, Format, Output, emit, note, plain
+from nvl.cli.render.output import Data, Format, Output, emit, note, plain, write_svg
 from nvl.client import Client
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.text import shorten
@@ -26,7 +26,7 @@ Files = Annotated[
     typer.Argument(
         metavar="FILE...",
         help="The output of ibnetdiscover, iblinkinfo or `lldpctl -f json`, or a CSV inventory. "
-        "It may be gzipped; - is stdin.",
+        "A file may be gzipped. Give - to read standard input.",
     ),
 ]
 
@@ -54,7 +54,7 @@ class RowKind(StrEnum):
 def check(files: Files, output: Output = Format.TABLE) -> None:
     """Find cables on the wrong rail, missing leaves and uplinks, loops, and slow or narrow links.
 
-    Needs no controller. Findings do not change the exit code.
+    This needs no controller. Findings do not change the exit code.
     """
     from nvl.cli.files.cabling import read_wiring
     from nvl.scaleout.cabling.check import check
@@ -71,18 +71,18 @@ def check(files: Files, output: Output = Format.TABLE) -> None:
 def import_cabling(files: Files, output: Output = Format.TABLE) -> None:
     """Tell the controller which leaf each port is cabled to.
 
-    The files together replace the stored cabling. If one is bad, that stays as it was.
+    The files together replace the stored cabling. If any file is bad, nothing is changed.
     """
     from nvl.cli.files.cabling import read_wiring
-    from nvl.controller.api.cabling_pieces import pieces
-    from nvl.core.state.inputs import Invalid
+    from nvl.formats.cabling_stream import pieces
     from nvl.scaleout.cabling.leaves import Cabling
+    from nvl.scaleout.cabling.wiring import BadCabling
 
     wiring = read_wiring(files)
     source = ", ".join("stdin" if str(path) == "-" else path.name for path in files)
     try:
         messages = pieces(Cabling.of(wiring), source)
-    except Invalid as error:
+    except BadCabling as error:
         raise BadInput(f"{shorten(source, 200)}: {error}") from None
     with _fabric() as api:
         answer = api.ImportCabling(iter(messages), timeout=_IMPORT_SECONDS)
@@ -91,8 +91,9 @@ def import_cabling(files: Files, output: Output = Format.TABLE) -> None:
         note("This is only a few lines of a capture. If it was cut off, import the whole one.")
     if answer.cabled < answer.ports:
         note(
-            "Ports that it lacks are blamed by rack and rail. They are matched by GUID, or else by "
-            "the names of node and NIC; `nvlctl fabric port NODE` shows what was found."
+            "Some ports are not in the cabling, so their alerts will name a rack and a rail, but "
+            "no leaf. A port is matched by its GUID, or else by the names of its node and NIC. "
+            "`nvlctl fabric port NODE` shows what was matched."
         )
 
 
@@ -112,19 +113,26 @@ def status(output: Output = Format.TABLE) -> None:
 )
 def heatmap(
     metric: Annotated[
-        Metric, typer.Option(case_sensitive=False, help="Mean use, or the worst loss or stall.")
+        Metric,
+        typer.Option(
+            case_sensitive=False,
+            help="What to draw: the mean use, the worst packet loss, or the worst stall.",
+        ),
     ] = Metric.USE,
     by: Annotated[
         RowKind | None,
-        typer.Option(case_sensitive=False, help="The rows. Default: racks, or one rack's nodes."),
+        typer.Option(
+            case_sensitive=False,
+            help="What each row stands for. Default: a rack, or with --rack a node.",
+        ),
     ] = None,
-    rack: Annotated[str, typer.Option(metavar="NAME", help="Only this rack.")] = "",
+    rack: Annotated[str, typer.Option(metavar="NAME", help="Show only this rack.")] = "",
     svg: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write it as an image.")
+        Path | None, typer.Option(metavar="FILE", help="Also write the heat map to this SVG file.")
     ] = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """Draw racks or nodes by rails, from each port's latest sample."""
+    """Draw a heat map of racks or nodes by rail, from each port's latest sample."""
     by_node = by is RowKind.NODE or (by is None and bool(rack))
     number = pb.HeatmapMetric.Value(f"HEATMAP_METRIC_{metric.name}")
     request = pb.GetHeatmapRequest(metric=number, by_node=by_node, rack=rack)
@@ -134,17 +142,16 @@ def heatmap(
         row["values"] = [None if math.isnan(value) else value for value in row["values"]]
     rows = {row["name"] or "(no rack)": row["values"] for row in view["rows"]}
     if svg:
-        try:
-            svg.write_text(fabric_heatmap.svg(metric, view["rails"], rows), "utf-8")
-        except OSError as error:
-            raise BadInput(f"--svg: cannot write {svg}: {error.strerror}") from None
+        write_svg(svg, fabric_heatmap.svg(metric, view["rails"], rows))
     emit(output, view, lambda _: fabric_heatmap.draw(metric, view["rails"], rows))
 
 
 @app.command(epilog=examples("nvlctl fabric port r001-n03", "nvlctl fabric port r001-n03 mlx5_1"))
 def port(
     node: Annotated[str, typer.Argument(metavar="NODE")],
-    nic: Annotated[str, typer.Argument(metavar="[NIC]", help="Default: all of them.")] = "",
+    nic: Annotated[
+        str, typer.Argument(metavar="[NIC]", help="The NIC to show. Default: all of the node's.")
+    ] = "",
     output: Output = Format.TABLE,
 ) -> None:
     """Show a node's ports: where each is cabled, and its recent use, loss and stalls."""

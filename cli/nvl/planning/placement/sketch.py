@@ -1,4 +1,4 @@
-"""Reading a cluster as counts: a sketch written by hand, or a snapshot. See docs/planning.md."""
+"""Reading a sketch, which is a cluster as counts of nodes. docs/planning.md has the format."""
 
 import difflib
 import json
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nvl.common.errors import BadInput
 from nvl.common.text import read_text, shorten
-from nvl.planning import documents
+from nvl.planning import json_input
 
 VERSION = 1
 MAX_BYTES = 64 * 2**20
@@ -52,7 +52,7 @@ class Sketch:
 def read_sketch(path: Path) -> Sketch:
     text = read_text(path, MAX_BYTES)
     try:
-        return _Reader().read(documents.parse(text))
+        return _Reader().read(json_input.parse(text))
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
@@ -82,7 +82,10 @@ class _Reader:
         for index, entry in enumerate(_expect(top.get("jobs", []), list, "jobs")):
             job = self._job(entry, f"jobs[{index}]")
             if (first := names.setdefault(job.name, index)) != index:
-                raise BadInput(f"jobs[{index}].name: jobs[{first}] is {_shown(job.name)} too")
+                raise BadInput(
+                    f"jobs[{index}].name: jobs[{first}] is named {_shown(job.name)} too; rename "
+                    "one of them"
+                )
             sketch.jobs.append(job)
         for rack, value, place in self._by_rack(top, "degraded"):
             sketch.degraded[rack] = count = _count(value, place)
@@ -96,7 +99,7 @@ class _Reader:
         name = _name(job["name"], f"{place}.name")
         slices = _expect(job["slices"], list, f"{place}.slices")
         if not slices:
-            raise BadInput(f"{place}.slices: the job {_shown(name)} needs at least one")
+            raise BadInput(f"{place}.slices: the job {_shown(name)} needs at least one slice")
         parts = tuple(self._part(s, f"{place}.slices[{n}]", name) for n, s in enumerate(slices))
         flags = [_expect(job[key], bool, f"{place}.{key}") for key in keys[2:4] if key in job]
         cost = job.get("cost_per_node", 1)
@@ -135,7 +138,7 @@ class _Reader:
         """The known keys that are not null. The first `required` of them must be there."""
         record = {}
         for written, item in _expect(value, dict, place).items():
-            key = written if written in keys else documents.plain_key(written)
+            key = written if written in keys else json_input.plain_key(written)
             if key in record:
                 raise BadInput(f"{place}: has the key {_shown(key)} twice")
             if key not in keys:

@@ -51,14 +51,16 @@ class Answer:
     seconds: float = 0
 
 
-def settle(sketch: Sketch, nodes: int, size: int | None, spares: int | None) -> Request:
+def with_defaults(sketch: Sketch, nodes: int, size: int | None, spares: int | None) -> Request:
     """With the defaults of `job submit`."""
     try:
         size = size or default_slice(map(sketch.rack_size, sketch.healthy), nodes)
     except Invalid as error:
         raise BadInput(str(error)) from None
     if nodes % size:
-        raise BadInput(f"a slice of {size} does not divide {nodes} nodes")
+        raise BadInput(
+            f"a slice of {size} does not divide {nodes} nodes; change --slice or --nodes"
+        )
     return Request(nodes, size, default_spares(size) if spares is None else spares)
 
 
