@@ -79,7 +79,10 @@ class Training(Operations):
         cluster, extra_watts = self.fleet.cluster, Counter()
         for job in cluster.reduced.values():
             assert abs(sum(each.share for each in shards.replicas(cluster, job)) - 1) < 1e-9
-            is_settled = job.id not in cluster.troubles and not job.is_warned
+            # A new controller judges no job until its agents have had time to call.
+            is_early = self.fleet.serving < self.fleet.policy.reconnect_seconds
+            is_awaited = is_early and not cluster.unheard.isdisjoint(job.ranks)
+            is_settled = not (job.id in cluster.troubles or job.is_warned or is_awaited)
             for name, kept in job.kept_gpus.items():
                 failed = {finding.pci for finding in cluster.nodes[name].fatal_findings}
                 # A member that has finished its work has no more need of its GPUs.
