@@ -203,7 +203,8 @@ class Fleet:
                     self.stored[key] = value
             self.events += changes.events
             self.notices += changes.notices
-            nodes = [self.nodes[name] for name in changes.reassigned if name in self.cluster.nodes]
+            names = [name for name in changes.reassigned if name in self.cluster.nodes]
+            nodes = [self.nodes[name] for name in names if name in self.nodes]
             plans = {}
             batch = [node.report() for node in nodes if self._obey(node, plans)]
         for refusal in filter(None, first):
