@@ -384,7 +384,7 @@ class Fleet:
             "site",
             "members",
             "spares",
-            "claims",
+            "reserved",
             "planned",
             "preemptible",
             "reduced",

@@ -11,7 +11,7 @@ from nvl.common.config import ConfigPath, Seconds, Section
 class PortsConfig(Section):
     #: The sysfs mount in which RDMA ports are read.
     sysfs: ConfigPath = Path("/sys")
-    #: Patterns for the RDMA devices to watch, such as `"mlx5_[0-3]"`. If set, no others are watched.
+    #: Patterns for the RDMA devices to watch, such as `"mlx5_[0-3]"`. If set, only these are.
     include: tuple[str, ...] = ()
     #: Patterns for the RDMA devices to leave out.
     exclude: tuple[str, ...] = ()
