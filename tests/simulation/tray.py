@@ -64,7 +64,7 @@ class Tray:
             runs=reconcile.report(self.runs),
             answered_inquiry=self._answered,
             cleared=self.cleared,
-            run_history=self.run_history() if is_asked else None,
+            census=self.run_history() if is_asked else None,
         )
 
     def run_history(self):
