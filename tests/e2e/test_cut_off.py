@@ -7,7 +7,7 @@ QUICK = {"silence_seconds": 3, "replace_after_seconds": 4, "stop_grace_seconds":
 
 
 def is_withheld(lab, name):
-    return "may still be running" in lab.job(name)["reason"]
+    return lab.job(name)["reason_codes"] == ["recovery_withheld"]
 
 
 def test_a_small_site_that_is_cut_off_halts_and_touches_no_process(start_lab):
@@ -26,7 +26,7 @@ def test_a_small_site_that_is_cut_off_halts_and_touches_no_process(start_lab):
 def test_a_job_that_is_cut_off_waits_for_a_persons_word(start_lab):
     lab = start_lab(**QUICK)
     (node,) = members(lab.run_job("solo", 1))
-    assert "is reporting" in lab.nvlctl("node", "down", node, "--reason", "x", expect=1).stderr
+    assert node in lab.nvlctl("node", "down", node, "--reason", "x", expect=1).stderr
     lab.inject(node, "--power-off")
     until(lambda: is_withheld(lab, "solo"))
     assert lab.job("solo")["generation"] == 1

@@ -69,7 +69,7 @@ def test_traffic_that_collapses_is_a_stall_and_blames_no_node(start_lab):
     until(lambda: lab.job("run")["idle_seconds"] is not None)
     lab.inject("r001-n[01-02]", "--idle")
     job = lab.await_job("run", generation=2)
-    assert "traffic had collapsed" in job["reason"]
+    assert job["reason_codes"] == ["stalled"]
     assert members(job) == ["r001-n01", "r001-n02"]
     assert ("JobStalled", "run") in [alert[:2] for alert in lab.firing()]
     lab.inject("r001-n[01-02]", "--clear")

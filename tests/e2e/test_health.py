@@ -102,7 +102,8 @@ def test_faults_on_every_node_halt_automation_until_it_is_resumed(start_lab, rec
     lab.nvlctl("sim", "restart", "controller")
     status = lab.nvlctl("status").stdout
     assert "halted" in status
-    assert "recovery of run is withheld while automation is halted" in status
+    assert lab.job("run")["reason_codes"] == ["recovery_withheld"]
+    assert lab.job("run")["reason"] in status
     assert lab.job("run")["generation"] == 1
 
     assert not lab.json("resume")["halted"]
@@ -131,7 +132,8 @@ def test_the_third_failure_stays_out_and_a_hold_is_nobody_elses_to_lift(start_la
 
     lab.inject("r001-n03", "--gpu-lost")
     until(lambda: lab.node("r001-n03")["health"] == "failed")
-    assert "failed again at once" in lab.nvlctl("node", "clear", "r001-n03", expect=1).stderr
+    assert "r001-n03" in lab.nvlctl("node", "clear", "r001-n03", expect=1).stderr
+    assert lab.node("r001-n03")["health"] == "failed"
 
 
 def test_config_overrules_any_verdict(start_lab):

@@ -34,5 +34,5 @@ def test_an_eviction_and_a_time_limit_let_a_job_save(lab):
     lab.submit("timed", 1, script=SAVES)
     until((lab.folder / "timed.up").exists)
     lab.nvlctl("job", "update", "timed", "--time", "1s")
-    assert "time limit" in lab.await_job("timed", state="failed")["reason"]
+    assert lab.await_job("timed", state="failed")["reason_codes"] == ["time_limit"]
     assert (lab.folder / "timed.saved").exists()

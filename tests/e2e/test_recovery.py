@@ -29,7 +29,7 @@ def test_a_spare_takes_the_rank_and_the_webhook_fires_and_resolves(start_lab, re
         "rack": "r001",
     }
     assert alert["annotations"]["evidence"] == XID_79
-    assert "r001-n17 took rank 2" in alert["annotations"]["impact"]
+    assert "r001-n17" in alert["annotations"]["impact"]
     (listed,) = lab.json("alert", "list")
     assert (listed["labels"], listed["startsAt"]) == (alert["labels"], alert["startsAt"])
     signer = standardwebhooks.Webhook((lab.folder / "webhook.secret").read_text().strip())
@@ -69,9 +69,9 @@ def test_16_healthy_nodes_host_a_slice_which_is_requeued_when_one_fails(start_la
     assert (len(members(job)), job["slices"][0]["spares"]) == (16, [])
 
     lab.inject("r001-n01", "--kmsg", XID_79)
-    reason = lab.await_job("run", state="pending")["reason"]
-    assert "requeued: r001-n01 failed" in reason
-    assert "needs 16 nodes in one rack" in reason
+    job = lab.await_job("run", state="pending")
+    assert job["reason_codes"][0] == "no_replacement"
+    assert all(fact in job["reason"] for fact in ("r001-n01", "16 nodes"))
     until(lambda: receiver.find("NodeFailed", node="r001-n01", severity="critical"))
     until(lambda: not any(is_running(start.pid) for start in lab.starts("run")))
 
@@ -94,7 +94,7 @@ def test_a_powered_off_node_is_replaced_and_one_silent_for_20_s_is_not(start_lab
     until(lambda: receiver.find("NodeSilent", "resolved", node=quiet))
 
     assert lab.await_starts("loses", 2, 4)[1].node == "r001-n05"
-    assert "silent for 60 s" in lab.job("loses")["reason"]
+    assert "60 s" in lab.job("loses")["reason"]
     assert [(s.generation, is_running(s.pid)) for s in lab.starts("keeps")] == [(1, True)] * 4
     assert not receiver.find("NodeFailed")
 
@@ -158,5 +158,6 @@ def test_observe_mode_alerts_and_recovers_nothing(start_lab, receiver):
     lab.run_job("run", 2, "--spares", "1")
     lab.inject("r001-n01", "--kmsg", XID_79)
     until(lambda: receiver.find("NodeFailed", severity="critical"))
-    assert "recovery of run is withheld" in lab.nvlctl("status").stdout
+    assert lab.job("run")["reason_codes"] == ["recovery_withheld"]
+    assert lab.job("run")["reason"] in lab.nvlctl("status").stdout
     assert lab.job("run")["generation"] == 1

@@ -27,4 +27,4 @@ def test_a_generation_gets_a_port_that_is_free(start_lab):
         lab.nvlctl("job", "submit", *flags, "--", sys.executable, "-c", LISTEN)
     job = lab.job("meet")
     assert (job["state"], job["retries_used"]) == ("succeeded", 0)
-    assert "was in use" in job["history"][1]["reason"]
+    assert job["history"][1]["reason_code"] == "port_in_use"

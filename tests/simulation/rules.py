@@ -16,7 +16,7 @@ _RECOVERIES = {
     EventKind.JOB_RESTARTED,
 }
 _LASTING_ALERTS = {AlertName.JOB_FAILED, AlertName.SPARES_EXHAUSTED}
-_INDEXES = ("members", "spares", "claims", "planned", "preemptible", "reduced", "silent")
+_INDEXES = ("members", "spares", "reserved", "planned", "preemptible", "reduced", "silent")
 _INDEXES += ("unconfirmed", "unrecorded")
 _RECORDS = ("counters", "brakes", "racks", "trays", "nodes", "jobs", "alerts")
 

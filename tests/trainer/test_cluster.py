@@ -111,7 +111,7 @@ def test_a_warm_spare_takes_over_from_a_node_without_power(request, tmp_path):
 
     lab.inject("r001-n01", "--power-off")
     assert journal.await_catch("9.r001-n03")["pid"] == spare
-    assert "r001-n02 saw its processes die" in lab.job("lm")["reason"]
+    assert "r001-n02" in lab.job("lm")["reason"]
     until(lambda: (lab.job("lm")["steps"] or {}).get("slowest"))
     shown = lab.nvlctl("job", "show", "lm").stdout
     assert all(label in shown for label in ("p99", "Slowest rank", "Communication", "to stalls"))
@@ -166,7 +166,7 @@ def test_a_job_at_its_time_limit_saves_its_last_step(request, tmp_path):
     until(lambda: journal.events("step"), seconds=120)
     lab.nvlctl("job", "update", "lm", "--time", "1s")
     until(lambda: lab.job("lm")["finished_at"], seconds=120)
-    assert "time limit" in lab.job("lm")["reason"]
+    assert lab.job("lm")["reason_codes"] == ["time_limit"]
     last = max(event["number"] for event in journal.events("attempt"))
     saved = [path.name for path in tmp_path.glob("checkpoints/step-*")]
     assert saved == [f"step-{last:09}.generation-1"]

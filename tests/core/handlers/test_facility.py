@@ -72,7 +72,7 @@ def test_observe_mode_only_alerts():
     fleet = site([2, 2], mode=Mode.OBSERVE)
     signal(fleet, "leak", "r1")
     (notice,) = fleet.notices
-    assert notice.annotations["impact"] == "evacuation of r1 for leak is withheld in observe mode"
+    assert all(fact in notice.annotations["impact"] for fact in ("r1", "leak", "observe"))
     assert held(fleet) == []
 
 

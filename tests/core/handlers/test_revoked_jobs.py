@@ -7,6 +7,7 @@ from nvl.core.handlers import access
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.state import inputs
 from nvl.core.state.job import JobState
+from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Holder
 from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
@@ -25,7 +26,7 @@ def test_a_waiting_job_is_held_until_it_is_released_and_a_running_one_is_left():
     fleet.put(inputs.Revoke("user", ("ana",), "root"))
     assert fleet.cluster.job("runs").state is JobState.RUNNING
     fleet.put(inputs.Cancel(fleet.cluster.job("runs").id, "root"))
-    assert "ana was revoked" in reason_of(fleet.cluster, fleet.cluster.job("waits"))[1]
+    assert reason_of(fleet.cluster, fleet.cluster.job("waits"))[0] == [JobReason.USER_REVOKED]
     assert fleet.cluster.job("waits").state is JobState.PENDING
 
     fleet.put(inputs.Drain(("r1-n01",), "fan", "root"))

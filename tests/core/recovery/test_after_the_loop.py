@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from nvl.core.state.progress import TrainingPhase
+from nvl.core.state.reasons import JobReason
 from nvl.options.spec import JobSpec, Recovery
 from tests.support.fleet import Fleet, Work
 
@@ -44,7 +45,7 @@ def test_a_node_is_lost_during_an_export(training, has_exited):
         fleet.tick(1)
     fleet.log(job.ranks[:1])
     assert (job.generation, job.launches, job.retries_used) == (2, [2, 2], 0)
-    assert "the training loop had ended" in job.reason
+    assert job.reason_code is JobReason.NODE_FAULT
 
 
 def test_the_end_of_the_loop_is_heard_only_after_the_swap(training):

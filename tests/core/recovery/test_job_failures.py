@@ -9,6 +9,7 @@ from nvl.core.scheduling.explain import reason_of
 from nvl.core.state import inputs
 from nvl.core.state.job import JobState
 from nvl.core.state.node import Exit, Finding, Hardware, Verdict
+from nvl.core.state.reasons import JobReason
 from nvl.core.step import step, step_to_rest
 from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet, Node
@@ -119,7 +120,7 @@ def test_a_job_that_needs_a_repair_first_does_not_starve_one_behind_it():
         fleet.put(inputs.Cancel(f"small{number}", "ana"))
         submit(fleet, f"late{number}", 1)
     assert large.state is JobState.RUNNING
-    assert reason_of(fleet.cluster, whole)[1].count("until nodes return to service") == 1
+    assert reason_of(fleet.cluster, whole)[0] == [JobReason.NODES_OUT_OF_SERVICE]
 
 
 def test_a_slice_that_must_move_evicts_the_lowest_priority():

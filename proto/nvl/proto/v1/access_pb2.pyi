@@ -166,7 +166,7 @@ class Revocation(_message.Message):
     """It had a call open, which was ended."""
     @_builtins.property
     def near(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """If not: known names that are like it, as ROLE/NAME."""
+        """If the name was not known: similar names that are, as ROLE/NAME."""
 
     @_builtins.property
     def other_roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -218,7 +218,7 @@ Global___ListHoldersRequest: _TypeAlias = ListHoldersRequest  # noqa: Y015
 
 @_typing.final
 class ListHoldersResponse(_message.Message):
-    """By role, and then by name."""
+    """The holders, sorted by role and then by name."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -240,7 +240,7 @@ Global___ListHoldersResponse: _TypeAlias = ListHoldersResponse  # noqa: Y015
 
 @_typing.final
 class Holder(_message.Message):
-    """A name in one role."""
+    """A certificate holder: one name in one role."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -258,7 +258,7 @@ class Holder(_message.Message):
     """It has called with a certificate that this state describes."""
     @_builtins.property
     def issued_at(self) -> _timestamp_pb2.Timestamp:
-        """Of its certificates that are known, the latest issue and the latest end."""
+        """The latest issue time and the latest expiry among its known certificates."""
 
     @_builtins.property
     def expires_at(self) -> _timestamp_pb2.Timestamp: ...
@@ -287,7 +287,7 @@ Global___Holder: _TypeAlias = Holder  # noqa: Y015
 
 @_typing.final
 class RenewRequest(_message.Message):
-    """Asks after the certificate with which the call is made."""
+    """Asks to renew the certificate with which the call is made."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -309,7 +309,7 @@ Global___RenewRequest: _TypeAlias = RenewRequest  # noqa: Y015
 
 @_typing.final
 class RenewResponse(_message.Message):
-    """What became of it."""
+    """The result of a renewal."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -203,7 +203,7 @@ class ReceiverResult(_message.Message):
     """"webhook", "alertmanager" or "slack"."""
     delivered: _builtins.bool
     problem: _builtins.str
-    """Why it was not."""
+    """Why the alert was not delivered."""
     def __init__(
         self,
         *,

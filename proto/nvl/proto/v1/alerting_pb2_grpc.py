@@ -62,8 +62,9 @@ class AlertingServicer:
     """
 
     def AddSilence(self, request, context):
-        """Keeps the matching alerts that begin from now on from receivers, until the silence ends.
-        The same caller's same request within a minute returns the silence that it made.
+        """Mutes the matching alerts that begin from now on: receivers are not told until the silence
+        ends.
+        If a caller repeats a request within a minute, the silence that it made is returned.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,14 +78,14 @@ class AlertingServicer:
         raise NotImplementedError('Method not implemented!')
 
     def EndSilence(self, request, context):
-        """Ends a silence early. Receivers are told of what it kept from them, if that still fires.
+        """Ends a silence early. The alerts that it muted are sent to receivers, if they are still firing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def TestReceivers(self, request, context):
-        """Sends AlertTest to receivers, whatever they have chosen, and says how each answered.
+        """Sends AlertTest to receivers, whatever their filters are, and says how each answered.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,15 +34,16 @@ class AlertingStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AlertingAsyncStub: ...
     AddSilence: _grpc.UnaryUnaryMultiCallable[_alerting_pb2.AddSilenceRequest, _alerting_pb2.Silence]
-    """Keeps the matching alerts that begin from now on from receivers, until the silence ends.
-    The same caller's same request within a minute returns the silence that it made.
+    """Mutes the matching alerts that begin from now on: receivers are not told until the silence
+    ends.
+    If a caller repeats a request within a minute, the silence that it made is returned.
     """
     ListSilences: _grpc.UnaryUnaryMultiCallable[_alerting_pb2.ListSilencesRequest, _alerting_pb2.ListSilencesResponse]
     """Returns the silences in force, oldest first."""
     EndSilence: _grpc.UnaryUnaryMultiCallable[_alerting_pb2.EndSilenceRequest, _alerting_pb2.Silence]
-    """Ends a silence early. Receivers are told of what it kept from them, if that still fires."""
+    """Ends a silence early. The alerts that it muted are sent to receivers, if they are still firing."""
     TestReceivers: _grpc.UnaryUnaryMultiCallable[_alerting_pb2.TestReceiversRequest, _alerting_pb2.TestReceiversResponse]
-    """Sends AlertTest to receivers, whatever they have chosen, and says how each answered."""
+    """Sends AlertTest to receivers, whatever their filters are, and says how each answered."""
 
 @_typing.type_check_only
 class AlertingAsyncStub(AlertingStub):
@@ -50,15 +51,16 @@ class AlertingAsyncStub(AlertingStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     AddSilence: _aio.UnaryUnaryMultiCallable[_alerting_pb2.AddSilenceRequest, _alerting_pb2.Silence]  # type: ignore[assignment]
-    """Keeps the matching alerts that begin from now on from receivers, until the silence ends.
-    The same caller's same request within a minute returns the silence that it made.
+    """Mutes the matching alerts that begin from now on: receivers are not told until the silence
+    ends.
+    If a caller repeats a request within a minute, the silence that it made is returned.
     """
     ListSilences: _aio.UnaryUnaryMultiCallable[_alerting_pb2.ListSilencesRequest, _alerting_pb2.ListSilencesResponse]  # type: ignore[assignment]
     """Returns the silences in force, oldest first."""
     EndSilence: _aio.UnaryUnaryMultiCallable[_alerting_pb2.EndSilenceRequest, _alerting_pb2.Silence]  # type: ignore[assignment]
-    """Ends a silence early. Receivers are told of what it kept from them, if that still fires."""
+    """Ends a silence early. The alerts that it muted are sent to receivers, if they are still firing."""
     TestReceivers: _aio.UnaryUnaryMultiCallable[_alerting_pb2.TestReceiversRequest, _alerting_pb2.TestReceiversResponse]  # type: ignore[assignment]
-    """Sends AlertTest to receivers, whatever they have chosen, and says how each answered."""
+    """Sends AlertTest to receivers, whatever their filters are, and says how each answered."""
 
 class AlertingServicer(metaclass=_abc_1.ABCMeta):
     """A viewer may list silences; the rest takes an operator. Errors are those of Operator."""
@@ -69,8 +71,9 @@ class AlertingServicer(metaclass=_abc_1.ABCMeta):
         request: _alerting_pb2.AddSilenceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_alerting_pb2.Silence, _abc.Awaitable[_alerting_pb2.Silence]]:
-        """Keeps the matching alerts that begin from now on from receivers, until the silence ends.
-        The same caller's same request within a minute returns the silence that it made.
+        """Mutes the matching alerts that begin from now on: receivers are not told until the silence
+        ends.
+        If a caller repeats a request within a minute, the silence that it made is returned.
         """
 
     @_abc_1.abstractmethod
@@ -87,7 +90,7 @@ class AlertingServicer(metaclass=_abc_1.ABCMeta):
         request: _alerting_pb2.EndSilenceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_alerting_pb2.Silence, _abc.Awaitable[_alerting_pb2.Silence]]:
-        """Ends a silence early. Receivers are told of what it kept from them, if that still fires."""
+        """Ends a silence early. The alerts that it muted are sent to receivers, if they are still firing."""
 
     @_abc_1.abstractmethod
     def TestReceivers(
@@ -95,6 +98,6 @@ class AlertingServicer(metaclass=_abc_1.ABCMeta):
         request: _alerting_pb2.TestReceiversRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_alerting_pb2.TestReceiversResponse, _abc.Awaitable[_alerting_pb2.TestReceiversResponse]]:
-        """Sends AlertTest to receivers, whatever they have chosen, and says how each answered."""
+        """Sends AlertTest to receivers, whatever their filters are, and says how each answered."""
 
 def add_AlertingServicer_to_server(servicer: AlertingServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -68,7 +68,7 @@ class RestoreResponse(_message.Message):
     nodes: _builtins.int
     unfinished_jobs: _builtins.int
     was_current: _builtins.bool
-    """The store already had all that the backup has, or newer, and is as it was."""
+    """The store already had everything in the backup, or newer, so it was not changed."""
     def __init__(
         self,
         *,

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class BackupsStub:
-    """For admins: a backup holds jobs' environments, and a restore can make a job of anyone's.
+    """For admins: a backup holds jobs' environments, and a restore can create a job for any user.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class BackupsStub:
 
 
 class BackupsServicer:
-    """For admins: a backup holds jobs' environments, and a restore can make a job of anyone's.
+    """For admins: a backup holds jobs' environments, and a restore can create a job for any user.
     """
 
     def Backup(self, request, context):
@@ -59,7 +59,8 @@ class BackupsServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Restore(self, request_iterator, context):
-        """Merges a backup into the store, or with INVALID_ARGUMENT changes nothing. A new term follows.
+        """Merges a backup into the store, and then starts a new leadership term. A bad backup fails with
+        INVALID_ARGUMENT and changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,7 +88,7 @@ def add_BackupsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Backups:
-    """For admins: a backup holds jobs' environments, and a restore can make a job of anyone's.
+    """For admins: a backup holds jobs' environments, and a restore can create a job for any user.
     """
 
     @staticmethod

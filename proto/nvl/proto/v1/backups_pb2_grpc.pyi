@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class BackupsStub:
-    """For admins: a backup holds jobs' environments, and a restore can make a job of anyone's."""
+    """For admins: a backup holds jobs' environments, and a restore can create a job for any user."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -36,20 +36,24 @@ class BackupsStub:
     Backup: _grpc.UnaryStreamMultiCallable[_backups_pb2.BackupRequest, _backups_pb2.BackupPiece]
     """The pieces of a backup file, in order."""
     Restore: _grpc.StreamUnaryMultiCallable[_backups_pb2.BackupPiece, _backups_pb2.RestoreResponse]
-    """Merges a backup into the store, or with INVALID_ARGUMENT changes nothing. A new term follows."""
+    """Merges a backup into the store, and then starts a new leadership term. A bad backup fails with
+    INVALID_ARGUMENT and changes nothing.
+    """
 
 @_typing.type_check_only
 class BackupsAsyncStub(BackupsStub):
-    """For admins: a backup holds jobs' environments, and a restore can make a job of anyone's."""
+    """For admins: a backup holds jobs' environments, and a restore can create a job for any user."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Backup: _aio.UnaryStreamMultiCallable[_backups_pb2.BackupRequest, _backups_pb2.BackupPiece]  # type: ignore[assignment]
     """The pieces of a backup file, in order."""
     Restore: _aio.StreamUnaryMultiCallable[_backups_pb2.BackupPiece, _backups_pb2.RestoreResponse]  # type: ignore[assignment]
-    """Merges a backup into the store, or with INVALID_ARGUMENT changes nothing. A new term follows."""
+    """Merges a backup into the store, and then starts a new leadership term. A bad backup fails with
+    INVALID_ARGUMENT and changes nothing.
+    """
 
 class BackupsServicer(metaclass=_abc_1.ABCMeta):
-    """For admins: a backup holds jobs' environments, and a restore can make a job of anyone's."""
+    """For admins: a backup holds jobs' environments, and a restore can create a job for any user."""
 
     @_abc_1.abstractmethod
     def Backup(
@@ -65,6 +69,8 @@ class BackupsServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_backups_pb2.BackupPiece],
         context: _ServicerContext,
     ) -> _typing.Union[_backups_pb2.RestoreResponse, _abc.Awaitable[_backups_pb2.RestoreResponse]]:
-        """Merges a backup into the store, or with INVALID_ARGUMENT changes nothing. A new term follows."""
+        """Merges a backup into the store, and then starts a new leadership term. A bad backup fails with
+        INVALID_ARGUMENT and changes nothing.
+        """
 
 def add_BackupsServicer_to_server(servicer: BackupsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -51,7 +51,9 @@ Global___HeatmapMetric: _TypeAlias = HeatmapMetric  # noqa: Y015
 
 @_typing.final
 class CablingPiece(_message.Message):
-    """Some leaves of a cabling, which has at most 524,288 cables. Names have at most 256 characters."""
+    """One piece of a cabling: some of its leaves. A whole cabling has at most 524,288 cables. Names
+    have at most 256 characters.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -270,7 +272,9 @@ class FabricStatus(_message.Message):
 
     @_builtins.property
     def unclean_racks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The racks whose nodes share a cause. Placement prefers others."""
+        """The racks with a fault or congestion in a part that their nodes share. Placement prefers
+        others.
+        """
 
     @_builtins.property
     def alerts(self) -> _containers.RepeatedCompositeFieldContainer[_operator_pb2.Alert]:
@@ -457,7 +461,7 @@ class Port(_message.Message):
 
     @_builtins.property
     def symptoms(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What has lasted on this port, whichever part is blamed for it."""
+        """The symptoms that have lasted on this port, whichever part is blamed for it."""
 
     @_builtins.property
     def alerts(self) -> _containers.RepeatedCompositeFieldContainer[_operator_pb2.Alert]:

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class FabricStub:
-    """For people and their tools. A value that is unset was not measured, which is never zero.
+    """For people and their tools. A value that was not measured is unset, and is never given as zero.
     """
 
     def __init__(self, channel):
@@ -63,7 +63,7 @@ class FabricStub:
 
 
 class FabricServicer:
-    """For people and their tools. A value that is unset was not measured, which is never zero.
+    """For people and their tools. A value that was not measured is unset, and is never given as zero.
     """
 
     def ImportCabling(self, request_iterator, context):
@@ -136,7 +136,7 @@ def add_FabricServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Fabric:
-    """For people and their tools. A value that is unset was not measured, which is never zero.
+    """For people and their tools. A value that was not measured is unset, and is never given as zero.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class FabricStub:
-    """For people and their tools. A value that is unset was not measured, which is never zero."""
+    """For people and their tools. A value that was not measured is unset, and is never given as zero."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -44,7 +44,7 @@ class FabricStub:
 
 @_typing.type_check_only
 class FabricAsyncStub(FabricStub):
-    """For people and their tools. A value that is unset was not measured, which is never zero."""
+    """For people and their tools. A value that was not measured is unset, and is never given as zero."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ImportCabling: _aio.StreamUnaryMultiCallable[_fabric_pb2.CablingPiece, _fabric_pb2.ImportCablingResponse]  # type: ignore[assignment]
@@ -57,7 +57,7 @@ class FabricAsyncStub(FabricStub):
     """A running job's NVLink and scale-out traffic."""
 
 class FabricServicer(metaclass=_abc_1.ABCMeta):
-    """For people and their tools. A value that is unset was not measured, which is never zero."""
+    """For people and their tools. A value that was not measured is unset, and is never given as zero."""
 
     @_abc_1.abstractmethod
     def ImportCabling(

@@ -29,7 +29,7 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     VERDICT_IGNORE: _Verdict.ValueType  # 1
     """Harmless."""
     VERDICT_APP_FAULT: _Verdict.ValueType  # 2
-    """The application's doing. It stops nothing, and explains an exit that follows."""
+    """Caused by the application. It stops nothing, and explains an exit that follows."""
     VERDICT_DEGRADED: _Verdict.ValueType  # 3
     """The node still works, and is chosen last."""
     VERDICT_FATAL: _Verdict.ValueType  # 4
@@ -42,7 +42,7 @@ VERDICT_UNSPECIFIED: Verdict.ValueType  # 0
 VERDICT_IGNORE: Verdict.ValueType  # 1
 """Harmless."""
 VERDICT_APP_FAULT: Verdict.ValueType  # 2
-"""The application's doing. It stops nothing, and explains an exit that follows."""
+"""Caused by the application. It stops nothing, and explains an exit that follows."""
 VERDICT_DEGRADED: Verdict.ValueType  # 3
 """The node still works, and is chosen last."""
 VERDICT_FATAL: Verdict.ValueType  # 4
@@ -96,7 +96,7 @@ class Hardware(_message.Message):
     a standalone host.
     """
     standalone: _builtins.bool
-    """The host has no multi-node fabric, and so is a rack of one."""
+    """The host has no multi-node NVLink fabric, and so is a rack of one."""
     chassis_serial: _builtins.str
     """The serial number of the rack's chassis. A rack's name follows it."""
     tray: _builtins.int

@@ -211,17 +211,19 @@ class SubmitJobRequest(_message.Message):
     directory: _builtins.str
     """An absolute path."""
     preemptible: _builtins.bool
-    """It may borrow idle spares and kept nodes, and gives way to their owners and to a higher
+    """It may borrow idle spares and reserved nodes, and gives way to their owners and to a higher
     priority. Implies `restartable`.
     """
     time_limit_seconds: _builtins.float
     """It fails once it has run for this long, over all its generations."""
     warning_signal: _builtins.str
-    """What warns it of a move or a preemption, such as "SIGUSR2". By default the site's."""
+    """The signal that warns it of a move or a preemption, such as "SIGUSR2". By default the site's."""
     degradable: _builtins.bool
     """With no node to swap in, it goes on without the GPUs that have failed."""
     tensor_parallel: _builtins.int
-    """The GPUs in a replica, for its shard map. By default a node's. nvl.trainer reports its own."""
+    """The GPUs in a replica, for its shard map. By default one node's GPUs. A size reported by
+    nvl.trainer overrides this.
+    """
     warm_spares: _builtins.bool
     """Its spares run the command too, and wait. Needs RECOVERY_IN_PLACE, and nvl.trainer."""
     image: _builtins.str
@@ -295,7 +297,7 @@ Global___SubmitJobRequest: _TypeAlias = SubmitJobRequest  # noqa: Y015
 
 @_typing.final
 class UpdateJobRequest(_message.Message):
-    """What is unset stays as it is."""
+    """Changes to a job. A setting that is unset stays as it is."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -342,7 +344,7 @@ Global___UpdateJobRequest: _TypeAlias = UpdateJobRequest  # noqa: Y015
 
 @_typing.final
 class Preview(_message.Message):
-    """What a call would lead to at once."""
+    """What a call would do now: the result of a dry run."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -473,7 +475,9 @@ class Job(_message.Message):
     awaits_checkpoint: _builtins.bool
     """It has been asked for a checkpoint, and has not yet saved one."""
     idle_seconds: _builtins.float
-    """Since its last step or, without steps, its usual traffic. Unset while a stall could not be seen."""
+    """The time since its last step or, if it reports no steps, since it last had its usual traffic.
+    Unset while a stall could not be detected.
+    """
     image: _builtins.str
     """Empty in the same cases as `command`."""
     output_pattern: _builtins.str
@@ -488,7 +492,7 @@ class Job(_message.Message):
     phase: Global___JobPhase.ValueType
     @_builtins.property
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
-        """The slices that it runs on, keeps while requeued, or ended on."""
+        """The slices that it runs on, holds while requeued, or ended on."""
 
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -615,13 +619,15 @@ class ShardMap(_message.Message):
     MEGATRON_PROBLEM_FIELD_NUMBER: _builtins.int
     tensor_parallel: _builtins.int
     replicas: _builtins.int
-    """Those that have a GPU left."""
+    """How many replicas have at least one GPU left."""
     megatron_problem: _builtins.str
     @_builtins.property
     def reduced(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReducedReplica]: ...
     @_builtins.property
     def megatron(self) -> Global___NonuniformTpConfig:
-        """The same, for Megatron. Unset if its API cannot express it, and then `megatron_problem` says why."""
+        """The same, for Megatron. Unset if its API cannot express it, and then `megatron_problem` says
+        why.
+        """
 
     def __init__(
         self,
@@ -655,7 +661,7 @@ class ReducedReplica(_message.Message):
     index: _builtins.int
     """Counted from 0, in rank order."""
     share: _builtins.float
-    """Of a step's batch."""
+    """Its share of each step's batch."""
     boost_watts: _builtins.float
     """Its GPUs' raised power limit. 0 without a boost."""
     remark: _builtins.str
@@ -704,7 +710,9 @@ class NonuniformTpConfig(_message.Message):
 
     @_builtins.property
     def first_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Megatron reduces only its first replicas. These, by ReducedReplica.index, must be given those ranks."""
+        """Megatron reduces only its first replicas. These, by ReducedReplica.index, must be given those
+        ranks.
+        """
 
     def __init__(
         self,
@@ -820,7 +828,7 @@ class SlowestRank(_message.Message):
     node: _builtins.str
     gpu: _builtins.int
     busy_seconds: _builtins.float
-    """A step less its waits: here, and on the median member."""
+    """A step's time without its waits: on this member, and on the median member."""
     usual_busy_seconds: _builtins.float
     @_builtins.property
     def evidence(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1026,7 +1034,7 @@ class ListJobsRequest(_message.Message):
     BRIEF_FIELD_NUMBER: _builtins.int
     UNFINISHED_FIELD_NUMBER: _builtins.int
     page_token: _builtins.str
-    """Without one, the jobs past the answer's first 32 MiB are `brief`."""
+    """Without a page token, the jobs past the answer's first 32 MiB are `brief`."""
     brief: _builtins.bool
     """Leave out each job's command, directory, image and output pattern."""
     unfinished: _builtins.bool
@@ -1265,7 +1273,7 @@ class Node(_message.Message):
     """Unset until its NVLink domain has been read."""
     health: Global___Health.ValueType
     schedulable: _builtins.bool
-    """Nothing but its present job keeps new work off it."""
+    """It could take new work, apart from any job that it has now."""
     job: _builtins.str
     """The job that owns it, as a member or as a spare."""
     rank: _builtins.int
@@ -1278,7 +1286,7 @@ class Node(_message.Message):
     lent_to: _builtins.str
     """The preemptible job that runs on this spare."""
     kept_for: _builtins.str
-    """The job for which it is being kept."""
+    """The waiting job for which it is reserved."""
     busy: _builtins.bool
     """It has a rank, or a job's processes are still there."""
     chosen_last: _builtins.bool
@@ -1548,7 +1556,7 @@ class GetNodeResponse(_message.Message):
     boot_id: _builtins.str
     agent_version: _builtins.str
     serial: _builtins.str
-    """What its record of failures follows: its boards' serial numbers."""
+    """The tray's identity, under which its failures are counted: its boards' serial numbers."""
     recent_failures: _builtins.int
     """How often that tray has failed within `failure_window_seconds`."""
     failure_window_seconds: _builtins.float
@@ -1675,7 +1683,7 @@ class DrainNodesRequest(_message.Message):
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def racks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """By name: racks all of whose nodes are meant too."""
+        """Racks, by name. All their nodes are drained too."""
 
     def __init__(
         self,
@@ -2002,7 +2010,7 @@ Global___SwitchTray: _TypeAlias = SwitchTray  # noqa: Y015
 
 @_typing.final
 class SwitchReading(_message.Message):
-    """The answer to one question."""
+    """The result of one query to a switch tray."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -2196,7 +2204,7 @@ class Incident(_message.Message):
     """How many entries the timeline has left out, as repeats or for its bound."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """The alert's, as they last were."""
+        """The alert's latest labels and annotations."""
 
     @_builtins.property
     def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
@@ -2427,7 +2435,7 @@ class Status(_message.Message):
     @_builtins.property
     def nodes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Counts of nodes: total, healthy, degraded, failed, unknown, schedulable, held, members,
-        spares, lent (which are both), kept (idle, for a waiting job) and free.
+        spares, lent (which are both), kept (idle, and reserved for a waiting job) and free.
         """
 
     @_builtins.property
@@ -2448,7 +2456,7 @@ class Status(_message.Message):
 
     @_builtins.property
     def receivers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of those that are sent alerts."""
+        """The names of the receivers of alerts."""
 
     @_builtins.property
     def now(self) -> _timestamp_pb2.Timestamp:
@@ -2456,7 +2464,7 @@ class Status(_message.Message):
 
     @_builtins.property
     def telemetry_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The addresses of those that are connected."""
+        """The addresses of the telemetry workers that are connected."""
 
     def __init__(
         self,
@@ -2726,7 +2734,7 @@ class Rack(_message.Message):
     links: _builtins.int
     nics: _builtins.int
     fault: _builtins.str
-    """Why its fabric is out of service. Empty when it is not."""
+    """Why its NVLink fabric is out of service. Empty when it is not."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Node]:
         """In tray order."""
@@ -2911,7 +2919,7 @@ class ListEventsRequest(_message.Message):
     RACK_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     limit: _builtins.int
-    """At most this many; 0 means all that are kept."""
+    """At most this many; 0 means all that are retained."""
     job: _builtins.str
     """When set, only events about the job with this id, or about jobs of this name."""
     node: _builtins.str

@@ -303,7 +303,7 @@ class OperatorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def MarkNodesDown(self, request, context):
-        """Records a person's word that silent nodes are off, so that their jobs may start elsewhere.
+        """Records a person's statement that silent nodes are off, so that their jobs may start elsewhere.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -72,7 +72,7 @@ class OperatorStub:
     UndrainNodes: _grpc.UnaryUnaryMultiCallable[_operator_pb2.UndrainNodesRequest, _operator_pb2.ChangedNodes]
     """Lifts one of an owner's holds, or all of them."""
     MarkNodesDown: _grpc.UnaryUnaryMultiCallable[_operator_pb2.MarkNodesDownRequest, _operator_pb2.ChangedNodes]
-    """Records a person's word that silent nodes are off, so that their jobs may start elsewhere."""
+    """Records a person's statement that silent nodes are off, so that their jobs may start elsewhere."""
     ClearNodes: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ClearNodesRequest, _operator_pb2.ChangedNodes]
     """Forgets nodes' failures, findings and history. They return once their hardware reads clean,
     and their burn-in has passed.
@@ -148,7 +148,7 @@ class OperatorAsyncStub(OperatorStub):
     UndrainNodes: _aio.UnaryUnaryMultiCallable[_operator_pb2.UndrainNodesRequest, _operator_pb2.ChangedNodes]  # type: ignore[assignment]
     """Lifts one of an owner's holds, or all of them."""
     MarkNodesDown: _aio.UnaryUnaryMultiCallable[_operator_pb2.MarkNodesDownRequest, _operator_pb2.ChangedNodes]  # type: ignore[assignment]
-    """Records a person's word that silent nodes are off, so that their jobs may start elsewhere."""
+    """Records a person's statement that silent nodes are off, so that their jobs may start elsewhere."""
     ClearNodes: _aio.UnaryUnaryMultiCallable[_operator_pb2.ClearNodesRequest, _operator_pb2.ChangedNodes]  # type: ignore[assignment]
     """Forgets nodes' failures, findings and history. They return once their hardware reads clean,
     and their burn-in has passed.
@@ -311,7 +311,7 @@ class OperatorServicer(metaclass=_abc_1.ABCMeta):
         request: _operator_pb2.MarkNodesDownRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.ChangedNodes, _abc.Awaitable[_operator_pb2.ChangedNodes]]:
-        """Records a person's word that silent nodes are off, so that their jobs may start elsewhere."""
+        """Records a person's statement that silent nodes are off, so that their jobs may start elsewhere."""
 
     @_abc_1.abstractmethod
     def ClearNodes(

@@ -25,11 +25,11 @@ class _JobReason:
 class _JobReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     JOB_REASON_UNSPECIFIED: _JobReason.ValueType  # 0
-    """Release 0.1.0 stored the reason, and it kept no codes."""
+    """Release 0.1.0 stored the reason, and it had no codes."""
     JOB_REASON_QUOTA: _JobReason.ValueType  # 1
     """Why it waits:
 
-    Its user has as many nodes as they may.
+    Starting it would take its user over their limit of nodes.
     """
     JOB_REASON_TOO_LARGE: _JobReason.ValueType  # 2
     """It would not fit even in an empty cluster with every node in service."""
@@ -48,7 +48,7 @@ class _JobReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobReason.V
     JOB_REASON_UNCONFIRMED: _JobReason.ValueType  # 9
     """Its record may be out of date, and the agents are being asked about it."""
     JOB_REASON_UNRECORDED: _JobReason.ValueType  # 10
-    """Agents have told of it, and the store has no record of it."""
+    """Agents have reported it, and the store has no record of it."""
     JOB_REASON_MAY_HAVE_RUN: _JobReason.ValueType  # 11
     """It is held, because it may have run while the store was lost."""
     JOB_REASON_NAME_TAKEN: _JobReason.ValueType  # 12
@@ -122,11 +122,11 @@ class JobReason(_JobReason, metaclass=_JobReasonEnumTypeWrapper):
     """Why a job waits, why it ended, or what last happened to it."""
 
 JOB_REASON_UNSPECIFIED: JobReason.ValueType  # 0
-"""Release 0.1.0 stored the reason, and it kept no codes."""
+"""Release 0.1.0 stored the reason, and it had no codes."""
 JOB_REASON_QUOTA: JobReason.ValueType  # 1
 """Why it waits:
 
-Its user has as many nodes as they may.
+Starting it would take its user over their limit of nodes.
 """
 JOB_REASON_TOO_LARGE: JobReason.ValueType  # 2
 """It would not fit even in an empty cluster with every node in service."""
@@ -145,7 +145,7 @@ JOB_REASON_UNREACHABLE: JobReason.ValueType  # 8
 JOB_REASON_UNCONFIRMED: JobReason.ValueType  # 9
 """Its record may be out of date, and the agents are being asked about it."""
 JOB_REASON_UNRECORDED: JobReason.ValueType  # 10
-"""Agents have told of it, and the store has no record of it."""
+"""Agents have reported it, and the store has no record of it."""
 JOB_REASON_MAY_HAVE_RUN: JobReason.ValueType  # 11
 """It is held, because it may have run while the store was lost."""
 JOB_REASON_NAME_TAKEN: JobReason.ValueType  # 12
@@ -242,7 +242,7 @@ class _NodeReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeReason
     NODE_REASON_DEGRADED: _NodeReason.ValueType  # 9
     """It has a finding that is not fatal."""
     NODE_REASON_CHOSEN_LAST: _NodeReason.ValueType  # 10
-    """It has a poor record."""
+    """It has a history of failed jobs or unplanned reboots, and is chosen last."""
     NODE_REASON_DRAINED: _NodeReason.ValueType  # 11
     """It has a hold."""
     NODE_REASON_MARKED_DOWN: _NodeReason.ValueType  # 12
@@ -289,7 +289,7 @@ NODE_REASON_DRAINING: NodeReason.ValueType  # 8
 NODE_REASON_DEGRADED: NodeReason.ValueType  # 9
 """It has a finding that is not fatal."""
 NODE_REASON_CHOSEN_LAST: NodeReason.ValueType  # 10
-"""It has a poor record."""
+"""It has a history of failed jobs or unplanned reboots, and is chosen last."""
 NODE_REASON_DRAINED: NodeReason.ValueType  # 11
 """It has a hold."""
 NODE_REASON_MARKED_DOWN: NodeReason.ValueType  # 12
