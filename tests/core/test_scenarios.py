@@ -34,10 +34,13 @@ UNREMARKABLE = {"node_joined", "job_submitted", "alert_fired", "alert_resolved"}
 
 
 class Story(PortSteps, StoreSteps, TrainingSteps):
-    def play(self, line):
+    def take(self, line):
         verb, *words = shlex.split(line)
+        getattr(self, f"do_{verb.replace('-', '_')}")(*words)
+
+    def play(self, line):
         try:
-            getattr(self, f"do_{verb.replace('-', '_')}")(*words)
+            self.take(line)
         except inputs.Refused as refusal:
             print(f"refused: {refusal}")
         for event in self.fleet.events:

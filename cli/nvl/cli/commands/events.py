@@ -20,7 +20,7 @@ app = typer.Typer()
 )
 def events(
     job: Annotated[
-        str, typer.Option(metavar="NAME", help="Show only the events of this job.")
+        str, typer.Option(metavar="NAME", help="Show only the events of this job, by name or id.")
     ] = "",
     node: Annotated[
         str, typer.Option(metavar="NAME", help="Show only the events of this node.")
