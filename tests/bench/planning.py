@@ -132,7 +132,7 @@ def against_cp_sat(size):
 
 def run_place(sketch, nodes):
     """The answer, the whole command's seconds, and its peak memory in MiB."""
-    program = "from nvl.cli.plan import app; app()"
+    program = "from nvl.cli.commands.plan import app; app()"
     arguments = ["place", "--cluster", sketch, "--nodes", str(nodes), "--slice", "16", "-o", "json"]
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, "-c", program, *arguments], stdout=subprocess.PIPE) as p:

@@ -6,7 +6,7 @@ from nvl.common.csv_rows import possible_headers, rows_below
 def read(text, *, strict=False):
     lines = text.split("\n")
     header = next(each for each in possible_headers(lines) if each.headings == ["id", "note"])
-    rows = rows_below(lines, header, lambda line: line[:1].isdigit(), strict=strict)
+    rows = rows_below(lines, header, lambda joined: joined[-1][:1].isdigit(), strict=strict)
     return [(row.line, None if row.problem else row.cells) for row in rows]
 
 

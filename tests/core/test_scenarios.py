@@ -218,6 +218,9 @@ class Story(PortSteps, StoreSteps, TrainingSteps):
     def do_pause(self, reason):
         self.fleet.put(inputs.Pause(reason, "sam"))
 
+    def do_paused(self):
+        print(self.fleet.cluster.brakes.paused)
+
     def do_resume(self):
         self.fleet.put(inputs.Resume("sam"))
 

@@ -144,9 +144,13 @@ def test_a_second_stream_for_a_node_ends_the_first(start_lab):
             outbox.put(hello("twin"))
             calls.append(attach(iter(outbox.get, None), timeout=30))
             next(calls[-1])
+        # A call's status comes only after its messages have been read.
+        with pytest.raises(grpc.RpcError):
+            list(calls[0])
         assert calls[0].code() == Code.ABORTED
         for outbox in outboxes:
             outbox.put(None)
+        list(calls[1])
         assert calls[1].code() == Code.OK
 
 

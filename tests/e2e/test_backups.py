@@ -37,7 +37,7 @@ def check_found(lab, before, starts, alive):
         found = lab.await_job(name, state="running", unrecorded=False)
         assert (found["generation"], members(found)) == (job["generation"], members(job))
     lab.await_job("ends", state="succeeded")
-    until(lambda: "cluster_full" in lab.job("waits")["reason_codes"])
+    until(lambda: "nodes_out_of_service" in lab.job("waits")["reason_codes"])
     assert lab.node("r001-n02")["health"] == "failed"
     assert lab.node("r001-n18")["holds"][0]["reason"] == "firmware"
     assert (lab.folder / "starts").read_text() == starts

@@ -155,6 +155,7 @@ def test_a_flood_is_counted_and_its_one_fatal_line_is_acted_on(start_lab):
     until(lambda: lab.firing() == [("NodeFailed", "r001-n01")])
     until(lambda: sum(lab.json("node", "show", "r001-n01")["line_counts"].values()) == 99_999)
     assert len(lab.json("events", "--node", "r001-n01")) < 10
+    assert "node_failed" in lab.nvlctl("events", "--kind", "nodefailed", expect=2).stderr
 
 
 def test_repair_commands_run_in_turn_on_an_empty_node_and_within_their_deadline(start_lab):

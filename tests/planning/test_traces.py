@@ -225,6 +225,17 @@ def test_two_stray_quotes_do_not_take_in_the_rows_between_them(saved):
     assert [place for place, _ in trace.skipped] == ["line 2"]
 
 
+def test_stray_quotes_far_apart_hide_no_rows_that_leave_out_their_last_cell(saved):
+    rows = ['a,1,2,"x', *(f"n{number},1,2,y" for number in range(12)), 'z,1,2,19"']
+    trace = read_faults(saved("\n".join(["node,start,end,note,ticket", *rows])))
+    assert (len(trace.outages), [place for place, _ in trace.skipped]) == (13, ["line 2"])
+
+
+def test_a_list_of_numbers_in_a_note_is_not_taken_for_a_row(saved):
+    trace = read_faults(saved('node,start,end,why\na,1,2,"lost\ntrays 3, 4, 5, 6\nclosed"\n'))
+    assert (trace.outages, trace.skipped) == ({"a": [(1, 2)]}, [])
+
+
 def test_a_note_with_many_commas_is_not_taken_for_rows(saved):
     trace = read_faults(saved('node,start,end,why\na,1,2,"fans,\nhoses, pumps, seals, and more"\n'))
     assert (trace.outages, trace.skipped) == ({"a": [(1, 2)]}, [])

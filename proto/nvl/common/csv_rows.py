@@ -40,12 +40,16 @@ def possible_headers(lines: Sequence[str]) -> Iterator[Header]:
 
 
 def rows_below(
-    lines: Sequence[str], header: Header, looks_like_row: Callable[[str], bool], *, strict: bool
+    lines: Sequence[str],
+    header: Header,
+    are_rows: Callable[[Sequence[str]], bool],
+    *,
+    strict: bool,
 ) -> Iterator[Row]:
     """A quoted cell may run over several lines, but not over other rows.
 
-    `looks_like_row` tells a row from a line of such a cell. With `strict`, text after a closing
-    quote is a problem; without, it joins the cell.
+    `are_rows` says whether lines that a pair of quotes has joined are really several rows. With
+    `strict`, text after a closing quote is a problem; without, it joins the cell.
     """
     at = header.line
     while at < len(lines):
@@ -60,7 +64,7 @@ def rows_below(
         last = at + reader.line_num
         if last > end:
             problem = "a quote opens and never closes; remove it, or close it"
-        elif last > at + 1 and sum(map(looks_like_row, lines[at:last])) > 1:
+        elif last > at + 1 and are_rows(lines[at:last]):
             problem = (
                 f"a quote opens here and closes on line {last}, which hides the rows between; "
                 "remove it, or close it"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 #: A file for each start, so that a member which is cut off never shares one with its replacement.
 DEFAULT_PATTERN = "nvl-%x-%j/%t.%g.log"
 CHUNK_BYTES = 65536
-#: Begins the last line of a file to which no more could be written.
+#: Begins the last line of a file to which no more could be written. It is a stored format.
 CUT_SHORT = b"nvl-agent: this file lacks output: "
 
 _NO_FILE = "/dev/null"

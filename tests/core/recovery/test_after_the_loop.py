@@ -45,7 +45,7 @@ def test_a_node_is_lost_during_an_export(training, has_exited):
         fleet.tick(1)
     fleet.log(job.ranks[:1])
     assert (job.generation, job.launches, job.retries_used) == (2, [2, 2], 0)
-    assert job.reason_code is JobReason.NODE_FAULT
+    assert job.reason_code is JobReason.SWAPPED
 
 
 def test_the_end_of_the_loop_is_heard_only_after_the_swap(training):

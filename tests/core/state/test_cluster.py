@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from nvl.core.handlers import agent_reports
+from nvl.core.state.inputs import Logged
 from nvl.core.state.job import JobPhase
-from nvl.core.state.node import Hold
+from nvl.core.state.node import Finding, Hold, Node, Verdict
 from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 
@@ -35,6 +37,18 @@ def test_a_saved_node_has_its_job_looked_at(fleet):
     cluster.save(node)
     fleet.put()
     assert cluster.job("train").ranks == ["r1-n03", "r1-n02"]
+
+
+def test_an_applications_xid_is_stored_and_wakes_no_job(fleet):
+    cluster = fleet.cluster
+    finding = Finding("xid_13", Verdict.APP_FAULT, "Xid 13")
+    node = cluster.nodes["r1-n01"]
+    logged = Logged(node.boot_id, 1, finding)
+    report = replace(fleet.nodes["r1-n01"].report(), logged=(logged,), agent_version="9")
+    agent_reports.take_report(cluster, report)
+    assert (node.agent_version, node.findings) == ("9", [finding])
+    assert (Node, "r1-n01") in cluster.changes.records
+    assert not cluster.work.jobs
 
 
 def test_a_saved_job_leaves_and_joins_the_queue_by_its_phase(fleet):

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from nvl.agent.nics import members
+from nvl.agent.nics import ethernet_links
 from nvl.agent.nics.sysfs import Sysfs, read_line
 
 CLASS = "class/infiniband"
@@ -146,7 +146,7 @@ def read_link(sysfs: Sysfs, port: Port) -> tuple[int | None, int | None, tuple[s
     folder = f"{CLASS}/{port.device}/ports/{port.stand_in or port.number}"
     found = _RATE.match(read_line(sysfs, f"{folder}/rate"))
     rate = round(float(found[1]) * 1e9 / 8) if found else None
-    if not (links := members.read_links(sysfs, port.members)):
+    if not (links := ethernet_links.read_links(sysfs, port.members)):
         return read_state(sysfs, folder), rate, ()
     down = tuple(name for name, link in links.items() if not link.is_up)
     if len(down) == len(links):

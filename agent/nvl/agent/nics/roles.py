@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from nvl.agent.nics import members, rdma
-from nvl.agent.nics.members import REPRESENTOR, slot
+from nvl.agent.nics import ethernet_links, rdma
+from nvl.agent.nics.ethernet_links import REPRESENTOR, slot
 from nvl.agent.nics.rdma import CLASS, Port, Role
 from nvl.agent.nics.sysfs import Sysfs, read_bytes, read_line
 from nvl.agent.port_config import PortsConfig
@@ -90,9 +90,9 @@ def _port(sysfs: Sysfs, device: str, number: int, guid: str, taken: Collection[s
     interface = link_layer == "Ethernet" and read_line(sysfs, f"{folder}/gid_attrs/ndevs/0")
     if not interface:
         return port
-    if REPRESENTOR.fullmatch(members.port_name(sysfs, interface)):
+    if REPRESENTOR.fullmatch(ethernet_links.port_name(sysfs, interface)):
         return replace(port, interface=interface, role=Role.VIRTUAL)
-    bonded = members.bonded(sysfs, interface, taken)
+    bonded = ethernet_links.bonded(sysfs, interface, taken)
     role = _role_by_route(sysfs, [interface])
     return replace(port, interface=interface, role=role, members=bonded, is_bond=bool(bonded))
 
@@ -107,11 +107,11 @@ def _behind_switchdev(
     unnamed = [port for port in ports if port.link_layer == "Ethernet" and not port.interface]
     if not unnamed or len(ports) == 1:
         return None
-    interfaces = members.on_card(sysfs, path, taken)
-    names = (members.port_name(sysfs, interface) for interface in interfaces)
+    interfaces = ethernet_links.on_card(sysfs, path, taken)
+    names = (ethernet_links.port_name(sysfs, interface) for interface in interfaces)
     if len(ports) <= _MOST_PHYSICAL_PORTS and not any(map(REPRESENTOR.fullmatch, names)):
         return None
-    uplinks = members.uplinks(sysfs, interfaces)
+    uplinks = ethernet_links.uplinks(sysfs, interfaces)
     if not (own := [port for port in ports if port.interface and port.role is not Role.VIRTUAL]):
         active = (p for p in ports if rdma.read_state(sysfs, p.folder) == rdma.ACTIVE)
         nic = replace(
@@ -129,7 +129,7 @@ def _behind_switchdev(
 
 
 def _role_by_route(sysfs: Sysfs, interfaces: Sequence[str]) -> Role:
-    is_routed = any(members.has_default_route(sysfs, interface) for interface in interfaces)
+    is_routed = any(ethernet_links.has_default_route(sysfs, interface) for interface in interfaces)
     return Role.FRONT_END if is_routed else Role.COMPUTE
 
 

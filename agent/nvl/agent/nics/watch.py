@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from nvl.agent.nics import counters, rdma, roles
-from nvl.agent.nics.reader import Reader
+from nvl.agent.nics.deadlines import Reader
 from nvl.agent.nics.sysfs import Sysfs
 from nvl.agent.port_config import PortsConfig
 from nvl.common.tables import Table

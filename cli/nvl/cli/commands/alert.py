@@ -44,7 +44,7 @@ def _draw_alerts(alerts: list[Data]) -> None:
                 state(alert["labels"]["severity"]),
                 age(alert["startsAt"]),
                 alert["annotations"].get("incident"),
-                "; ".join(filter(None, map(alert["annotations"].get, ("summary", "impact"))))
+                ". ".join(filter(None, map(alert["annotations"].get, ("summary", "impact"))))
                 + " (silenced)" * ("silenced" in alert["annotations"]),
             )
             for alert in alerts

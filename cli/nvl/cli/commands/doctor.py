@@ -35,7 +35,7 @@ def doctor(
 ) -> None:
     """Check this machine and the cluster, and say how to fix each problem.
 
-    The exit code is 1 if any check fails.
+    The exit status is 1 if any check fails.
     """
     results = [*doctor_checks.examine(doctor_checks.config_files(agent_config, controller_config))]
     emit(output, [result._asdict() for result in results], _draw)

@@ -54,7 +54,7 @@ class RowKind(StrEnum):
 def check(files: Files, output: Output = Format.TABLE) -> None:
     """Find cables on the wrong rail, missing leaves and uplinks, loops, and slow or narrow links.
 
-    This needs no controller. Findings do not change the exit code.
+    This needs no controller. Findings do not change the exit status.
     """
     from nvl.cli.files.cabling import read_wiring
     from nvl.scaleout.cabling.check import check

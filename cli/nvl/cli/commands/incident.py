@@ -39,7 +39,7 @@ _NOTES = {
 
 @app.command("list", epilog=examples("nvlctl incident list"))
 def list_incidents(output: Output = Format.TABLE) -> None:
-    """List open incidents and recently closed ones, oldest first."""
+    """List open incidents and recently closed ones, without their parts and timelines."""
     with connect() as client:
         incidents = client.incidents()
     emit(output, [plain(incident) for incident in incidents], _listing)
@@ -95,7 +95,11 @@ def _in_full(incident: Data) -> None:
     heading("Parts")
     columns = ("node", "chassis_serial", "slot", "tray", "serial", "driver_version")
     if rows := [[part[name] for name in columns] for part in incident["parts"] if part["node"]]:
-        table(["NODE", "CHASSIS", "SLOT", "TRAY", "BOARD SERIALS", "DRIVER"], rows, "  ")
+        table(
+            ["NODE", "CHASSIS", "SLOT", "TRAY INDEX (FROM 0)", "BOARD SERIALS", "DRIVER"],
+            rows,
+            "  ",
+        )
     for part in (part for part in incident["parts"] if part["name"]):
         chassis = f", in chassis {part['chassis_serial']}" * bool(part["chassis_serial"])
         line(f"  {part['name']}{chassis}")

@@ -31,7 +31,7 @@ Racks = Annotated[
 _REREAD_SECONDS = 30
 
 
-@app.command("list", epilog=examples("nvlctl node list | grep -v healthy"))
+@app.command("list", epilog=examples("nvlctl node list"))
 def list_nodes(output: Output = Format.TABLE) -> None:
     """List every node, in rack and tray order."""
     with connect() as client:

@@ -219,7 +219,7 @@ def inject(
     clear: Annotated[
         bool,
         typer.Option(
-            "--clear", help="End all faults. A node that has failed or is powered off reboots."
+            "--clear", help="End all faults, and reboot the node if that is what it needs."
         ),
     ] = False,
     output: Output = Format.TABLE,

@@ -46,9 +46,7 @@ def in_full(node: Data) -> None:
     hardware, failures = node["hardware"], node["recent_failures"]
     days = node["failure_window_seconds"] / 86400
     window = f" in the last {days:.3g} day{'s' * (days != 1)}" if days else ""
-    place = (
-        f"tray {hardware['tray']}, slot {hardware['slot']}, chassis {hardware['chassis_serial']}"
-    )
+    place = "tray index {tray} (from 0), slot {slot}, chassis {chassis_serial}".format_map(hardware)
     rank = "a member" if node["rank"] is None else f"rank {node['rank']}"
     role = "spare" if is_spare(node) else rank
     fields(

@@ -11,7 +11,13 @@ def use(nodes: Data) -> str:
     """Each node counts once, so these add up to the total."""
     counts = {kind: nodes[kind] for kind in ("members", "spares", "free")}
     counts["unavailable"] = max(0, nodes["total"] - sum(counts.values()))
-    return tally(counts, *counts) or "no nodes"
+    names = {"members": "member", "spares": "spare"}
+    parts = (
+        count(n, names[kind]) if kind in names else f"{n:,} {kind}"
+        for kind, n in counts.items()
+        if n
+    )
+    return ", ".join(parts) or "no nodes"
 
 
 def overlaps(nodes: Data) -> str:

@@ -140,15 +140,22 @@ def read_sheet(
 
 
 def _rows(lines: list[str], header: Header, names: list[str | None]) -> Iterator[Row]:
-    def looks_like_row(line: str) -> bool:
-        """Prose has commas too, but every row of a trace has a cell with a time."""
+    least = max(at for at, name in enumerate(names, 1) if name)
+
+    def width(line: str) -> int:
+        """0 for prose. It has commas too, but every row of a trace has a cell with a time."""
         cells = line.split(header.delimiter)
-        return len(cells) >= len(names) and any(c.lstrip(' "')[:1].isdigit() for c in cells)
+        return len(cells) * any(cell.lstrip(' "')[:1].isdigit() for cell in cells)
+
+    def are_rows(joined: Sequence[str]) -> bool:
+        """Rows may leave out their last cells, but one such line could also end a note."""
+        *between, last = map(width, joined[1:])
+        return last >= len(names) or (last >= least and max(between, default=0) >= least)
 
     if header.delimiter == "|" and {"JobID", "JobIDRaw"} & {*lines[header.line - 1].split("|")}:
         return _sacct_rows(lines, header, names)
     # Strictly, or else a stray quote could join two numbers into one.
-    return rows_below(lines, header, looks_like_row, strict=True)
+    return rows_below(lines, header, are_rows, strict=True)
 
 
 def _sacct_rows(lines: list[str], header: Header, names: list[str | None]) -> Iterator[Row]:

@@ -11,6 +11,8 @@ from google.protobuf.message import Message
 from nvl.controller.api import views
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.writer import Writer
+from nvl.core.state.events import EventKind
+from nvl.core.state.inputs import Invalid
 from nvl.core.state.job import Job
 from nvl.core.state.node import natural
 from nvl.core.state.view import ClusterView
@@ -109,6 +111,10 @@ class ListCalls:
         return answer
 
     async def ListEvents(self, request: pb.ListEventsRequest, _: Context) -> pb.ListEventsResponse:
+        if unknown := sorted({*request.kinds} - {*EventKind}):
+            raise Invalid(
+                f"no event is of the kind {unknown[0][:80]!r}; use {', '.join(EventKind)}"
+            )
         racked = None
         if request.rack:
             async with self._writer.reading() as cluster:

@@ -16,6 +16,7 @@ from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job
 from nvl.core.state.policy import MAX_EVENTS, Policy
 from nvl.core.state.records import Counters, name_of
+from nvl.core.state.words import in_words
 from nvl.formats.backup_file import Backup
 from nvl.proto.v1 import backups_pb2 as pb
 
@@ -41,8 +42,8 @@ def restored(
         records, what = _merged(backup, live, now), "it was merged with the store's own records"
         cluster = _load(records, now)
         backup_merge.settle(cluster, {i for i in cluster.jobs if codec.key(Job, i) in live})
-    hours = max(0, now.unix - backup.made_at) / 3600
-    message = f"restored a backup that was {hours:,.1f} h old: {what}"
+    age = in_words(round(max(0, now.unix - backup.made_at)))
+    message = f"restored a backup that was {age} old: {what}"
     cluster.log(EventKind.STORE_RESTORED, message, actor=actor)
     changed = records | codec.encode_changes(cluster.changes)
     answer = pb.RestoreResponse(

@@ -83,7 +83,7 @@ def charge_lost(cluster: Cluster, node: Node) -> None:
     missed = [n for n in silent if not (n.failure or n.marked_down or is_planned(cluster, n))]
     expected = len(cluster.nodes) - len(silent) + len(missed)
     if 2 * len(missed) > expected and not why_stopped(cluster):
-        _halt(cluster, f"{len(missed):,} of {expected:,} nodes are silent")
+        _halt(cluster, f"{len(missed):,} of {expected:,} nodes that should report are silent")
 
 
 def note_mode(cluster: Cluster) -> None:
@@ -101,8 +101,9 @@ def pause(cluster: Cluster, command: Pause) -> None:
     if len(command.reason) > MAX_REASON_LENGTH:
         raise Invalid(f"a reason has at most {MAX_REASON_LENGTH} characters")
     reason = f": {command.reason}" if command.reason.strip() else ""
-    cluster.brakes.paused = f"by {command.actor}{reason}"
-    cluster.save(cluster.brakes)
+    if reason or not cluster.brakes.paused:
+        cluster.brakes.paused = f"by {command.actor}{reason}"
+        cluster.save(cluster.brakes)
     cluster.log(EventKind.AUTOMATION_PAUSED, f"automation paused{reason}", actor=command.actor)
 
 

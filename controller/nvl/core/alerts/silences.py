@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from nvl.core.state.alert import Alert, AlertName, Severity
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import AddSilence, EndSilence, Invalid, NotFound, Refused
 from nvl.core.state.policy import MAX_REASON_LENGTH
 from nvl.core.state.site import Silence
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 
 MAX_SILENCES = 100
 #: In all silences together, which are stored as one record.

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from nvl.core.jobs.lifecycle import leave_plan
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import (
     CallersSeen,
@@ -20,6 +19,7 @@ from nvl.core.state.job import Job, JobPhase
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Holder, Token
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import counted, in_words
 
 MAX_TOKENS = 1000
 MAX_TOKEN_NODES = 4096
@@ -49,7 +49,7 @@ def create_token(cluster: Cluster, command: CreateToken) -> None:
     token = Token(command.digest, command.nodes, now, now + command.seconds, command.actor)
     cluster.save(token)
     length = in_words(command.seconds)
-    message = f"a token for {len(token.nodes):,} nodes was made, valid for {length}"
+    message = f"a token for {counted(len(token.nodes), 'node')} was made, valid for {length}"
     cluster.log(EventKind.TOKEN_MADE, message, actor=command.actor)
 
 

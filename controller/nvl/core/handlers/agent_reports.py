@@ -23,7 +23,8 @@ from nvl.core.state.reasons import NodeReason
 from nvl.core.state.view import ClusterView
 from nvl.options.spec import MAX_NODES
 
-_GPU_RESET = EventKind.GPU_RESET
+#: The code of the finding by which an agent says that a GPU has been reset.
+_GPU_RESET = "gpu_reset"
 
 
 def take_report(cluster: Cluster, report: Report) -> None:
@@ -127,15 +128,16 @@ def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
         "boot_id": report.boot_id,
         "hardware": hardware,
         "address": report.address,
-        "agent_version": report.agent_version,
         "conditions": conditions,
-        "line_counts": dict(report.line_counts),
         "cleared": max(node.cleared, report.cleared or 0),
     }
     if any(getattr(node, name) != value for name, value in facts.items()):
         for name, value in facts.items():
             setattr(node, name, value)
         cluster.save(node)
+    if (node.agent_version, node.line_counts) != (report.agent_version, report.line_counts):
+        node.agent_version, node.line_counts = report.agent_version, dict(report.line_counts)
+        cluster.save_bookkeeping(node)
 
 
 def _overridden(cluster: ClusterView, finding: Finding) -> Finding:
@@ -197,7 +199,6 @@ def _take_logged(cluster: Cluster, node: Node, logged: Logged) -> None:
     node.log_cursors[logged.stream] = logged.sequence
     while len(node.log_cursors) > MAX_LOG_CURSORS:
         del node.log_cursors[next(iter(node.log_cursors))]
-    cluster.save(node)
 
     given, finding = logged.finding, _overridden(cluster, logged.finding)
     if logged.boot_id != node.boot_id:
@@ -214,6 +215,10 @@ def _take_logged(cluster: Cluster, node: Node, logged: Logged) -> None:
         node.logged = [noted for noted in node.logged if noted.finding.key != withdrawn]
     else:
         _retain_finding(cluster, node, deferred_faults.defer_if_busy(cluster, node, finding))
+    if finding.verdict is Verdict.APP_FAULT:
+        cluster.save_bookkeeping(node)
+    else:
+        cluster.save(node)
 
 
 def _retain_finding(cluster: Cluster, node: Node, finding: Finding) -> None:

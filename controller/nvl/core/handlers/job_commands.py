@@ -9,12 +9,12 @@ from nvl.core.jobs.lifecycle import finish
 from nvl.core.scheduling import quotas
 from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Cancel, Checkpointed, Invalid, Refused, Release, Submit, Update
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, USUAL_SPARES
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.words import counted, in_words
 from nvl.options.spec import JOB_ID, BadOption, JobSpec, check_spec, warning_signal
 
 DEFAULT_SLICE = 16
@@ -55,7 +55,7 @@ def submit(cluster: Cluster, command: Submit) -> None:
     job = Job(command.job_id, cluster.counters.job, spec, size, spares, cluster.now.unix)
     cluster.save(job)
     cluster.save(cluster.counters)
-    message = f"{job.name} submitted: {spec.nodes} nodes in slices of {size}"
+    message = f"{job.name} submitted: {counted(spec.nodes, 'node')} in slices of {size}"
     cluster.log(EventKind.JOB_SUBMITTED, message, actor=spec.user, job=job)
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.progress import Progress, Training, TrainingPhase
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 
 #: A job that has paused for a while, to evaluate or to save, may pause for this many times as long.
 _PAUSE_FACTOR = 3

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from nvl.core.nodes import failure_history, return_to_service
 from nvl.core.nodes.nvlink_blame import describe
-from nvl.core.state.durations import in_words
 from nvl.core.state.node import Node, Verdict
 from nvl.core.state.reasons import NodeReason
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 
 _Reason = tuple[NodeReason, str]
 

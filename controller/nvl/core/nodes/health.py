@@ -3,9 +3,9 @@
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.node import Failure, Finding, Node, Noted, Scope, Verdict
+from nvl.core.state.words import in_words
 
 _KINDS = {
     Verdict.APP_FAULT: EventKind.APPLICATION_FAULT,

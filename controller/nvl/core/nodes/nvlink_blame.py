@@ -12,11 +12,11 @@ from collections.abc import Collection, Mapping, Sequence
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import SwitchReport
 from nvl.core.state.node import Failure, Finding, Node, Noted, Rack, RackFault, Scope, Verdict
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 
 # A node with more links down than this has a fault of its own, and says nothing about one switch
 # chip or tray.

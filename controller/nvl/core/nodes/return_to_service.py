@@ -3,11 +3,11 @@
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health, outside_scheduler
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import TaskEnd
 from nvl.core.state.node import Failure, Finding, Node, Remedy, Task, TaskKind, Verdict
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 
 # The agent ends a command at its deadline. The controller waits this much longer to hear of it.
 _REPORT_SECONDS = 30

@@ -254,7 +254,7 @@ def _settle_not_running(
     has_run = _has_run_since(job, found)
     _catch_up(cluster, job, _generation(found))
     if sum(_is_done(seen) for _, seen in runs.values()) == job.spec.nodes:
-        finish(cluster, job, JobReason.COMPLETED, "every member had exited 0")
+        finish(cluster, job, JobReason.COMPLETED, "every member had exited with status 0")
     elif job.is_held:
         return
     elif has_run:

@@ -9,7 +9,6 @@ from nvl.core.recovery import ladder, stop_warnings
 from nvl.core.recovery.recovery import unfit_to_restart
 from nvl.core.scheduling.placement import Draft, by_rack
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.inputs import Drain, Invalid, Refused, Undrain
@@ -17,6 +16,7 @@ from nvl.core.state.job import Job, Slice
 from nvl.core.state.node import Hold, Node, owner_of
 from nvl.core.state.policy import MAX_HOLDS, MAX_REASON_LENGTH
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 from nvl.options.spec import MAX_SECONDS
 
 #: How often work that has nowhere to go is looked at again.
@@ -256,7 +256,9 @@ def _reasons_to_lift(
         f"{reason!r} on {having[0]}" + f" and {len(having) - 1:,} more" * (len(having) > 1)
         for reason, having in list(names.items())[:MAX_HOLDS]
     )
-    what = f"no hold has the reason {command.reason[:80]!r}" if command.reason else "say which hold"
+    what = "it is not clear which hold you mean"
+    if command.reason:
+        what = f"no hold has the reason {command.reason[:80]!r}"
     raise Refused(
         f"{what}: {command.owner} has {listed}. Choose with --reason or --all. "
         "Nothing was undrained"

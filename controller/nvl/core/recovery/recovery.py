@@ -13,7 +13,6 @@ from nvl.core.recovery import crashes, failed_starts, ladder
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job
@@ -22,6 +21,7 @@ from nvl.core.state.policy import Mode
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 from nvl.options.spec import Recovery
 
 _DRAINING = "takes no new work"
@@ -48,7 +48,7 @@ def notice_success(cluster: Cluster, job: Job) -> None:
     ends = (cluster.exit_of(job, rank) for rank in range(len(job.ranks)))
     if not job.is_warned and all(end and end.status == 0 for end in ends):
         chosen_last.note_success(cluster, job.ranks)
-        finish(cluster, job, JobReason.COMPLETED, "every member exited 0")
+        finish(cluster, job, JobReason.COMPLETED, "every member exited with status 0")
 
 
 def review_running(cluster: Cluster, job: Job) -> None:

@@ -126,7 +126,7 @@ def review_unrecorded(cluster: Cluster, job: Job) -> None:
     ):
         cluster.work.jobs.add_in(job.id, _LOOK_SECONDS)
     elif len(ends) >= job.spec.nodes and all(end and end.status == 0 for end in ends.values()):
-        finish(cluster, job, JobReason.COMPLETED, "every member exited 0")
+        finish(cluster, job, JobReason.COMPLETED, "every member exited with status 0")
     else:
         reason = "it has stopped, and the store has no record from which to start it again"
         finish(cluster, job, JobReason.UNRECORDED, reason)

@@ -5,13 +5,13 @@ from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import restart
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job
 from nvl.core.state.progress import TrainingPhase
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 
 
 def review(cluster: Cluster, job: Job) -> None:

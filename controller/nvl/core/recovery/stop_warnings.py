@@ -9,12 +9,12 @@ from nvl.core.jobs.lifecycle import end_notice, end_trouble, finish, restart
 from nvl.core.nodes import unreachable
 from nvl.core.recovery.ladder import Replacement
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, Notice, members_of
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 from nvl.options.spec import Recovery
 
 #: A member that exits within this time of a withdrawal may only have been slow to save.

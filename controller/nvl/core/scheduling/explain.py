@@ -16,6 +16,7 @@ from nvl.core.state.job import Job, members_of
 from nvl.core.state.node import Health, natural
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import counted
 
 
 class Reason(NamedTuple):
@@ -69,18 +70,14 @@ def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
         why += " It cannot fit until nodes return to service."
     if job.destination and not job.is_promised:
         reserved, idle = len(members_of(job.destination)), len(idle_reserved_nodes(cluster, job))
-        why += f" It has {_nodes(reserved)} reserved, {idle} of them idle."
+        why += f" It has {counted(reserved, 'node')} reserved, {idle} of them idle."
     elif holder := next((j for j in cluster.planned.values() if j is not job), None):
         idle = len(idle_reserved_nodes(cluster, holder))
-        why += f" The job {holder.name} has reserved {_nodes(idle, 'idle node')}." if idle else ""
+        why += f" The job {holder.name} has reserved {counted(idle, 'idle node')}." if idle else ""
     if (defrag_search := cluster.defrag_search) and defrag_search.job_id == job.id:
         verdict = defrag_search.verdict or "the controller is looking for jobs to move"
         why += f" {verdict[0].upper()}{verdict[1:]}."
     return Reason(code, why)
-
-
-def _nodes(count: int, noun: str = "node") -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _in_a_plan(cluster: ClusterView, job: Job) -> str:
@@ -92,16 +89,16 @@ def _in_a_plan(cluster: ClusterView, job: Job) -> str:
 def _never_fits(cluster: ClusterView, job: Job) -> str:
     total, size = len(cluster.nodes), job.slice_size
     if job.spec.nodes > total:
-        needs = f"it needs {_nodes(job.spec.nodes)}, and the cluster has {total}"
+        needs = f"it needs {counted(job.spec.nodes, 'node')}, and the cluster has {total}"
         return f"It is larger than the whole cluster: {needs}."
     largest = max(map(len, cluster.rack_nodes.values()), default=0)
     if size > largest:
-        return f"It needs {_nodes(size)} in one rack, and the largest rack has {largest}."
+        return f"It needs {counted(size, 'node')} in one rack, and the largest rack has {largest}."
     possible = slices_the_fleet_could_hold(cluster, size)
     if job.slice_count > possible:
         return (
             f"It is larger than the whole cluster: it needs {job.slice_count} slices of "
-            f"{_nodes(size)}, and the racks can hold {possible}."
+            f"{counted(size, 'node')}, and the racks can hold {possible}."
         )
     return ""
 
@@ -117,9 +114,11 @@ def _no_room(cluster: ClusterView, job: Job) -> Reason:
     code = JobReason.CLUSTER_FULL if free < needed else JobReason.FRAGMENTED
     cause = "The cluster is too full" if free < needed else "The free nodes are too scattered"
     if missing == 1:
-        need = f"It needs {_nodes(size)} in one rack"
+        need = f"It needs {counted(size, 'node')} in one rack"
     else:
-        need = f"It needs {missing} slices of {_nodes(size)}, and there is room for {fitting}"
+        need = (
+            f"It needs {missing} slices of {counted(size, 'node')}, and there is room for {fitting}"
+        )
     left = {
         rack_id: count % size
         for rack_id, names in cluster.rack_nodes.items()

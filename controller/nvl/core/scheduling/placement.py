@@ -104,13 +104,20 @@ class Draft:
         return cls(cluster, avoid=[name for name in job.avoids if name in cluster.nodes])
 
     def offer(self, names: Iterable[str]) -> list[str]:
-        """Let these be handed out too, after their racks' free nodes. Returns the new ones."""
-        offered = []
+        """Let these be handed out too, after their racks' free nodes. Returns the new ones.
+
+        Among idle nodes, degraded ones still come last.
+        """
+        cluster, offered = self._cluster, []
         for name in self.usable(names):
-            rack_id = self._cluster.nodes[name].rack_id
+            rack_id = cluster.nodes[name].rack_id
             if rack_id and name not in self._nodes(rack_id):
                 self._left[rack_id].append(name)
                 offered.append(name)
+        for rack_id in by_rack(cluster, offered):
+            self._left[rack_id].sort(
+                key=lambda name: 2 if name in cluster.members else self.is_degraded(name)
+            )
         return offered
 
     def has_room_beside(self, names: Iterable[str], size: int) -> bool:

@@ -8,11 +8,11 @@ from nvl.core.scheduling import defrag, moves, preemption, spares
 from nvl.core.scheduling.explain import could_fit, why_blocked
 from nvl.core.scheduling.placement import fits_soon, idle_reserved_nodes, nodes_due, place
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.durations import in_words
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, JobPhase, Slice, members_of
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import in_words
 
 #: How long a reservation stands before a better one is looked for.
 _RESERVATION_SECONDS = 10

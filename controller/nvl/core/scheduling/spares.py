@@ -219,9 +219,10 @@ def review_alerts(cluster: Cluster, job: Job) -> None:
         if rack not in bare:
             alerts.resolve(cluster, AlertName.SPARES_EXHAUSTED, {"job": job.name, "rack": rack})
     for rack, indexes in bare.items():
+        which = f"slice{'s' * (len(indexes) > 1)} {', '.join(map(str, indexes))}"
         notes = {
-            "summary": f"slice {', '.join(map(str, indexes))} of {job.name} has no spare in {rack}",
-            "impact": "Its next failure may move the slice, or requeue the job.",
+            "summary": f"{job.name} has no spare in {rack} for {which}",
+            "impact": "The next failure may move the slice, or requeue the job.",
             "action": f"Repair or undrain the nodes of {rack} that are out of service.",
         }
         subject = {"job": job.name, "rack": rack}

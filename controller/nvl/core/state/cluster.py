@@ -110,6 +110,15 @@ class Cluster(ClusterView):
         elif isinstance(record, Brakes):
             self._follow_brakes(record)
 
+    def save_bookkeeping(self, node: Node) -> None:
+        """In place of `save`, for a change that concerns neither the node's jobs nor its agent.
+
+        An upgrade or a storm of Xids changes every node, and must not cost a look at a whole job
+        for each one.
+        """
+        self.changes.records[Node, node.name] = node
+        self.work.nodes.add(node.name)
+
     def delete(self, record: Record) -> None:
         """A job must have finished, a rack be empty, and a node have left its job and any plan."""
         name = name_of(record)

@@ -1,9 +1,8 @@
 """Reading a CSV inventory of host cables, as a person or a spreadsheet saves it."""
 
-import functools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nvl.common import csv_rows
@@ -80,9 +79,11 @@ def _refuse_half_a_name(wiring: Wiring, line: int) -> None:
 
 
 def _rows(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
-    is_cable = functools.partial(_looks_like_a_cable, header=header)
+    def are_cables(lines: Sequence[str]) -> bool:
+        return sum(_looks_like_a_cable(line, header) for line in lines) > 1
+
     # A note such as `"spare" one` is no reason to refuse the file.
-    rows = csv_rows.rows_below(text.split("\n"), header.written, is_cable, strict=False)
+    rows = csv_rows.rows_below(text.split("\n"), header.written, are_cables, strict=False)
     for line, row, problem in rows:
         if problem:
             raise BadCabling(problem, line)

@@ -70,7 +70,7 @@ class _Words(NamedTuple):
 
 
 _CABLE = "Check the cable and both transceivers."
-_EVICT = "`nvlctl node drain --evict` moves work."
+_EVICT = "To move work off a node, drain it with `--evict`."
 _SWITCHES = "Check the switches' logs, power and temperature, and their uplinks' error counters."
 _UPLINKS = "Look for missing or overloaded uplinks, and for many senders to one receiver."
 _RECEIVER = "Look for a slow receiver or an overloaded uplink."
@@ -133,7 +133,9 @@ def describe(name: AlertName, part: Part, culprit: Culprit, ports: Ports, rules:
             where = f"{layout.nics[worst]} on {layout.node_name(worst)}"
             # Nodes report at different moments, so on some it has yet to last.
             shows = (state.confirmed[symptom] | state.suspected[symptom]).take(culprit.ports)
-            seen = f"on {shows.sum():,} of {len(culprit.ports):,} ports, worst {where}, {seen}"
+            seen = (
+                f"on {shows.sum():,} of {len(culprit.ports):,} ports; on the worst, {where}, {seen}"
+            )
         evidence.append("sporadic " * is_sporadic + f"{symptom.word.replace('_', ' ')}: {seen}")
         if not summary:
             summary = _WORDS[symptom].summary.format(levels.sum() / len(levels))

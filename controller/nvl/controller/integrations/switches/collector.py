@@ -97,7 +97,9 @@ class Switches:
             async with self._writer.reading() as cluster:
                 stored = {r.id: r.switch_findings for r in _domains(cluster, chassis.names)}
             problems = (
-                {} if stored else {"": f"switches.racks names {chassis.names[0]}, which is no rack"}
+                {}
+                if stored
+                else {"": f"switches.racks names {chassis.names[0]}, which has not joined"}
             )
             problems |= chassis.switches.problems()
             for name, problem in problems.items():

@@ -1,6 +1,10 @@
-"""Lengths of time in words, for messages."""
+"""Counts and lengths of time in words, for messages."""
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def in_words(seconds: float) -> str:

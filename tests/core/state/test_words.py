@@ -1,6 +1,6 @@
 import pytest
 
-from nvl.core.state.durations import in_words
+from nvl.core.state.words import in_words
 
 
 @pytest.mark.parametrize(
