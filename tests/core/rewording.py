@@ -1,7 +1,7 @@
 """Prints the codes of all that happens in the scenarios. `--reword` first garbles each message.
 
-Every piece of prose in the source becomes a text of its own, so code that compares a message with
-a sentence, or with the start of one, stops matching.
+Every piece of prose in the source becomes a number of its own, so code that looks for anything in
+a message stops finding it.
 """
 
 import ast
@@ -16,6 +16,20 @@ _PACKAGES = ("nvl.core.", "nvl.scaleout.", "nvl.controller.agents.", "nvl.contro
 _PROSE = re.compile(r"[a-z] | [a-z]")
 
 
+def _is_prose(node):
+    return isinstance(getattr(node, "value", None), str) and _PROSE.search(node.value)
+
+
+class _Garbler(ast.NodeTransformer):
+    def visit_Constant(self, node):
+        return ast.Constant(f"<{node.lineno} {hash(node.value)}>") if _is_prose(node) else node
+
+    def visit_JoinedStr(self, node):
+        if not any(map(_is_prose, node.values)):
+            return node
+        return ast.parse(f"str(hash(({node.lineno}, {ast.unparse(node)})))", mode="eval").body
+
+
 class _Rewording(importlib.machinery.SourceFileLoader, importlib.abc.MetaPathFinder):
     @classmethod
     def find_spec(cls, name, path, _target=None):
@@ -26,12 +40,8 @@ class _Rewording(importlib.machinery.SourceFileLoader, importlib.abc.MetaPathFin
         return spec
 
     def get_code(self, _name):
-        tree = ast.parse(self.get_data(self.path))
-        for node in ast.walk(tree):
-            text = node.value if isinstance(node, ast.Constant) else None
-            if isinstance(text, str) and _PROSE.search(text):
-                node.value = f"<{self.name}:{node.lineno}:{node.col_offset}>"
-        return compile(tree, self.path, "exec")
+        tree = _Garbler().visit(ast.parse(self.get_data(self.path)))
+        return compile(ast.fix_missing_locations(tree), self.path, "exec")
 
 
 def _happenings(story, line):
