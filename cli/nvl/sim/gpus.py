@@ -18,8 +18,8 @@ from nvl.agent.gpus.nvml import (
     LINK_STATE_FIELD,
     NvmlReader,
 )
-from nvl.agent.gpus.nvml_power import Limit, apply_limits
-from nvl.agent.gpus.readings import FabricState, NvmlCode, NvmlReading
+from nvl.agent.gpus.nvml_power import apply_limits
+from nvl.agent.gpus.readings import FabricState, Limit, NvmlCode, NvmlReading
 from nvl.common.nvl72 import GPU_ADDRESSES, LINKS_PER_GPU, Place
 from nvl.sim.hardware import Hardware
 from nvl.sim.layout import NvmlTrouble

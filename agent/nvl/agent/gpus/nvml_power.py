@@ -8,16 +8,11 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import pynvml
 
-
-class Limit(NamedTuple):
-    gpu: int
-    uuid: str
-    watts: float
-    most_watts: float
+from nvl.agent.gpus.readings import Limit
 
 
 def apply_limits(nvml: Any, watts: Mapping[str, float]) -> list[Limit]:

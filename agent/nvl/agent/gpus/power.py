@@ -15,7 +15,7 @@ import structlog
 
 from nvl.agent import state
 from nvl.agent.commands import output_of
-from nvl.agent.gpus.nvml_power import Limit
+from nvl.agent.gpus.readings import Limit
 from nvl.common.service import wait_for_event
 
 log = structlog.get_logger()

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 #: The same as nvl.common.tables.MISSING, whose module would bring protobuf into the child.
 MISSING = 2**64 - 1
@@ -111,3 +112,12 @@ class NvmlReading:
     problem: str = ""
     #: NVML's own code for the problem, or TIMEOUT for a call that hung.
     problem_code: int = 0
+
+
+class Limit(NamedTuple):
+    """A GPU's power limit, and the most that it can be set to."""
+
+    gpu: int
+    uuid: str
+    watts: float
+    most_watts: float
