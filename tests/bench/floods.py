@@ -1,13 +1,12 @@
 """Floods of kernel log lines, through the real agent and through `nvlctl xid explain`."""
 
-import os
-import subprocess
 import time
 
 import psutil
 
 from nvl.sim.gpu_faults import xid_line
 from tests.bench.footprint import connected_agent
+from tests.bench.processes import run_measured
 from tests.support.lab import BIN, XID_79
 from tests.support.waiting import until
 
@@ -38,11 +37,6 @@ def through_explain(folder, count):
     with open(folder / "log", "w") as log:
         log.writelines(f"[ 1108.858286] {line}\n" for line in lines(count))
     command = [BIN / "nvlctl", "xid", "explain", folder / "log", "-o", "json"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as explain:
-        # The kernel's own peak would count this process's memory, from before the exec.
-        peak, watched = 0, psutil.Process(explain.pid)
-        while not (ended := os.wait4(explain.pid, os.WNOHANG))[0]:
-            peak = max(peak, watched.memory_info().rss)
-            time.sleep(0.02)
-    assert ended[1] == 0
-    return ended[2].ru_utime + ended[2].ru_stime, peak
+    seconds, peak, status = run_measured(command)
+    assert status == 0
+    return seconds, peak

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import math
-import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 from nvl.core.scheduling.packing.search import Search, solve
 from tests.bench.comparison import Pair, contest, pair, table
 from tests.bench.printing import row
+from tests.bench.processes import run_measured
 from tests.support import packing_problems
 
 ORTOOLS = "ortools==9.15.6755"
@@ -135,10 +135,11 @@ def run_place(sketch, nodes):
     program = "from nvl.cli.commands.plan import app; app()"
     arguments = ["place", "--cluster", sketch, "--nodes", str(nodes), "--slice", "16", "-o", "json"]
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-c", program, *arguments], stdout=subprocess.PIPE) as p:
-        answer = json.load(p.stdout)
-        usage = os.wait4(p.pid, 0)[2]
-    return answer, time.perf_counter() - start, usage.ru_maxrss / 1024
+    with open(sketch.with_name("answer.json"), "w+") as answer:
+        _, peak, _ = run_measured([sys.executable, "-c", program, *arguments], answer)
+        seconds = time.perf_counter() - start
+        answer.seek(0)
+        return json.load(answer), seconds, peak / 2**20
 
 
 def placement():
@@ -158,6 +159,5 @@ def placement():
 
 
 def report():
-    # First, because a child's peak memory is never below what its parent had at the fork.
     placement()
     against_exhaustive(1000)
