@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import socket
 import subprocess
 import sys
 import tomllib
@@ -86,7 +87,8 @@ def test_the_operators_table_and_the_examples_run(start_lab):
     (lab.folder / "pretrain.toml").write_text(job_file := blocks("jobs.md", "toml")[0])
     env = {"PATH": f"{lab.folder}:{BIN}:/usr/bin:/bin", "NVLCTL_CONFIG": str(lab.config)}
     script = blocks("operate.md", "python")[0]
-    assert b"exited 0" in subprocess.check_output([sys.executable, "-c", script], env=env)
+    printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    assert printed.count(socket.gethostname()) >= 2
 
     lab.nvlctl("job", "submit", "--file", "pretrain.toml", "--nodes", "2", env=env)
     log = lab.folder / "logs/pretrain.001.log"
