@@ -88,7 +88,9 @@ def test_the_operators_table_and_the_examples_run(start_lab):
     env = {"PATH": f"{lab.folder}:{BIN}:/usr/bin:/bin", "NVLCTL_CONFIG": str(lab.config)}
     script = blocks("operate.md", "python")[0]
     printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
-    assert printed.count(socket.gethostname()) >= 2
+    job, host = lab.job("check"), [socket.gethostname().encode()]
+    assert job["reason_codes"] == ["completed"]
+    assert printed.splitlines() == [job["reason"], f"0 {host}", f"1 {host}"]
 
     lab.nvlctl("job", "submit", "--file", "pretrain.toml", "--nodes", "2", env=env)
     log = lab.folder / "logs/pretrain.001.log"

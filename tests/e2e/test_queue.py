@@ -36,6 +36,11 @@ def test_a_restartable_job_moves_to_admit_a_large_one_and_another_is_untouched(s
     assert [(move["job"], move["to"]) for move in plan["moves"]] == [("sft", ["r002"])]
     trial = lab.submit("big", 16, "--dry-run")
     assert "sft" in trial.stdout
+    events = json.loads(lab.submit("big", 16, "--dry-run", "-o", "json").stdout)["events"]
+    assert [(e["kind"], e["job"]) for e in events[1:]] == [
+        ("plan_made", "big"),
+        ("job_warned", "sft"),
+    ]
     assert [job["name"] for job in lab.json("job", "list")].count("big") == 0
     assert lab.job("sft")["generation"] == 1
 
@@ -85,6 +90,9 @@ def test_a_rack_is_emptied_by_its_deadline_and_a_dry_run_changes_nothing(start_l
     lab.run_job("run", 4)
     drain = ("node", "drain", "--rack", "r001", "--reason", "coolant")
     assert "r002" in lab.nvlctl(*drain, "--evict", "--dry-run").stdout
+    events = lab.json(*drain, "--evict", "--dry-run")["events"]
+    (move,) = (event for event in events if event["kind"] == "slice_moved")
+    assert move["nodes"] == [f"r00{rack}-n0{tray}" for rack in (1, 2) for tray in (1, 2, 3, 4)]
     assert (lab.node("r001-n01")["holds"], lab.job("run")["generation"]) == ([], 1)
 
     emptied = json.loads(lab.nvlctl(*drain, "--deadline", "2s", "--wait", "-o", "json").stdout)
