@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from nvl.pki.authority import Authority
 from nvl.sim.receiver import Receiver
 from tests.support import depth, servers
 from tests.support.lab import USER, Lab
+from tests.support.slurm_site import slurm_site
 
 TESTS = Path(__file__).parent
 
@@ -36,6 +38,16 @@ def start_lab(tmp_path, receiver):
 
     yield start
     lab.down()
+
+
+@pytest.fixture
+def start_site(tmp_path, receiver):
+    """Starts the test's own cluster beside a real Slurm. Call `ran_with_slurmds` first."""
+    with contextlib.ExitStack() as stack:
+        lab = Lab(tmp_path / "lab")
+        yield lambda *arguments, **settings: stack.enter_context(
+            slurm_site(lab, tmp_path, *arguments, webhook=receiver.url, **settings)
+        )
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,10 @@ from tests.support import depth
 from tests.support.programs import missing, need
 
 UNSHARE = ["unshare", "--map-root-user", "--net", "--mount"]
+#: For root. Other users exist there, and every process ends when the first one does.
+UNSHARE_AS_ROOT = ["unshare", "--net", "--pid", "--kill-child", "--mount-proc"]
+# The shell stays, to reap the orphans.
+UNSHARE_AS_ROOT += ["bash", "-c", '"$@"; exit', "-"]
 _INSIDE = "NVL_TEST_IS_ISOLATED"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
@@ -32,7 +36,7 @@ def need_namespaces():
         missing("this machine does not let us make namespaces")
 
 
-def ran_isolated(request):
+def ran_isolated(request, unshare=UNSHARE):
     """Outside, runs the calling test again inside and returns True. Inside, returns False.
 
     A test that is skipped inside is skipped outside too.
@@ -46,7 +50,7 @@ def ran_isolated(request):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
     command += [f"--basetemp={folder / 'inside'}", f"--junit-xml={report}", request.node.nodeid]
     done = subprocess.run(
-        [*UNSHARE, *command],
+        [*unshare, *command],
         cwd=request.config.rootpath,
         env=os.environ | {_INSIDE: "1", "PYTEST_ADDOPTS": ""},
         capture_output=True,

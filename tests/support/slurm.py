@@ -71,10 +71,10 @@ def add_second_address():
 
 
 class Slurm:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, home=UNPACKED):
+        self.folder, self.home = folder, home
         #: For the controller's `[slurm]`.
-        self.settings = {"bin_dir": str(UNPACKED / "bin"), "conf": str(folder / "slurm.conf")}
+        self.settings = {"bin_dir": str(home / "bin"), "conf": str(folder / "slurm.conf")}
         self._environment = os.environ | {"SLURM_CONF": self.settings["conf"]}
 
     @contextlib.contextmanager
@@ -111,10 +111,10 @@ class Slurm:
             finally:
                 daemon.kill()
 
-    def run(self, program, *arguments):
-        command = [UNPACKED / "bin" / program, *arguments]
-        options = {"capture_output": True, "text": True, "timeout": 60, "cwd": self.folder}
-        done = subprocess.run(command, env=self._environment, **options)
+    def run(self, program, *arguments, env=None, **options):
+        command = [self.home / "bin" / program, *arguments]
+        options |= {"capture_output": True, "text": True, "timeout": 60, "cwd": self.folder}
+        done = subprocess.run(command, env=self._environment | (env or {}), **options)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

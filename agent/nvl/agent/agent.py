@@ -9,6 +9,7 @@ from nvl.agent.config import AgentConfig
 from nvl.agent.gpus.power import Boost
 from nvl.agent.health.monitor import Machine, Monitor
 from nvl.agent.imex.daemon import Imex
+from nvl.agent.outside.server import LocalServer
 from nvl.agent.repair import Repairs
 from nvl.agent.runs import reconcile
 from nvl.agent.runs.run import Run
@@ -33,7 +34,9 @@ class Agent:
         self._member = pb.Member()
         self.runner = Runner(config, machine.boot_id, users, self._on_run_change)
         self._imex = Imex(config.imex, self._is_idle, self.changed.set)
-        self._traffic: tuple[Run, TrafficWatch] | None = None
+        self.local = LocalServer(config.node, monitor, self.runner, self.changed.set)
+        #: With the run, or the outside scheduler's job, whose traffic it is.
+        self._traffic: tuple[Run | str, TrafficWatch] | None = None
         monitor.is_busy = self.runner.has_live_run
         self._repairs = Repairs(config, machine.boot_id, monitor, self.changed.set)
         self._boot_id = machine.boot_id
@@ -51,6 +54,7 @@ class Agent:
             self._read_when_asked(),
             self._boost.run(),
             self._imex.run(),
+            self.local.run(),
         )
 
     def urgent_state(self) -> object:
@@ -60,7 +64,8 @@ class Agent:
 
     def progress(self) -> pb.Progress | None:
         if (run := self.runner.current) is None:
-            return None
+            watched = self.local.orders.watched_job if self.local.orders else ""
+            return self._with_traffic(watched, pb.Progress(job_id=watched)) if watched else None
         progress = pb.Progress(job_id=run.record.job_id, launch=run.record.launch)
         progress.power_limit_watts, progress.most_power_watts = self._boost.limits
         progress.problem = self._boost.problem
@@ -71,9 +76,13 @@ class Agent:
         if run.workers and run.workers.have_reported:
             run.workers.describe(progress)
         elif run.end is None and run.record.launch:
-            if self._traffic is None or self._traffic[0] is not run:
-                self._traffic = run, TrafficWatch(self.config.jobs.usual_traffic_seconds)
-            self._traffic[1].describe(self.monitor.tables(), time.monotonic(), progress)
+            self._with_traffic(run, progress)
+        return progress
+
+    def _with_traffic(self, whose: Run | str, progress: pb.Progress) -> pb.Progress:
+        if self._traffic is None or self._traffic[0] != whose:
+            self._traffic = whose, TrafficWatch(self.config.jobs.usual_traffic_seconds)
+        self._traffic[1].describe(self.monitor.tables(), time.monotonic(), progress)
         return progress
 
     def _on_run_change(self) -> None:
@@ -105,6 +114,8 @@ class Agent:
             task_end=repairs.end,
             gpus_in_use=bool(reports_gpu_use and self.monitor.gpu_users()),
             imex_running=self._imex.is_running,
+            hosts=[pb.RunHost(job_id=host.job_id, uid=host.uid) for host in self.runner.hosts],
+            has_failed_hook=self.local.has_failed_hook,
         )
 
     def assign(self, assignment: pb.Assignment) -> None:
@@ -131,12 +142,14 @@ class Agent:
         if (job.id, job.generation) != (last.id, last.generation):
             self.monitor.journal.note_new_run()
         self._member = member
+        self.local.assign(assignment)
         self.runner.assign(assignment)
         self._imex.assign(assignment.rack if assignment.HasField("rack") else None)
         self._repairs.assign(assignment)
 
     def lose_controller(self) -> None:
         self._imex.assign(None)
+        self.local.channel = None
 
     async def _is_idle(self) -> bool:
         users = await self.monitor.fresh_gpu_users()

@@ -23,6 +23,7 @@ _HELP = (
 _COMMANDS = {
     "overview": ("status", "pause", "resume", "snapshot"),
     "top": ("top",),
+    "run": ("run",),
     "events": ("events",),
     "doctor": ("doctor",),
     "support_bundle": ("support-bundle",),

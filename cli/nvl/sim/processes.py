@@ -9,6 +9,9 @@ from pathlib import Path
 
 import psutil
 
+from nvl.agent.runs.hosts import HOSTED_FILE
+from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE
+from nvl.agent.runs.processes import kill_strays
 from nvl.agent.runs.waiting_supervisor import SUPERVISOR
 from nvl.common.errors import NvlError
 from nvl.common.files import replace_file
@@ -81,6 +84,9 @@ def kill_runs(state_dirs: Collection[Path]) -> None:
     while parents and (children := _living_children(parents)):
         _kill(children)
     _kill(supervisors)
+    # The hosts of `nvlctl run` are Slurm's processes, so only what they have started dies.
+    for marker in (path for folder in folders for path in folder.glob(f"runs/*/{HOSTED_FILE}")):
+        kill_strays(str(marker.parent), MEMBERSHIP_VARIABLE)
 
 
 def _living_children(parents: Collection[int]) -> list[psutil.Process]:

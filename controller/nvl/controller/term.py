@@ -15,6 +15,7 @@ from nvl.controller.api.backups import Backups
 from nvl.controller.api.enrolment import Enrolment
 from nvl.controller.api.fabric import ScaleOutApi
 from nvl.controller.api.operator import Operator
+from nvl.controller.api.runs import Runs
 from nvl.controller.config.settings import Settings
 from nvl.controller.integrations.switches.collector import Switches
 from nvl.controller.integrations.tasks import Integrations
@@ -31,6 +32,7 @@ from nvl.proto.v1 import (
     control_pb2_grpc,
     fabric_pb2_grpc,
     operator_pb2_grpc,
+    runs_pb2_grpc,
     telemetry_pb2_grpc,
 )
 
@@ -70,6 +72,7 @@ class Term:
         operator_pb2_grpc.add_OperatorServicer_to_server(operator, server)
         fabric_pb2_grpc.add_FabricServicer_to_server(scale_out_api, server)
         alerting_pb2_grpc.add_AlertingServicer_to_server(Alerting(writer, integrations), server)
+        runs_pb2_grpc.add_RunsServicer_to_server(Runs(writer, integrations), server)
         access_pb2_grpc.add_AccessServicer_to_server(self._access, server)
         backups_pb2_grpc.add_BackupsServicer_to_server(self._backups, server)
 

@@ -26,6 +26,7 @@ from nvl.core.nodes import (
     return_to_service,
     scale_out,
 )
+from nvl.core.outside import runs, tracking
 from nvl.core.recovery import (
     after_restore,
     crashes,
@@ -78,6 +79,9 @@ _HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.FacilitySignal: facility.take_signal,
     inputs.OutsideReport: outside_scheduler.take_report,
     inputs.OutsideChange: outside_scheduler.take_change,
+    inputs.OutsideJobs: tracking.take_facts,
+    inputs.StartRun: runs.start,
+    inputs.StopRun: runs.stop,
     inputs.AddSilence: silences.add,
     inputs.EndSilence: silences.end,
     inputs.RaiseAlert: lambda cluster, item: alerts.fire(
@@ -145,7 +149,7 @@ def next_step_at(cluster: Cluster) -> float:
 
 
 def _agendas(cluster: Cluster) -> tuple[Agenda, ...]:
-    return cluster.work.racks, cluster.work.nodes, cluster.work.jobs
+    return cluster.work.racks, cluster.work.nodes, cluster.work.outside_jobs, cluster.work.jobs
 
 
 def _settle(cluster: Cluster) -> None:
@@ -165,6 +169,7 @@ def _settle(cluster: Cluster) -> None:
             break
     _review_alerts(cluster, nodes | dict.fromkeys(cluster.work.displaced), rack_ids)
     cluster.work.displaced.clear()
+    cluster.work.harmed.clear()
     for job in cluster.work.changed_jobs.values():
         spares.review_alerts(cluster, job)
     cluster.work.changed_jobs.clear()
@@ -184,6 +189,8 @@ def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None])
         scale_out.review(cluster, node)
         return_to_service.review(cluster, node)
         chosen_last.review(cluster, node)
+    for outside in filter(None, map(cluster.outside_jobs.get, cluster.work.outside_jobs.take())):
+        tracking.review(cluster, outside)
     jobs = filter(None, map(cluster.jobs.get, cluster.work.jobs.take()))
     for job in sorted(jobs, key=lambda job: (job.spec.preemptible, -job.spec.priority, job.number)):
         _review_job(cluster, job)
@@ -195,7 +202,10 @@ def _review_job(cluster: Cluster, job: Job) -> None:
     if not job.is_finished:
         spares.release_unfit(cluster, job)
         cluster.work.changed_jobs[job.id] = job
-    if job.state is JobState.RUNNING:
+    if job.allocation and not job.is_finished:
+        if runs.review(cluster, job):
+            _review_running(cluster, job)
+    elif job.state is JobState.RUNNING:
         spares.keep_within_quota(cluster, job)
         _review_running(cluster, job)
     elif job.phase is JobPhase.UNRECORDED:

@@ -21,6 +21,8 @@ LEADER_SERVICE = "nvl.proto.v1.Control"
 NOT_LEADING = "nvl-not-leading"
 #: Metadata: 32 random hexadecimal digits, the same in each attempt at a call. They are a secret.
 CALL_ID = "nvl-call-id"
+#: Metadata: the id of the local user for whom an agent makes a call.
+CALLER_UID = "nvl-caller-uid"
 
 CHANNEL_OPTIONS: list[tuple[str, int]] = [
     # A site's https_proxy is for the internet, not for the control plane.

@@ -79,6 +79,7 @@ class Uplink:
             wants_rack=bool(config.imex.nodes_file),
         )
         call = ControlStub(channel).Attach()
+        self._agent.local.channel = channel
         publisher = Publisher(config, self._agent.monitor, channel, credentials)
         await run_together(
             self._report(call, hello),

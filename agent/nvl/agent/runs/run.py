@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Self
 
 from nvl.agent import state
+from nvl.agent.runs.hosts import Host
 from nvl.agent.runs.launch import MEMBERSHIP_FILE, MEMBERSHIP_VARIABLE, REPORT_SOCKET
 from nvl.agent.runs.output import RunOutput
 from nvl.agent.runs.processes import kill_strays
+from nvl.agent.runs.supervisor import EXIT_FILE_BYTES
 from nvl.agent.runs.supervisor_spec import SupervisorSpec
 from nvl.agent.runs.waiting_supervisor import WaitingSupervisor
 from nvl.agent.runs.worker_reports import Workers
@@ -119,7 +121,7 @@ class Run:
         spec: SupervisorSpec,
         on_end: Callable[[], None],
         on_urgent: Callable[[], None] | None = None,
-        supervisor: WaitingSupervisor | None = None,
+        supervisor: WaitingSupervisor | Host | None = None,
     ) -> None:
         self.folder.mkdir()
         self.folder.chmod(0o711)
@@ -204,14 +206,13 @@ class Run:
 
     def _read_end(self, *, rebooted: bool) -> None:
         try:
-            status_text, at_text = (self.folder / "exit").read_text().split()
-            status, at, note = int(status_text), float(at_text), ""
+            (status, at, is_unstarted), note = _read_exit(self.folder / "exit"), ""
         except (OSError, ValueError):
             if rebooted:
                 self.end = control_pb2.RunEnd(at=time.time(), last_lines="rebooted")
                 return
             kill_strays(str(self.folder), MEMBERSHIP_VARIABLE)
-            status, at = -signal.SIGKILL, time.time()
+            status, at, is_unstarted = -signal.SIGKILL, time.time(), False
             note = "nvl-agent: the run's supervisor was killed, so the run was too\n"
         with contextlib.suppress(OSError):
             hook = (self.folder / "unfit").read_text()
@@ -221,4 +222,13 @@ class Run:
                 return
         last_lines = RunOutput(self.folder).last_lines(_LAST_LINES, _LAST_BYTES) if status else ""
         self.end = control_pb2.RunEnd(status=status, at=at, last_lines=last_lines + note)
-        self.end.not_started = (self.folder / "unstarted").exists()
+        self.end.not_started = is_unstarted or (self.folder / "unstarted").exists()
+
+
+def _read_exit(path: Path) -> tuple[int, float, bool]:
+    """A host is its user's own process, and may have written anything."""
+    with path.open("rb") as file:
+        status, at, *rest = file.read(EXIT_FILE_BYTES).split()
+    if not (abs(int(status)) < 256 and 0 < float(at) < 1e10):
+        raise ValueError
+    return int(status), float(at), rest == [b"unstarted"]

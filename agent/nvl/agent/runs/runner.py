@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import re
 import shutil
 import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 import structlog
@@ -14,15 +13,16 @@ import structlog
 from nvl.agent.config import AgentConfig
 from nvl.agent.runs import launch, master_port, reconcile
 from nvl.agent.runs.history import RunHistory
+from nvl.agent.runs.hosts import Host
 from nvl.agent.runs.output import RunOutput, copy_of
 from nvl.agent.runs.run import Run
 from nvl.agent.runs.waiting_supervisor import WaitingSupervisor
 from nvl.common.files import replace_file
+from nvl.options.spec import JOB_ID
 from nvl.proto.v1 import control_pb2 as pb
 
 log = structlog.get_logger()
 
-_JOB_ID = re.compile(r"[0-9a-f]{32}")
 _RETRY_SECONDS = 5
 _WAITING_DELAY_SECONDS = 0.1
 
@@ -57,6 +57,8 @@ class Runner:
         self._ended = asyncio.Event()
         self._waiting_supervisor: WaitingSupervisor | None = None
         self._waiting_timer: asyncio.TimerHandle | None = None
+        #: Oldest first.
+        self.hosts: list[Host] = []
 
         self._runs: list[Run] = []
         for folder in self._folder.iterdir():
@@ -109,6 +111,16 @@ class Runner:
             for run in self._runs:
                 run.detach()
 
+    @contextlib.contextmanager
+    def hosted_by(self, host: Host) -> Iterator[None]:
+        self.hosts.append(host)
+        try:
+            self._converge()
+            yield
+        finally:
+            self.hosts.remove(host)
+            self._on_change()
+
     def clear(self) -> None:
         """For `nvlctl node clear`: forget whatever the runs left behind."""
         for run in self._runs:
@@ -136,24 +148,26 @@ class Runner:
     def assign(self, assignment: pb.Assignment) -> None:
         member = assignment.member
         if assignment.HasField("member") and not (
-            _JOB_ID.fullmatch(member.job.id) and member.rank < len(member.job.members)
+            JOB_ID.fullmatch(member.job.id) and member.rank < len(member.job.members)
         ):
             log.error("assignment_malformed", job=member.job.name)
             return
-        if assignment.HasField("standby") and not _JOB_ID.fullmatch(assignment.standby.id):
+        if assignment.HasField("standby") and not JOB_ID.fullmatch(assignment.standby.id):
             log.error("assignment_malformed", job=assignment.standby.name)
             return
         self._assignment = assignment
         self._converge()
-        if assignment.is_spare != bool(self._waiting_supervisor) and not self._waiting_timer:
+        if (
+            _wants_supervisor(assignment) != bool(self._waiting_supervisor)
+            and not self._waiting_timer
+        ):
             self._waiting_timer = asyncio.get_running_loop().call_later(
                 _WAITING_DELAY_SECONDS, self._update_waiting_supervisor
             )
 
     def _update_waiting_supervisor(self) -> None:
-        """Only a spare keeps a supervisor waiting."""
         self._waiting_timer = None
-        if self._assignment and self._assignment.is_spare:
+        if self._assignment and _wants_supervisor(self._assignment):
             with contextlib.suppress(OSError):
                 self._waiting_supervisor = self._waiting_supervisor or WaitingSupervisor(
                     self._folder
@@ -228,7 +242,7 @@ class Runner:
                 run.stop(assignment.stop_grace_seconds)
             if orders.keep:
                 self._update_membership(orders.keep, job)
-                if member.launch:
+                if member.launch and not job.HasField("host_uid"):
                     orders.keep.copy_to(launch.output_path(job, member, self._node))
             elif orders.start:
                 self._start(assignment, job)
@@ -276,7 +290,10 @@ class Runner:
                 self._note_problem(error)
 
     def _start(self, assignment: pb.Assignment, job: pb.JobPlan) -> None:
-        member = assignment.member
+        member, is_hosted = assignment.member, job.HasField("host_uid")
+        host = next((h for h in self.hosts if (h.job_id, h.uid) == (job.id, job.host_uid)), None)
+        if is_hosted and host is None:
+            return
         users = sorted(self._gpu_users.last() or ())
         run = reconcile.new_run(assignment, self._runs, self._boot_id, self._folder, users)
         unfit_reason = self._unfit_reason
@@ -292,7 +309,8 @@ class Runner:
         supervisor, self._waiting_supervisor = self._waiting_supervisor, None
         try:
             ready = supervisor if supervisor and supervisor.is_waiting else None
-            run.start(self._membership, spec, self._converge, self._on_change, ready)
+            starter = host if is_hosted else ready
+            run.start(self._membership, spec, self._converge, self._on_change, starter)
             log.info("run_started", job=job.name, rank=member.rank, launch=member.launch)
         except OSError as error:
             if supervisor:
@@ -322,6 +340,11 @@ class Runner:
         else:
             self._disk_problem = ""
             self._converge()
+
+
+def _wants_supervisor(assignment: pb.Assignment) -> bool:
+    """Only a spare keeps one waiting. In an outside scheduler's rack, its host does that."""
+    return assignment.is_spare and not assignment.HasField("outside")
 
 
 def _is_another_users(run: Run, user: str) -> bool:

@@ -33,10 +33,13 @@ def exec_command(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
     try:
         os.setsid()
         processes.set_mark(mark)
-        _reset_inherited_settings()
-        step = f"run as {spec['user']}"
-        chown_paths = spec.get("chown_paths", ())
-        user = switch_user(spec["user"], chown_paths, allow_root=spec["allow_root"])
+        _reset_signals()
+        step, basics = f"run as {spec['user']}", {"PATH": "/usr/local/bin:/usr/bin:/bin"}
+        if spec["user"]:
+            _reset_limits()
+            chown_paths = spec.get("chown_paths", ())
+            user = switch_user(spec["user"], chown_paths, allow_root=spec["allow_root"])
+            basics |= {"HOME": user.pw_dir, "USER": user.pw_name}
         if "umask" in spec:
             os.umask(spec["umask"])
         step = f"enter {spec['directory']}"
@@ -45,12 +48,11 @@ def exec_command(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
             step = "run an image"
             raise OSError(0, spec["image_problem"])
         step = f"run {spec['command'][0]}"
-        basics = {"HOME": user.pw_dir, "USER": user.pw_name, "PATH": "/usr/local/bin:/usr/bin:/bin"}
         variables = basics | spec["environment"]
         if flaw := script_flaw(spec["command"][0], ".", variables["PATH"]):
             raise OSError(0, flaw)
-        environment = {k.encode(): v.encode() for k, v in variables.items()}
-        command = [word.encode() for word in spec["command"]]
+        environment = {_as_bytes(k): _as_bytes(v) for k, v in variables.items()}
+        command = [*map(_as_bytes, spec["command"])]
         try:
             os.execvpe(command[0], command, environment)
         except FileNotFoundError:
@@ -69,7 +71,11 @@ def exec_command(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
             os._exit(status)
 
 
-def _reset_inherited_settings() -> None:
+def _as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _reset_signals() -> None:
     signal.set_wakeup_fd(-1)
     for number in (
         signal.SIGPIPE,
@@ -80,6 +86,9 @@ def _reset_inherited_settings() -> None:
         signal.SIGTERM,
     ):
         signal.signal(number, signal.SIG_DFL)
+
+
+def _reset_limits() -> None:
     # RDMA pins memory. Without the right to lift the limit, the hard limit is the most.
     for limit in (resource.getrlimit(resource.RLIMIT_MEMLOCK)[1], resource.RLIM_INFINITY):
         with contextlib.suppress(ValueError, OSError):

@@ -17,6 +17,8 @@ holds:
     warned     the agent's note that it has warned the run
     unfit      `prolog` or `epilog`, if that has said that the node must take no work
     exit       blank from the start, and `STATUS UNIX_TIME` once all is over
+    hosted     there if a host of `nvlctl run` supervises the run, in place of this program. It is
+               given only `control` and `exit`, and writes ` unstarted` after the time
 
 A newer agent adopts an older supervisor, so these files and orders may only be added to.
 """
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
     from nvl.agent.runs.supervisor_spec import CommandSpec, SupervisorSpec
 
 _PR_SET_CHILD_SUBREAPER = 36
-_EXIT_FILE_BYTES = 64
+EXIT_FILE_BYTES = 64
 _UNFIT, _PROLOG_FAILED = 99, 125
 _LOOK_AGAIN_MS = 200
 
@@ -91,9 +93,14 @@ class Output:
 
 
 class Supervisor:
-    """Runs one command until all its processes have ended. `control` is the FIFO, if any."""
+    """Runs one command until all its processes have ended.
 
-    def __init__(self, spec: "CommandSpec", output: Output, control: int | None, mark: int) -> None:
+    `control` is the FIFO, if any. With no `output`, the command writes where this process does.
+    """
+
+    def __init__(
+        self, spec: "CommandSpec", output: Output | None, control: int | None, mark: int
+    ) -> None:
         self._grace_seconds = spec["grace_seconds"]
         self._output = output
         self._control = control
@@ -109,8 +116,8 @@ class Supervisor:
         self._failure, failure = os.pipe()
         self._leader = os.fork()
         if self._leader == 0:
-            os.dup2(sink, 1)
-            os.dup2(sink, 2)
+            for descriptor in (1, 2) if output else ():
+                os.dup2(sink, descriptor)
             spawn.exec_command(spec, mark, failure)
         os.close(failure)
         os.set_blocking(self._pipe, False)
@@ -132,7 +139,7 @@ class Supervisor:
             self._wait(timeout_ms)
         with contextlib.suppress(BlockingIOError):
             for _ in range(64):
-                self._output.write(os.read(self._pipe, 65536))
+                self._write(os.read(self._pipe, 65536))
         assert self._end
         return self._end
 
@@ -145,37 +152,48 @@ class Supervisor:
         return bool(self._warned and self._warned.intersection(processes.descendants()))
 
     def _wait(self, timeout_ms: float | None) -> None:
-        poll, copier = select.poll(), self._output.copier
-        if is_behind := copier.is_behind:
+        poll, copier = select.poll(), self._output.copier if self._output else None
+        if is_behind := copier and copier.is_behind:
             timeout_ms = min(timeout_ms or _LOOK_AGAIN_MS, _LOOK_AGAIN_MS)
         for descriptor in (None if is_behind else self._pipe, self._signals, self._control):
             if descriptor is not None:
                 poll.register(descriptor, select.POLLIN)
-        if (to_copier := copier.descriptor) is not None:
+        if (to_copier := copier.descriptor if copier else None) is not None:
             poll.register(to_copier, select.POLLOUT)
         for descriptor, _ in poll.poll(timeout_ms):
-            if descriptor == to_copier:
+            if copier and descriptor == to_copier:
                 copier.send()
             else:
                 self._handle(descriptor, os.read(descriptor, 65536))
 
+    def _write(self, data: bytes) -> None:
+        if self._output:
+            self._output.write(data)
+
     def _handle(self, descriptor: int, data: bytes) -> None:
         if descriptor == self._pipe:
-            self._output.write(data)
+            self._write(data)
         elif descriptor == self._control:
             for verb, _, argument in (line.partition(b" ") for line in data.splitlines()):
-                self.was_stopped |= verb in (b"stop", b"warn")
-                if verb == b"stop":
-                    self._stop(float(argument))
-                elif verb == b"warn" and self._warned is None:
-                    self._warned = {*processes.to_warn(int(argument))}
-                    processes.send(sorted(self._warned), int(argument))
-                elif verb == b"withdraw":
-                    self._warned = None
-                elif verb == b"copy":
-                    self._output.copier.name(bytes.fromhex(argument.decode()).decode())
-        elif signal.SIGALRM in data and self._end is None:
-            self._output.write(b"nvl-agent: stopped after %d s\n" % round(self._limit_seconds or 0))
+                self._obey(verb, argument)
+        else:
+            self._take_signals(data)
+
+    def _obey(self, verb: bytes, argument: bytes) -> None:
+        self.was_stopped |= verb in (b"stop", b"warn")
+        if verb == b"stop":
+            self._stop(float(argument))
+        elif verb == b"warn" and self._warned is None:
+            self._warned = {*processes.to_warn(int(argument))}
+            processes.send(sorted(self._warned), int(argument))
+        elif verb == b"withdraw":
+            self._warned = None
+        elif verb == b"copy" and self._output:
+            self._output.copier.name(bytes.fromhex(argument.decode()).decode())
+
+    def _take_signals(self, data: bytes) -> None:
+        if signal.SIGALRM in data and self._end is None:
+            self._write(b"nvl-agent: stopped after %d s\n" % round(self._limit_seconds or 0))
             # Whatever status it now exits with, it has not done its work.
             self._end = -signal.SIGALRM, time.time()
         elif signal.SIGTERM in data:
@@ -238,9 +256,13 @@ def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> tupl
     return end
 
 
+def become_subreaper() -> None:
+    spawn.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def main() -> None:
     copier = Copier()
-    spawn.libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    become_subreaper()
     agent = _socket.socket(fileno=0)
     _, rights, *_ = agent.recvmsg(1, _socket.CMSG_SPACE(8), _socket.MSG_CMSG_CLOEXEC)
     os.dup2(os.open(os.devnull, os.O_RDONLY), agent.detach())
@@ -252,7 +274,7 @@ def main() -> None:
     folder = spec["folder"]
     # Its space is claimed now, so that the status can be written even if the disk fills.
     exit_file = os.open(f"{folder}/exit", os.O_WRONLY | os.O_CREAT, 0o600)
-    os.write(exit_file, b" " * _EXIT_FILE_BYTES)
+    os.write(exit_file, b" " * EXIT_FILE_BYTES)
 
     copier.prepare(spec.get("output_copy"), folder)
     output = Output(folder, spec["output_limit_bytes"], copier)

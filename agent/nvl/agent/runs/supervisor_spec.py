@@ -11,6 +11,7 @@ class CommandSpec(TypedDict):
     """One command: a job's, a prolog, an epilog or a repair command."""
 
     command: list[str]
+    #: Empty to keep the supervisor's own user, limits and keyring.
     user: str
     allow_root: bool
     directory: str

@@ -204,6 +204,8 @@ def _cluster(config: ClientConfig) -> Iterator[Result]:
     for problem in status.problems:
         fix = "Fix that problem. `journalctl -u nvl-controller` has the details."
         yield Result("controller", "failed", problem, fix)
+    for each in status.scheduler_settings:
+        yield Result("slurm.conf", "warning" if each.fix else "ok", each.detail, each.fix)
     if (away := status.nodes["total"] - len(agents)) > 0:
         fix = "Find them with `nvlctl node list`, and run `nvlctl doctor` on one of them."
         yield Result("agents", "warning", f"{away:,} of them are not connected", fix)

@@ -17,7 +17,7 @@ from nvl.cli.arguments import (
     duration,
     is_utf8,
 )
-from nvl.cli.commands import job_checks
+from nvl.cli.commands import job_checks, job_flags
 from nvl.cli.render import job_views
 from nvl.cli.render.output import Format, emit, note, plain
 from nvl.client import Client, own_umask
@@ -121,20 +121,10 @@ def _use_as_defaults(context: typer.Context, path: Path | None) -> None:
 
 def submit(
     context: typer.Context,
-    command: Annotated[
-        list[str],
-        typer.Argument(metavar="COMMAND", help="The command to run, after --. No shell reads it."),
-    ],
+    command: job_flags.Command,
     name: Annotated[str, typer.Option(help="The job's name. No other unfinished job may have it.")],
     nodes: Annotated[int, typer.Option(help="How many nodes to use. Each runs the command once.")],
-    slice_size: Annotated[
-        int | None,
-        typer.Option(
-            "--slice",
-            help="How many nodes must share a rack. Default: the whole job if a rack can hold it, "
-            "or else 16.",
-        ),
-    ] = None,
+    slice_size: job_flags.SliceSize = None,
     spares: Annotated[
         int | None,
         typer.Option(
@@ -160,47 +150,12 @@ def submit(
     time_limit_seconds: Annotated[
         float | None, duration("--time", "End the job after it has run this long.")
     ] = None,
-    warning_signal: Annotated[
-        str,
-        typer.Option(
-            "--signal",
-            metavar="NAME",
-            help="The signal that warns the job before it is stopped. Default: the site's setting, "
-            "normally SIGUSR1.",
-        ),
-    ] = "",
-    recovery: Annotated[
-        Recovery,
-        typer.Option(
-            case_sensitive=False,
-            help="Whether the other nodes restart or carry on when one node is replaced.",
-        ),
-    ] = Recovery.RESTART,
-    warm_spares: Annotated[
-        bool,
-        typer.Option(
-            "--warm-spares",
-            help="Start the command on the spares too, so that they take over faster. "
-            "Needs nvl.trainer and --recovery in-place.",
-        ),
-    ] = False,
-    degradable: Annotated[
-        bool,
-        typer.Option(
-            "--degradable",
-            help="If a GPU fails and no node can take over, carry on without that GPU.",
-        ),
-    ] = False,
-    tensor_parallel: Annotated[
-        int | None,
-        typer.Option(
-            help="The GPUs in one replica of a degradable job. Default: those of one node. "
-            "A size reported by nvl.trainer overrides this flag.",
-        ),
-    ] = None,
-    retries: Annotated[
-        int, typer.Option(help="How many times to restart the job after an application error.")
-    ] = 0,
+    warning_signal: job_flags.WarningSignal = "",
+    recovery: job_flags.RecoveryKind = Recovery.RESTART,
+    warm_spares: job_flags.WarmSpares = False,
+    degradable: job_flags.Degradable = False,
+    tensor_parallel: job_flags.TensorParallel = None,
+    retries: job_flags.Retries = 0,
     chdir: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The job's working directory. Default: the current one."),

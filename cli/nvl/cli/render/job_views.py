@@ -64,32 +64,45 @@ def listing(jobs: list[Data]) -> None:
                 age(job["started_at"] or job["submitted_at"], job["finished_at"]),
                 job["priority"],
                 job["id"],
-                job["reason"] + (f". {_unreached(job)}" if job["unreached"] else ""),
+                _reason_in_list(job),
             )
             for job in jobs
         ],
     )
 
 
+def _reason_in_list(job: Data) -> str:
+    remarks = [_unreached(job)] if job["unreached"] else []
+    if job["verdict"] and job["verdict"]["blame"] != "none":
+        remarks.append(f"Verdict: {job['verdict']['blame']}")
+    return ". ".join([job["reason"], *remarks])
+
+
 def in_full(job: Data) -> None:
     if job["state"] == "failed" and job["failure"]:
         _failure(job["failure"])
-    limit = job["time_limit_seconds"]
+    limit, is_own = job["time_limit_seconds"], job["scheduler"] in ("", "nvlctl")
+    is_placed_by_nvlctl = is_own or job["recovery"] != "unspecified"
     shape = f"{job['nodes']} in slices of {job['slice_size']}"
+    recovery = job["recovery"] + ", degradable" * job["degradable"]
+    shape += f", each wanting {count(job['spares_wanted'], 'spare')}"
     fields(
         ("Job", job["name"]),
+        ("Title", job["title"]),
         ("Id", job["id"]),
         ("State", state(job["state"])),
         ("Reason", job["reason"]),
+        ("Verdict", job["verdict"] and "{blame}: {summary}".format_map(job["verdict"])),
         ("Held", f"until `nvlctl job release {job['name']}`" if job["held"] else None),
         ("Unrecorded", _UNRECORDED if job["unrecorded"] else None),
         ("Unreached", _unreached(job) if job["unreached"] else None),
         ("Generation", job["generation"]),
         ("User", job["user"]),
-        ("Nodes", f"{shape}, each wanting {count(job['spares_wanted'], 'spare')}"),
-        ("Priority", job["priority"]),
+        ("Requeues", job["requeues"] or None),
+        ("Nodes", shape if is_placed_by_nvlctl else job["nodes"]),
+        ("Priority", job["priority"] if is_own else None),
         ("GPUs", job["gpus"] or None),
-        ("Recovery", job["recovery"] + ", degradable" * job["degradable"]),
+        ("Recovery", recovery if is_placed_by_nvlctl else None),
         (
             "Gives way",
             "preemptible" if job["preemptible"] else "restartable" if job["restartable"] else None,
@@ -99,7 +112,7 @@ def in_full(job: Data) -> None:
         ("Command", shlex.join(job["command"])),
         ("Image", job["image"]),
         ("Directory", job["directory"]),
-        ("Output", _output(job)),
+        ("Output", _output(job) if is_own else None),
         ("Submitted", moment(job["submitted_at"])),
         ("Started", moment(job["started_at"])),
         ("Finished", moment(job["finished_at"])),
@@ -108,6 +121,9 @@ def in_full(job: Data) -> None:
         line()
         slices(job)
     training_views.draw(job)
+    if evidence := job["verdict"] and job["verdict"]["evidence"]:
+        heading("Seen on its nodes")
+        table([], [(moment(each["at"]), each["kind"], each["summary"]) for each in evidence])
     if len(job["history"]) > 1:
         heading("Generations")
         table([], [(g["generation"], moment(g["at"]), g["reason"]) for g in job["history"]])

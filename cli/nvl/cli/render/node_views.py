@@ -20,7 +20,7 @@ def listing(nodes: list[Data]) -> None:
                 node["rack"],
                 state(node["health"]),
                 "yes" if node["schedulable"] else "no",
-                node["job"],
+                node["job"] if node["lent_to"] else ",".join(node["jobs"]) or node["job"],
                 _rank_or_spare(node),
                 _why(node),
             )
@@ -55,6 +55,7 @@ def in_full(node: Data) -> None:
         ("Schedulable", "yes" if node["schedulable"] else "no"),
         ("Reason", _why(node)),
         ("Job", node["job"] and f"{node['job']}, {role}"),
+        ("Other jobs", None if node["lent_to"] else ", ".join(node["jobs"][1:])),
         ("Rack", node["rack"]),
         ("Position", place if hardware["chassis_serial"] else None),
         ("Serial", node["serial"]),

@@ -12,6 +12,8 @@ _LEGEND = (
 )
 #: An idle node that can take no work, and has no other mark that says so.
 UNAVAILABLE = "_"
+#: An outside scheduler has given the node to several jobs.
+SHARED = "&"
 
 
 def draw(topology: Data, indent: str = "") -> None:
@@ -19,7 +21,8 @@ def draw(topology: Data, indent: str = "") -> None:
     if not racks and not topology["unplaced"]:
         line("No agent has reported yet.")
         return
-    jobs = dict.fromkeys(node["job"] for rack in racks for node in rack["nodes"] if node["job"])
+    nodes = [node for rack in racks for node in rack["nodes"]]
+    jobs = dict.fromkeys(node["job"] for node in nodes if node["job"])
     numbers = {job: number for number, job in enumerate(jobs)}
     rows = [_row(rack["nodes"]) for rack in racks]
     trays = range(max(map(len, rows), default=0))
@@ -33,10 +36,13 @@ def draw(topology: Data, indent: str = "") -> None:
         gap=" ",
     )
     line()
-    is_needed = any(_is_unavailable(node) for rack in racks for node in rack["nodes"])
-    line(indent, _LEGEND, f"  {UNAVAILABLE} unavailable" * is_needed)
+    shared = [node for node in nodes if _is_shared(node)]
+    more = f"  {UNAVAILABLE} unavailable" * any(map(_is_unavailable, nodes))
+    line(indent, _LEGEND, more, f"  {SHARED} shared" * bool(shared))
     for job, number in numbers.items():
         line(indent, Styled(_letters(number), _colour(number)), " ", job)
+    for node in shared:
+        line(indent, f"{node['name']} has {', '.join(node['jobs'])}")
     for rack in (rack for rack in racks if rack["fault"]):
         line(indent, Styled(f"{rack['name']} is out of service: {rack['fault']}", "red"))
     for rack in racks:
@@ -83,7 +89,7 @@ def _cell(node: Data | None, numbers: dict[str, int]) -> Styled:
         return Styled(" ")
     mark, colour = MARKS.get(node["health"], ("", None))
     mark += "=" * bool(node["holds"]) + "+" * bool(node["lent_to"])
-    mark += UNAVAILABLE * _is_unavailable(node)
+    mark = SHARED * _is_shared(node) + mark + UNAVAILABLE * _is_unavailable(node)
     if node["job"] is None:
         return Styled(mark or ("-" if node["kept_for"] else "."), colour)
     letters = _letters(numbers[node["job"]])
@@ -94,7 +100,17 @@ def _cell(node: Data | None, numbers: dict[str, int]) -> Styled:
 
 def _is_unavailable(node: Data) -> bool:
     is_marked = node["job"] or node["holds"] or node["health"] in ("failed", "unknown")
-    return not (node["schedulable"] or is_marked)
+    return not (is_free(node) or is_marked)
+
+
+def is_free(node: Data) -> bool:
+    """To whichever scheduler has its rack."""
+    codes = {*node["reason_codes"]} - {"degraded", "chosen_last"}
+    return bool(node["schedulable"]) or codes == {"outside_scheduler"}
+
+
+def _is_shared(node: Data) -> bool:
+    return len(node["jobs"]) > 1 and not node["lent_to"]
 
 
 def _letters(number: int) -> str:

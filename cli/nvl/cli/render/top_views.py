@@ -149,7 +149,7 @@ def _trouble(rack: Data) -> Styled:
         return Styled("=")
     if any(node["job"] for node in nodes):
         return Styled("#", "green")
-    return Styled("." if all(node["schedulable"] for node in nodes) else rack_map.UNAVAILABLE)
+    return Styled("." if all(map(rack_map.is_free, nodes)) else rack_map.UNAVAILABLE)
 
 
 def _racks_title(meanings: dict[str, str], cells: list[Styled], always: str = "") -> Row:
@@ -166,7 +166,8 @@ def _racks(seen: Data, width: int) -> list[Row]:
         row(Styled(f"{rack['name']:<{longest}} ", "red" if rack["fault"] else None), *strip)
         for rack, strip in zip(seen["racks"], strips, strict=True)
     ]
-    meanings = {"A": "member", "a": "spare", "+": "lent", ".": "free", "-": "reserved"} | _TROUBLES
+    meanings = {"A": "member", "a": "spare", "+": "lent", ".": "free", "-": "reserved"}
+    meanings |= {rack_map.SHARED: "shared"} | _TROUBLES
     title = _racks_title(meanings, [cell for strip in strips for cell in strip], always="Aa")
     return [title, *in_columns(rows, width)]
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from nvl.common.errors import BadInput
-from nvl.core.handlers.job_commands import default_slice, default_spares
+from nvl.core.handlers.job_commands import default_spares
 from nvl.core.scheduling.packing.problem import Movable, Outcome, Problem
 from nvl.core.scheduling.packing.search import BUDGET_STEPS, solve
-from nvl.core.scheduling.placement import choose_racks
+from nvl.core.scheduling.placement import choose_racks, default_slice
 from nvl.core.state.capacity import Room, Rooms
 from nvl.core.state.inputs import Invalid
 from nvl.planning.placement.sketch import Part, Sketch

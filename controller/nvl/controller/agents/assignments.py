@@ -1,9 +1,12 @@
 """What each agent is told, from committed state."""
 
 from nvl.controller.agents.intake import finding_to_proto
+from nvl.core.alerts import brakes
 from nvl.core.jobs import progress, shards
-from nvl.core.nodes import imex
+from nvl.core.nodes import imex, outside_scheduler
+from nvl.core.outside import stalls
 from nvl.core.state.job import Job, JobState
+from nvl.core.state.node import Node
 from nvl.core.state.view import ClusterView
 from nvl.options import messages
 from nvl.proto.v1 import control_pb2 as pb
@@ -34,6 +37,8 @@ def describe(
         assignment.task.seconds = task.deadline - cluster.now.unix
         if node.failure:
             assignment.task.cause.CopyFrom(finding_to_proto(node.failure.cause.finding))
+    if node.is_outside:
+        _describe_outside(cluster, assignment.outside, node)
     running = cluster.running_rank(name)
     if job := running[0] if running else progress.standby_for(cluster, name):
         if job.id not in plans:
@@ -41,6 +46,15 @@ def describe(
         (assignment.member.job if running else assignment.standby).CopyFrom(plans[job.id])
     if running:
         _describe_member(cluster, assignment.member, *running)
+
+
+def _describe_outside(cluster: ClusterView, orders: pb.OutsideOrders, node: Node) -> None:
+    """A hook that fails makes the scheduler drain the node, so brakes apply to it."""
+    orders.SetInParent()
+    if not brakes.why_stopped(cluster):
+        orders.unfit = outside_scheduler.why_unfit(cluster, node)
+    if watched := stalls.watched_on(cluster, node.name):
+        orders.watched_job = watched.attempt_id
 
 
 def _is_answered_for(job: Job) -> bool:
@@ -76,6 +90,9 @@ def _plan(cluster: ClusterView, job: Job) -> pb.JobPlan:
     plan.id, plan.number, plan.generation = job.id, job.number, job.generation
     plan.master_addr, plan.master_port = job.master_addr, job.master_port
     plan.checkpoint_request = job.checkpoint_request
+    if job.allocation:
+        plan.host_uid = job.allocation.uid
+        plan.ClearField("command")
     if job.spec.preemptible:
         policy = cluster.policy
         plan.stop_grace_seconds = min(policy.stop_grace_seconds, policy.yield_seconds)

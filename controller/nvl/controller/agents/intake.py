@@ -65,6 +65,7 @@ def read_report(
         "findings or runs", message.conditions, message.logged, message.runs, message.census.runs
     )
     _count("counts of lines", message.line_counts)
+    _count("hosts", message.hosts)
     return inputs.Report(
         node=hello.node,
         boot_id=_name(message.boot_id),
@@ -93,6 +94,8 @@ def read_report(
         runs=tuple(map(_run, message.runs)),
         imex_running=message.imex_running if message.HasField("imex_running") else None,
         port_taken=_port_taken(message.port_taken) if message.HasField("port_taken") else None,
+        hosts=frozenset((_name(host.job_id), host.uid) for host in message.hosts),
+        has_failed_hook=message.has_failed_hook,
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 
 from nvl.controller.agents.scale_out import ScaleOut
 from nvl.controller.agents.telemetry import Kind, Telemetry
-from nvl.controller.api import views
+from nvl.controller.api import outside_views, views
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.cabling import CablingStore, Manifest
 from nvl.controller.store.interface import StoreError
@@ -128,9 +128,7 @@ class ScaleOutApi(FabricServicer):
 
     async def GetJobTraffic(self, request: pb.GetJobTrafficRequest, _: Context) -> pb.JobTraffic:
         async with self._writer.reading() as cluster:
-            job, firing = cluster.job(request.name), _firing(cluster)
-            parts = job.slices.values() if job.state is JobState.RUNNING else ()
-            slices = [(cluster.rack_name(part.rack_id), part.members) for part in parts]
+            slices, firing = _running_slices(cluster, request.name), _firing(cluster)
         view = pb.JobTraffic()
         for rack, nodes in slices:
             nvlink, scale_out = self._traffic(nodes, "links"), self._traffic(nodes, "ports")
@@ -166,6 +164,14 @@ def _without_garbage_collection() -> Iterator[None]:
         gc.freeze()
         gc.unfreeze()
         gc.enable()
+
+
+def _running_slices(cluster: ClusterView, name: str) -> Sequence[tuple[str, Sequence[str]]]:
+    outside = cluster.outside_job(name)
+    job = cluster.run_of(outside) if outside else cluster.job(name)
+    if job and job.state is JobState.RUNNING:
+        return [(cluster.rack_name(part.rack_id), part.members) for part in job.slices.values()]
+    return outside_views.slices_of(cluster, outside) if outside and outside.has_nodes else []
 
 
 def _firing(cluster: ClusterView) -> dict[str, Alert]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nvl.common import output_files
 from nvl.controller.agents.control import Control
 from nvl.controller.agents.telemetry import Telemetry
-from nvl.controller.api import training_views, views
+from nvl.controller.api import outside_views, training_views, views
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller
 from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
@@ -38,8 +38,10 @@ class JobCalls:
         return pb.Preview(events=map(views.event, events), job=job)
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
+        only_checkpoint = pb.UpdateJobRequest(name=request.name, checkpointed=True)
         async with self._writer.reading() as cluster:
-            job_id, now = _own_job(cluster, request.name, context).id, cluster.now.unix
+            job = _own_job(cluster, request.name, context, allows_run=request == only_checkpoint)
+            job_id, now = job.id, cluster.now.unix
         if request.checkpointed:
             await self._writer.apply(inputs.Checkpointed(job_id, now))
         update = inputs.Update(
@@ -55,7 +57,10 @@ class JobCalls:
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
         async with self._writer.reading() as cluster:
-            view = views.job_in_full(cluster, cluster.job(request.name), caller(context))
+            if outside := cluster.outside_job(request.name):
+                view = outside_views.job_view(cluster, outside, caller(context), in_full=True)
+            else:
+                view = views.job_in_full(cluster, cluster.job(request.name), caller(context))
         if view.steps.HasField("slowest"):
             slowest = view.steps.slowest
             gpus = self._telemetry.readings(slowest.node, "gpus")
@@ -128,8 +133,14 @@ def _submission(request: pb.SubmitJobRequest, context: Context) -> inputs.Submit
     return inputs.Submit(job_id, spec, views.is_operator(caller(context)))
 
 
-def _own_job(cluster: ClusterView, name: str, context: Context) -> Job:
-    job = cluster.job(name)
+def _own_job(cluster: ClusterView, name: str, context: Context, *, allows_run: bool = False) -> Job:
+    outside = cluster.outside_job(name)
+    job = cluster.run_of(outside) if outside else cluster.job(name)
+    if job is None or (job.allocation and not allows_run):
+        raise inputs.Refused(
+            f"{name} belongs to an outside scheduler, which has its output and is the one to "
+            "change or cancel it"
+        )
     if not views.may_manage(caller(context), job):
         raise Forbidden(f"{job.name} belongs to {job.spec.user}; ask them or an operator")
     return job

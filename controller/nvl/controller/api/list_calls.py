@@ -8,13 +8,14 @@ from typing import Final, TypeVar
 
 from google.protobuf.message import Message
 
-from nvl.controller.api import views
+from nvl.controller.api import outside_views, views
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.writer import Writer
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Invalid
 from nvl.core.state.job import Job
 from nvl.core.state.node import natural
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -42,14 +43,20 @@ class ListCalls:
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         reader, answer, size = caller(context), pb.ListJobsResponse(), 0
         async with self._writer.reading() as cluster:
-            jobs = [j for j in cluster.jobs.values() if not (request.unfinished and j.is_finished)]
+            jobs = [job for job in cluster.jobs.values() if not job.allocation]
+            placed: dict[str, Job | OutsideJob] = {f"{j.number:020} {j.id}": j for j in jobs}
+            placed |= {f"~{len(key):03} {key}": job for key, job in cluster.outside_jobs.items()}
             positions = {job.id: number for number, job in enumerate(cluster.pending, 1)}
 
-        def add(cluster: ClusterView, job: Job) -> int:
+        def add(cluster: ClusterView, job: Job | OutsideJob) -> int:
             nonlocal size
-            if (latest := cluster.jobs.get(job.id)) is None:
+            latest = cluster.jobs.get(job.id) or cluster.outside_jobs.get(job.id)
+            if latest is None or (request.unfinished and latest.is_finished):
                 return 0
-            view = views.job_summary(cluster, latest, reader)
+            if isinstance(latest, OutsideJob):
+                view = outside_views.job_view(cluster, latest, reader)
+            else:
+                view = views.job_summary(cluster, latest, reader)
             if job.id in positions and view.state == pb.JOB_STATE_PENDING:
                 view.queue_position = positions[job.id]
             if request.brief or size > _UNPAGED_DETAIL_BYTES:
@@ -59,7 +66,6 @@ class ListCalls:
             size += (own := view.ByteSize())
             return own
 
-        placed = {f"{job.number:020} {job.id}": job for job in jobs}
         answer.next_page_token = await self._page(request, placed, add)
         return answer
 

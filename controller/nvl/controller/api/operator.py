@@ -43,6 +43,8 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
         async with self._writer.reading() as cluster:
             view = views.status(cluster)
             view.withheld.extend(self._integrations.withheld(cluster))
+        if slurm := self._integrations.slurm:
+            view.scheduler_settings.extend(slurm.setting_checks)
         view.version = release()
         view.telemetry_workers.extend(sorted(self._control.workers.streams))
         view.telemetry_shed = self._telemetry.shed

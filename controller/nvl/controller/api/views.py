@@ -14,7 +14,8 @@ from nvl.controller.api import training_views
 from nvl.controller.integrations.receivers.payload import fingerprint
 from nvl.core.alerts import brakes
 from nvl.core.handlers import facility
-from nvl.core.nodes import explain, failure_history, nvlink_blame, unreachable
+from nvl.core.nodes import explain, failure_history, nvlink_blame, outside_scheduler, unreachable
+from nvl.core.outside import explain as outside_explain
 from nvl.core.scheduling import spares
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.scheduling.placement import by_rack
@@ -22,11 +23,25 @@ from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import Health, Node, Rack, Verdict, natural
+from nvl.core.state.outside_job import OutsideState
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 from nvl.options import messages
 from nvl.proto.v1 import hardware_pb2, reasons_pb2
 from nvl.proto.v1 import operator_pb2 as pb
+
+_NVLCTL = "nvlctl"
+OUTSIDE_STATES = {
+    OutsideState.PENDING: "pending",
+    OutsideState.RUNNING: "running",
+    OutsideState.ENDING: "running",
+    OutsideState.SUCCEEDED: "succeeded",
+    OutsideState.FAILED: "failed",
+    OutsideState.LOST_NODE: "failed",
+    OutsideState.TIMED_OUT: "failed",
+    OutsideState.CANCELLED: "cancelled",
+    OutsideState.FORGOTTEN: "ended",
+}
 
 
 def is_operator(identity: Identity) -> bool:
@@ -43,7 +58,7 @@ def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
         state=pb.JobState.Value(f"JOB_STATE_{job.shown_state.name}"),
         phase=pb.JobPhase.Value(f"JOB_PHASE_{job.phase.name}"),
         reason=reason,
-        reason_codes=map(_job_reason, codes),
+        reason_codes=map(job_reason, codes),
         generation=job.generation,
         slices=[
             pb.Slice(
@@ -55,6 +70,7 @@ def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
             for part in job.slices.values()
         ],
         id=job.id,
+        scheduler=job.allocation.outside_id.partition("/")[0] if job.allocation else _NVLCTL,
         slice_size=job.slice_size,
         spares_wanted=job.spares_wanted,
         retries_used=job.retries_used,
@@ -76,7 +92,7 @@ def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
     return view
 
 
-def _job_reason(code: JobReason) -> reasons_pb2.JobReason.ValueType:
+def job_reason(code: JobReason) -> reasons_pb2.JobReason.ValueType:
     return reasons_pb2.JobReason.Value(f"JOB_REASON_{code.name}")
 
 
@@ -94,7 +110,7 @@ def job_in_full(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
             generation=generation.number,
             at=timestamp(generation.at),
             reason=generation.reason,
-            reason_code=_job_reason(generation.reason_code),
+            reason_code=job_reason(generation.reason_code),
         )
     training_views.fill(cluster, job, view, with_output=may_manage(reader, job))
     if crash := job.crash:
@@ -114,12 +130,16 @@ def node_summary(cluster: ClusterView, node: Node) -> pb.Node:
     owner = cluster.jobs[seat.job_id] if seat else cluster.unseated_job(node.name)
     occupant, reserved_for = cluster.occupant(node.name), cluster.reserved.get(node.name)
     codes, reason = explain.why_unschedulable(cluster, node)
+    outside, scheduler = cluster.outside.on(node.name), cluster.scheduler_of(node)
+    jobs = [*dict.fromkeys(job.name for job in (owner, occupant, *outside) if job)]
     return pb.Node(
         name=node.name,
         rack=cluster.rack_name(node.rack_id) if node.rack_id else None,
         health=pb.Health.Value(f"HEALTH_{node.health.name}"),
         schedulable=cluster.is_schedulable(node),
-        job=owner.name if owner else None,
+        job=jobs[0] if jobs else None,
+        jobs=jobs,
+        scheduler=scheduler.name if scheduler else _NVLCTL,
         rank=seat.rank if seat else None,
         holds=[
             pb.Hold(
@@ -142,6 +162,7 @@ def node_summary(cluster: ClusterView, node: Node) -> pb.Node:
         busy=bool(
             cluster.running_rank(node.name)
             or (cluster.contacts[node.name].live_jobs and not node.silent)
+            or outside_scheduler.plain_jobs_on(cluster, node)
         ),
     )
 
@@ -198,6 +219,8 @@ def unplaced(cluster: ClusterView) -> list[pb.Node]:
 
 def status(cluster: ClusterView) -> pb.Status:
     nodes, unrecorded = cluster.nodes.values(), cluster.unrecorded
+    own = (j.state for j in cluster.jobs.values() if not (j.id in unrecorded or j.allocation))
+    outside = (OUTSIDE_STATES[job.facts.state] for job in cluster.outside_jobs.values())
     unseated = (node.name for node in nodes if cluster.seat(node.name) is None)
     return pb.Status(
         mode=cluster.policy.mode,
@@ -216,7 +239,7 @@ def status(cluster: ClusterView) -> pb.Status:
             ),
             "free": len(cluster.capacity),
         },
-        jobs=_tally(JobState, (j.state for j in cluster.jobs.values() if j.id not in unrecorded))
+        jobs=_tally(JobState, [*own, *outside])
         | ({"unrecorded": len(unrecorded)} if unrecorded else {}),
         alerts_firing=len(cluster.alerts),
         withheld=[*_withheld(cluster)],
@@ -237,6 +260,9 @@ def status(cluster: ClusterView) -> pb.Status:
 def _withheld(cluster: ClusterView) -> Iterator[str]:
     yield from (trouble.withheld for trouble in cluster.troubles.values() if trouble.withheld)
     yield from facility.withheld(cluster)
+    unfit = (node for node in cluster.nodes.values() if node.is_outside and not node.is_fit)
+    touched = {job.id: job for node in unfit for job in cluster.outside.on(node.name)}
+    yield from filter(None, (outside_explain.withheld(cluster, job) for job in touched.values()))
     if cluster.defrag_search and cluster.defrag_search.is_withheld:
         yield cluster.defrag_search.verdict
     waiting = [name for name in cluster.awaiting_repair if cluster.nodes[name].awaits_reset]

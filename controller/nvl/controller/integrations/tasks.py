@@ -88,9 +88,12 @@ class Integrations:
     def problems(self) -> list[str]:
         return [part.problem for part in self._parts.values() if part.problem]
 
+    @property
+    def slurm(self) -> SlurmBridge | None:
+        return next((part for part in self._parts.values() if isinstance(part, SlurmBridge)), None)
+
     def withheld(self, cluster: ClusterView) -> list[str]:
-        bridges = (part for part in self._parts.values() if isinstance(part, SlurmBridge))
-        return [sentence for bridge in bridges for sentence in bridge.withheld(cluster)]
+        return self.slurm.withheld(cluster) if self.slurm else []
 
     async def run(self) -> None:
         await run_together(asyncio.Event().wait(), *(part.run() for part in self._parts.values()))

@@ -76,6 +76,7 @@ ALLOWED: Mapping[str, Collection[Role]] = {
     "nvl.proto.v1.Operator/GetSnapshot": _VIEWERS,
     "nvl.proto.v1.Operator/ListAlerts": _VIEWERS,
     "nvl.proto.v1.Operator/ListEvents": _VIEWERS,
+    "nvl.proto.v1.Runs": _USERS | _AGENTS,
     "nvl.proto.v1.Access": _OPERATORS,
     "nvl.proto.v1.Access/Renew": _VIEWERS | _AGENTS | _WORKERS,
     "nvl.proto.v1.Backups": _ADMINS,

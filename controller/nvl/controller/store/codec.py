@@ -12,6 +12,7 @@ from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_EVENTS
 from nvl.core.state.records import Brakes, Changes, Counters, Holder, Record, Token
 from nvl.core.state.site import Site
@@ -27,6 +28,7 @@ _CORE_KINDS: dict[type[Record], str] = {
     Tray: "tray",
     Node: "node",
     Job: "job",
+    OutsideJob: "outside-job",
     Alert: "alert",
     Incident: "incident",
     Token: "token",

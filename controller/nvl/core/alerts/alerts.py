@@ -19,10 +19,12 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job
 from nvl.core.state.node import Node
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_HURT_JOBS
 from nvl.core.state.view import ClusterView
 
 _MAX_PARTS = 36
+_NOTES_ON_JOBS = ("job", "jobs", "impact")
 
 
 def fire(
@@ -35,7 +37,7 @@ def fire(
     nodes: Sequence[Node] = (),
     pci: str = "",
     shared_part: str = "",
-    jobs: Iterable[Job] = (),
+    jobs: Iterable[Job | OutsideJob] = (),
     detection: Detection | None = None,
 ) -> None:
     """An alert that concerns `nodes` is an incident.
@@ -94,11 +96,23 @@ def resolve(cluster: Cluster, name: AlertName, subject: Mapping[str, str]) -> No
             cluster.delete(old)
 
 
-def hurt_jobs(earlier: Alert | None, jobs: Iterable[Job]) -> tuple[HurtJob, ...]:
+def hurt_jobs(earlier: Alert | None, jobs: Iterable[Job | OutsideJob]) -> tuple[HurtJob, ...]:
     """Jobs that have since left the part stay on the list: having to leave is how it hurt them."""
     hurt = {job.id: job for job in jobs}.values()
     left = [old for old in (earlier.jobs if earlier else ()) if not any(map(old.is_job, hurt))]
     return (*(HurtJob(job.name, job.id) for job in hurt), *left)[:MAX_HURT_JOBS]
+
+
+def unname(cluster: Cluster, job: OutsideJob, since: float) -> None:
+    """Take the job off the alerts that began after that time, by which it had in fact ended."""
+    for alert in [*cluster.alerts.values()]:
+        others = tuple(hurt for hurt in alert.jobs if not hurt.is_job(job))
+        if others != alert.jobs and (alert.warned_at or alert.starts_at) > since:
+            notes = {k: v for k, v in alert.annotations.items() if k not in _NOTES_ON_JOBS}
+            cluster.save(corrected := replace(alert, jobs=others, annotations=notes))
+            if incident := cluster.incidents.open.get(alert.key):
+                incident.alert = corrected
+                cluster.save(incident)
 
 
 def earlier_notes(
@@ -121,6 +135,8 @@ def _rack_of(cluster: ClusterView, subject: Mapping[str, str], nodes: Sequence[N
         rack_ids = {node.rack_id}
     elif job := cluster.latest_by_name.get(subject.get("job", "")):
         rack_ids = {part.rack_id for part in job.slices.values()}
+    elif outside := cluster.outside.by_name.get(subject.get("job", "")):
+        rack_ids = {node.rack_id for node in map(cluster.nodes.get, outside.facts.nodes) if node}
     names = {cluster.rack_name(rack_id) if rack_id else "" for rack_id in rack_ids}
     return names.pop() if len(names) == 1 else ""
 
@@ -146,10 +162,11 @@ def _shared_part(name: str, nodes: Sequence[Node]) -> Part:
 
 
 def _log(cluster: Cluster, kind: EventKind, alert: Alert, what: str) -> None:
+    name = alert.subject.get("job", "")
     cluster.log(
         kind,
         f"{what}: {alert.annotations.get('summary', '')}",
-        job=cluster.latest_by_name.get(alert.subject.get("job", "")),
+        job=cluster.latest_by_name.get(name) or cluster.outside.by_name.get(name),
         nodes=[alert.subject["node"]] if "node" in alert.subject else [],
     )
     if "node" not in alert.subject and (incident := cluster.incidents.open.get(alert.key)):

@@ -32,7 +32,9 @@ def take_report(cluster: Cluster, report: Report) -> None:
     last_heard = cluster.contacts[node.name].heard_at
     heard(cluster, node.name)
     with cluster.changing_contact(node) as contact:
-        contact.connected = True
+        if report.hosts != contact.hosts or not contact.connected:
+            contact.hosts, contact.hosts_changed_at = report.hosts, cluster.now.serving
+        contact.connected, contact.has_failed_hook = True, report.has_failed_hook
         contact.live_jobs = report.live_jobs
         contact.answered_inquiry = report.answered_inquiry
         contact.tasks, contact.gpus_in_use = report.tasks, report.gpus_in_use

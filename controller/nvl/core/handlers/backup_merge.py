@@ -38,6 +38,7 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
     }
     return [
         *_jobs(old, live),
+        *{**old.outside_jobs, **live.outside_jobs}.values(),
         *_hardware(old, live),
         *_alerts(old, live),
         *{**old.tokens, **live.tokens}.values(),

@@ -1,12 +1,12 @@
 """Commands on jobs: submit, cancel, release and update. Each checks before it changes anything."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from nvl.core.alerts import alerts
 from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.scheduling import quotas
+from nvl.core.scheduling.placement import DEFAULT_SLICE, default_slice
 from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
@@ -16,8 +16,6 @@ from nvl.core.state.policy import MAX_UNFINISHED_JOBS, USUAL_SPARES
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.words import counted, in_words
 from nvl.options.spec import JOB_ID, BadOption, JobSpec, check_spec, warning_signal
-
-DEFAULT_SLICE = 16
 
 
 def _check(spec: JobSpec) -> None:
@@ -61,24 +59,6 @@ def submit(cluster: Cluster, command: Submit) -> None:
 
 def default_spares(slice_size: int) -> int:
     return USUAL_SPARES if slice_size >= DEFAULT_SLICE else 0
-
-
-def default_slice(rack_sizes: Iterable[int], nodes: int) -> int:
-    if nodes <= DEFAULT_SLICE:
-        return nodes
-    sizes = list(rack_sizes)
-    if nodes <= max(sizes, default=0):
-        return nodes
-    if nodes % DEFAULT_SLICE == 0:
-        return DEFAULT_SLICE
-    divisor = max(size for size in range(1, DEFAULT_SLICE) if nodes % size == 0)
-    if nodes > sum(sizes):
-        # It waits as too large for the cluster, which is more use to know than the remainder.
-        return divisor
-    raise Invalid(
-        f"no rack holds {nodes} nodes, and the default slice of {DEFAULT_SLICE} does not divide "
-        f"them; choose one that does, such as --slice {divisor}"
-    )
 
 
 def cancel(cluster: Cluster, command: Cancel) -> None:

@@ -168,12 +168,20 @@ def finish(
     cluster.work.offer_spares()
     for name in unreachable.unreached(cluster, job):
         cluster.work.nodes.add(name)
-    # An agent stops only a run whose job is named to it, so such a job stays on record until its
-    # nodes can be told.
     ended = cluster.finished.values()
-    over = (old for old in ended if not (old.is_unconfirmed or unreachable.unreached(cluster, old)))
+    over = (old for old in ended if not _is_still_needed(cluster, old))
     for old in [*islice(over, max(0, len(cluster.finished) - MAX_FINISHED_JOBS))]:
         _forget(cluster, old)
+
+
+def _is_still_needed(cluster: ClusterView, job: Job) -> bool:
+    """An agent stops only a run whose job is named to it, so such a job stays on record until its
+    nodes can be told. An outside job's requeue goes by its runs.
+    """
+    outside = cluster.outside_jobs.get(job.allocation.outside_id) if job.allocation else None
+    if outside and not outside.is_finished and job.id in outside.run_ids:
+        return True
+    return job.is_unconfirmed or bool(unreachable.unreached(cluster, job))
 
 
 def end_trouble(cluster: Cluster, job: Job) -> None:

@@ -42,6 +42,12 @@ class Activity:
         what = "steps had stopped" if self.has_steps else "NVLink and NIC traffic had collapsed"
         return f"{what} for {in_words(round(self.idle_seconds or 0))}"
 
+    def add(self, progress: Progress) -> None:
+        if (idle := progress.idle_seconds) is not None:
+            self.idle_seconds = idle if self.idle_seconds is None else min(idle, self.idle_seconds)
+            longest = progress.longest_idle_seconds
+            self.longest_idle_seconds = max(self.longest_idle_seconds, longest)
+
     def is_stalled(self, least_seconds: float) -> bool:
         allowed = max(least_seconds, _PAUSE_FACTOR * self.longest_idle_seconds)
         return self.idle_seconds is not None and self.idle_seconds >= allowed
@@ -52,6 +58,9 @@ def take_progress(cluster: Cluster, progress: Progress) -> None:
         return
     contact.progress, contact.progress_at = progress, cluster.now.serving
     running = cluster.running_rank(progress.node)
+    for outside in cluster.outside.on(progress.node) if running is None else ():
+        if outside.is_stalled or (progress.idle_seconds or 0) >= cluster.policy.stall_seconds:
+            cluster.work.outside_jobs.add_in(outside.id, 1)
     if running is None or not _is_current(progress, *running):
         return
     job, training = running[0], progress.training
@@ -149,13 +158,7 @@ def activity_of(cluster: ClusterView, job: Job) -> Activity:
                 continue
             found.lost |= dict.fromkeys(training.lost, progress.node)
             found.is_saving |= training.phase is TrainingPhase.SAVING
-        if (idle := progress.idle_seconds) is not None:
-            found.idle_seconds = (
-                idle if found.idle_seconds is None else min(idle, found.idle_seconds)
-            )
-            found.longest_idle_seconds = max(
-                found.longest_idle_seconds, progress.longest_idle_seconds
-            )
+        found.add(progress)
     return found
 
 

@@ -4,11 +4,13 @@ They are reviewed after recovery, so that they can say what was done.
 """
 
 from nvl.core.alerts import alerts
-from nvl.core.nodes import explain, failure_history, unreachable
+from nvl.core.nodes import explain, failure_history, outside_scheduler, unreachable
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Failure, Node, Scope, Verdict
+from nvl.core.state.outside_job import OutsideJob
+from nvl.core.state.policy import MAX_HURT_JOBS
 from nvl.core.state.view import ClusterView
 
 # The driver ends a victim's work with this Xid, which names no link.
@@ -50,6 +52,7 @@ def is_expected(cluster: ClusterView, node: Node) -> bool:
     if node.marked_down or (node.failure and not node.failure.is_shared):
         return False
     is_empty = not (cluster.running_rank(node.name) or cluster.contacts[node.name].live_jobs)
+    is_empty = is_empty and not outside_scheduler.plain_jobs_on(cluster, node)
     return not (node.is_fenced or (node.holds and is_empty))
 
 
@@ -94,8 +97,24 @@ def _related_errors(cluster: ClusterView, node: Node, failure: Failure) -> str:
     return f"{where} logged non-fatal errors at the time. They are not to blame."
 
 
-def impact(cluster: Cluster, node: Node) -> tuple[Job, str, bool] | None:
-    """The job that the node's trouble touches, what became of it, and whether it needs a person."""
+def impacts(cluster: Cluster, node: Node) -> list[tuple[Job | OutsideJob, str, bool]]:
+    """Each job that the node's trouble touches, what became of it, and if it needs a person."""
+    own = _impact(cluster, node)
+    lately = cluster.work.harmed.get(node.name, ())
+    outside = {job.id: job for job in (*outside_scheduler.plain_jobs_on(cluster, node), *lately)}
+    others = (job for job in outside.values() if not (own and own[0].name == job.name))
+    return [*filter(None, [own]), *((job, _fate(job), False) for job in others)]
+
+
+def _fate(job: OutsideJob) -> str:
+    if job.requeue:
+        return f"{job.name} is being requeued"
+    if job.harms and job.harms[-1].attempt < job.facts.attempt:
+        return f"{job.name} was requeued"
+    return f"{job.name} has ended" if job.is_finished else f"{job.name} is running on it"
+
+
+def _impact(cluster: Cluster, node: Node) -> tuple[Job, str, bool] | None:
     if running := cluster.running_rank(node.name):
         job = running[0]
         trouble = cluster.troubles.get(job.id)
@@ -124,11 +143,11 @@ def _fire(cluster: Cluster, name: AlertName, node: Node, annotations: dict[str, 
     annotations = alerts.earlier_notes(cluster, name, subject) | annotations
     if node.rack_id:
         annotations["rack"] = cluster.rack_name(node.rack_id)
-    if touched := impact(cluster, node):
-        job, text, needs_person = touched
-        annotations |= {"job": job.name, "impact": text}
-        severity = Severity.CRITICAL if needs_person else severity
+    touched = impacts(cluster, node)[:MAX_HURT_JOBS]
+    jobs = [job for job, _, _ in touched]
+    if touched:
+        annotations |= {"job": jobs[0].name, "impact": "; ".join(text for _, text, _ in touched)}
+        severity = Severity.CRITICAL if touched[0][2] else severity
     cause = node.failure.cause.finding if node.failure else node.draining_for
     pci = cause.pci if cause else ""
-    jobs = [touched[0]] if touched else []
     alerts.fire(cluster, name, subject, severity, annotations, nodes=[node], pci=pci, jobs=jobs)

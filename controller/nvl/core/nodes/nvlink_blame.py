@@ -22,7 +22,7 @@ from nvl.core.state.words import in_words
 # chip or tray.
 _NARROW_LINKS = 6
 # However long neighbours keep reporting, a suspect waits at most this many settling times.
-_LONGEST_WAIT = 5
+LONGEST_WAIT = 5
 _BOOT_SPREAD_SECONDS = 600
 
 #: By node, its fatal findings that a fault of the NVLink fabric could explain.
@@ -149,7 +149,7 @@ def _has_waited(cluster: Cluster, node: Node, rack: Rack, nodes: Sequence[Node])
     policy, now = cluster.policy, cluster.now
     latest = max(other.suspect_since or 0 for other in nodes)
     settle = policy.fabric_settle_seconds
-    longest = node.suspect_since + _LONGEST_WAIT * settle
+    longest = node.suspect_since + LONGEST_WAIT * settle
     # In a rack that is out of service, no swap waits for the answer.
     remaining = (longest if rack.fault else min(latest + settle, longest)) - now.unix
     if any(other.name in cluster.unheard for other in nodes):

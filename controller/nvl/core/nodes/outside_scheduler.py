@@ -11,6 +11,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import OutsideChange, OutsideReport
 from nvl.core.state.node import Health, Hold, Node
 from nvl.core.state.outside import OutsideDrain, OutsideScheduler
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_REASON_LENGTH
 from nvl.core.state.view import ClusterView
 
@@ -20,8 +21,6 @@ class Demand(NamedTuple):
 
     #: Why it must take no work. Empty if it should be in service.
     cause: str = ""
-    #: The jobs that run there should be taken off.
-    evicts: bool = False
 
 
 def take_report(cluster: Cluster, report: OutsideReport) -> None:
@@ -55,7 +54,26 @@ def _mirror(
 
 
 def take_change(cluster: Cluster, change: OutsideChange) -> None:
-    cluster.log(change.kind, change.message, nodes=change.nodes)
+    job = cluster.outside_jobs.get(change.outside_id)
+    cluster.log(change.kind, change.message, job=job, nodes=change.nodes)
+
+
+def plain_jobs_on(cluster: ClusterView, node: Node) -> list[OutsideJob]:
+    """Its jobs that have the node, but for those that `nvlctl run` is looking after."""
+    return [
+        job
+        for job in cluster.outside.on(node.name)
+        if (run := cluster.run_of(job)) is None or run.is_finished
+    ]
+
+
+def why_unfit(cluster: ClusterView, node: Node) -> str:
+    """Why no work on the node can be trusted. Empty if it can be."""
+    if node.rack_id and (fault := cluster.racks[node.rack_id].fault):
+        return f"NVLink fabric fault: {describe(fault.links)}"
+    if node.failure:
+        return str(node.failure.cause.finding)
+    return f"marked down {node.marked_down}" if node.marked_down else ""
 
 
 def has_emptied(cluster: ClusterView, node: Node) -> bool:
@@ -76,16 +94,13 @@ def demand(cluster: ClusterView, node: Node) -> Demand | None:
     """
     if (scheduler := cluster.scheduler_of(node)) is None:
         return None
-    if node.rack_id and (fault := cluster.racks[node.rack_id].fault):
-        return Demand(f"NVLink fabric fault: {describe(fault.links)}", scheduler.evicts)
-    if node.failure:
-        return Demand(str(node.failure.cause.finding), scheduler.evicts)
+    if cause := why_unfit(cluster, node):
+        return Demand(cause)
     holds = [each for each in node.owned_holds if not each[0].startswith(scheduler.owner_prefix)]
-    is_due = any(h.deadline is not None and h.deadline <= cluster.now.unix for _, h in holds)
     causes = [f"{hold.reason}, by {owner}" for owner, hold in holds]
     causes += [str(node.draining_for)] * bool(node.draining_for)
     causes += ["burn-in"] * node.owes_burn_in
     if causes:
-        return Demand("; ".join(causes), scheduler.evicts and is_due)
+        return Demand("; ".join(causes))
     is_well = node.health in (Health.HEALTHY, Health.DEGRADED)
     return Demand() if is_well and cluster.contacts[node.name].connected else None

@@ -12,6 +12,7 @@ from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Node, Rack, RackFault, Verdict
+from nvl.core.state.outside_job import OutsideJob
 
 _DEGRADING = "link_degrading"
 _MAX_QUOTED = 4
@@ -145,10 +146,9 @@ def _fault_notes(rack: Rack, fault: RackFault, nodes: Sequence[Node]) -> dict[st
     }
 
 
-def _impacts(cluster: Cluster, nodes: Sequence[Node]) -> dict[str, Job]:
+def _impacts(cluster: Cluster, nodes: Sequence[Node]) -> dict[str, Job | OutsideJob]:
     """Each job that is hurt, keyed by a sentence that says what happened to it."""
-    touched = filter(None, (node_alerts.impact(cluster, node) for node in nodes))
-    return {text: job for job, text, _ in touched}
+    return {text: job for node in nodes for job, text, _ in node_alerts.impacts(cluster, node)}
 
 
 def _impact_note(impacts: Collection[str]) -> dict[str, str]:

@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from nvl.core.alerts import alerts
-from nvl.core.nodes import failure_history, health
+from nvl.core.nodes import failure_history, health, outside_scheduler
 from nvl.core.state.alert import AlertName, alert_key
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import CablingImported, ScaleOutFault, ScaleOutFaultEnded
 from nvl.core.state.job import Job
 from nvl.core.state.node import Finding, Node, Verdict, natural
+from nvl.core.state.outside_job import Harm, HarmKind, OutsideJob
 from nvl.core.state.policy import MAX_HURT_JOBS
 from nvl.core.state.view import ClusterView
 
@@ -33,6 +34,7 @@ def take_fault(cluster: Cluster, fault: ScaleOutFault) -> None:
     key = alert_key(fault.name, fault.subject)
     jobs = _running_on(cluster, nodes)
     notes = fault.annotations | _impact(cluster, key, jobs)
+    _note_harms(cluster, fault, key, nodes)
     shared_part = ""
     if "node" in fault.subject:
         node = nodes[0]
@@ -127,18 +129,36 @@ def _set_racks(cluster: Cluster, key: str, rack_ids: Collection[str | None]) -> 
             cluster.save(rack)
 
 
-def _running_on(cluster: ClusterView, nodes: Sequence[Node]) -> list[tuple[Job, int]]:
+def _note_harms(cluster: Cluster, fault: ScaleOutFault, key: str, nodes: Sequence[Node]) -> None:
+    summary, now = fault.annotations["summary"], cluster.now.unix
+    for job in {job.id: job for node in nodes for job in cluster.outside.on(node.name)}.values():
+        if job.add_harm(Harm(HarmKind.LESSER, key, _CODE, summary, now, job.facts.attempt)):
+            cluster.save(job)
+
+
+def _running_on(cluster: ClusterView, nodes: Sequence[Node]) -> list[tuple[Job | OutsideJob, int]]:
     """Each job with how many of these nodes it has, the most first."""
-    running = filter(None, (cluster.running_rank(node.name) for node in nodes))
-    counts = [
-        (cluster.jobs[i], count) for i, count in Counter(job.id for job, _ in running).items()
-    ]
-    return sorted(counts, key=lambda each: (-each[1], natural(each[0].name)))
+    found: list[Job | OutsideJob] = []
+    for node in nodes:
+        running = cluster.running_rank(node.name)
+        found += [
+            *(running[:1] if running else ()),
+            *outside_scheduler.plain_jobs_on(cluster, node),
+        ]
+    jobs, counts = {job.id: job for job in found}, Counter(job.id for job in found)
+    pairs = [(jobs[job_id], count) for job_id, count in counts.items()]
+    return sorted(pairs, key=lambda each: (-each[1], natural(each[0].name)))
 
 
-def _impact(cluster: ClusterView, key: str, jobs: Sequence[tuple[Job, int]]) -> dict[str, str]:
+def _size(job: Job | OutsideJob) -> int:
+    return job.spec.nodes if isinstance(job, Job) else len(job.facts.nodes)
+
+
+def _impact(
+    cluster: ClusterView, key: str, jobs: Sequence[tuple[Job | OutsideJob, int]]
+) -> dict[str, str]:
     hurt = [
-        f"{job.name} ({count:,} of {job.spec.nodes:,} nodes)" for job, count in jobs[:MAX_HURT_JOBS]
+        f"{job.name} ({count:,} of {_size(job):,} nodes)" for job, count in jobs[:MAX_HURT_JOBS]
     ]
     if len(jobs) > len(hurt):
         hurt.append(f"{len(jobs) - len(hurt):,} more")

@@ -88,10 +88,11 @@ def _check_room(
                 f"cannot evict {job.name}: {unreachable.explain(unheard)}. Nothing was drained"
             )
         if not replacement.is_whole:
+            lack = f"its rack has too few spares, and no other has {job.slice_size} free nodes"
+            lack = "its allocation has too few spares" if job.allocation else lack
             raise Refused(
-                f"cannot evict {job.name}: its rack has too few spares, and no other has "
-                f"{job.slice_size} free nodes. Nothing was drained; without {flag} the "
-                "job can finish where it is"
+                f"cannot evict {job.name}: {lack}. Nothing was drained; without {flag} the job can "
+                "finish where it is"
             )
 
 

@@ -48,7 +48,7 @@ def plan_replacement(
     usable: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Replacement:
     """`usable` has the nodes of `leaving` that could stay, each with its sound GPUs."""
-    replacement = Replacement(job, leaving, dict(job.slices))
+    replacement, draft = Replacement(job, leaving, dict(job.slices)), draft.within_allocation(job)
     broken = {
         index: gone
         for index, part in job.slices.items()
@@ -82,8 +82,9 @@ def plan_replacement(
 
 def disturbs_no_other_job(cluster: ClusterView, replacement: Replacement) -> bool:
     """It is whole, and takes only free nodes and the job's own."""
+    job = replacement.job
     return replacement.is_whole and all(
-        name in cluster.capacity or cluster.occupant(name) is replacement.job
+        job.allocation or name in cluster.capacity or cluster.occupant(name) is job
         for name in members_of(replacement.slices)
     )
 
@@ -173,14 +174,16 @@ def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLE
         _swap_and_move(cluster, replacement, actor)
         return
     causes = describe(cluster, replacement.leaving)
-    reason = f"requeued: {causes}, and no spare or rack could take over"
+    verb = "stopped" if job.allocation else "requeued"
+    reason = f"{verb}: {causes}, and no spare or rack could take over"
     # A slice that could move still waits with the rest: it claims no new rack meanwhile.
     held = {i: part for i, part in replacement.slices.items() if i not in replacement.unswappable}
-    # Nor does it evict anyone: it may be a long wait. A preemptible job holds no slices.
+    # Nor does it evict anyone: it may be a long wait. A preemptible job holds no slices, and a job
+    # with an allocation need not.
     idle = {
         index: part
         for index, part in held.items()
-        if not job.spec.preemptible
+        if not (job.spec.preemptible or job.allocation)
         and all(
             name not in cluster.members or cluster.occupant(name) is job for name in part.members
         )

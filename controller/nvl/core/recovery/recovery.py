@@ -10,6 +10,7 @@ from nvl.core.jobs.progress import Activity
 from nvl.core.nodes import chosen_last, unreachable
 from nvl.core.nodes.nvlink_blame import describe, is_suspect
 from nvl.core.recovery import crashes, failed_starts, ladder
+from nvl.core.scheduling import allocations
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
@@ -160,7 +161,9 @@ def _why_leaving(
     is_elsewhere = node.rack_id != job.slices[rank // job.slice_size].rack_id
     if is_elsewhere and cluster.is_heard(node.name):
         return "left its NVLink domain"
-    if end and end.status is None and not cluster.is_schedulable(node):
+    if allocations.has_lost_host(cluster, job, rank):
+        return "lost the process that `nvlctl run` had there"
+    if end and end.status is None and not cluster.is_usable_by(job, node):
         return end.last_lines
     if node.not_ready and confirmed and not remaining_gpus:
         return f"was not ready when a member crashed ({node.not_ready})"
@@ -297,9 +300,8 @@ def _worth_waiting(cluster: Cluster, replacement: ladder.Replacement, trouble: T
     """Moving or requeuing costs more than a short wait for an agent that is only reconnecting."""
     job, policy = replacement.job, cluster.policy
     racks = {job.slices[index].rack_id for index in replacement.unswappable}
-    returning = {
-        cluster.nodes[n].rack_id for n in cluster.returning if n not in replacement.leaving
-    }
+    due = allocations.nodes_due(cluster, job) if job.allocation else cluster.returning
+    returning = {cluster.nodes[name].rack_id for name in due if name not in replacement.leaving}
     broken = [job.slices[cluster.members[name].slice_index] for name in replacement.leaving]
     # A return to the slice's rack could spare a move; one anywhere could spare a requeue.
     helpful = returning & racks if replacement.is_whole else returning

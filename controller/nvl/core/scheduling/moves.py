@@ -84,7 +84,7 @@ def _in_the_way(cluster: ClusterView, jobs: Iterable[Job]) -> list[Job]:
 
 def _why_broken(cluster: ClusterView, job: Job) -> str:
     for part in job.destination.values():
-        if gone := [name for name in part.members if not spares.belongs(cluster, name, part)]:
+        if gone := [name for name in part.members if not spares.belongs(cluster, job, name, part)]:
             return f"{gone[0]} left service"
         if found := next(filter(None, map(cluster.unseated_job, part.members)), None):
             return f"{found.name} has been found on one of its nodes"
@@ -138,7 +138,7 @@ def _is_open(cluster: ClusterView, name: str, part: Slice, job: Job) -> bool:
     if (
         name not in cluster.nodes
         or name in cluster.reserved
-        or not spares.belongs(cluster, name, part)
+        or not spares.belongs(cluster, job, name, part)
     ):
         return False
     return cluster.occupant(name) in (None, job) and (

@@ -3,13 +3,35 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Self
 
-from nvl.core.state.capacity import Room, Vacancy
+from nvl.core.state.capacity import Capacity, Room, Vacancy
+from nvl.core.state.inputs import Invalid
 from nvl.core.state.job import Job, Slice, members_of
 from nvl.core.state.node import natural
 from nvl.core.state.view import ClusterView
+
+DEFAULT_SLICE = 16
+
+
+def default_slice(rack_sizes: Iterable[int], nodes: int) -> int:
+    if nodes <= DEFAULT_SLICE:
+        return nodes
+    sizes = list(rack_sizes)
+    if nodes <= max(sizes, default=0):
+        return nodes
+    if nodes % DEFAULT_SLICE == 0:
+        return DEFAULT_SLICE
+    divisor = max(size for size in range(1, DEFAULT_SLICE) if nodes % size == 0)
+    if nodes > sum(sizes):
+        # It waits as too large for the cluster, which is more use to know than the remainder.
+        return divisor
+    raise Invalid(
+        f"no rack holds {nodes} nodes, and the default slice of {DEFAULT_SLICE} does not divide "
+        f"them; choose one that does, such as --slice {divisor}"
+    )
 
 
 def choose_racks(
@@ -88,7 +110,8 @@ class Draft:
         self, cluster: ClusterView, avoid: Collection[str] = (), *, borrows: bool = False
     ) -> None:
         self._cluster = cluster
-        self._pool = cluster.lendable if borrows else cluster.capacity
+        self._free, self._is_usable = cluster.capacity, cluster.is_schedulable
+        self._pool = cluster.lendable if borrows else self._free
         self._gone = set(avoid)
         # What is left, best first, in each rack where the draft differs from the cluster's index.
         self._left: dict[str, list[str]] = {}
@@ -101,7 +124,26 @@ class Draft:
     @classmethod
     def for_job(cls, cluster: ClusterView, job: Job) -> Self:
         """Without the nodes that the job avoids."""
-        return cls(cluster, avoid=[name for name in job.avoids if name in cluster.nodes])
+        avoid = [name for name in job.avoids if name in cluster.nodes]
+        return cls(cluster, avoid).within_allocation(job)
+
+    def within_allocation(self, job: Job) -> Self:
+        """For a job that has an allocation, a draft of only those nodes. No other job can have
+        them, so the two drafts need not know of each other.
+        """
+        if not job.allocation:
+            return self
+        cluster = self._cluster
+        draft = type(self)(cluster)
+        draft._gone, draft._is_usable = set(self._gone), partial(cluster.is_usable_by, job)
+        draft._free = draft._pool = Capacity(cluster.racks)
+        for node in cluster.allocated_nodes(job):
+            if node.rack_id and draft._is_usable(node) and not cluster.seat(node.name):
+                rack_name = cluster.rack_name(node.rack_id)
+                draft._free.add(node.name, node.rack_id, rack_name, clean=node.is_first_choice)
+        for rack_id in draft._free.by_rack():
+            draft._nodes(rack_id)
+        return draft
 
     def offer(self, names: Iterable[str]) -> list[str]:
         """Let these be handed out too, after their racks' free nodes. Returns the new ones.
@@ -129,10 +171,7 @@ class Draft:
         self._remove(set(names))
 
     def usable(self, names: Iterable[str]) -> list[str]:
-        cluster = self._cluster
-        return [
-            n for n in names if n not in self._gone and cluster.is_schedulable(cluster.nodes[n])
-        ]
+        return [n for n in names if n not in self._gone and self._is_usable(self._cluster.nodes[n])]
 
     def is_degraded(self, name: str) -> bool:
         """Or chosen last for another reason."""
@@ -175,7 +214,7 @@ class Draft:
     def add_spares(self, part: Slice, wanted: int) -> Slice:
         if len(part.spares) >= wanted:
             return part
-        free = [name for name in self._nodes(part.rack_id) if name in self._cluster.capacity]
+        free = [name for name in self._nodes(part.rack_id) if name in self._free]
         spares = free[: wanted - len(part.spares)]
         self.take(spares)
         return replace(part, spares=(*part.spares, *spares))
@@ -190,8 +229,8 @@ class Draft:
             cluster = self._cluster
             names = [name for name in self._pool.free_nodes(rack_id) if name not in self._gone]
             names.sort(key=cluster.tray_order)
-            if self._pool is not cluster.capacity or not self._pool.is_clean(rack_id):
-                names.sort(key=lambda name: (name not in cluster.capacity, self.is_degraded(name)))
+            if self._pool is not self._free or not self._pool.is_clean(rack_id):
+                names.sort(key=lambda name: (name not in self._free, self.is_degraded(name)))
             self._left[rack_id] = names
         return self._left[rack_id]
 

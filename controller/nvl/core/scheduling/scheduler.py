@@ -157,7 +157,9 @@ def _reserve_nodes(cluster: Cluster, job: Job) -> bool:
     is_broken = job.destination and (
         list(job.destination) != job.missing_slices
         or not all(
-            spares.belongs(cluster, n, s) for s in job.destination.values() for n in s.members
+            spares.belongs(cluster, job, name, part)
+            for part in job.destination.values()
+            for name in part.members
         )
     )
     if is_broken or _is_stale(cluster, job):
@@ -212,7 +214,7 @@ def review_held_slices(cluster: Cluster, job: Job) -> None:
         held = {
             index: part
             for index, part in job.slices.items()
-            if all(spares.belongs(cluster, name, part) for name in part.members)
+            if all(spares.belongs(cluster, job, name, part) for name in part.members)
         }
     if released := len(job.slices) - len(held):
         cluster.set_slices(job, held)

@@ -18,16 +18,16 @@ from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 
 
-def belongs(cluster: ClusterView, name: str, part: Slice) -> bool:
+def belongs(cluster: ClusterView, job: Job, name: str, part: Slice) -> bool:
     node = cluster.nodes[name]
-    return node.in_service and node.rack_id == part.rack_id
+    return cluster.may_have(job, node) and node.rack_id == part.rack_id
 
 
 def release_unfit(cluster: Cluster, job: Job) -> None:
     """A spare that has failed, gone silent, left the rack or been drained is no spare."""
     for part in list(job.slices.values()):
         for name in part.spares:
-            if not belongs(cluster, name, part):
+            if not belongs(cluster, job, name, part):
                 release(cluster, name)
 
 
@@ -65,6 +65,7 @@ def _by_place(cluster: ClusterView, is_meant: Callable[[Job], bool], *, beyond: 
         (place, job.number, name)
         for name, seat in cluster.spares.items()
         if (job := cluster.jobs[seat.job_id]).spares_wanted > beyond
+        and not job.allocation
         and is_meant(job)
         and (place := job.slices[seat.slice_index].spares.index(name)) >= beyond
     ]
@@ -130,7 +131,7 @@ def top_up(cluster: Cluster, rack_id: str) -> None:
         if (job := cluster.jobs[job_id]).state is JobState.RUNNING
         and job.slices[index].rack_id == rack_id
         and len(job.slices[index].spares) < job.spares_wanted
-        and not job.leaves_for
+        and not (job.leaves_for or job.allocation)
     )
     if not short:
         return
@@ -198,7 +199,7 @@ def slices_without_spares(cluster: ClusterView, job: Job) -> list[int]:
         for index, part in job.slices.items()
         if not part.spares
         and filled[part.rack_id] * job.slice_size < len(cluster.rack_nodes.get(part.rack_id, ()))
-        and quotas.room_for_spares(cluster, job.spec.user) > 0
+        and (job.allocation or quotas.room_for_spares(cluster, job.spec.user) > 0)
     ]
 
 

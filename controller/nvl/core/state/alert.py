@@ -10,6 +10,7 @@ from enum import StrEnum
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job
 from nvl.core.state.node import Gpu, Verdict
+from nvl.core.state.outside_job import OutsideJob
 
 
 class AlertName(StrEnum):
@@ -42,7 +43,7 @@ class HurtJob:
     #: Empty in an alert that release 0.1.0 stored.
     id: str = ""
 
-    def is_job(self, job: Job) -> bool:
+    def is_job(self, job: Job | OutsideJob) -> bool:
         return self.id == job.id if self.id else self.name == job.name
 
 

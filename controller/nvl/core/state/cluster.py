@@ -13,6 +13,7 @@ from nvl.core.state.indexes import Indexes
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job, Slice, members_of
 from nvl.core.state.node import Contact, Node, Rack
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Brakes, Changes, Record, Records, name_of
 from nvl.core.state.transient import Start, Transient
@@ -77,6 +78,8 @@ class Cluster(ClusterView):
             self._follow_job(job)
         for job in sorted(self.finished.values(), key=lambda job: job.finished_at or 0):
             self._indexes.finished[job.id] = self._indexes.finished.pop(job.id)
+        for outside in sorted(self.outside_jobs.values(), key=lambda j: j.had_nodes_until or 0):
+            self._follow_outside_job(outside)
         for name, node in self.nodes.items():
             self.transient.contacts[name] = contacts.get(name) or Contact(
                 self.now.serving, live_jobs=frozenset(self.with_own_job(name, node.silent_with))
@@ -105,6 +108,8 @@ class Cluster(ClusterView):
             self._follow_node(record)
         elif isinstance(record, Job):
             self._follow_job(record)
+        elif isinstance(record, OutsideJob):
+            self._follow_outside_job(record)
         elif isinstance(record, Rack):
             self._follow_rack(record)
         elif isinstance(record, Brakes):
@@ -130,6 +135,8 @@ class Cluster(ClusterView):
             self._indexes.remove_job(record)
             del self._saved_jobs[name]
             self.work.changed_jobs.pop(name, None)
+        elif isinstance(record, OutsideJob):
+            self.outside.remove(record)
         elif isinstance(record, Rack):
             self._indexes.remove_rack(record)
 
@@ -180,7 +187,7 @@ class Cluster(ClusterView):
         *,
         actor: str = CONTROLLER,
         evidence: str = "",
-        job: Job | None = None,
+        job: Job | OutsideJob | None = None,
         nodes: Iterable[str] = (),
     ) -> None:
         if not self.counters.first_event_at:
@@ -234,10 +241,20 @@ class Cluster(ClusterView):
             if self.defrag_search and self.defrag_search.job_id == job.id:
                 self.transient.defrag_search = None
             self.work.offer_spares()
+        if job.allocation and (before is None or before.told != saved.told):
+            self.work.outside_jobs.add(job.allocation.outside_id)
         if before and before.told != saved.told:
             self.reassign(job.ranks or job.unrecorded_runs)
             if job.spec.warm_spares:
                 self.reassign(name for part in job.slices.values() for name in part.spares)
+
+    def _follow_outside_job(self, job: OutsideJob) -> None:
+        # The agent of a node with one job watches that job's traffic.
+        changed = sorted(self.outside.put(job))
+        self.reassign(name for name in changed if len(self.outside.on(name)) <= 2)
+        self.work.outside_jobs.add(job.id)
+        if job.run_id:
+            self.work.jobs.add(job.run_id)
 
     def _follow_rack(self, rack: Rack) -> None:
         is_renamed = self._indexes.put_rack(rack)
@@ -254,6 +271,10 @@ class Cluster(ClusterView):
             for job_id in (*self.troubles, *self.reduced):
                 self.work.jobs.add(job_id)
             self._wake_repairs()
+            for node in self.nodes.values() if self.policy.outside else ():
+                if node.is_outside and not node.is_fit:
+                    self._wake_jobs_on(node.name)
+                    self.reassign([node.name])
 
     def _relist(self, node: Node) -> None:
         """Bring the indexes of nodes that can take work up to date."""
@@ -275,6 +296,8 @@ class Cluster(ClusterView):
             contact.connected,
             contact.answered_inquiry,
             contact.port_taken,
+            contact.hosts,
+            contact.hosts and contact.live_jobs <= {job_id for job_id, _ in contact.hosts},
         )
 
     def _wake_jobs_on(self, name: str) -> None:
@@ -282,6 +305,10 @@ class Cluster(ClusterView):
             if seat:
                 self.work.jobs.add(seat.job_id)
                 self.work.queue_changed |= seat.job_id in self.pending
+        for job in self.outside.on(name):
+            self.work.outside_jobs.add(job.id)
+            if job.run_id:
+                self.work.jobs.add(job.run_id)
 
     def _wake_repairs(self) -> None:
         for name in self.awaiting_repair:

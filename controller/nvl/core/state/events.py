@@ -74,6 +74,7 @@ class EventKind(StrEnum):
     RECOVERY_WITHHELD = auto()
     JOB_STALLED = auto()
     JOB_UNSTALLED = auto()
+    JOB_HURT = auto()
     CHECKPOINT_REQUESTED = auto()
     JOB_WARNED = auto()
     WARNING_WITHDRAWN = auto()
@@ -107,6 +108,8 @@ class EventKind(StrEnum):
     SLURM_DRAINED = auto()
     SLURM_RESUMED = auto()
     SLURM_REQUEUED = auto()
+    SLURM_RESERVED = auto()
+    SLURM_UNRESERVED = auto()
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from nvl.core.state.capacity import Capacity
 from nvl.core.state.job import Job, JobPhase, Seat
 from nvl.core.state.node import Node, Rack
+from nvl.core.state.outside_index import OutsideIndex
 from nvl.core.state.queue import Queue
 from nvl.core.state.records import Records
 
@@ -67,6 +68,8 @@ class Indexes:
         #: In order of finishing.
         self.finished: dict[str, Job] = {}
         self._usage: Usage | None = None
+
+        self.outside = OutsideIndex()
 
     @property
     def usage(self) -> Usage:

@@ -7,6 +7,7 @@ from nvl.core.state.alert import AlertName, Detection, Severity
 from nvl.core.state.events import EventKind
 from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind
 from nvl.core.state.outside import OutsideNode
+from nvl.core.state.outside_job import JobFacts
 from nvl.core.state.progress import Progress
 from nvl.options.spec import JobSpec
 
@@ -92,6 +93,8 @@ class Report:
     imex_running: bool | None = None
     #: As in `Contact`.
     port_taken: tuple[str, int, int] | None = None
+    hosts: frozenset[tuple[str, int]] = frozenset()
+    has_failed_hook: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -349,6 +352,28 @@ class OutsideChange:
     kind: EventKind
     nodes: tuple[str, ...]
     message: str
+    outside_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class OutsideJobs:
+    #: By id. None for a job that the outside scheduler no longer knows.
+    facts: Mapping[str, JobFacts | None]
+
+
+@dataclass(frozen=True, slots=True)
+class StartRun:
+    """`nvlctl run`, inside one of an outside scheduler's jobs."""
+
+    outside_id: str
+    #: Random, so that a repeated call starts nothing more. It is normally the new job's id.
+    token: str
+    spec: JobSpec
+
+
+@dataclass(frozen=True, slots=True)
+class StopRun:
+    job_id: str
 
 
 Input = (
@@ -387,4 +412,7 @@ Input = (
     | FacilitySignal
     | OutsideReport
     | OutsideChange
+    | OutsideJobs
+    | StartRun
+    | StopRun
 )

@@ -116,6 +116,16 @@ class Sharding:
         return tuple(range(self.gpus_per_node))
 
 
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """The nodes that an outside scheduler has given one of its jobs, for `nvlctl run` to use."""
+
+    outside_id: str
+    attempt: int
+    #: Only this user's tasks may host its members.
+    uid: int
+
+
 @dataclass(slots=True)
 class Job:
     id: str
@@ -193,6 +203,8 @@ class Job:
     #: The generations that some nodes could not start.
     failed_starts: list[int] = field(default_factory=list)
     goodput: Goodput = field(default_factory=Goodput)
+    #: If set, it takes no other nodes than these, and is never in nvlctl's queue.
+    allocation: Allocation | None = None
 
     @property
     def name(self) -> str:
@@ -217,6 +229,10 @@ class Job:
 
     @property
     def is_in_queue(self) -> bool:
+        return self.awaits_nodes and not self.allocation
+
+    @property
+    def awaits_nodes(self) -> bool:
         return self.phase in (JobPhase.QUEUED, JobPhase.REQUEUED)
 
     @property
@@ -240,6 +256,8 @@ class Job:
     @property
     def counts_against_quota(self) -> bool:
         """A job that was stopped by a fault or a move keeps its place in its user's allowance."""
+        if self.allocation:
+            return False
         if self.phase is JobPhase.UNCONFIRMED:
             return self.requeued_at is not None and not self.is_held
         return self.phase in (JobPhase.RUNNING, JobPhase.REQUEUED) or self.is_promised

@@ -309,7 +309,13 @@ class Node:
 
     @property
     def in_service(self) -> bool:
-        if self.holds or self.is_fenced or self.is_outside or self.owes_burn_in:
+        """For the jobs that nvlctl places."""
+        return not self.is_outside and self.is_fit
+
+    @property
+    def is_fit(self) -> bool:
+        """For new work, whichever scheduler has it."""
+        if self.holds or self.is_fenced or self.owes_burn_in:
             return False
         health = self.health
         return health is Health.HEALTHY or (health is Health.DEGRADED and not self.draining_for)
@@ -356,6 +362,12 @@ class Contact:
     progress_at: float = 0
     #: As of the last look, if an outside scheduler knows the node.
     outside: OutsideNode | None = None
+    #: For each host of `nvlctl run` that is there, its job's id and its user's; and when that
+    #: set last changed, on the serving clock.
+    hosts: frozenset[tuple[str, int]] = frozenset()
+    hosts_changed_at: float = 0
+    #: Its agent has told the outside scheduler's prolog or epilog that it is unfit.
+    has_failed_hook: bool = False
 
 
 @dataclass(slots=True)

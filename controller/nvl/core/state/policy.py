@@ -17,6 +17,10 @@ MAX_AVOIDED_NODES = 64
 #: Of a slice. Any beyond these give way to a waiting job.
 USUAL_SPARES = 2
 MAX_FINISHED_JOBS = 1000
+#: Of an outside scheduler's jobs: those that have not finished, and of those that have, each of
+#: the ones that failed or were harmed, and the rest.
+MAX_OUTSIDE_JOBS = 50_000
+MAX_FINISHED_OUTSIDE_JOBS = 2000
 MAX_EVENTS = 10_000
 MAX_GENERATIONS = 32
 MAX_FINDINGS = 32

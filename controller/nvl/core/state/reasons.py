@@ -24,6 +24,8 @@ class JobReason(StrEnum):
     NAME_TAKEN = auto()
     USER_REVOKED = auto()
     RELEASED = auto()
+    AWAITING_HOSTS = auto()
+    OUTSIDE_QUEUE = auto()
 
     # Why a generation began
     PLACED = auto()
@@ -45,6 +47,8 @@ class JobReason(StrEnum):
     WARNED = auto()
     RECOVERY_WITHHELD = auto()
     RETRY_DELAYED = auto()
+    SPANS_RACKS = auto()
+    NO_FREE_NODE = auto()
 
     # Why it went back to the queue
     NO_REPLACEMENT = auto()
@@ -56,6 +60,7 @@ class JobReason(StrEnum):
     CRASHED = auto()
     TIME_LIMIT = auto()
     CANCELLED = auto()
+    FORGOTTEN = auto()
 
 
 class NodeReason(StrEnum):

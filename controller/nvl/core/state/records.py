@@ -12,6 +12,7 @@ from nvl.core.state.events import Event
 from nvl.core.state.incidents import Incidents
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.site import Site
 
 
@@ -81,6 +82,7 @@ Record = (
     | Chassis
     | Tray
     | Job
+    | OutsideJob
     | Alert
     | Incident
     | Brakes
@@ -94,7 +96,7 @@ def name_of(record: Record) -> str:
     match record:
         case Node():
             return record.name
-        case Rack() | Job():
+        case Rack() | Job() | OutsideJob():
             return record.id
         case Alert():
             return record.key
@@ -122,6 +124,7 @@ class Records:
         self.nodes: dict[str, Node] = {}
         #: Oldest first.
         self.jobs: dict[str, Job] = {}
+        self.outside_jobs: dict[str, OutsideJob] = {}
         self.alerts: dict[str, Alert] = {}
         self.incidents = Incidents()
         self.tokens: dict[str, Token] = {}
@@ -132,6 +135,7 @@ class Records:
             Tray: self.trays,
             Node: self.nodes,
             Job: self.jobs,
+            OutsideJob: self.outside_jobs,
             Alert: self.alerts,
             Token: self.tokens,
             Holder: self.holders,

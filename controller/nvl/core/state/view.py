@@ -11,6 +11,7 @@ from nvl.core.state.inputs import Instant, NotFound
 from nvl.core.state.job import Job, JobState, Seat
 from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, Tray
 from nvl.core.state.outside import OutsideScheduler
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Holder, Records, Token
 from nvl.core.state.transient import DefragSearch, Transient, Trouble
@@ -32,6 +33,7 @@ class ClusterView:
         self.trays: Mapping[str, Tray] = records.trays
         self.nodes: Mapping[str, Node] = records.nodes
         self.jobs: Mapping[str, Job] = records.jobs
+        self.outside_jobs: Mapping[str, OutsideJob] = records.outside_jobs
         self.alerts: Mapping[str, Alert] = records.alerts
         self.tokens: Mapping[str, Token] = records.tokens
         self.holders: Mapping[str, Holder] = records.holders
@@ -55,6 +57,7 @@ class ClusterView:
         self.reduced: Mapping[str, Job] = indexes.reduced
         self.planned: Mapping[str, Job] = indexes.planned
         self.finished: Mapping[str, Job] = indexes.finished
+        self.outside = indexes.outside
 
         self.start = transient.start
         self.contacts: Mapping[str, Contact] = transient.contacts
@@ -80,6 +83,17 @@ class ClusterView:
         if job is None:
             raise NotFound(f"no job is named {name_or_id[:80]!r}; `nvlctl job list` shows them")
         return job
+
+    def outside_job(self, name_or_id: str) -> OutsideJob | None:
+        """The id of its latest run names it too."""
+        if (run := self.jobs.get(name_or_id)) and run.allocation:
+            job = self.outside_jobs.get(run.allocation.outside_id)
+            return job if job and job.run_id == run.id else None
+        return self.outside_jobs.get(name_or_id) or self.outside.by_name.get(name_or_id)
+
+    def run_of(self, job: OutsideJob) -> Job | None:
+        """The latest `nvlctl run` of its present attempt, which may have finished."""
+        return self.jobs.get(job.run_id)
 
     def domains(self, rack_name: str) -> Sequence[Rack]:
         """One, unless the rack is partitioned."""
@@ -163,3 +177,28 @@ class ClusterView:
         contact, seat = self.contacts[node.name], self.seat(node.name)
         own = {seat.job_id} if seat else set()
         return node.in_service and contact.connected and contact.live_jobs <= own
+
+    def is_usable_by(self, job: Job, node: Node) -> bool:
+        """Whether one of the job's members could start there."""
+        if not job.allocation:
+            return self.is_schedulable(node)
+        contact = self.contacts[node.name]
+        is_free = self.occupant(node.name) in (None, job) and contact.live_jobs <= {job.id}
+        return is_free and self.may_have(job, node) and self.is_hosted(job, node.name)
+
+    def may_have(self, job: Job, node: Node) -> bool:
+        """Whether the node is in service for this job, even if it cannot be used just now."""
+        if not job.allocation:
+            return node.in_service
+        is_allocated = self.outside.has(job.allocation.outside_id, node.name)
+        return is_allocated and node.is_outside and node.is_fit
+
+    def is_hosted(self, job: Job, node: str) -> bool:
+        """Whether the job's `nvlctl run` has a process there that can start a member."""
+        contact, allocation = self.contacts[node], job.allocation
+        return bool(allocation and contact.connected and (job.id, allocation.uid) in contact.hosts)
+
+    def allocated_nodes(self, job: Job) -> list[Node]:
+        outside = self.outside_jobs.get(job.allocation.outside_id) if job.allocation else None
+        names = outside.facts.nodes if outside and outside.has_nodes else ()
+        return [self.nodes[name] for name in names if name in self.nodes]

@@ -4,6 +4,7 @@ import heapq
 from dataclasses import dataclass, field
 
 from nvl.core.state.job import Job
+from nvl.core.state.outside_job import OutsideJob
 
 
 class Agenda:
@@ -68,6 +69,7 @@ class WorkLists:
     nodes: Agenda = field(default_factory=Agenda)
     #: By id.
     jobs: Agenda = field(default_factory=Agenda)
+    outside_jobs: Agenda = field(default_factory=Agenda)
     #: By id, racks that gained a free node or lost a spare.
     spares: Agenda = field(default_factory=Agenda)
     #: Racks whose free nodes are being left for a waiting job instead of becoming spares.
@@ -86,9 +88,12 @@ class WorkLists:
     #: whose spares may have changed.
     displaced: dict[str, Job] = field(default_factory=dict)
     changed_jobs: dict[str, Job] = field(default_factory=dict)
+    #: By node, the outside scheduler's jobs that its trouble has just hurt, or made way for.
+    harmed: dict[str, list[OutsideJob]] = field(default_factory=dict)
 
     def set_time(self, serving: float) -> None:
-        for agenda in (self.racks, self.nodes, self.jobs, self.spares, self.queue_timers):
+        jobs = self.jobs, self.outside_jobs
+        for agenda in (self.racks, self.nodes, *jobs, self.spares, self.queue_timers):
             agenda.now = serving
 
     def offer_spares(self) -> None:

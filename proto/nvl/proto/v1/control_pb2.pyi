@@ -341,6 +341,8 @@ class Report(_message.Message):
     CENSUS_FIELD_NUMBER: _builtins.int
     IMEX_RUNNING_FIELD_NUMBER: _builtins.int
     PORT_TAKEN_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    HAS_FAILED_HOOK_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """The kernel's boot id. A new one means that the node's members died."""
     not_ready: _builtins.str
@@ -353,6 +355,10 @@ class Report(_message.Message):
     """Some process is using a GPU. Only set by an agent that has `tasks`, or sets Hello.wants_rack."""
     imex_running: _builtins.bool
     """Whether the host's own IMEX daemon is running. Unset if the agent cannot tell."""
+    has_failed_hook: _builtins.bool
+    """The agent has told an outside scheduler's prolog or epilog that the node is unfit, and it still
+    is.
+    """
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Set on a stream's first report."""
@@ -395,6 +401,8 @@ class Report(_message.Message):
     def port_taken(self) -> Global___PortTaken:
         """Set while the node has rank 0 of a generation whose port is in use there."""
 
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunHost]: ...
     def __init__(
         self,
         *,
@@ -414,10 +422,12 @@ class Report(_message.Message):
         census: Global___Census | None = ...,
         imex_running: _builtins.bool | None = ...,
         port_taken: Global___PortTaken | None = ...,
+        hosts: _abc.Iterable[Global___RunHost] | None = ...,
+        has_failed_hook: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "census", b"census", "cleared", b"cleared", "hardware", b"hardware", "hello", b"hello", "imex_running", b"imex_running", "port_taken", b"port_taken", "task_end", b"task_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "answered_inquiry", b"answered_inquiry", "boot_id", b"boot_id", "census", b"census", "cleared", b"cleared", "conditions", b"conditions", "gpus_in_use", b"gpus_in_use", "hardware", b"hardware", "hello", b"hello", "imex_running", b"imex_running", "line_counts", b"line_counts", "logged", b"logged", "not_ready", b"not_ready", "port_taken", b"port_taken", "runs", b"runs", "task_end", b"task_end", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "answered_inquiry", b"answered_inquiry", "boot_id", b"boot_id", "census", b"census", "cleared", b"cleared", "conditions", b"conditions", "gpus_in_use", b"gpus_in_use", "hardware", b"hardware", "has_failed_hook", b"has_failed_hook", "hello", b"hello", "hosts", b"hosts", "imex_running", b"imex_running", "line_counts", b"line_counts", "logged", b"logged", "not_ready", b"not_ready", "port_taken", b"port_taken", "runs", b"runs", "task_end", b"task_end", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cleared: _TypeAlias = _typing.Literal["cleared"]  # noqa: Y015
     _WhichOneofArgType__cleared: _TypeAlias = _typing.Literal["_cleared", b"_cleared"]  # noqa: Y015
@@ -429,6 +439,30 @@ class Report(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__imex_running) -> _WhichOneofReturnType__imex_running | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class RunHost(_message.Message):
+    """A process of `nvlctl run` that is connected to the agent, and can start a job's member."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    uid: _builtins.int
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        uid: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "uid", b"uid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunHost: _TypeAlias = RunHost  # noqa: Y015
 
 @_typing.final
 class PortTaken(_message.Message):
@@ -754,6 +788,7 @@ class Assignment(_message.Message):
     IS_SPARE_FIELD_NUMBER: _builtins.int
     MASTER_PORT_FIRST_FIELD_NUMBER: _builtins.int
     MASTER_PORT_COUNT_FIELD_NUMBER: _builtins.int
+    OUTSIDE_FIELD_NUMBER: _builtins.int
     stop_grace_seconds: _builtins.float
     """The time between SIGTERM and SIGKILL for runs that must stop."""
     heartbeat_seconds: _builtins.float
@@ -803,6 +838,10 @@ class Assignment(_message.Message):
         unless they are assigned.
         """
 
+    @_builtins.property
+    def outside(self) -> Global___OutsideOrders:
+        """Set if the node's rack belongs to an outside scheduler."""
+
     def __init__(
         self,
         *,
@@ -821,14 +860,39 @@ class Assignment(_message.Message):
         is_spare: _builtins.bool = ...,
         master_port_first: _builtins.int = ...,
         master_port_count: _builtins.int = ...,
+        outside: Global___OutsideOrders | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "rack", b"rack", "stamp", b"stamp", "standby", b"standby", "task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "outside", b"outside", "rack", b"rack", "stamp", b"stamp", "standby", b"standby", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "cleared", b"cleared", "heartbeat_seconds", b"heartbeat_seconds", "holds", b"holds", "is_spare", b"is_spare", "known_jobs", b"known_jobs", "master_port_count", b"master_port_count", "master_port_first", b"master_port_first", "member", b"member", "rack", b"rack", "stamp", b"stamp", "standby", b"standby", "stop_grace_seconds", b"stop_grace_seconds", "task", b"task", "wants_census", b"wants_census"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "cleared", b"cleared", "heartbeat_seconds", b"heartbeat_seconds", "holds", b"holds", "is_spare", b"is_spare", "known_jobs", b"known_jobs", "master_port_count", b"master_port_count", "master_port_first", b"master_port_first", "member", b"member", "outside", b"outside", "rack", b"rack", "stamp", b"stamp", "standby", b"standby", "stop_grace_seconds", b"stop_grace_seconds", "task", b"task", "wants_census", b"wants_census"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
+
+@_typing.final
+class OutsideOrders(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNFIT_FIELD_NUMBER: _builtins.int
+    WATCHED_JOB_FIELD_NUMBER: _builtins.int
+    unfit: _builtins.str
+    """Why the scheduler's prolog and epilog should fail. Empty if they should pass."""
+    watched_job: _builtins.str
+    """The one job that has the node, if its traffic is to be watched. It becomes Progress.job_id."""
+    def __init__(
+        self,
+        *,
+        unfit: _builtins.str = ...,
+        watched_job: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["unfit", b"unfit", "watched_job", b"watched_job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutsideOrders: _TypeAlias = OutsideOrders  # noqa: Y015
 
 @_typing.final
 class RackPeers(_message.Message):
@@ -1045,6 +1109,7 @@ class JobPlan(_message.Message):
     OUTPUT_PATTERN_FIELD_NUMBER: _builtins.int
     UMASK_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
+    HOST_UID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """32 hexadecimal digits."""
     name: _builtins.str
@@ -1067,6 +1132,8 @@ class JobPlan(_message.Message):
     umask: _builtins.int
     number: _builtins.int
     """Rises in order of submission."""
+    host_uid: _builtins.int
+    """Set for a job of `nvlctl run`. A RunHost of this user starts the member, and knows its command."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1101,15 +1168,20 @@ class JobPlan(_message.Message):
         output_pattern: _builtins.str = ...,
         umask: _builtins.int | None = ...,
         number: _builtins.int = ...,
+        host_uid: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "stop_grace_seconds", b"stop_grace_seconds", "umask", b"umask"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "host_uid", b"host_uid", "stop_grace_seconds", b"stop_grace_seconds", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "checkpoint_request", b"checkpoint_request", "command", b"command", "directory", b"directory", "environment", b"environment", "generation", b"generation", "gpus_per_node", b"gpus_per_node", "id", b"id", "image", b"image", "master_addr", b"master_addr", "master_port", b"master_port", "members", b"members", "name", b"name", "number", b"number", "output_pattern", b"output_pattern", "replicas", b"replicas", "stop_grace_seconds", b"stop_grace_seconds", "tensor_parallel", b"tensor_parallel", "umask", b"umask", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "checkpoint_request", b"checkpoint_request", "command", b"command", "directory", b"directory", "environment", b"environment", "generation", b"generation", "gpus_per_node", b"gpus_per_node", "host_uid", b"host_uid", "id", b"id", "image", b"image", "master_addr", b"master_addr", "master_port", b"master_port", "members", b"members", "name", b"name", "number", b"number", "output_pattern", b"output_pattern", "replicas", b"replicas", "stop_grace_seconds", b"stop_grace_seconds", "tensor_parallel", b"tensor_parallel", "umask", b"umask", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__host_uid: _TypeAlias = _typing.Literal["host_uid"]  # noqa: Y015
+    _WhichOneofArgType__host_uid: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid"]  # noqa: Y015
     _WhichOneofReturnType__stop_grace_seconds: _TypeAlias = _typing.Literal["stop_grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__stop_grace_seconds: _TypeAlias = _typing.Literal["_stop_grace_seconds", b"_stop_grace_seconds"]  # noqa: Y015
     _WhichOneofReturnType__umask: _TypeAlias = _typing.Literal["umask"]  # noqa: Y015
     _WhichOneofArgType__umask: _TypeAlias = _typing.Literal["_umask", b"_umask"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__host_uid) -> _WhichOneofReturnType__host_uid | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_grace_seconds) -> _WhichOneofReturnType__stop_grace_seconds | None: ...
     @_typing.overload

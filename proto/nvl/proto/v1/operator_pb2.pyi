@@ -35,6 +35,8 @@ class _JobStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobState.Val
     JOB_STATE_SUCCEEDED: _JobState.ValueType  # 3
     JOB_STATE_FAILED: _JobState.ValueType  # 4
     JOB_STATE_CANCELLED: _JobState.ValueType  # 5
+    JOB_STATE_ENDED: _JobState.ValueType  # 6
+    """An outside scheduler's job that is over, in a way that is not known."""
 
 class JobState(_JobState, metaclass=_JobStateEnumTypeWrapper):
     """Where a job is in its life."""
@@ -45,6 +47,8 @@ JOB_STATE_RUNNING: JobState.ValueType  # 2
 JOB_STATE_SUCCEEDED: JobState.ValueType  # 3
 JOB_STATE_FAILED: JobState.ValueType  # 4
 JOB_STATE_CANCELLED: JobState.ValueType  # 5
+JOB_STATE_ENDED: JobState.ValueType  # 6
+"""An outside scheduler's job that is over, in a way that is not known."""
 Global___JobState: _TypeAlias = JobState  # noqa: Y015
 
 class _JobPhase:
@@ -112,6 +116,35 @@ RECOVERY_RESTART: Recovery.ValueType  # 1
 RECOVERY_IN_PLACE: Recovery.ValueType  # 2
 """Survivors run on, and their membership file is rewritten."""
 Global___Recovery: _TypeAlias = Recovery  # noqa: Y015
+
+class _Blame:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _BlameEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Blame.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    BLAME_UNSPECIFIED: _Blame.ValueType  # 0
+    BLAME_NONE: _Blame.ValueType  # 1
+    """It has not failed, and no fatal fault has hit it."""
+    BLAME_HARDWARE: _Blame.ValueType  # 2
+    """A fatal fault hit it. If it has failed, that is why."""
+    BLAME_APPLICATION: _Blame.ValueType  # 3
+    """It failed, and all its nodes were reporting and had no fatal fault."""
+    BLAME_UNKNOWN: _Blame.ValueType  # 4
+    """It failed, and some of its nodes were not reporting."""
+
+class Blame(_Blame, metaclass=_BlameEnumTypeWrapper): ...
+
+BLAME_UNSPECIFIED: Blame.ValueType  # 0
+BLAME_NONE: Blame.ValueType  # 1
+"""It has not failed, and no fatal fault has hit it."""
+BLAME_HARDWARE: Blame.ValueType  # 2
+"""A fatal fault hit it. If it has failed, that is why."""
+BLAME_APPLICATION: Blame.ValueType  # 3
+"""It failed, and all its nodes were reporting and had no fatal fault."""
+BLAME_UNKNOWN: Blame.ValueType  # 4
+"""It failed, and some of its nodes were not reporting."""
+Global___Blame: _TypeAlias = Blame  # noqa: Y015
 
 class _Health:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -447,6 +480,10 @@ class Job(_message.Message):
     QUEUE_POSITION_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
     REASON_CODES_FIELD_NUMBER: _builtins.int
+    SCHEDULER_FIELD_NUMBER: _builtins.int
+    TITLE_FIELD_NUMBER: _builtins.int
+    REQUEUES_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___JobState.ValueType
     reason: _builtins.str
@@ -490,6 +527,14 @@ class Job(_message.Message):
     queue_position: _builtins.int
     """Its place among the waiting jobs, from 1. Only set in ListJobs, and while it is in the queue."""
     phase: Global___JobPhase.ValueType
+    scheduler: _builtins.str
+    """"nvlctl", or the outside scheduler that placed it, such as "slurm"."""
+    title: _builtins.str
+    """The rest are only for an outside scheduler's job. This is the name that its user gave it there,
+    and is empty in the same cases as `command`.
+    """
+    requeues: _builtins.int
+    """How often its scheduler has requeued it."""
     @_builtins.property
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
         """The slices that it runs on, holds while requeued, or ended on."""
@@ -540,6 +585,8 @@ class Job(_message.Message):
         still waits.
         """
 
+    @_builtins.property
+    def verdict(self) -> Global___JobVerdict: ...
     def __init__(
         self,
         *,
@@ -586,10 +633,14 @@ class Job(_message.Message):
         queue_position: _builtins.int | None = ...,
         phase: Global___JobPhase.ValueType = ...,
         reason_codes: _abc.Iterable[_reasons_pb2.JobReason.ValueType] | None = ...,
+        scheduler: _builtins.str = ...,
+        title: _builtins.str = ...,
+        requeues: _builtins.int = ...,
+        verdict: Global___JobVerdict | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "failure", b"failure", "finished_at", b"finished_at", "goodput", b"goodput", "idle_seconds", b"idle_seconds", "queue_position", b"queue_position", "saved_at", b"saved_at", "shard_map", b"shard_map", "started_at", b"started_at", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "failure", b"failure", "finished_at", b"finished_at", "goodput", b"goodput", "idle_seconds", b"idle_seconds", "queue_position", b"queue_position", "saved_at", b"saved_at", "shard_map", b"shard_map", "started_at", b"started_at", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "warm_spares", b"warm_spares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "requeues", b"requeues", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "scheduler", b"scheduler", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "title", b"title", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "verdict", b"verdict", "warm_spares", b"warm_spares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
@@ -605,6 +656,65 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_seconds) -> _WhichOneofReturnType__time_limit_seconds | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class JobVerdict(_message.Message):
+    """Was it the hardware, or the job's own code?"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLAME_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
+    blame: Global___Blame.ValueType
+    summary: _builtins.str
+    @_builtins.property
+    def evidence(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobEvidence]:
+        """What was seen on its nodes while it had them, oldest first. Left out of ListJobs."""
+
+    def __init__(
+        self,
+        *,
+        blame: Global___Blame.ValueType = ...,
+        summary: _builtins.str = ...,
+        evidence: _abc.Iterable[Global___JobEvidence] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blame", b"blame", "evidence", b"evidence", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobVerdict: _TypeAlias = JobVerdict  # noqa: Y015
+
+@_typing.final
+class JobEvidence(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"fatal", "lesser" for trouble that may have slowed it, "application" for a GPU error of the
+    kind that programs cause, or "unseen" for a node that was not reporting.
+    """
+    summary: _builtins.str
+    @_builtins.property
+    def at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        at: _timestamp_pb2.Timestamp | None = ...,
+        kind: _builtins.str = ...,
+        summary: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "kind", b"kind", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobEvidence: _TypeAlias = JobEvidence  # noqa: Y015
 
 @_typing.final
 class ShardMap(_message.Message):
@@ -1268,6 +1378,8 @@ class Node(_message.Message):
     CHOSEN_LAST_FIELD_NUMBER: _builtins.int
     DOMAIN_FIELD_NUMBER: _builtins.int
     REASON_CODES_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    SCHEDULER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     rack: _builtins.str
     """Unset until its NVLink domain has been read."""
@@ -1293,11 +1405,17 @@ class Node(_message.Message):
     """It takes work, but only when no other node will do. `reason` says why."""
     domain: _builtins.str
     """Its NVLink domain, as in Hardware. The nodes of a partitioned rack have several."""
+    scheduler: _builtins.str
+    """"nvlctl", or the outside scheduler that its rack belongs to."""
     @_builtins.property
     def holds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hold]: ...
     @_builtins.property
     def reason_codes(self) -> _containers.RepeatedScalarFieldContainer[_reasons_pb2.NodeReason.ValueType]:
         """One for each part of `reason`."""
+
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every job that has it. An outside scheduler may give it several, and `job` is then the first."""
 
     def __init__(
         self,
@@ -1318,10 +1436,12 @@ class Node(_message.Message):
         chosen_last: _builtins.bool = ...,
         domain: _builtins.str = ...,
         reason_codes: _abc.Iterable[_reasons_pb2.NodeReason.ValueType] | None = ...,
+        jobs: _abc.Iterable[_builtins.str] | None = ...,
+        scheduler: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "job", b"job", "kept_for", b"kept_for", "lent_to", b"lent_to", "rack", b"rack", "rank", b"rank", "tray", b"tray"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "busy", b"busy", "chosen_last", b"chosen_last", "connected", b"connected", "domain", b"domain", "health", b"health", "holds", b"holds", "job", b"job", "kept_for", b"kept_for", "lent_to", b"lent_to", "name", b"name", "rack", b"rack", "rank", b"rank", "reason", b"reason", "reason_codes", b"reason_codes", "schedulable", b"schedulable", "tray", b"tray"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "busy", b"busy", "chosen_last", b"chosen_last", "connected", b"connected", "domain", b"domain", "health", b"health", "holds", b"holds", "job", b"job", "jobs", b"jobs", "kept_for", b"kept_for", "lent_to", b"lent_to", "name", b"name", "rack", b"rack", "rank", b"rank", "reason", b"reason", "reason_codes", b"reason_codes", "schedulable", b"schedulable", "scheduler", b"scheduler", "tray", b"tray"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__job: _TypeAlias = _typing.Literal["job"]  # noqa: Y015
     _WhichOneofArgType__job: _TypeAlias = _typing.Literal["_job", b"_job"]  # noqa: Y015
@@ -2415,6 +2535,7 @@ class Status(_message.Message):
     NOW_FIELD_NUMBER: _builtins.int
     TELEMETRY_WORKERS_FIELD_NUMBER: _builtins.int
     TELEMETRY_SHED_FIELD_NUMBER: _builtins.int
+    SCHEDULER_SETTINGS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The controller's release."""
     mode: _builtins.str
@@ -2466,6 +2587,10 @@ class Status(_message.Message):
     def telemetry_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The addresses of the telemetry workers that are connected."""
 
+    @_builtins.property
+    def scheduler_settings(self) -> _containers.RepeatedCompositeFieldContainer[Global___SettingCheck]:
+        """How well an outside scheduler's settings suit nvlctl."""
+
     def __init__(
         self,
         *,
@@ -2487,14 +2612,41 @@ class Status(_message.Message):
         now: _timestamp_pb2.Timestamp | None = ...,
         telemetry_workers: _abc.Iterable[_builtins.str] | None = ...,
         telemetry_shed: _builtins.int = ...,
+        scheduler_settings: _abc.Iterable[Global___SettingCheck] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["now", b"now"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alerts_firing", b"alerts_firing", "budget", b"budget", "budget_spent", b"budget_spent", "halted", b"halted", "jobs", b"jobs", "mode", b"mode", "nodes", b"nodes", "now", b"now", "paused", b"paused", "problems", b"problems", "racks", b"racks", "receivers", b"receivers", "telemetry_shed", b"telemetry_shed", "telemetry_workers", b"telemetry_workers", "undelivered", b"undelivered", "version", b"version", "withheld", b"withheld", "without_spares", b"without_spares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alerts_firing", b"alerts_firing", "budget", b"budget", "budget_spent", b"budget_spent", "halted", b"halted", "jobs", b"jobs", "mode", b"mode", "nodes", b"nodes", "now", b"now", "paused", b"paused", "problems", b"problems", "racks", b"racks", "receivers", b"receivers", "scheduler_settings", b"scheduler_settings", "telemetry_shed", b"telemetry_shed", "telemetry_workers", b"telemetry_workers", "undelivered", b"undelivered", "version", b"version", "withheld", b"withheld", "without_spares", b"without_spares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class SettingCheck(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SETTING_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    FIX_FIELD_NUMBER: _builtins.int
+    setting: _builtins.str
+    detail: _builtins.str
+    fix: _builtins.str
+    """Empty if nothing needs to change."""
+    def __init__(
+        self,
+        *,
+        setting: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        fix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "fix", b"fix", "setting", b"setting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SettingCheck: _TypeAlias = SettingCheck  # noqa: Y015
 
 @_typing.final
 class BareSlice(_message.Message):

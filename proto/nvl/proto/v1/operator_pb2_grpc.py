@@ -233,7 +233,8 @@ class OperatorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
-        """Returns unfinished jobs and recently finished ones, oldest first.
+        """Returns unfinished jobs and recently finished ones, oldest first: nvlctl's own, and then those
+        of an outside scheduler.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

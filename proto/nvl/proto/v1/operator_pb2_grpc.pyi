@@ -52,7 +52,9 @@ class OperatorStub:
     GetJob: _grpc.UnaryUnaryMultiCallable[_operator_pb2.GetJobRequest, _operator_pb2.Job]
     """Returns one job in full."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListJobsRequest, _operator_pb2.ListJobsResponse]
-    """Returns unfinished jobs and recently finished ones, oldest first."""
+    """Returns unfinished jobs and recently finished ones, oldest first: nvlctl's own, and then those
+    of an outside scheduler.
+    """
     CancelJob: _grpc.UnaryUnaryMultiCallable[_operator_pb2.CancelJobRequest, _operator_pb2.Job]
     """Stops a job and frees its nodes. Cancelling a cancelled job changes nothing."""
     ReleaseJob: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ReleaseJobRequest, _operator_pb2.Job]
@@ -128,7 +130,9 @@ class OperatorAsyncStub(OperatorStub):
     GetJob: _aio.UnaryUnaryMultiCallable[_operator_pb2.GetJobRequest, _operator_pb2.Job]  # type: ignore[assignment]
     """Returns one job in full."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListJobsRequest, _operator_pb2.ListJobsResponse]  # type: ignore[assignment]
-    """Returns unfinished jobs and recently finished ones, oldest first."""
+    """Returns unfinished jobs and recently finished ones, oldest first: nvlctl's own, and then those
+    of an outside scheduler.
+    """
     CancelJob: _aio.UnaryUnaryMultiCallable[_operator_pb2.CancelJobRequest, _operator_pb2.Job]  # type: ignore[assignment]
     """Stops a job and frees its nodes. Cancelling a cancelled job changes nothing."""
     ReleaseJob: _aio.UnaryUnaryMultiCallable[_operator_pb2.ReleaseJobRequest, _operator_pb2.Job]  # type: ignore[assignment]
@@ -231,7 +235,9 @@ class OperatorServicer(metaclass=_abc_1.ABCMeta):
         request: _operator_pb2.ListJobsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.ListJobsResponse, _abc.Awaitable[_operator_pb2.ListJobsResponse]]:
-        """Returns unfinished jobs and recently finished ones, oldest first."""
+        """Returns unfinished jobs and recently finished ones, oldest first: nvlctl's own, and then those
+        of an outside scheduler.
+        """
 
     @_abc_1.abstractmethod
     def CancelJob(

@@ -57,6 +57,10 @@ class _JobReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobReason.V
     """It is held, because its user's certificates were revoked."""
     JOB_REASON_RELEASED: _JobReason.ValueType  # 14
     """It was held or unconfirmed, and is back in the queue."""
+    JOB_REASON_AWAITING_HOSTS: _JobReason.ValueType  # 39
+    """`nvlctl run` has yet to reach each of its nodes."""
+    JOB_REASON_OUTSIDE_QUEUE: _JobReason.ValueType  # 40
+    """It is in an outside scheduler's queue, or is being put back there."""
     JOB_REASON_PLACED: _JobReason.ValueType  # 15
     """Why a generation began:
 
@@ -97,6 +101,10 @@ class _JobReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobReason.V
     """It needs a recovery that automation may not make, or cannot."""
     JOB_REASON_RETRY_DELAYED: _JobReason.ValueType  # 31
     """It crashed soon after it began, and waits before its next retry."""
+    JOB_REASON_SPANS_RACKS: _JobReason.ValueType  # 41
+    """An outside scheduler has split nodes that should share NVLink over several racks."""
+    JOB_REASON_NO_FREE_NODE: _JobReason.ValueType  # 42
+    """One of its racks has no free node, so after a fault it could not start there again."""
     JOB_REASON_NO_REPLACEMENT: _JobReason.ValueType  # 32
     """Why it went back to the queue:
 
@@ -117,6 +125,8 @@ class _JobReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobReason.V
     """It reached its time limit."""
     JOB_REASON_CANCELLED: _JobReason.ValueType  # 38
     """A person cancelled it."""
+    JOB_REASON_FORGOTTEN: _JobReason.ValueType  # 43
+    """Its outside scheduler had forgotten it before it could be asked how it ended."""
 
 class JobReason(_JobReason, metaclass=_JobReasonEnumTypeWrapper):
     """Why a job waits, why it ended, or what last happened to it."""
@@ -154,6 +164,10 @@ JOB_REASON_USER_REVOKED: JobReason.ValueType  # 13
 """It is held, because its user's certificates were revoked."""
 JOB_REASON_RELEASED: JobReason.ValueType  # 14
 """It was held or unconfirmed, and is back in the queue."""
+JOB_REASON_AWAITING_HOSTS: JobReason.ValueType  # 39
+"""`nvlctl run` has yet to reach each of its nodes."""
+JOB_REASON_OUTSIDE_QUEUE: JobReason.ValueType  # 40
+"""It is in an outside scheduler's queue, or is being put back there."""
 JOB_REASON_PLACED: JobReason.ValueType  # 15
 """Why a generation began:
 
@@ -194,6 +208,10 @@ JOB_REASON_RECOVERY_WITHHELD: JobReason.ValueType  # 30
 """It needs a recovery that automation may not make, or cannot."""
 JOB_REASON_RETRY_DELAYED: JobReason.ValueType  # 31
 """It crashed soon after it began, and waits before its next retry."""
+JOB_REASON_SPANS_RACKS: JobReason.ValueType  # 41
+"""An outside scheduler has split nodes that should share NVLink over several racks."""
+JOB_REASON_NO_FREE_NODE: JobReason.ValueType  # 42
+"""One of its racks has no free node, so after a fault it could not start there again."""
 JOB_REASON_NO_REPLACEMENT: JobReason.ValueType  # 32
 """Why it went back to the queue:
 
@@ -214,6 +232,8 @@ JOB_REASON_TIME_LIMIT: JobReason.ValueType  # 37
 """It reached its time limit."""
 JOB_REASON_CANCELLED: JobReason.ValueType  # 38
 """A person cancelled it."""
+JOB_REASON_FORGOTTEN: JobReason.ValueType  # 43
+"""Its outside scheduler had forgotten it before it could be asked how it ended."""
 Global___JobReason: _TypeAlias = JobReason  # noqa: Y015
 
 class _NodeReason:

@@ -1,4 +1,4 @@
-"""The Slurm bridge: reports Slurm's nodes to the core, and carries out the core's decisions.
+"""The Slurm bridge: reports Slurm's nodes and jobs to the core, and carries out its decisions.
 
 Nothing is queued: each round works out afresh what is due, so whatever failed is tried again.
 """
@@ -11,11 +11,15 @@ from collections.abc import Iterable, Mapping, Sequence
 import structlog
 
 from nvl.common.hostlist import compress
+from nvl.common.service import run_together, wait_for_event
 from nvl.common.text import shorten
 from nvl.controller.config.slurm import SlurmConfig
-from nvl.controller.integrations.slurm import orders
+from nvl.controller.integrations.slurm import orders, settings
 from nvl.controller.integrations.slurm.commands import Commands, SlurmError
+from nvl.controller.integrations.slurm.comments import Comments
+from nvl.controller.integrations.slurm.job_watch import JobWatch
 from nvl.controller.integrations.slurm.orders import Order, SlurmNode, Verb
+from nvl.controller.integrations.slurm.requeues import Requeues
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.paced_reads import read_in_turns
 from nvl.controller.store.writer import Writer
@@ -24,10 +28,12 @@ from nvl.core.state.inputs import OutsideChange, OutsideReport
 from nvl.core.state.node import Node, natural
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.view import ClusterView
+from nvl.proto.v1.operator_pb2 import SettingCheck
 
 log = structlog.get_logger()
 
 _LOOK_SECONDS = 0.2
+_LEAST_POLL_SECONDS = 1
 _NODES_PER_REPORT = 64
 _NODES_PER_COMMAND = 256
 _TAKING_OUT = (Verb.DRAIN, Verb.FAIL)
@@ -42,16 +48,55 @@ class SlurmBridge:
         #: What Slurm last said of each node that the core has.
         self._seen: dict[str, SlurmNode] = {}
         self._seen_event = 0
-        self._failure = self._mismatch = ""
+        self._failure = self._job_failure = self._mismatch = ""
+        self.jobs = JobWatch(self._commands, writer)
+        self.comments = Comments(self._commands, writer)
+        self._requeues = Requeues(self._commands, writer, self.jobs, self.comments)
+        self._jobs_wanted = asyncio.Event()
 
     @property
     def problem(self) -> str:
-        return self._failure or self._mismatch
+        causes = (self._failure, self._job_failure, *self._requeues.failures.values())
+        cause = next(filter(None, causes), "")
+        return f"the link with Slurm is failing: {cause}" if cause else self._mismatch
+
+    @property
+    def setting_checks(self) -> list[SettingCheck]:
+        known = self._commands.settings
+        return [*settings.checks(known, self._config)] if known else []
 
     def withheld(self, cluster: ClusterView) -> list[str]:
         return orders.withheld(cluster, self._seen)
 
     async def run(self) -> None:
+        await run_together(self._follow_nodes(), self._follow_jobs(), self._requeues.run())
+
+    async def _follow_jobs(self) -> None:
+        while True:
+            next_poll, failure = time.monotonic() + self._config.poll_seconds, ""
+            for work in (self.jobs.poll, self._requeues.find_leftovers, self._write_comments):
+                try:
+                    await work()
+                except SlurmError as error:
+                    failure = failure or str(error)
+                except StoreError:
+                    pass
+            self._job_failure = _logged(failure, self._job_failure)
+            # A storm of faults must not become a storm of polls.
+            await asyncio.sleep(min(_LEAST_POLL_SECONDS, self._config.poll_seconds))
+            await wait_for_event(self._jobs_wanted, next_poll - time.monotonic())
+
+    async def _write_comments(self) -> None:
+        for job_id in await self.comments.due():
+            try:
+                await self.comments.write(job_id)
+            except SlurmError:
+                await self.jobs.refresh(job_id)
+                # That is no failure if the job has ended meanwhile.
+                if job_id in await self.comments.due():
+                    raise
+
+    async def _follow_nodes(self) -> None:
         while True:
             next_poll = time.monotonic() + self._config.poll_seconds
             try:
@@ -69,10 +114,7 @@ class SlurmBridge:
             await asyncio.sleep(0.05)
 
     def _note(self, cause: str) -> None:
-        failure = f"the link with Slurm is failing: {cause}" if cause else ""
-        if failure and failure != self._failure:
-            log.warning("slurm_failed", cause=cause)
-        self._failure = failure
+        self._failure = _logged(cause, self._failure)
 
     async def _news(self, deadline: float) -> bool:
         while time.monotonic() < deadline:
@@ -155,30 +197,14 @@ class SlurmBridge:
                 names,
                 f"{_hostlist(names)} drained in Slurm: {order.reason}",
             )
-        elif order.verb is Verb.RESUME:
+            # Some of the jobs there may be newer than the last poll.
+            self._jobs_wanted.set()
+        else:
             await self._commands.resume(names)
             await self._record(
                 EventKind.SLURM_RESUMED, names, f"{_hostlist(names)} resumed in Slurm"
             )
-        else:
-            await self._requeue(order, names)
         await self._refresh(names)
-
-    async def _requeue(self, order: Order, names: Sequence[str]) -> None:
-        refusals = []
-        for job in await self._commands.requeueable_jobs(names):
-            async with self._writer.reading() as cluster:
-                if self._still_due(cluster, order, names) != names:
-                    break
-            try:
-                await self._commands.requeue(job)
-            except SlurmError as error:
-                refusals.append(error)
-            else:
-                message = f"Slurm's job {job} requeued, off {_hostlist(names)}: {order.reason}"
-                await self._record(EventKind.SLURM_REQUEUED, names, message)
-        if refusals:
-            raise refusals[0]
 
     def _allowed(self, cluster: ClusterView, node: Node) -> Order | None:
         return orders.allowed(cluster, node, self._seen.get(node.name))
@@ -200,6 +226,12 @@ class SlurmBridge:
 
     async def _record(self, kind: EventKind, names: Iterable[str], message: str) -> None:
         await self._writer.apply(OutsideChange(kind, (*names,), message))
+
+
+def _logged(cause: str, last_cause: str) -> str:
+    if cause not in ("", last_cause):
+        log.warning("slurm_failed", cause=cause)
+    return cause
 
 
 def _hostlist(names: Iterable[str]) -> str:

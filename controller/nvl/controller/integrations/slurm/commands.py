@@ -16,18 +16,17 @@ from dataclasses import replace
 from nvl.common.hostlist import compress
 from nvl.common.text import shorten
 from nvl.controller.config.slurm import SlurmConfig
+from nvl.controller.integrations.slurm import settings
 from nvl.controller.integrations.slurm.orders import SlurmNode
 
 MAX_OUTPUT_BYTES = 128 << 20
 # These change what the commands print, or which nodes and jobs they show.
-_SETTINGS = ("SCONTROL_", "SQUEUE_", "SLURM_TIME_FORMAT", "SLURM_JSON", "SLURM_YAML")
+_SETTINGS = ("SCONTROL_", "SQUEUE_", "SLURM_JSON", "SLURM_YAML")
 
 # A field's line is indented by three, and the further lines of a reason by more.
 _NODE = re.compile(r"^NodeName=(\S+).*(?:\n .*)*", re.MULTILINE)
 _STATE = re.compile(r"\n   State=(\S+)")
 _REASON = re.compile(r"\n   Reason=(.*?)(?: \[([^\s\[]*)@[^\s@]*\])?(?=\n|\Z)((?:\n    .*)*)")
-_EPILOG = re.compile(r"^Epilog(?:\[\d+\])? *= *(?!\(null\))\S", re.MULTILINE)
-_JOB = re.compile(r"^([0-9][0-9_+]*) +1 +[1-9][0-9]* *$", re.MULTILINE)
 
 
 class SlurmError(Exception):
@@ -48,23 +47,24 @@ def read_nodes(text: str) -> Iterator[tuple[str, SlurmNode]]:
 class Commands:
     def __init__(self, config: SlurmConfig) -> None:
         self._config = config
-        self._has_epilog = False
+        #: From slurm.conf, as of the last time that all nodes were read.
+        self.settings: dict[str, str] = {}
         self._environment = {k: v for k, v in os.environ.items() if not k.startswith(_SETTINGS)}
+        self._environment["SLURM_TIME_FORMAT"] = "%s"
         if config.conf:
             self._environment["SLURM_CONF"] = str(config.conf)
 
     async def nodes(self, names: Sequence[str] = ()) -> dict[str, SlurmNode]:
         """All that Slurm has, unless some are named."""
         which = [compress(names)] if names else []
-        text = await self._run("scontrol", "--all", "show", "node", *which)
+        text = await self.run("scontrol", "--all", "show", "node", *which)
         if not names:
             # Failing that, what it said last will do.
             with contextlib.suppress(SlurmError):
-                config = await self._run("scontrol", "show", "config")
-                self._has_epilog = bool(_EPILOG.search(config))
+                self.settings = settings.read(await self.run("scontrol", "show", "config"))
         found: dict[str, SlurmNode] = {}
         for name, node in read_nodes(text):
-            found[name] = replace(node, has_epilog=self._has_epilog)
+            found[name] = replace(node, has_epilog="Epilog" in self.settings)
             if len(found) % 32 == 0:
                 await asyncio.sleep(0)
         if not found:
@@ -73,32 +73,15 @@ class Commands:
 
     async def drain(self, names: Iterable[str], reason: str, state: str) -> None:
         # scontrol takes one pair of quotes off, which must not be the reason's own.
-        await self._update(names, f"State={state}", f'Reason="{reason}"')
+        await self.update(f"NodeName={compress(names)}", f"State={state}", f'Reason="{reason}"')
 
     async def resume(self, names: Iterable[str]) -> None:
-        await self._update(names, "State=RESUME")
+        await self.update(f"NodeName={compress(names)}", "State=RESUME")
 
-    async def requeueable_jobs(self, names: Iterable[str]) -> list[str]:
-        """The batch jobs on these nodes that allow it. An array's task is named as such, since its
-        number alone can mean the whole array. No field is a user's text, which could forge a row.
-        """
-        text = await self._run(
-            "squeue",
-            "--all",
-            "--noheader",
-            f"--nodelist={compress(names)}",
-            "--states=RUNNING,CONFIGURING,SUSPENDED",
-            "--Format=JobArrayID:64,Requeue:8,BatchFlag:8",
-        )
-        return _JOB.findall(text)
+    async def update(self, *changes: str) -> None:
+        await self.run("scontrol", "update", *changes)
 
-    async def requeue(self, job: str) -> None:
-        await self._run("scontrol", "requeue", job)
-
-    async def _update(self, names: Iterable[str], *changes: str) -> None:
-        await self._run("scontrol", "update", f"NodeName={compress(names)}", *changes)
-
-    async def _run(self, program: str, *arguments: str) -> str:
+    async def run(self, program: str, *arguments: str) -> str:
         path = self._config.bin_dir / program if self._config.bin_dir else program
         try:
             process = await asyncio.create_subprocess_exec(

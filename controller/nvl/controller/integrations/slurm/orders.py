@@ -30,9 +30,9 @@ _OURS = re.compile(
     rf"(.* {re.escape(MARK)})(?: : (?:{_UNREACHABLE}|Node unexpectedly rebooted|reboot issued))*"
 )
 _SLURMS_CAUSE = "Epilog error, or another in slurmctld's log, after nvlctl took it out for"
+_HOOK_ERROR = re.compile(r"(?:Prolog|Epilog) error")
 _OUT = {"DRAIN", "DOWN", "FAIL"}
-_RUNNING = {"ALLOCATED", "MIXED"}
-_BUSY = {*_RUNNING, "COMPLETING"}
+_BUSY = {"ALLOCATED", "MIXED", "COMPLETING"}
 # Resuming would also cancel these, or fail.
 _NOT_TO_RESUME = {"REBOOT_REQUESTED", "REBOOT_ISSUED", "MAINTENANCE", "INVALID_REG"}
 
@@ -59,13 +59,16 @@ class Verb(StrEnum):
     DRAIN = "drain"
     FAIL = "fail"
     RESUME = "resume"
-    REQUEUE = "requeue"
 
 
 class Order(NamedTuple):
     verb: Verb
     #: On one line, in ASCII.
     reason: str = ""
+
+
+def one_line(text: str) -> str:
+    return text.strip().encode("unicode_escape").decode()
 
 
 def for_core(seen: SlurmNode) -> OutsideNode:
@@ -78,16 +81,20 @@ def due(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | Non
     """The next command that brings Slurm nearer to what the core demands, brakes aside."""
     if seen is None or not node.is_outside:
         return None
-    if said := _slurms_cause(seen):
+    demand, said = outside_scheduler.demand(cluster, node), _slurms_cause(seen)
+    reason = f"{one_line(demand.cause)[:_MAX_CAUSE_LENGTH]} {MARK}" if demand else ""
+    is_by_hook = said or ("DRAIN" in seen.states and _HOOK_ERROR.fullmatch(seen.reason))
+    if is_by_hook and demand and demand.cause and cluster.contacts[node.name].has_failed_hook:
+        # The prolog or epilog that failed was nvlctl's own.
+        return Order(Verb.DRAIN, reason)
+    if said:
         # With no mark, so that it is left to a person.
         return Order(Verb.DRAIN, said)
-    if (demand := outside_scheduler.demand(cluster, node)) is None:
+    if demand is None:
         return None
     if not demand.cause:
         may_resume = _our_reason(seen) and not seen.states & _NOT_TO_RESUME
         return Order(Verb.RESUME) if may_resume else None
-    text = demand.cause.strip().encode("unicode_escape").decode()[:_MAX_CAUSE_LENGTH]
-    reason = f"{text} {MARK}"
     if not _is_someone_elses(seen):
         if not (seen.has_epilog and seen.states & _BUSY):
             if _our_reason(seen) != reason or "FAIL" in seen.states:
@@ -95,7 +102,7 @@ def due(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | Non
         elif not _our_reason(seen):
             # A new reason waits, since writing it could wipe out a drain that has just landed.
             return Order(Verb.FAIL, reason)
-    return Order(Verb.REQUEUE, text) if demand.evicts and seen.states & _RUNNING else None
+    return None
 
 
 def allowed(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | None:
@@ -106,11 +113,11 @@ def withheld(cluster: ClusterView, seen: Mapping[str, SlurmNode]) -> list[str]:
     """What the brakes keep Slurm from being told, for `nvlctl status`."""
     if not (stopped := brakes.why_stopped(cluster)):
         return []
-    doing = {Verb.RESUME: "resuming", Verb.REQUEUE: "requeuing the jobs on"}
     found: dict[str, list[str]] = {}
     for node in cluster.nodes.values():
         if order := due(cluster, node, seen.get(node.name)):
-            found.setdefault(doing.get(order.verb, "draining"), []).append(node.name)
+            doing = "resuming" if order.verb is Verb.RESUME else "draining"
+            found.setdefault(doing, []).append(node.name)
     return [
         f"{what} {compress(sorted(names, key=natural))} in Slurm is withheld {stopped}"
         for what, names in found.items()

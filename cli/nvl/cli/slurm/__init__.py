@@ -1,0 +1,1 @@
+"""The workings of `nvlctl run`, inside a Slurm allocation."""

@@ -1,0 +1,122 @@
+"""Asking squeue for jobs, and reading what it prints.
+
+A job's name is its user's text, and may hold anything. So fields are parted by a random word, which
+no user can know.
+"""
+
+import secrets
+from dataclasses import dataclass
+from typing import Self
+
+from nvl.common.errors import BadInput
+from nvl.common.hostlist import expand
+from nvl.controller.integrations.slurm.commands import Commands, SlurmError
+from nvl.core.state.outside_job import JobFacts, OutsideState
+
+PREFIX = "slurm/"
+
+_FIELDS = (
+    *("JobID", "State", "RestartCnt", "JobArrayID", "UserName", "UserID", "NodeList", "SubmitTime"),
+    *("StartTime", "EndTime", "exit_code", "BatchFlag", "Requeue", "Reason", "Reservation", "Name"),
+)
+#: Slurm 24.11 does not show it.
+_SEGMENT = "SegmentSize"
+_MAX_TITLE_LENGTH = 200
+#: In any other state, a job has its nodes.
+_STATES = {
+    "COMPLETING": OutsideState.ENDING,
+    "STAGE_OUT": OutsideState.ENDING,
+    "COMPLETED": OutsideState.SUCCEEDED,
+    "NODE_FAIL": OutsideState.LOST_NODE,
+    **dict.fromkeys(("FAILED", "OUT_OF_MEMORY", "BOOT_FAIL"), OutsideState.FAILED),
+    **dict.fromkeys(("TIMEOUT", "DEADLINE"), OutsideState.TIMED_OUT),
+    **dict.fromkeys(("CANCELLED", "PREEMPTED", "REVOKED"), OutsideState.CANCELLED),
+    **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_FED", "EXPEDITING"), OutsideState.PENDING),
+    **dict.fromkeys(("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"), OutsideState.PENDING),
+}
+_HELD = ("JobHeld", "job requeued in", "launch failed", "JobHoldMaxRequeue")
+
+
+@dataclass(frozen=True, slots=True)
+class JobRow:
+    facts: JobFacts
+    #: Empty if it is in none.
+    reservation: str
+
+    @property
+    def handle(self) -> str:
+        """What names it to scontrol. The number of an array's last task would mean the whole array,
+        and a heterogeneous job is requeued as one.
+        """
+        return self.facts.name.removeprefix(PREFIX).partition("+")[0]
+
+    @property
+    def is_heterogeneous(self) -> bool:
+        return "+" in self.facts.name
+
+    @classmethod
+    def parse(cls, values: list[str]) -> Self:
+        """Raises `SlurmError`."""
+        row = dict(zip((*_FIELDS, _SEGMENT), values, strict=False))
+        try:
+            return cls(_facts(row), row["Reservation"].removesuffix("(null)"))
+        except (KeyError, ValueError, BadInput) as error:
+            raise SlurmError(
+                f"cannot read squeue's row for job {values[0][:20]}: {error}"
+            ) from None
+
+
+def _facts(row: dict[str, str]) -> JobFacts:
+    state = _STATES.get(row["State"], OutsideState.RUNNING)
+    is_queued = state is OutsideState.PENDING
+    has_ended = not is_queued and state not in (OutsideState.RUNNING, OutsideState.ENDING)
+    status, _, signal = row["exit_code"].partition(":")
+    # Some releases print the whole wait status as one number.
+    code, killer = (int(status), int(signal)) if signal else divmod(int(status) & 0xFFFF, 256)
+    return JobFacts(
+        id=PREFIX + row["JobID"],
+        name=PREFIX + row["JobArrayID"],
+        user=row["UserName"],
+        uid=int(row["UserID"]),
+        state=state,
+        nodes=tuple(expand(row["NodeList"])) if row["NodeList"] and not is_queued else (),
+        attempt=int(row["RestartCnt"]),
+        submitted_at=_number(row["SubmitTime"]),
+        started_at=0 if is_queued else _number(row["StartTime"]),
+        ended_at=_number(row["EndTime"]) or None if has_ended else None,
+        status=(code or -killer) * has_ended,
+        title=row["Name"][:_MAX_TITLE_LENGTH],
+        is_batch=row["BatchFlag"] != "0",
+        may_requeue=row["BatchFlag"] != "0" and row["Requeue"] == "1",
+        is_held=is_queued and (row["Reason"].startswith(_HELD) or row["State"].endswith("HOLD")),
+        segment=_number(row.get(_SEGMENT, "")),
+    )
+
+
+def _number(text: str) -> int:
+    """Slurm has several words for none."""
+    return int(text) if text.isdecimal() else 0
+
+
+class JobReader:
+    def __init__(self, commands: Commands) -> None:
+        self._commands = commands
+        self._fields: tuple[str, ...] = ()
+
+    async def read(self, number: str = "") -> dict[str, list[str]]:
+        """By id, the fields of every job that has ever started, or of one."""
+        if not self._fields:
+            known = (await self._commands.run("squeue", "--helpFormat")).split()
+            self._fields = (*_FIELDS, *[_SEGMENT] * (_SEGMENT in known))
+        # squeue takes what follows a field's colon as its width, so the word has no digit.
+        word = "".join(secrets.choice("bcdfghjklmnpqrstvwxz") for _ in range(12))
+        columns = ",".join(f"{field}:{word}" for field in self._fields)
+        flags = ["--all", "--noheader", "--states=all", f"--Format={columns}."]
+        try:
+            text = await self._commands.run("squeue", *flags, *[f"--jobs={number}"] * bool(number))
+        except SlurmError as error:
+            if number and "Invalid job id" in str(error):
+                return {}
+            raise
+        rows = (line.split(word) for line in text.split(f"{word}.\n")[:-1])
+        return {PREFIX + row[0]: row for row in rows if row[1:3] != ["PENDING", "0"]}

@@ -1,0 +1,70 @@
+"""Was it the hardware, or the job's own code? The answer for an outside scheduler's job."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from nvl.core.state.job import Job
+from nvl.core.state.outside_job import HarmKind, OutsideJob, OutsideState
+from nvl.core.state.reasons import JobReason
+from nvl.core.state.view import ClusterView
+
+_MAX_QUOTED = 3
+
+
+class Blame(StrEnum):
+    """operator.proto explains each."""
+
+    NONE = auto()
+    HARDWARE = auto()
+    APPLICATION = auto()
+    UNKNOWN = auto()
+
+
+class JobVerdict(NamedTuple):
+    blame: Blame
+    summary: str
+
+
+def verdict_of(cluster: ClusterView, job: OutsideJob) -> JobVerdict:
+    """Why it failed. For a job that has not, whether hardware has cost it anything."""
+    run = cluster.run_of(job)
+    fatal = [harm for harm in job.harms if harm.kind is HarmKind.FATAL]
+    unmet = [h.summary for h in fatal if h.attempt == job.facts.attempt and not h.is_in_run]
+    if unmet:
+        return JobVerdict(Blame.HARDWARE, _quote(unmet))
+    if run and run.reason_code is JobReason.NO_REPLACEMENT:
+        return JobVerdict(Blame.HARDWARE if fatal else Blame.UNKNOWN, run.reason)
+    if run and (found := _of_run(run)):
+        return found
+    if job.facts.state is OutsideState.LOST_NODE:
+        return JobVerdict(Blame.HARDWARE, "its scheduler lost contact with one of its nodes")
+    if job.has_failed:
+        return _of_failure(job)
+    if fatal:
+        return JobVerdict(Blame.HARDWARE, _quote([harm.summary for harm in fatal]))
+    return JobVerdict(Blame.NONE, "no fatal hardware fault has been seen on its nodes")
+
+
+def _of_run(run: Job) -> JobVerdict | None:
+    if run.reason_code is JobReason.CRASHED:
+        return JobVerdict(Blame.APPLICATION, f"{run.reason}, and no hardware fault was found")
+    if run.reason_code is JobReason.NODE_FAULT:
+        return JobVerdict(Blame.HARDWARE, run.reason)
+    return None
+
+
+def _of_failure(job: OutsideJob) -> JobVerdict:
+    def said(kind: HarmKind) -> str:
+        return _quote([harm.summary for harm in job.present_harms if harm.kind is kind])
+
+    if unseen := said(HarmKind.UNSEEN):
+        return JobVerdict(Blame.UNKNOWN, f"no hardware fault was found, but {unseen}")
+    summary = "no fatal hardware fault was found on its nodes"
+    if own := said(HarmKind.APPLICATION):
+        summary += f", and it had a GPU error of the kind that programs cause ({own})"
+    return JobVerdict(Blame.APPLICATION, summary)
+
+
+def _quote(summaries: list[str]) -> str:
+    more = len(summaries) - _MAX_QUOTED
+    return "; ".join(summaries[-_MAX_QUOTED:]) + f"; and {more} more" * (more > 0)

@@ -1,0 +1,64 @@
+"""Placing a job within its allocation, all of whose other nodes are its spares.
+
+`nvlctl run` has a *host* on each node: a process inside the outside scheduler's job, which starts
+a member when the agent tells it to. A node without one is of no use to the job.
+"""
+
+from dataclasses import replace
+
+from nvl.core.scheduling.placement import Draft, by_rack
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job, Slice
+from nvl.core.state.view import ClusterView
+
+#: A host and its member end together, and their agent may tell of either first.
+_TOGETHER_SECONDS = 1
+
+
+def place(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
+    parts = Draft.for_job(cluster, job).take_slices(job.slice_count, job.slice_size, 0)
+    return dict(enumerate(parts)) if parts else None
+
+
+def could_fit(cluster: ClusterView, job: Job, names: list[str]) -> bool:
+    racks = (nodes for rack_id, nodes in by_rack(cluster, names).items() if rack_id)
+    return sum(len(nodes) // job.slice_size for nodes in racks) >= job.slice_count
+
+
+def share_spares(cluster: Cluster, job: Job) -> None:
+    """Each idle node goes to the slice in its rack that has the fewest spares."""
+    slices = dict(job.slices)
+    for node in cluster.allocated_nodes(job):
+        if cluster.seat(node.name) is None and cluster.is_usable_by(job, node):
+            beside = [index for index, part in slices.items() if part.rack_id == node.rack_id]
+            if beside:
+                index = min(beside, key=lambda index: len(slices[index].spares))
+                slices[index] = replace(slices[index], spares=(*slices[index].spares, node.name))
+    if slices != job.slices:
+        cluster.set_slices(job, slices)
+
+
+def nodes_due(cluster: ClusterView, job: Job) -> list[str]:
+    """The fit nodes that have no rank, and cannot take one only for the moment."""
+    return [
+        node.name
+        for node in cluster.allocated_nodes(job)
+        if cluster.may_have(job, node)
+        and not cluster.is_usable_by(job, node)
+        and not ((running := cluster.running_rank(node.name)) and running[0] is job)
+    ]
+
+
+def has_lost_host(cluster: Cluster, job: Job, rank: int) -> bool:
+    """Whether the rank has no process, and nothing is left on its node that could start one."""
+    name = job.ranks[rank]
+    contact = cluster.contacts[name]
+    if not (job.allocation and contact.connected) or cluster.is_hosted(job, name):
+        return False
+    has_ended = cluster.exit_of(job, rank) is not None
+    if job.id in contact.live_jobs and not has_ended:
+        return False
+    # After an agent's restart, its hosts take a moment to find it again.
+    seconds = _TOGETHER_SECONDS if has_ended else cluster.policy.reconnect_seconds
+    remaining = contact.hosts_changed_at + seconds - cluster.now.serving
+    return cluster.work.jobs.has_elapsed(job.id, remaining)

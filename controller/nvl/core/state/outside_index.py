@@ -1,0 +1,66 @@
+"""Indexes over an outside scheduler's jobs. Only `Cluster` changes them. They are never stored."""
+
+from collections.abc import Collection
+
+from nvl.core.state.outside_job import HarmKind, OutsideJob, OutsideState
+
+
+class OutsideIndex:
+    def __init__(self) -> None:
+        self.by_name: dict[str, OutsideJob] = {}
+        #: The rest are by id. These are running, and have a run or a fatal harm.
+        self.with_news: dict[str, OutsideJob] = {}
+        self.requeuing: dict[str, OutsideJob] = {}
+        #: In order of finishing: those that people may ask about, and those that went well.
+        self.ended_badly: dict[str, OutsideJob] = {}
+        self.ended_well: dict[str, OutsideJob] = {}
+        self._by_node: dict[str, dict[str, OutsideJob]] = {}
+        self._listed: dict[str, tuple[str, int, tuple[str, ...]]] = {}
+
+    def on(self, node: str) -> Collection[OutsideJob]:
+        """The jobs that have the node now."""
+        jobs = self._by_node.get(node)
+        return jobs.values() if jobs else ()
+
+    def has(self, job_id: str, node: str) -> bool:
+        return job_id in self._by_node.get(node, ())
+
+    def put(self, job: OutsideJob) -> set[str]:
+        """If its nodes or its attempt have changed, returns the nodes before and after."""
+        is_bad = bool(job.harms) or job.has_failed or job.facts.state is OutsideState.TIMED_OUT
+        is_hit = any(harm.kind is HarmKind.FATAL for harm in job.harms)
+        is_running = job.facts.state is OutsideState.RUNNING
+        for index, belongs in (
+            (self.with_news, is_running and (is_hit or job.run_id)),
+            (self.requeuing, job.requeue),
+            (self.ended_badly, job.is_finished and is_bad),
+            (self.ended_well, job.is_finished and not is_bad),
+        ):
+            if belongs:
+                index[job.id] = job
+            else:
+                index.pop(job.id, None)
+        nodes = job.facts.nodes if job.has_nodes else ()
+        listing = job.name, job.facts.attempt, nodes
+        if self._listed.get(job.id) == listing and self.by_name.get(job.name) is job:
+            return set()
+        before = self._unlist(job)
+        self._listed[job.id], self.by_name[job.name] = listing, job
+        for node in nodes:
+            self._by_node.setdefault(node, {})[job.id] = job
+        return {*before, *nodes}
+
+    def remove(self, job: OutsideJob) -> None:
+        self._unlist(job)
+        for index in (self.with_news, self.requeuing, self.ended_badly, self.ended_well):
+            index.pop(job.id, None)
+
+    def _unlist(self, job: OutsideJob) -> tuple[str, ...]:
+        name, _, nodes = self._listed.pop(job.id, ("", 0, ()))
+        if (named := self.by_name.get(name)) and named.id == job.id:
+            del self.by_name[name]
+        for node in nodes:
+            del self._by_node[node][job.id]
+            if not self._by_node[node]:
+                del self._by_node[node]
+        return nodes

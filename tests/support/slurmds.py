@@ -1,0 +1,130 @@
+"""A real slurmctld with a real slurmd for each node, all in the caller's own namespaces.
+
+NVL_SLURM names another folder that `.ci/servers` has unpacked Slurm into. With NVL_SLURM_MUNGE set,
+Slurm checks identities with munge.
+"""
+
+import contextlib
+import os
+import re
+import secrets
+import subprocess
+from pathlib import Path
+
+from nvl.common.hostlist import expand
+from tests.support import depth, programs
+from tests.support.namespaces import UNSHARE_AS_ROOT, ran_isolated
+from tests.support.servers import UNPACKED, missing
+from tests.support.slurm import Slurm, add_second_address
+from tests.support.waiting import until
+
+HOME = Path(os.environ.get("NVL_SLURM", UNPACKED)).absolute()
+_CONF = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+PluginDir={plugins}
+StateSaveLocation={folder}/state
+SlurmctldPidFile={folder}/pid
+SlurmdSpoolDir={folder}/spool/%n
+SlurmdPidFile={folder}/spool/%n.pid
+SlurmdLogFile={folder}/spool/%n.log
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+JobFileAppend=1
+MessageTimeout=30
+NodeName={nodes} NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-{last_port}] CPUs=4
+PartitionName=all Nodes=ALL Default=YES
+"""
+_UNCHECKED = "AuthType=auth/none\nCredType=cred/none\n"
+_MUNGE = "AuthType=auth/munge\nCredType=cred/munge\nAuthInfo=socket={folder}/munge.socket\n"
+
+
+def ran_with_slurmds(request):
+    """As `ran_isolated`."""
+    depth.skip_if_fast()
+    if not (HOME / "bin/slurmd").exists():
+        missing("Slurm is not unpacked")
+    if os.geteuid():
+        programs.missing("slurmd needs root")
+    if ran_isolated(request, UNSHARE_AS_ROOT):
+        return True
+    add_second_address()
+    return False
+
+
+class Slurmds(Slurm):
+    def __init__(self, folder, home=HOME):
+        super().__init__(folder, home)
+        self._environment["PATH"] = f"{home}/bin:{os.environ['PATH']}"
+        self.daemons = {}
+
+    @property
+    def version(self):
+        return self.run("slurmd", "-V").split()[1]
+
+    @contextlib.contextmanager
+    def running(self, nodes, topology, more="", topology_file="topology.conf"):
+        names, folder = expand(nodes), self.folder
+        (plugins,) = self.home.glob("root/usr/lib/*/slurm-wlm")
+        has_munge = "NVL_SLURM_MUNGE" in os.environ
+        conf = _CONF + (_MUNGE if has_munge else _UNCHECKED)
+        conf += "TopologyPlugin=topology/block\n" * (topology_file == "topology.conf")
+        values = {"plugins": plugins, "nodes": nodes, "last_port": 17000 + len(names)}
+        (folder / "slurm.conf").write_text(conf.format(folder=folder, **values) + more)
+        (folder / topology_file).write_text(topology)
+        (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+        (folder / "spool").mkdir()
+        with contextlib.ExitStack() as self._running:
+            if has_munge:
+                self._start_munge()
+            self._start("slurmctld", "slurmctld", "-D")
+            until(lambda: "Running as primary" in self._log_while_alive("slurmctld"))
+            for name in names:
+                self._start(name, "slurmd", "-D", "-N", name, "-d", self.home / "bin/slurmstepd")
+            until(lambda: self.run("scontrol", "show", "node").count("State=IDLE ") == len(names))
+            yield
+
+    def _start_munge(self):
+        (key := self.folder / "munge.key").write_bytes(secrets.token_bytes(128))
+        key.chmod(0o600)
+        files = (f"--{name}-file={self.folder}/munge.{name}" for name in ("key", "pid", "seed"))
+        self._start("munged", "munged", "-Ff", f"--socket={self.folder}/munge.socket", *files)
+        until((self.folder / "munge.socket").exists)
+
+    def _start(self, name, program, *arguments):
+        command = [self.home / "bin" / program, *arguments]
+        with (self.folder / f"spool/{name}.out").open("w") as log:
+            daemon = subprocess.Popen(command, env=self._environment, stdout=log, stderr=log)
+        self.daemons[name] = self._running.enter_context(daemon)
+        self._running.callback(daemon.kill)
+
+    def _log_while_alive(self, name):
+        text = (self.folder / f"spool/{name}.out").read_text()
+        assert self.daemons[name].poll() is None, text
+        return text
+
+    def sbatch(self, script, *flags, **options):
+        """Returns the job's number. Its output goes to NUMBER.out."""
+        flags = "--parsable", "--output=%j.out", *flags
+        return self.run("sbatch", *flags, input=f"#!/bin/bash\n{script}\n", **options).strip()
+
+    def output(self, job):
+        path = self.folder / f"{job}.out"
+        return path.read_text() if path.exists() else ""
+
+    def field(self, job, name):
+        flags = "-h", "--states=all", f"--jobs={job}", f"--Format={name}:"
+        return self.run("squeue", *flags).strip()
+
+    def await_state(self, job, state, restarts=0):
+        until(lambda: self.field(job, "State: ,RestartCnt") == f"{state} {restarts}")
+
+    def nodes_of(self, job):
+        return expand(self.field(job, "NodeList"))
+
+    def reservations(self):
+        return re.findall(r"ReservationName=(\S+)", self.run("scontrol", "show", "reservation"))
