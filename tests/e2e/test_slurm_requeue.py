@@ -77,15 +77,22 @@ def test_its_own_rack_comes_first_and_one_with_too_few_nodes_is_given_up(request
 def test_verdicts_brakes_arrays_and_jobs_that_crash_before_they_are_requeued(request, start_site):
     if ran_with_slurmds(request):
         return
-    site = start_site(more="SelectTypeParameters=CR_Core\n")
+    site = start_site(more="SelectTypeParameters=CR_Core\nSchedulerParameters=bf_interval=1\n")
     lab, slurm = site.lab, site.slurm
     title = "x\n1|RUNNING \x1b[2J$(touch pwned)"
     dies = "echo attempt ${SLURM_RESTART_COUNT:-0}; until rm die 2>&-; do sleep 0.05; done; exit 9"
     crashing = slurm.sbatch(dies, "--nodes=1", "--exclude=r001-n[03-18]", WHOLE)
     buggy = slurm.sbatch("exit 3", "--nodelist=r001-n03", f"--job-name={title}")
     opted_out = slurm.sbatch(SCRIPT, "--nodelist=r001-n04", "--no-requeue")
-    array = slurm.sbatch(SCRIPT, "--array=1-2", "--nodes=1", "--exclude=r001-n[01-03,06-18]")
-    parts = "--nodes=1", "--exclude=r001-n[01-09,13-18]", WHOLE, ":", "--nodelist=r001-n13"
+    array = slurm.sbatch(SCRIPT, "--array=1-2", "--nodes=1", "--exclude=r001-n[01-03,07-18]")
+    parts = (
+        "--nodes=1",
+        "--exclude=r001-n[01-09]",
+        WHOLE,
+        ":",
+        "--nodes=1",
+        "--exclude=r001-n[01-09]",
+    )
     uneven = slurm.sbatch(SCRIPT, *parts)
     names = [crashing, opted_out, f"{array}_1", f"{array}_2", f"{uneven}+0", f"{uneven}+1"]
     for name in names:
@@ -139,7 +146,7 @@ def test_the_prolog_and_epilog_fail_only_on_an_unfit_node(request, start_site):
     until(lambda: slurm.drain_of("r001-n02"))
     slurm.run("scancel", job)
     slurm.await_state(job, "CANCELLED")
-    logs = [(slurm.folder / f"spool/r001-n0{n}.log").read_text() for n in (1, 2)]
+    logs = [(slurm.folder / f"logs/r001-n0{n}.log").read_text() for n in (1, 2)]
     assert ["epilog failed" in log for log in logs] == [False, True]
     # The drain that Slurm made for that is nvlctl's to undo.
     until(lambda: "FAIL" not in slurm.run("scontrol", "show", "node", "r001-n02"))
@@ -148,4 +155,4 @@ def test_the_prolog_and_epilog_fail_only_on_an_unfit_node(request, start_site):
 
     lab.cluster.agents.kill()
     slurm.await_state(slurm.sbatch("true", "--nodelist=r001-n[01-02]"), "COMPLETED")
-    assert not (slurm.drain_of("r001-n01") or slurm.drain_of("r001-n02"))
+    assert not any(map(slurm.drain_of, ["r001-n01", "r001-n02"]))

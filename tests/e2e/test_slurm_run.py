@@ -54,7 +54,7 @@ def test_output_signals_and_status_are_as_with_srun(request, start_site):
         f"{NVLCTL} run --nodes=2 --retries=1 -- sh -c 'exit $((NODE_RANK * 7))'",
     ]
     crashing = slurm.sbatch("\n".join(lines), "--nodes=3", "--exclusive", env={"ODD": "$(a) é"})
-    traps = 'trap "echo got USR1" USR1; trap "sleep 3; echo saved; exit" TERM;'
+    traps = 'trap "echo got USR1" USR1; trap "sleep 3; echo saved; exit 0" TERM;'
     signalled = site.start(script("--nodes=2", traps + MEMBER), "--nodes=3", "--exclusive")
     await_starts(site, 1, 2)
 
@@ -137,10 +137,10 @@ def test_it_outlives_the_controller_the_agents_and_slurmctld(request, start_site
 def test_the_ladder_within_two_racks_and_a_cancelled_job(request, start_site):
     if ran_with_slurmds(request):
         return
-    site = start_site(2)
+    site = start_site(2, has_blocks=False)
     lab, slurm = site.lab, site.slurm
     flags, uses_certificate = "--nodes=4 --slice=2 --degradable", {"NVLCTL_CONFIG": str(lab.config)}
-    nodes = "--nodelist=r001-n[01-03],r002-n[01-02]", "--nodes=5", "--segment=1"
+    nodes = "--nodelist=r001-n[01-03],r002-n[01-02]", "--nodes=5"
     job = slurm.sbatch(script("--nodes=4") + "\n" + script(flags), *nodes, env=uses_certificate)
     first = await_starts(site, 1, 4)
     assert "3 in r001, 2 in r002; submit it with `sbatch --nodes=6 " in slurm.output(job)

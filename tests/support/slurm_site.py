@@ -34,7 +34,14 @@ class Site:
             return {}
 
     def await_job(self, number, **wanted):
-        return until(lambda: (job := self.job(number)).items() >= wanted.items() and job)
+        try:
+            return until(lambda: (job := self.job(number)).items() >= wanted.items() and job)
+        except AssertionError:
+            queue, problems = (
+                self.slurm.run("squeue", "--states=all"),
+                self.lab.status()["problems"],
+            )
+            raise AssertionError(f"{number} is not {wanted}:\n{queue}{problems}") from None
 
     def start(self, script, *flags, **options):
         """Returns the job's number once nvlctl has seen it run."""
@@ -59,7 +66,9 @@ class Site:
 
 
 @contextlib.contextmanager
-def slurm_site(lab, folder, racks=1, more="", home=HOME, webhook=None, **settings):
+def slurm_site(
+    lab, folder, racks=1, more="", *, has_blocks=True, home=HOME, webhook=None, **settings
+):
     """`more` goes into slurm.conf, and `settings` into the controller's config."""
     slurm, wrappers = Slurmds(folder, home), folder / "bin"
     wrappers.mkdir()
@@ -71,9 +80,9 @@ def slurm_site(lab, folder, racks=1, more="", home=HOME, webhook=None, **setting
     usual |= {"probation_seconds": 0, "failure_limit": 100, "stop_grace_seconds": 2}
     try:
         lab.up(racks, webhook, usual | settings)
-        topology = lab.nvlctl("topology", "export").stdout
+        topology = lab.nvlctl("topology", "export").stdout if has_blocks else ""
         with slurm.running(f"r[001-{racks:03}]-n[01-18]", topology, more):
-            until(lambda: not lab.status()["problems"])
+            until(lambda: (now := lab.status())["scheduler_settings"] and not now["problems"])
             yield Site(lab, slurm)
     finally:
         lab.down()

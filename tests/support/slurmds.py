@@ -10,6 +10,7 @@ import re
 import secrets
 import subprocess
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from nvl.common.hostlist import expand
 from tests.support import depth, programs
@@ -26,9 +27,9 @@ SlurmUser=root
 PluginDir={plugins}
 StateSaveLocation={folder}/state
 SlurmctldPidFile={folder}/pid
-SlurmdSpoolDir={folder}/spool/%n
-SlurmdPidFile={folder}/spool/%n.pid
-SlurmdLogFile={folder}/spool/%n.log
+SlurmdSpoolDir={short}/%n
+SlurmdPidFile={short}/%n.pid
+SlurmdLogFile={folder}/logs/%n.log
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -40,7 +41,7 @@ NodeName={nodes} NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-{last_por
 PartitionName=all Nodes=ALL Default=YES
 """
 _UNCHECKED = "AuthType=auth/none\nCredType=cred/none\n"
-_MUNGE = "AuthType=auth/munge\nCredType=cred/munge\nAuthInfo=socket={folder}/munge.socket\n"
+_MUNGE = "AuthType=auth/munge\nCredType=cred/munge\nAuthInfo=socket={short}/munge.socket\n"
 
 
 def ran_with_slurmds(request):
@@ -72,15 +73,23 @@ class Slurmds(Slurm):
         (plugins,) = self.home.glob("root/usr/lib/*/slurm-wlm")
         has_munge = "NVL_SLURM_MUNGE" in os.environ
         conf = _CONF + (_MUNGE if has_munge else _UNCHECKED)
-        conf += "TopologyPlugin=topology/block\n" * (topology_file == "topology.conf")
+        conf += "TopologyPlugin=topology/block\n" * bool(
+            topology and topology_file == "topology.conf"
+        )
         values = {"plugins": plugins, "nodes": nodes, "last_port": 17000 + len(names)}
-        (folder / "slurm.conf").write_text(conf.format(folder=folder, **values) + more)
+        values["folder"] = folder
         (folder / topology_file).write_text(topology)
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
-        (folder / "spool").mkdir()
+        (folder / "logs").mkdir()
         with contextlib.ExitStack() as self._running:
+            # A socket's path must be short.
+            short = Path(
+                self._running.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
+            )
+            short.chmod(0o755)
+            (folder / "slurm.conf").write_text(conf.format(short=short, **values) + more)
             if has_munge:
-                self._start_munge()
+                self._start_munge(short)
             self._start("slurmctld", "slurmctld", "-D")
             until(lambda: "Running as primary" in self._log_while_alive("slurmctld"))
             for name in names:
@@ -88,22 +97,22 @@ class Slurmds(Slurm):
             until(lambda: self.run("scontrol", "show", "node").count("State=IDLE ") == len(names))
             yield
 
-    def _start_munge(self):
-        (key := self.folder / "munge.key").write_bytes(secrets.token_bytes(128))
+    def _start_munge(self, folder):
+        (key := folder / "munge.key").write_bytes(secrets.token_bytes(128))
         key.chmod(0o600)
-        files = (f"--{name}-file={self.folder}/munge.{name}" for name in ("key", "pid", "seed"))
-        self._start("munged", "munged", "-Ff", f"--socket={self.folder}/munge.socket", *files)
-        until((self.folder / "munge.socket").exists)
+        files = (f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed"))
+        self._start("munged", "munged", "-Ff", f"--socket={folder}/munge.socket", *files)
+        until((folder / "munge.socket").exists)
 
     def _start(self, name, program, *arguments):
         command = [self.home / "bin" / program, *arguments]
-        with (self.folder / f"spool/{name}.out").open("w") as log:
+        with (self.folder / f"logs/{name}.out").open("w") as log:
             daemon = subprocess.Popen(command, env=self._environment, stdout=log, stderr=log)
         self.daemons[name] = self._running.enter_context(daemon)
         self._running.callback(daemon.kill)
 
     def _log_while_alive(self, name):
-        text = (self.folder / f"spool/{name}.out").read_text()
+        text = (self.folder / f"logs/{name}.out").read_text()
         assert self.daemons[name].poll() is None, text
         return text
 

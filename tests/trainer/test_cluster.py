@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.lab import BIN, ROOT, XID_79, Lab, is_running, members
 from tests.support.namespaces import ran_isolated
+from tests.support.slurm_site import NVLCTL
+from tests.support.slurmds import ran_with_slurmds
 from tests.support.trainee_folder import Journal
 from tests.support.waiting import until
 
@@ -19,9 +21,9 @@ ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 pytestmark = pytest.mark.timeout(600)
 
 
-def trained_isolated(request, steps):
+def trained_isolated(request, steps, isolate=ran_isolated):
     """As `ran_isolated`. The losses are checked outside, where torch is loaded only once."""
-    if not ran_isolated(request):
+    if not isolate(request):
         return False
     from tests.support.trainee import assert_undisturbed
 
@@ -215,3 +217,34 @@ def test_outside_nvlctl_it_is_plain_torch_distributed(request, tmp_path):
     assert done.returncode == 0, done.stderr
     journal = Journal(tmp_path)
     assert sorted(event["rows"] for event in journal.events("attempt", number=5)) == [6, 7]
+
+
+def test_under_slurm_it_survives_two_swaps_in_place_and_then_a_requeue(request, start_site):
+    if trained_isolated(request, 14, ran_with_slurmds):
+        return
+    site = start_site()
+    slurm, journal = site.slurm, Journal(site.slurm.folder)
+    for trap in ("4.r001-n01", "8.r001-n02", "12.r001-n04"):
+        journal.lay_trap(trap)
+    script = f"{sys.executable} -m tests.support.trainee --steps=14 --checkpoint-every=5"
+    run = f"{NVLCTL} run --nodes=3 --recovery=in-place --warm-spares -- {script}"
+    job = slurm.sbatch(run, "--nodes=5", "--exclusive", "--no-kill", env=ENVIRONMENT)
+
+    journal.await_catch("4.r001-n01")
+    assert slurm.field(job, "BatchHost") == "r001-n01"
+    until(lambda: [*site.job(job)["standbys"].values()] == ["warm", "warm"], seconds=120)
+    site.fail("r001-n01")
+    journal.await_catch("8.r001-n02")
+    site.fail("r001-n02")
+    journal.await_catch("12.r001-n04")
+    assert members(site.job(job)) == ["r001-n04", "r001-n05", "r001-n03"]
+    processes = {(event["node"], event["pid"]) for event in journal.events("attempt")}
+    assert len(processes) == len(dict(processes)) == 5, "no node started a second process"
+    assert journal.numbers("step", dict(processes)["r001-n03"]) == [*range(1, 12)]
+    assert slurm.field(job, "State: ,RestartCnt") == "RUNNING 0"
+
+    site.fail("r001-n04")
+    until(lambda: site.job(job)["finished_at"], seconds=180)
+    assert slurm.field(job, "State: ,RestartCnt") == "COMPLETED 1", slurm.output(job)
+    assert min(event["number"] for event in journal.events("attempt", generation=4)) > 10
+    assert slurm.reservations() == []

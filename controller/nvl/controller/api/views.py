@@ -238,6 +238,7 @@ def status(cluster: ClusterView) -> pb.Status:
                 for name in cluster.reserved
             ),
             "free": len(cluster.capacity),
+            **_outside_use(cluster),
         },
         jobs=_tally(JobState, [*own, *outside])
         | ({"unrecorded": len(unrecorded)} if unrecorded else {}),
@@ -254,6 +255,15 @@ def status(cluster: ClusterView) -> pb.Status:
             for job in cluster.jobs.values()
             for index in spares.slices_without_spares(cluster, job)
         ],
+    )
+
+
+def _outside_use(cluster: ClusterView) -> Counter[str]:
+    """The nodes of `nvlctl run` count as members and spares."""
+    nodes = (n for n in cluster.nodes.values() if n.is_outside and not cluster.seat(n.name))
+    uses = ((cluster.outside.on(node.name), node.is_fit) for node in nodes)
+    return Counter(
+        "outside_busy" if jobs else "outside_idle" for jobs, is_fit in uses if jobs or is_fit
     )
 
 

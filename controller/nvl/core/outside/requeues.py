@@ -78,21 +78,22 @@ def why_due(cluster: ClusterView, job: OutsideJob) -> str:
     )
 
 
-def nodes_to_keep(cluster: ClusterView, job: OutsideJob, unavailable: Container[str]) -> list[str]:
-    """In each of its racks that has enough: its own fit nodes, and as many idle ones again."""
-    if job.requeue is None:
-        return []
-    had = [cluster.nodes[name] for name in job.requeue.nodes if name in cluster.nodes]
+def nodes_to_keep(cluster: ClusterView, requeue: Requeue, usable: Container[str]) -> list[str]:
+    """In each of its racks that has enough: its own fit nodes, and as many idle ones again.
+
+    `usable` has the nodes that its scheduler could give it as soon as it has been requeued.
+    """
+    had = [cluster.nodes[name] for name in requeue.nodes if name in cluster.nodes]
     kept = []
     for rack_id, needed in Counter(node.rack_id for node in had if node.rack_id).items():
         fit = [
             node.name
             for node in cluster.nodes_of(rack_id)
-            if node.is_outside and node.is_fit and node.name not in unavailable
+            if node.is_outside and node.is_fit and node.name in usable
         ]
-        own = [name for name in fit if name in job.requeue.nodes]
-        idle = [name for name in fit if name not in own and not cluster.outside.on(name)]
-        if len(own) + len(idle) >= needed:
+        own = [name for name in fit if name in requeue.nodes]
+        idle = [name for name in fit if name not in own]
+        if len(fit) >= needed:
             kept += own + idle[:needed]
     return kept
 

@@ -66,5 +66,6 @@ def _of_failure(job: OutsideJob) -> JobVerdict:
 
 
 def _quote(summaries: list[str]) -> str:
+    """The latest first."""
     more = len(summaries) - _MAX_QUOTED
-    return "; ".join(summaries[-_MAX_QUOTED:]) + f"; and {more} more" * (more > 0)
+    return "; ".join(summaries[::-1][:_MAX_QUOTED]) + f"; and {more} more" * (more > 0)

@@ -2556,7 +2556,8 @@ class Status(_message.Message):
     @_builtins.property
     def nodes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Counts of nodes: total, healthy, degraded, failed, unknown, schedulable, held, members,
-        spares, lent (which are both), kept (idle, and reserved for a waiting job) and free.
+        spares, lent (which are both), kept (idle, and reserved for a waiting job) and free. If there
+        are any, also outside_busy and outside_idle, for an outside scheduler's other nodes.
         """
 
     @_builtins.property

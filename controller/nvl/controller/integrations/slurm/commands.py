@@ -26,6 +26,7 @@ _SETTINGS = ("SCONTROL_", "SQUEUE_", "SLURM_JSON", "SLURM_YAML")
 # A field's line is indented by three, and the further lines of a reason by more.
 _NODE = re.compile(r"^NodeName=(\S+).*(?:\n .*)*", re.MULTILINE)
 _STATE = re.compile(r"\n   State=(\S+)")
+_PARTITIONS = re.compile(r"\n   Partitions=(\S+)")
 _REASON = re.compile(r"\n   Reason=(.*?)(?: \[([^\s\[]*)@[^\s@]*\])?(?=\n|\Z)((?:\n    .*)*)")
 
 
@@ -41,7 +42,8 @@ def read_nodes(text: str) -> Iterator[tuple[str, SlurmNode]]:
         first, user, rest = reason.groups("") if reason else ("", "", "")
         said = "\n".join([first, *map(str.strip, rest.splitlines()[1:])])
         states = frozenset(re.findall("[A-Z_]+", state[1]))
-        yield record[1], SlurmNode(states, said, user[:64], "\n   Partitions=" in record[0])
+        partitions = frozenset(",".join(_PARTITIONS.findall(record[0])[:1]).split(",")) - {""}
+        yield record[1], SlurmNode(states, said, user[:64], partitions)
 
 
 class Commands:

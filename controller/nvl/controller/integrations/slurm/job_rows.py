@@ -5,12 +5,14 @@ no user can know.
 """
 
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
 from nvl.controller.integrations.slurm.commands import Commands, SlurmError
+from nvl.controller.integrations.slurm.orders import SlurmNode
 from nvl.core.state.outside_job import JobFacts, OutsideState
 
 PREFIX = "slurm/"
@@ -18,6 +20,7 @@ PREFIX = "slurm/"
 _FIELDS = (
     *("JobID", "State", "RestartCnt", "JobArrayID", "UserName", "UserID", "NodeList", "SubmitTime"),
     *("StartTime", "EndTime", "exit_code", "BatchFlag", "Requeue", "Reason", "Reservation", "Name"),
+    *("Partition", "ReqNodes", "ExcNodes"),
 )
 #: Slurm 24.11 does not show it.
 _SEGMENT = "SegmentSize"
@@ -42,6 +45,10 @@ class JobRow:
     facts: JobFacts
     #: Empty if it is in none.
     reservation: str
+    partitions: frozenset[str]
+    #: Hostlists, from --nodelist and --exclude.
+    required: str
+    excluded: str
 
     @property
     def handle(self) -> str:
@@ -54,12 +61,27 @@ class JobRow:
     def is_heterogeneous(self) -> bool:
         return "+" in self.facts.name
 
+    def could_use(self, nodes: Mapping[str, SlurmNode]) -> set[str]:
+        """Empty if it insists on one of these nodes that takes no jobs."""
+        try:
+            required, excluded = (
+                {*expand(n)} if n else set() for n in (self.required, self.excluded)
+            )
+        except BadInput:
+            return set()
+        usable = {
+            n for n, seen in nodes.items() if seen.takes_jobs and seen.partitions & self.partitions
+        }
+        return usable - excluded if required & nodes.keys() <= usable else set()
+
     @classmethod
     def parse(cls, values: list[str]) -> Self:
         """Raises `SlurmError`."""
         row = dict(zip((*_FIELDS, _SEGMENT), values, strict=False))
         try:
-            return cls(_facts(row), row["Reservation"].removesuffix("(null)"))
+            reservation, partitions = row["Reservation"], frozenset(row["Partition"].split(","))
+            limits = row["ReqNodes"], row["ExcNodes"]
+            return cls(_facts(row), reservation.removesuffix("(null)"), partitions, *limits)
         except (KeyError, ValueError, BadInput) as error:
             raise SlurmError(
                 f"cannot read squeue's row for job {values[0][:20]}: {error}"

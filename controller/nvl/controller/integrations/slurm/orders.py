@@ -46,13 +46,17 @@ class SlurmNode:
     reason: str = ""
     #: Who gave the reason.
     user: str = ""
-    is_in_partition: bool = True
+    partitions: frozenset[str] = frozenset()
     #: Slurm runs an epilog there after each job.
     has_epilog: bool = False
 
     @property
     def takes_jobs(self) -> bool:
-        return self.is_in_partition and not self.states & _OUT
+        return bool(self.partitions) and not self.states & _OUT
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.states & _BUSY)
 
 
 class Verb(StrEnum):
@@ -73,8 +77,8 @@ def one_line(text: str) -> str:
 
 def for_core(seen: SlurmNode) -> OutsideNode:
     drain = OutsideDrain(seen.user, _slurms_cause(seen) or seen.reason)
-    is_busy, is_drained = bool(seen.states & _BUSY), "DRAIN" in seen.states
-    return OutsideNode(is_busy, is_drained, drain if _is_someone_elses(seen) else None)
+    is_drained = "DRAIN" in seen.states
+    return OutsideNode(seen.is_busy, is_drained, drain if _is_someone_elses(seen) else None)
 
 
 def due(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | None:
@@ -85,8 +89,8 @@ def due(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | Non
     reason = f"{one_line(demand.cause)[:_MAX_CAUSE_LENGTH]} {MARK}" if demand else ""
     is_by_hook = said or ("DRAIN" in seen.states and _HOOK_ERROR.fullmatch(seen.reason))
     if is_by_hook and demand and demand.cause and cluster.contacts[node.name].has_failed_hook:
-        # The prolog or epilog that failed was nvlctl's own.
-        return Order(Verb.DRAIN, reason)
+        # The hook that failed was nvlctl's own. Slurm ignores a drain that repeats the reason.
+        return Order(Verb.DRAIN, f"Refused by its agent: {reason}")
     if said:
         # With no mark, so that it is left to a person.
         return Order(Verb.DRAIN, said)
@@ -96,7 +100,7 @@ def due(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | Non
         may_resume = _our_reason(seen) and not seen.states & _NOT_TO_RESUME
         return Order(Verb.RESUME) if may_resume else None
     if not _is_someone_elses(seen):
-        if not (seen.has_epilog and seen.states & _BUSY):
+        if not (seen.has_epilog and seen.is_busy):
             if _our_reason(seen) != reason or "FAIL" in seen.states:
                 return Order(Verb.DRAIN, reason)
         elif not _our_reason(seen):

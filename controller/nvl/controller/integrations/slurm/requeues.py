@@ -5,7 +5,9 @@ can be killed at any moment, and its successor carries on.
 """
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Sequence
 
 from nvl.common.hostlist import compress
 from nvl.controller.integrations.slurm import reservations
@@ -13,6 +15,7 @@ from nvl.controller.integrations.slurm.commands import Commands, SlurmError
 from nvl.controller.integrations.slurm.comments import Comments
 from nvl.controller.integrations.slurm.job_rows import JobRow
 from nvl.controller.integrations.slurm.job_watch import JobWatch
+from nvl.controller.integrations.slurm.reservations import Reservation
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
 from nvl.core.nodes import outside_scheduler
@@ -105,13 +108,13 @@ class Requeues:
     async def _take_off(self, row: JobRow, wanted: Requeue) -> None:
         """The rack is kept even while the job is ending, since it may turn out to have failed."""
         facts = row.facts
-        await self._reserve(row, wanted)
-        if facts.state not in _TO_REQUEUE or await self._could_return(wanted):
+        if await self._could_return(wanted):
             return
-        try:
+        await self._reserve(row, wanted)
+        if facts.state not in _TO_REQUEUE:
+            return
+        with contextlib.suppress(SlurmError):
             await self._comments.write(facts.id)
-        except SlurmError:
-            await self._jobs.refresh(facts.id)
         # Slurm would also requeue a job that has just been cancelled, or has just been requeued.
         latest = await self._jobs.refresh(facts.id)
         if latest and latest.facts.state in _TO_REQUEUE and await self._wanted(facts.id) == wanted:
@@ -145,12 +148,7 @@ class Requeues:
             existing = await reservations.read(self._commands)
             if same := next((each for each in existing if each.name == name), None):
                 return name if same.job_id else ""
-            async with self._writer.reading() as cluster:
-                seconds, now = cluster.policy.keep_slices_seconds, time.time()
-                job = cluster.outside_jobs.get(row.facts.id)
-                near = (r for r in existing if now < r.ends_at and r.starts_at < now + seconds + 60)
-                taken = {node for reservation in near for node in reservation.nodes}
-                nodes = nodes_to_keep(cluster, job, taken) if job else []
+            nodes, seconds = await self._choose(row, wanted, existing)
             if not (nodes and seconds):
                 return ""
             try:
@@ -162,6 +160,24 @@ class Requeues:
         message = f"{compress(nodes)} reserved in Slurm for {row.facts.name}"
         await self._record(EventKind.SLURM_RESERVED, row.facts.id, message)
         return name
+
+    async def _choose(
+        self, row: JobRow, wanted: Requeue, existing: Sequence[Reservation]
+    ) -> tuple[list[str], float]:
+        """The nodes to reserve, and for how long. Slurm says which of them the job could have."""
+        async with self._writer.reading() as cluster:
+            seconds, now = cluster.policy.keep_slices_seconds, time.time()
+            racks = {node.rack_id for node in map(cluster.nodes.get, wanted.nodes) if node}
+            near = [name for rack in filter(None, racks) for name in cluster.rack_nodes[rack]]
+            near = [name for name in near if cluster.contacts[name].outside]
+        seen = await self._commands.nodes([*{*near, *wanted.nodes}])
+        usable = {n for n in row.could_use(seen) if n in wanted.nodes or not seen[n].is_busy}
+        for other in existing:
+            # A reservation's length is rounded up to whole minutes.
+            if now < other.ends_at and other.starts_at < now + seconds + 60:
+                usable.difference_update(other.nodes)
+        async with self._writer.reading() as cluster:
+            return nodes_to_keep(cluster, wanted, usable), seconds
 
     async def _unreserve(self, job_id: str) -> None:
         for reservation in await reservations.read(self._commands):
