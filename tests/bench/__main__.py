@@ -21,6 +21,8 @@ from tests.bench import (
     replays,
     scrape,
     slurm,
+    slurm_poll,
+    slurm_recovery,
     step_cost,
     swap,
 )
@@ -59,6 +61,8 @@ def report_floods(count=100_000):
 
 REPEATED = {
     "slurm": slurm.report,
+    "slurm-poll": slurm_poll.report,
+    "slurm-recovery": slurm_recovery.report,
     "swap": swap.report,
     "cp-sat": planning.against_cp_sat,
     "core": core_scale.report,

@@ -94,7 +94,8 @@ def commands(group, path=()):
 def test_each_command_has_an_example_and_takes_json(path):
     text = CliRunner().invoke(app, [*path, "--help"]).output
     assert f"nvlctl {' '.join(path)}" in text.partition("Examples:")[2]
-    assert "--output" in text
+    # What `run` prints is its command's.
+    assert ("--output" in text) == ([*path] != ["run"])
 
 
 def test_shell_completion():

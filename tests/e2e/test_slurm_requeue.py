@@ -1,7 +1,9 @@
 """Plain sbatch jobs that lose a node, under a real slurmctld and real slurmds."""
 
+import pytest
+
 from tests.support.lab import BIN
-from tests.support.slurmds import ran_with_slurmds
+from tests.support.slurmds import Slurmds, ran_with_slurmds
 from tests.support.waiting import until
 
 SCRIPT = "echo attempt ${SLURM_RESTART_COUNT:-0}; srun sleep 600"
@@ -128,6 +130,20 @@ def test_verdicts_brakes_arrays_and_jobs_that_crash_before_they_are_requeued(req
     assert slurm.field(opted_out, "State: ,RestartCnt") == "RUNNING 0"
     assert slurm.field(buggy, "State") == "FAILED"
     assert lab.status()["problems"] == []
+
+
+def test_slurm_loads_the_exported_topology_yaml(request, start_lab, tmp_path):
+    if ran_with_slurmds(request):
+        return
+    slurm = Slurmds(tmp_path)
+    if slurm.version < "25.05":
+        pytest.skip("topology.yaml needs Slurm 25.05; see NVL_SLURM in docs/development.md")
+    exported = start_lab(2).nvlctl("topology", "export", "--format=yaml").stdout
+    with slurm.running("r[001-002]-n[01-18]", exported, topology_file="topology.yaml"):
+        shown = slurm.run("scontrol", "show", "topology")
+        assert all(f"Nodes={rack}-n[01-18] BlockSize=18" in shown for rack in ("r001", "r002"))
+        slurm.await_state(job := slurm.sbatch("sleep 600", "--nodes=32", "--segment=16"), "RUNNING")
+        assert sum(node.startswith("r001") for node in slurm.nodes_of(job)) == 16
 
 
 def test_the_prolog_and_epilog_fail_only_on_an_unfit_node(request, start_site):

@@ -69,6 +69,8 @@ class Node:
     #: The findings that it would tell a new controller of again.
     told: tuple = ()
     is_asked_for_census: bool = False
+    #: The job id and user id of each host of `nvlctl run`.
+    hosts: frozenset = frozenset()
 
     @property
     def is_live(self):
@@ -101,6 +103,7 @@ class Node:
             task_end=self.task_end,
             imex_running=self.imex_running,
             port_taken=self.port_taken,
+            hosts=self.hosts,
             runs=(self.latest,) if self.latest else (),
             run_history=RunHistory(self.records, self.complete_since)
             if self.is_asked_for_census
@@ -227,7 +230,8 @@ class Fleet:
             node.finish(Exit(*node.run, -15, self.unix))
             node.note(was_stopped=True)
             node.latest = replace(node.latest, was_stopped=True)
-        if wanted and wanted != node.run and not node.is_live:
+        can_start = not job.HasField("host_uid") or (job.id, job.host_uid) in node.hosts
+        if wanted and wanted != node.run and can_start and not node.is_live:
             node.run, node.end = wanted, None
             node.latest = inputs.Run(*wanted, 0, job.name, job.user, job.number, len(job.members))
             gpus = (*job.members[member.rank].gpus,)
@@ -356,11 +360,11 @@ class Fleet:
                 members += part.members
                 spares += part.spares
                 assert len(part.members) == job.slice_size
-                assert len(part.spares) <= job.spares_wanted
+                assert job.allocation or len(part.spares) <= job.spares_wanted
                 heard = () if job.id in cluster.troubles else filter(cluster.is_heard, part.members)
                 placed = (*heard, *part.spares)
                 assert {cluster.nodes[name].rack_id for name in placed} <= {part.rack_id}
-                assert all(cluster.nodes[name].in_service for name in part.spares)
+                assert all(cluster.may_have(job, cluster.nodes[n]) for n in part.spares)
             if job.state is JobState.RUNNING:
                 assert job.ranks == [name for part in job.slices.values() for name in part.members]
                 assert len(job.ranks) == job.spec.nodes
@@ -382,6 +386,7 @@ class Fleet:
         for part in (
             *stored,
             "site",
+            "outside_jobs",
             "members",
             "spares",
             "reserved",
@@ -397,6 +402,9 @@ class Fleet:
         ):
             assert getattr(reloaded, part) == getattr(cluster, part), f"{part} is not as stored"
         assert reloaded.returning.keys() == cluster.returning.keys()
+        for name in cluster.nodes if cluster.outside_jobs else ():
+            ids = ({job.id for job in each.outside.on(name)} for each in (reloaded, cluster))
+            assert next(ids) == next(ids)
         assert list(reloaded.pending) == list(cluster.pending)
         for rack in cluster.racks:
             assert {*reloaded.capacity.free_nodes(rack)} == {*cluster.capacity.free_nodes(rack)}

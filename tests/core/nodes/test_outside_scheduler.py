@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,21 +11,20 @@ from nvl.core.state.job import JobState
 from nvl.core.state.node import Remedy, TaskKind
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Mode
-from nvl.core.state.site import Response
 from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 
 NODE, OURS = "r1-n01", "Xid 79 (nvlctl)"
 
 
-def beside_slurm(racks=(2,), ours=(), requeues=False, **settings):
-    slurm = OutsideScheduler("slurm", "Slurm", frozenset(ours), requeues)
+def beside_slurm(racks=(2,), ours=(), **settings):
+    slurm = OutsideScheduler("slurm", "Slurm", frozenset(ours))
     return Fleet(racks, outside=slurm, probation_seconds=0, **settings)
 
 
 def says(fleet, states, reason="", has_epilog=False):
     """Returns what Slurm would then be told."""
-    seen = SlurmNode(frozenset(states.split("+")), reason, "ana", has_epilog=has_epilog)
+    seen = SlurmNode(frozenset(states.split("+")), reason, "ana", frozenset(["all"]), has_epilog)
     fleet.put(inputs.OutsideReport({NODE: orders.for_core(seen)}))
     fleet.check()
     return orders.allowed(fleet.cluster, fleet.cluster.nodes[NODE], seen)
@@ -112,16 +113,13 @@ def test_brakes_stop_writes_and_status_names_them(settings, why):
     assert withheld == [f"draining {NODE} in Slurm is withheld {why}"]
 
 
-@pytest.mark.parametrize("requeues", [True, False])
-def test_a_hold_drains_and_only_an_evacuation_requeues(requeues):
-    signals = {"power": Response(False), "leak": Response(True)}
-    fleet = beside_slurm(signals=signals, requeues=requeues)
-    for name in signals:
-        fleet.put(inputs.FacilitySignal(name, "r1", True))
-        verb, reason = says(fleet, "ALLOCATED")
-        assert (verb, reason[:11]) == (Verb.DRAIN, "power in r1")
-        then = says(fleet, "ALLOCATED+DRAIN", reason) or Order(None)
-        assert then.verb is (Verb.REQUEUE if requeues and name == "leak" else None)
+def test_a_drain_that_a_hook_caused_is_taken_over_only_if_the_hook_was_ours():
+    fleet = beside_slurm()
+    fleet.log([NODE])
+    assert says(fleet, "IDLE+DRAIN", "Prolog error") is None
+    fleet.put(replace(fleet.nodes[NODE].report(), has_failed_hook=True))
+    assert says(fleet, "IDLE+DRAIN", "Prolog error").reason.endswith(OURS)
+    assert says(fleet, "IDLE+DRAIN", "bad fan") is None
 
 
 def test_a_repair_command_waits_until_slurms_job_has_left():

@@ -57,10 +57,12 @@ def why_due(cluster: ClusterView, job: OutsideJob) -> str:
     if not (is_allowed(cluster, job) and (job.has_nodes or is_cut_short)):
         return ""
     run = cluster.run_of(job)
-    if run and run.reason_code is JobReason.NO_REPLACEMENT:
-        return run.reason
     if run and not run.is_finished:
         return ""
+    if run and run.reason_code is JobReason.NO_REPLACEMENT:
+        # A job that kills its own hosts would otherwise be requeued for ever.
+        had = filter(None, map(cluster.nodes.get, (*job.facts.nodes, *run.ranks)))
+        return run.reason if not all(node.is_fit for node in had) else ""
     fatal = [h for h in job.present_harms if h.kind is HarmKind.FATAL and not h.is_in_run]
     nodes = [node for node in _nodes(cluster, job) if node.is_outside]
     # A person who clears a node vouches for what runs there.

@@ -32,9 +32,7 @@ def verdict_of(cluster: ClusterView, job: OutsideJob) -> JobVerdict:
     unmet = [h.summary for h in fatal if h.attempt == job.facts.attempt and not h.is_in_run]
     if unmet:
         return JobVerdict(Blame.HARDWARE, _quote(unmet))
-    if run and run.reason_code is JobReason.NO_REPLACEMENT:
-        return JobVerdict(Blame.HARDWARE if fatal else Blame.UNKNOWN, run.reason)
-    if run and (found := _of_run(run)):
+    if run and run.is_finished and (found := _of_run(run, was_hit=bool(fatal))):
         return found
     if job.facts.state is OutsideState.LOST_NODE:
         return JobVerdict(Blame.HARDWARE, "its scheduler lost contact with one of its nodes")
@@ -45,11 +43,11 @@ def verdict_of(cluster: ClusterView, job: OutsideJob) -> JobVerdict:
     return JobVerdict(Blame.NONE, "no fatal hardware fault has been seen on its nodes")
 
 
-def _of_run(run: Job) -> JobVerdict | None:
+def _of_run(run: Job, *, was_hit: bool) -> JobVerdict | None:
     if run.reason_code is JobReason.CRASHED:
         return JobVerdict(Blame.APPLICATION, f"{run.reason}, and no hardware fault was found")
-    if run.reason_code is JobReason.NODE_FAULT:
-        return JobVerdict(Blame.HARDWARE, run.reason)
+    if run.reason_code in (JobReason.NODE_FAULT, JobReason.NO_REPLACEMENT, JobReason.START_FAILED):
+        return JobVerdict(Blame.HARDWARE if was_hit else Blame.UNKNOWN, run.reason)
     return None
 
 

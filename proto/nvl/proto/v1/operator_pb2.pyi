@@ -131,7 +131,7 @@ class _BlameEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Blame.ValueType
     BLAME_APPLICATION: _Blame.ValueType  # 3
     """It failed, and all its nodes were reporting and had no fatal fault."""
     BLAME_UNKNOWN: _Blame.ValueType  # 4
-    """It failed, and some of its nodes were not reporting."""
+    """It failed, and some of its nodes were not reporting or could not be used."""
 
 class Blame(_Blame, metaclass=_BlameEnumTypeWrapper): ...
 
@@ -143,7 +143,7 @@ BLAME_HARDWARE: Blame.ValueType  # 2
 BLAME_APPLICATION: Blame.ValueType  # 3
 """It failed, and all its nodes were reporting and had no fatal fault."""
 BLAME_UNKNOWN: Blame.ValueType  # 4
-"""It failed, and some of its nodes were not reporting."""
+"""It failed, and some of its nodes were not reporting or could not be used."""
 Global___Blame: _TypeAlias = Blame  # noqa: Y015
 
 class _Health:

@@ -4,6 +4,7 @@ A job's name is its user's text, and may hold anything. So fields are parted by 
 no user can know.
 """
 
+import asyncio
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from nvl.controller.integrations.slurm.orders import SlurmNode
 from nvl.core.state.outside_job import JobFacts, OutsideState
 
 PREFIX = "slurm/"
+#: So that a swap never waits long.
+ROWS_PER_TURN = 256
 
 _FIELDS = (
     *("JobID", "State", "RestartCnt", "JobArrayID", "UserName", "UserID", "NodeList", "SubmitTime"),
@@ -75,8 +78,9 @@ class JobRow:
         return usable - excluded if required & nodes.keys() <= usable else set()
 
     @classmethod
-    def parse(cls, values: list[str]) -> Self:
+    def parse(cls, text: str) -> Self:
         """Raises `SlurmError`."""
+        values = text.split("\0")
         row = dict(zip((*_FIELDS, _SEGMENT), values, strict=False))
         try:
             reservation, partitions = row["Reservation"], frozenset(row["Partition"].split(","))
@@ -125,8 +129,8 @@ class JobReader:
         self._commands = commands
         self._fields: tuple[str, ...] = ()
 
-    async def read(self, number: str = "") -> dict[str, list[str]]:
-        """By id, the fields of every job that has ever started, or of one."""
+    async def read(self, number: str = "") -> dict[str, str]:
+        """By id, the row of every job that has ever started, or of one. NULs part its fields."""
         if not self._fields:
             known = (await self._commands.run("squeue", "--helpFormat")).split()
             self._fields = (*_FIELDS, *[_SEGMENT] * (_SEGMENT in known))
@@ -140,5 +144,11 @@ class JobReader:
             if number and "Invalid job id" in str(error):
                 return {}
             raise
-        rows = (line.split(word) for line in text.split(f"{word}.\n")[:-1])
-        return {PREFIX + row[0]: row for row in rows if row[1:3] != ["PENDING", "0"]}
+        rows = {}
+        for count, line in enumerate(text.split(f"{word}.\n")[:-1], 1):
+            job, _, rest = (row := line.replace(word, "\0")).partition("\0")
+            if not rest.startswith("PENDING\x000\0"):
+                rows[PREFIX + job] = row
+            if count % ROWS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        return rows

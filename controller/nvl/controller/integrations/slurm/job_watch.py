@@ -5,7 +5,7 @@ import itertools
 import re
 
 from nvl.controller.integrations.slurm.commands import Commands, SlurmError
-from nvl.controller.integrations.slurm.job_rows import PREFIX, JobReader, JobRow
+from nvl.controller.integrations.slurm.job_rows import PREFIX, ROWS_PER_TURN, JobReader, JobRow
 from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import OutsideJobs
 from nvl.core.state.outside_job import JobFacts
@@ -13,7 +13,6 @@ from nvl.core.state.outside_job import JobFacts
 _ID = re.compile(rf"{PREFIX}([0-9]{{1,10}})")
 #: Of the jobs in one input, so that no step is long.
 _JOBS_PER_REPORT, _NODES_PER_REPORT = 32, 256
-_ROWS_PER_TURN = 1024
 _MOST_READS = 4
 
 
@@ -33,16 +32,18 @@ class JobWatch:
         number = next(self._reads)
         rows = await self._reader.read()
         async with self._writer.reading() as cluster:
-            gone = [k for k, j in cluster.outside_jobs.items() if not (k in rows or j.is_finished)]
+            absent = cluster.outside_jobs.keys() - rows.keys()
+            gone = sorted(key for key in absent if not cluster.outside_jobs[key].is_finished)
             # The core passes over jobs none of whose nodes it knows.
             if len(cluster.nodes) > self._node_count:
                 self._told.clear()
             self._node_count = len(cluster.nodes)
-        self._told = {job_id: told for job_id, told in self._told.items() if job_id in rows}
+        for job_id in self._told.keys() - rows.keys():
+            del self._told[job_id]
         news: dict[str, JobFacts | None] = {}
         nodes, errors = 0, []
         for count, job_id in enumerate([*gone, *rows], 1):
-            if job_id not in rows or self._told.get(job_id) != hash(tuple(rows[job_id])):
+            if job_id not in rows or self._told.get(job_id) != hash(rows[job_id]):
                 try:
                     facts = JobRow.parse(rows[job_id]).facts if job_id in rows else None
                     news[job_id], nodes = facts, nodes + (len(facts.nodes) if facts else 0)
@@ -51,7 +52,7 @@ class JobWatch:
             if len(news) >= _JOBS_PER_REPORT or nodes >= _NODES_PER_REPORT:
                 await self._tell(number, news, rows)
                 news, nodes = {}, 0
-            elif count % _ROWS_PER_TURN == 0:
+            elif count % ROWS_PER_TURN == 0:
                 await asyncio.sleep(0)
         await self._tell(number, news, rows)
         self._read_by = {job_id: read for job_id, read in self._read_by.items() if read > number}
@@ -72,9 +73,9 @@ class JobWatch:
         return row
 
     async def _tell(
-        self, number: int, news: dict[str, JobFacts | None], rows: dict[str, list[str]]
+        self, number: int, news: dict[str, JobFacts | None], rows: dict[str, str]
     ) -> None:
         news = {key: facts for key, facts in news.items() if self._read_by.get(key, 0) <= number}
         if news:
             await self._writer.apply(OutsideJobs(news))
-            self._told |= {key: hash(tuple(rows[key])) for key in news if key in rows}
+            self._told |= {key: hash(rows[key]) for key in news if key in rows}
