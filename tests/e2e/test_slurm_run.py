@@ -2,6 +2,8 @@
 
 import signal
 
+import psutil
+
 from tests.support.lab import Start, is_running, members
 from tests.support.slurm_site import NVLCTL
 from tests.support.slurmds import ran_with_slurmds
@@ -56,7 +58,7 @@ def test_output_signals_and_status_are_as_with_srun(request, start_site):
     crashing = slurm.sbatch("\n".join(lines), "--nodes=3", "--exclusive", env={"ODD": "$(a) é"})
     traps = 'trap "echo got USR1" USR1; trap "sleep 3; echo saved; exit 0" TERM;'
     signalled = site.start(script("--nodes=2", traps + MEMBER), "--nodes=3", "--exclusive")
-    await_starts(site, 1, 2)
+    first, _ = await_starts(site, 1, 2)
 
     # A second run has no nodes to use, and nor has anyone else.
     inside = {"SLURM_JOB_ID": signalled}
@@ -68,9 +70,12 @@ def test_output_signals_and_status_are_as_with_srun(request, start_site):
 
     slurm.run("scancel", "--signal=USR1", signalled)
     until(lambda: slurm.output(signalled).count("got USR1") >= 2)
+    # With proctrack/cgroup, Slurm would signal only the step's tasks.
+    psutil.Process(first.pid).parent().parent().send_signal(signal.SIGUSR1)
+    until(lambda: slurm.output(signalled).count("got USR1") >= 3)
     slurm.run("scancel", "--signal=TERM", signalled)
     assert await_status(slurm, signalled) == 0
-    assert [slurm.output(signalled).count(text) for text in ("got USR1", "saved")] == [2, 2]
+    assert [slurm.output(signalled).count(text) for text in ("got USR1", "saved")] == [3, 2]
     assert site.job(signalled)["generation"] == 1
 
     slurm.await_state(crashing, "FAILED")

@@ -164,8 +164,11 @@ def test_brakes_hold_back_the_requeue_and_the_hooks_but_not_the_verdict():
 def test_a_job_that_its_scheduler_requeued_keeps_its_rack_only_if_a_node_was_lost():
     site = Site()
     site.tell(site.facts("r1-n[01-04]"))
-    site.becomes(OutsideState.PENDING, attempt=1, nodes=())
-    assert site.job.requeue is None
+    for _ in range(2):
+        site.becomes(OutsideState.ENDING, attempt=1)
+        site.tick(5)
+    site.becomes(OutsideState.PENDING, nodes=(), submitted_at=site.unix)
+    assert (site.job.facts.state, site.job.requeue) == (OutsideState.PENDING, None)
     site.becomes(OutsideState.RUNNING, nodes=("r1-n01", "r1-n02"))
     site.cut_off(["r1-n02"])
     site.becomes(OutsideState.PENDING, attempt=2, nodes=())

@@ -21,6 +21,7 @@ def take_facts(cluster: Cluster, news: OutsideJobs) -> None:
             _update(cluster, job, replace(job.facts, state=OutsideState.FORGOTTEN))
         if facts and _is_worth_following(cluster, facts):
             if job:
+                stalls.review(cluster, job)
                 cluster.delete(job)
             job = OutsideJob(facts)
             job.had_nodes_until = facts.ended_at if job.is_finished else None
@@ -60,7 +61,7 @@ def _update(cluster: Cluster, job: OutsideJob, facts: JobFacts) -> None:
     old, is_requeued = job.facts, facts.attempt > job.facts.attempt
     if facts.state is OutsideState.ENDING:
         # Meanwhile the scheduler lists only the nodes that it has yet to clear.
-        is_queued = is_requeued or (old.state is OutsideState.PENDING and bool(job.requeue))
+        is_queued = is_requeued or old.state is OutsideState.PENDING
         facts = replace(facts, state=OutsideState.PENDING if is_queued else facts.state)
         facts = replace(facts, nodes=() if is_queued else old.nodes)
     if facts == old:
