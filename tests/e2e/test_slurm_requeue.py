@@ -131,6 +131,16 @@ def test_verdicts_brakes_arrays_and_jobs_that_crash_before_they_are_requeued(req
     assert slurm.field(buggy, "State") == "FAILED"
     assert lab.status()["problems"] == []
 
+    # squeue's list has no row of its own for a task that waits with the rest of its array.
+    throttled = slurm.sbatch(SCRIPT, "--array=1-6%2", "--exclude=r001-n[01-14]")
+    for task in (1, 2):
+        site.await_job(f"{throttled}_{task}", state="running")
+    slurm.run("scontrol", "requeue", f"{throttled}_1")
+    site.await_job(f"{throttled}_3", state="running")
+    slurm.run("scancel", f"{throttled}_2")
+    site.await_job(f"{throttled}_2", state="cancelled")
+    site.await_job(f"{throttled}_1", state="pending", requeues=1)
+
 
 def test_slurm_loads_the_exported_topology_yaml(request, start_lab, tmp_path):
     if ran_with_slurmds(request):

@@ -139,6 +139,49 @@ def test_it_outlives_the_controller_the_agents_and_slurmctld(request, start_site
     until(lambda: lab.status()["nodes"]["members"] == 0)
 
 
+def test_a_run_is_requeued_and_carries_on_wherever_the_controller_dies(request, start_site):
+    if ran_with_slurmds(request):
+        return
+    site = start_site()
+    slurm = site.slurm
+    job = slurm.sbatch(script("--nodes=2 --recovery=in-place"), "--nodes=3", "--no-kill")
+    generation, members = 1, [start.node for start in await_starts(site, 1, 2)]
+    run_id = site.job(job)["id"]
+    stages = [
+        ("State=DRAIN", "^create"),
+        ("AdminComment=", "AdminComment="),
+        ("State=DRAIN", "StartTime=now Res"),
+        ("AdminComment=", "ReservationName=$"),
+    ]
+    for attempt, (in_swap, in_requeue) in enumerate(stages, 1):
+        site.kill_controller_after(in_swap)
+        site.fail(members[0])
+        site.revive_controller()
+        (spare,) = await_starts(site, generation + 1, 1)
+        until(lambda first=members[0]: first in slurm.field(job, "admin_comment"))
+
+        site.kill_controller_after(in_requeue)
+        site.fail(spare.node)
+        site.revive_controller()
+        generation += 2
+        members = [start.node for start in await_starts(site, generation, 2)]
+        site.await_job(job, requeues=attempt, id=run_id, state="running")
+        until(lambda: not slurm.reservations())
+
+    (slurm.folder / "end").touch()
+    slurm.await_state(job, "COMPLETED", len(stages))
+
+
+def test_output_that_is_read_slowly_is_all_there(request, start_site):
+    if ran_with_slurmds(request):
+        return
+    slurm = start_site().slurm
+    run = f"{NVLCTL} run --nodes=2 -- sh -c 'seq 30000; touch done$NODE_RANK'"
+    reader = "until test -e done0 -a -e done1; do sleep 0.2; done; sleep 9; wc -l"
+    slurm.await_state(job := slurm.sbatch(f"{run} | ({reader})", "--nodes=2"), "COMPLETED")
+    assert slurm.output(job) == "60000\n"
+
+
 def test_the_ladder_within_two_racks_and_a_cancelled_job(request, start_site):
     if ran_with_slurmds(request):
         return

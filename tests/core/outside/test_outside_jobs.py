@@ -14,7 +14,7 @@ from nvl.core.outside.verdicts import Blame, verdict_of
 from nvl.core.state import inputs
 from nvl.core.state.alert import AlertName, Detection, Severity
 from nvl.core.state.job import JobState
-from nvl.core.state.node import Verdict
+from nvl.core.state.node import Finding, Verdict
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.outside_job import JobFacts, OutsideState
 from nvl.core.state.policy import MAX_FINISHED_OUTSIDE_JOBS, Mode, Quota
@@ -286,14 +286,120 @@ def test_a_job_that_kills_its_own_hosts_is_not_requeued():
     assert (site.run.state, site.job.requeue, site.blame) == (JobState.FAILED, None, Blame.UNKNOWN)
 
 
-def test_a_restore_finds_a_run_and_restarts_nothing():
+@pytest.mark.parametrize("loss", ["fault before it", "fault", "marked down"])
+def test_a_lost_spare_does_not_requeue_the_job_when_its_run_is_over(loss):
     site = Site()
-    site.tell(site.facts("r1-n[01-04]"))
+    site.tell(site.facts("r1-n[01-03]"))
+    if loss == "fault before it":
+        site.put(inputs.Pause("", "sam"))
+        site.log(["r1-n03"])
+    site.start_run(2)
+    if loss == "marked down":
+        site.cut_off(["r1-n03"])
+        site.put(inputs.MarkDown(("r1-n03",), "no power", "sam"))
+    else:
+        site.log(["r1-n03"])
+    with contextlib.suppress(inputs.Refused):
+        site.put(inputs.Resume("sam"))
+    site.tick(1)
+    site.exit(site.run.ranks, 0)
+    site.tick(5)
+    assert (site.run.state, site.job.requeue) == (JobState.SUCCEEDED, None)
+
+
+def test_a_silent_spare_is_no_reason_to_requeue_a_job_that_kills_its_hosts():
+    site = Site()
+    site.tell(site.facts("r1-n[01-03]"))
+    site.start_run(2)
+    site.cut_off(["r1-n03"])
+    site.tick(20)
+    site.host(["r1-n01"], ())
+    site.exit(["r1-n01"], -9)
+    site.tick(60)
+    assert (site.run.state, site.job.requeue) == (JobState.FAILED, None)
+
+
+def test_another_users_hosts_do_not_put_off_a_swap():
+    site = Site()
+    site.tell(site.facts("r1-n[01-03]"))
+    site.start_run(2)
+    site.host(["r1-n01"], ())
+    site.exit(["r1-n01"], -9)
+    for number in range(6):
+        site.host(["r1-n01"], {(site.run.id, UID + 1 + number)})
+        site.tick(0.5)
+    assert site.run.generation == 2
+
+
+@pytest.mark.parametrize(
+    ("is_in_outage", "blame"), [(True, Blame.UNKNOWN), (False, Blame.APPLICATION)]
+)
+def test_a_failure_while_no_controller_listened_is_not_blamed_on_a_later_fault(is_in_outage, blame):
+    site = Site()
+    site.tell(site.facts("r1-n[01-02]"))
+    site.restart(100)
+    if not is_in_outage:
+        site.report(site.nodes)
+        site.tick(6)
+    site.log(["r1-n01"])
+    site.report(site.nodes)
+    site.becomes(OutsideState.FAILED, ago=50)
+    assert (site.blame, bool(site.job.requeue)) == (blame, is_in_outage)
+
+
+def test_a_fault_that_is_found_after_the_crash_requeues_but_not_for_ever():
+    site = Site()
+    site.tell(site.facts("r1-n[01-02]"))
+    site.becomes(OutsideState.FAILED)
+    site.tick(2)
+    site.log(["r1-n01"])
+    assert (site.blame, bool(site.job.requeue)) == (Blame.HARDWARE, True)
+    site.tick(60)
+    assert site.job.requeue is None
+
+
+def test_a_run_outlives_its_schedulers_place_in_the_config():
+    site = Site()
+    site.tell(site.facts("r1-n[01-03]"))
+    site.start_run(2)
+    site.policy = replace(site.policy, outside=None)
+    site.restart()
+    site.report(site.nodes)
+    site.tick(30)
+    assert (site.run.state, site.run.generation) == (JobState.RUNNING, 1)
+    site.exit(site.run.ranks, 0)
+    assert (site.run.state, site.job.is_finished) == (JobState.SUCCEEDED, True)
+
+
+def test_a_run_whose_store_was_lost_is_not_requeued_for_a_node_that_it_has_left():
+    site = Site()
+    site.tell(facts := site.facts("r1-n[01-04]"))
+    site.start_run(2)
+    site.show(["r1-n01"], Finding("gpu_lost", Verdict.FATAL, "a GPU is lost"))
+    site.stored = {}
+    site.restart()
+    site.report(["r1-n01"])
+    site.tell(facts)
+    assert site.cluster.nodes["r1-n01"].failure
+    assert site.job.requeue is None
+    site.report(site.nodes)
+    site.tick(60)
+    assert (site.run.is_finished, site.job.requeue) == (False, None)
+
+
+@pytest.mark.parametrize("has_polled", [True, False])
+def test_a_restore_finds_a_run_and_restarts_nothing(has_polled):
+    site = Site()
+    site.tell(facts := site.facts("r1-n[01-04]"))
     site.start_run(2, recovery=Recovery.IN_PLACE)
     backup = site.back_up()
     site.log(["r1-n01"])
     before = {name: node.run for name, node in site.nodes.items() if node.is_live}
     site.stored = {}
+    if has_polled:
+        site.restart()
+        site.report(["r1-n04"])
+        site.tell(facts)
     site.restore(backup)
     site.report(site.nodes)
     site.tick(10)

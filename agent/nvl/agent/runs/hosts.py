@@ -35,6 +35,9 @@ class Host:
         order = {"environment": main["environment"], "grace_seconds": main["grace_seconds"]}
         with open(folder / "exit", "wb", buffering=0) as exit_file:
             exit_file.write(b" " * EXIT_FILE_BYTES)
+            # Whatever the host writes there counts against its user's quota.
+            with contextlib.suppress(OSError):
+                os.fchown(exit_file.fileno(), self.uid, -1)
             # If the host has just gone, the run ends as one whose supervisor was killed.
             with contextlib.suppress(OSError):
                 message = json.dumps(order).encode()

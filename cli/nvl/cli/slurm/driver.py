@@ -22,7 +22,7 @@ _AGENT_SECONDS = 15
 _RETRY_SECONDS = 0.5
 #: Members that have finished are taken at their word if the controller says nothing for this long.
 _QUIET_SECONDS = 5
-#: For the hosts to end: once all members have, and when some must be stopped first.
+#: For the hosts to end if a node may be lost: once all members have, and if some must be stopped.
 _CLOSE_SECONDS, _STOP_SECONDS = 5, 30
 
 
@@ -55,7 +55,8 @@ class Driver:
             self._stop()
             raise
         status = self._await_end(step, options.nodes)
-        step.close(_STOP_SECONDS if status else _CLOSE_SECONDS)
+        is_whole = self._state.HasField("exit_status") and not self._state.has_lost_node
+        step.close(None if is_whole else _STOP_SECONDS if status else _CLOSE_SECONDS)
         return status
 
     def _start(self, options: operator_pb2.SubmitJobRequest) -> pb.RunState:

@@ -59,8 +59,10 @@ class Step:
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
-    def close(self, seconds: float) -> None:
-        """End the hosts. srun would wait for one on a dead node until Slurm gave that node up."""
+    def close(self, seconds: float | None) -> None:
+        """End the hosts, and wait for their output. srun would wait for a host on a dead node until
+        Slurm gave that node up, so it is stopped after `seconds`.
+        """
         assert self._srun.stdin
         self._srun.stdin.close()
         for end in (self._srun.terminate, self._srun.kill):

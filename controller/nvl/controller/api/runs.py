@@ -28,6 +28,8 @@ _LONGEST_WAIT_SECONDS = 10
 #: How long a failed run's answer waits for its verdict to reach the scheduler, which takes none
 #: once its job has ended.
 _VERDICT_SECONDS = 2
+#: Fewer than the bridge's own limit on reads, so that users cannot hold up a requeue.
+_MOST_ASKING = 2
 
 
 class Runs(RunsServicer):
@@ -35,6 +37,7 @@ class Runs(RunsServicer):
         self._writer, self._integrations = writer, integrations
         #: By the id of a job or of an outside job, set at its next change.
         self._changes: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self._asking = asyncio.Semaphore(_MOST_ASKING)
         writer.watchers.append(self._watch)
 
     def _watch(self, _: ClusterView, changes: Changes) -> None:
@@ -45,17 +48,22 @@ class Runs(RunsServicer):
     async def StartRun(self, request: pb.RunRequest, context: Context) -> pb.RunState:
         if (bridge := self._integrations.slurm) is None:
             raise inputs.Refused("the controller's config has no [slurm] table")
+        async with self._writer.reading() as cluster:
+            if (known := cluster.outside_jobs.get(request.outside_id)) and known.has_nodes:
+                _own_job(cluster, request, context)
         try:
             spec = messages.from_request(request.options, "")
-            async with asyncio.timeout(_wait_seconds(request)):
+            async with asyncio.timeout(_wait_seconds(request)), self._asking:
                 await bridge.jobs.refresh(request.outside_id)
         except BadOption as error:
             raise inputs.Invalid(str(error)) from None
         except (SlurmError, TimeoutError) as error:
             return pb.RunState(reason=f"the controller cannot reach Slurm: {error or 'it is slow'}")
         async with self._writer.reading() as cluster:
-            outside_id = _own_job(cluster, request, context).id
-        await self._writer.apply(inputs.StartRun(outside_id, request.options.id, spec))
+            outside = _own_job(cluster, request, context)
+            if outside.requeue and outside.run_token != request.options.id:
+                return pb.RunState(reason=explain.state_of(cluster, outside)[1])
+        await self._writer.apply(inputs.StartRun(request.outside_id, request.options.id, spec))
         async with self._writer.reading() as cluster:
             outside = _own_job(cluster, request, context)
             job = cluster.job(outside.run_id)
@@ -124,10 +132,11 @@ def _current(cluster: ClusterView, request: pb.RunRequest, context: Context) -> 
 def _state(cluster: ClusterView, outside: OutsideJob, job: Job) -> pb.RunState:
     _, reason = reason_of(cluster, job)
     state = pb.RunState(job_id=job.id, generation=job.generation, reason=reason)
-    if job.is_finished and (outside.requeue or requeues.why_due(cluster, outside)):
-        state.reason = explain.state_of(cluster, outside)[1]
-    elif job.state is JobState.SUCCEEDED:
+    state.has_lost_node = job.is_finished and runs.has_lost_node(cluster, outside)
+    if job.state is JobState.SUCCEEDED:
         state.exit_status = 0
+    elif job.is_finished and (outside.requeue or requeues.why_due(cluster, outside)):
+        state.reason = explain.state_of(cluster, outside)[1]
     elif job.is_finished:
         has_crashed = job.reason_code in (JobReason.CRASHED, JobReason.NODE_FAULT)
         status = (job.crash.exit.status if job.crash and has_crashed else None) or 1

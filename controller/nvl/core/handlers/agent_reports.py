@@ -14,6 +14,7 @@ from nvl.core.nodes import (
     return_to_service,
 )
 from nvl.core.recovery import stale_store
+from nvl.core.scheduling import allocations
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Logged, Refused, Report
@@ -32,8 +33,10 @@ def take_report(cluster: Cluster, report: Report) -> None:
     last_heard = cluster.contacts[node.name].heard_at
     heard(cluster, node.name)
     with cluster.changing_contact(node) as contact:
-        if report.hosts != contact.hosts or not contact.connected:
-            contact.hosts, contact.hosts_changed_at = report.hosts, cluster.now.serving
+        if not contact.connected:
+            contact.connected_at = cluster.now.serving
+            contact.first_connected_at = min(contact.first_connected_at, contact.connected_at)
+        allocations.take_hosts(cluster, contact, report.hosts)
         contact.connected, contact.has_failed_hook = True, report.has_failed_hook
         contact.live_jobs = report.live_jobs
         contact.answered_inquiry = report.answered_inquiry

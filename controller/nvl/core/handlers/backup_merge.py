@@ -10,10 +10,12 @@ from dataclasses import replace
 from nvl.core.handlers import access
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.nodes import racks
+from nvl.core.outside import tracking
 from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Node, Tray
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_LOG_CURSORS
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Record
@@ -38,7 +40,7 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
     }
     return [
         *_jobs(old, live),
-        *{**old.outside_jobs, **live.outside_jobs}.values(),
+        *_outside_jobs(old, live),
         *_hardware(old, live),
         *_alerts(old, live),
         *{**old.tokens, **live.tokens}.values(),
@@ -79,6 +81,20 @@ def _knows_more(live: Job, old: Job) -> bool:
     if live.state is not JobState.PENDING:
         return True
     return live.is_in_queue and not old.is_finished and live.generation >= old.generation
+
+
+def _outside_jobs(old: Cluster, live: Cluster) -> Iterator[OutsideJob]:
+    """The scheduler has told the live store the facts, but not what only nvlctl knew."""
+    for job in {**old.outside_jobs, **live.outside_jobs}.values():
+        known = old.outside_jobs.get(job.id, job)
+        if known is not job and not tracking.is_another_job(known, job.facts):
+            seen, job.harms = job.harms, known.harms
+            for harm in seen:
+                job.add_harm(harm)
+            if known.facts.attempt == job.facts.attempt and job.run_id in ("", known.run_id):
+                job.run_id, job.run_token = known.run_id, known.run_token
+                job.interrupted_run_id = job.interrupted_run_id or known.interrupted_run_id
+        yield job
 
 
 def _hardware(old: Cluster, live: Cluster) -> Iterator[Record]:

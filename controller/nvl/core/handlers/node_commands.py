@@ -70,6 +70,7 @@ def mark_down(cluster: Cluster, command: MarkDown) -> None:
     for node in nodes.values():
         health.fall_silent(cluster, node)
         node.marked_down, node.is_counted_lost = f"by {command.actor}: {command.reason}", True
+        node.marked_down_at = cluster.now.unix
         cluster.save(node)
         message = f"{node.name} is down: {command.reason}"
         cluster.log(EventKind.NODE_DOWN, message, actor=command.actor, nodes=[node.name])

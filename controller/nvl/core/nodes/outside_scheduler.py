@@ -76,6 +76,11 @@ def why_unfit(cluster: ClusterView, node: Node) -> str:
     return f"marked down {node.marked_down}" if node.marked_down else ""
 
 
+def is_kept_out(cluster: ClusterView, node: Node) -> bool:
+    """Whether its scheduler will be stopped from giving it to a job. A silent node is not."""
+    return bool(why_unfit(cluster, node) or node.holds or node.draining_for)
+
+
 def has_emptied(cluster: ClusterView, node: Node) -> bool:
     seen = cluster.contacts[node.name].outside
     return seen is not None and seen.is_drained and not seen.is_busy

@@ -12,38 +12,30 @@ from nvl.core.nodes.nvlink_blame import LONGEST_WAIT, describe
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.node import Node, Scope, Verdict
-from nvl.core.state.outside_job import Harm, HarmKind, OutsideJob
+from nvl.core.state.outside_job import GRACE_SECONDS, ROUNDING_SECONDS, Harm, HarmKind, OutsideJob
 from nvl.core.state.view import ClusterView
-
-#: The scheduler gives times in whole seconds.
-_ROUNDING_SECONDS = 1
-#: After its last possible cause, an ended job is looked at for this much longer. Meanwhile it can
-#: still be requeued.
-_GRACE_SECONDS = 60
 
 
 def review(cluster: Cluster, job: OutsideJob) -> None:
-    if not (job.has_nodes or is_fresh(cluster, job)):
+    if not (job.has_nodes or job.is_fresh(cluster.now.unix)):
         return
     for node in filter(None, map(cluster.nodes.get, job.facts.nodes)):
         for harm in _seen_on(cluster, job, node):
-            if concerns(cluster, job, node, harm.at) and not _is_too_late(job, harm):
+            if concerns(cluster, job, node, harm.at) and not _is_too_late(cluster, job, harm):
                 _add(cluster, job, node, harm)
-    if job.is_finished and job.has_failed:
+    if job.has_failed and job.had_nodes_until is not None:
         note_unseen(cluster, job)
-        # Its nodes no longer wake it.
-        cluster.work.outside_jobs.add_in(job.id, 1)
-
-
-def is_fresh(cluster: ClusterView, job: OutsideJob) -> bool:
-    until = job.had_nodes_until
-    return until is not None and cluster.now.unix < until + _GRACE_SECONDS
+        # Nothing wakes it when a node misses a heartbeat, or sends one again.
+        unheard_at = job.had_nodes_until + ROUNDING_SECONDS + cluster.policy.silence_seconds / 2
+        is_unseen = any(harm.kind is HarmKind.UNSEEN for harm in job.present_harms)
+        wait = 1 if is_unseen or job.requeue else unheard_at - cluster.now.unix
+        cluster.work.outside_jobs.has_elapsed(job.id, wait)
 
 
 def concerns(cluster: ClusterView, job: OutsideJob, node: Node, at: float) -> bool:
     """Under `nvlctl run`, only its members' troubles are the job's, and those after its end."""
     if (run := cluster.run_of(job)) is None:
-        return True
+        return not job.run_id
     if run.finished_at is not None:
         return at > run.finished_at
     return bool((running := cluster.running_rank(node.name)) and running[0] is run)
@@ -51,14 +43,14 @@ def concerns(cluster: ClusterView, job: OutsideJob, node: Node, at: float) -> bo
 
 def take_end(cluster: Cluster, job: OutsideJob) -> None:
     until = job.facts.ended_at or cluster.now.unix
-    if cluster.start.known_until - _GRACE_SECONDS <= until < cluster.start.at:
+    if cluster.start.known_until - GRACE_SECONDS <= until < cluster.start.at:
         # A fault that came while no controller was listening is dated when it is first heard of.
         until = cluster.start.at + cluster.policy.reconnect_seconds
     job.had_nodes_until = until
-    late = [harm for harm in job.present_harms if _is_too_late(job, harm)]
+    late = [harm for harm in job.present_harms if _is_too_late(cluster, job, harm)]
     job.harms = [harm for harm in job.harms if harm not in late]
     if not any(harm.at > until for harm in job.present_harms):
-        alerts.unname(cluster, job, until + _ROUNDING_SECONDS)
+        alerts.unname(cluster, job, until + ROUNDING_SECONDS)
 
 
 def note_unseen(cluster: Cluster, job: OutsideJob) -> None:
@@ -73,18 +65,21 @@ def note_unseen(cluster: Cluster, job: OutsideJob) -> None:
     for name in unheard:
         contact = cluster.contacts.get(name)
         heard_at = now - (cluster.now.serving - contact.heard_at) if contact else 0
-        if heard_at <= (job.had_nodes_until or now) + _ROUNDING_SECONDS:
+        if heard_at <= (job.had_nodes_until or now) + ROUNDING_SECONDS:
             job.add_harm(Harm(HarmKind.UNSEEN, name, "", f"{name} was not reporting", now, attempt))
     if job.harms != before:
         cluster.save(job)
 
 
-def _is_too_late(job: OutsideJob, harm: Harm) -> bool:
-    until = job.had_nodes_until
+def _is_too_late(cluster: ClusterView, job: OutsideJob, harm: Harm) -> bool:
+    until, contact = job.had_nodes_until, cluster.contacts.get(harm.subject)
     if until is None:
         return False
-    # Only a job that failed can have felt a fault before it was found.
-    return harm.at > until + _ROUNDING_SECONDS + harm.lag_seconds * job.has_failed
+    if contact and (ended_at := job.facts.ended_at):
+        # A node's first report to this controller has all that came while none was listening.
+        told_at = cluster.now.unix - cluster.now.serving + contact.first_connected_at
+        until = max(ended_at, min(until, told_at))
+    return job.is_after(harm, until)
 
 
 def _seen_on(cluster: ClusterView, job: OutsideJob, node: Node) -> Iterator[Harm]:
@@ -100,9 +95,9 @@ def _seen_on(cluster: ClusterView, job: OutsideJob, node: Node) -> Iterator[Harm
         lag = blame_lag if cause.scope is Scope.FABRIC else lag
         summary = f"{node.name} failed: {cause}"
         yield Harm(HarmKind.FATAL, node.name, "failed", summary, at, attempt, lag)
-    elif node.marked_down and job.has_nodes:
+    elif node.marked_down:
         summary = f"{node.name} was marked down {node.marked_down}"
-        yield Harm(HarmKind.FATAL, node.name, "failed", summary, now, attempt)
+        yield Harm(HarmKind.FATAL, node.name, "failed", summary, node.marked_down_at, attempt)
     kinds = {Verdict.APP_FAULT: HarmKind.APPLICATION, Verdict.DEGRADED: HarmKind.LESSER}
     logged = [(n.finding, n.at) for n in node.logged if n.at >= job.facts.started_at]
     for finding, at in [*logged, *((finding, now) for finding in node.conditions)]:

@@ -12,6 +12,7 @@ from nvl.core.alerts import brakes
 from nvl.core.nodes import outside_scheduler
 from nvl.core.outside import harms
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.job import Job
 from nvl.core.state.node import Node
 from nvl.core.state.outside_job import HarmKind, OutsideJob, OutsideState, Requeue
 from nvl.core.state.reasons import JobReason
@@ -29,6 +30,7 @@ def review(cluster: Cluster, job: OutsideJob) -> None:
     for node in _nodes(cluster, job) if job.has_nodes else ():
         for hold in node.holds.values():
             cluster.work.outside_jobs.has_elapsed(job.id, (hold.deadline or 0) - now)
+    cluster.work.outside_jobs.has_elapsed(job.id, _joining_seconds(cluster, job))
     cause = "" if brakes.why_stopped(cluster) else why_due(cluster, job)
     if bool(cause) != bool(requeue):
         _set(cluster, job, Requeue(job.facts.attempt, job.facts.nodes, cause) if cause else None)
@@ -53,16 +55,16 @@ def is_allowed(cluster: ClusterView, job: OutsideJob) -> bool:
 
 def why_due(cluster: ClusterView, job: OutsideJob) -> str:
     """Why it should be requeued now, brakes aside. Empty if it should not be."""
-    is_cut_short = job.has_failed and harms.is_fresh(cluster, job)
+    is_cut_short = job.has_failed and job.is_fresh(cluster.now.unix)
     if not (is_allowed(cluster, job) and (job.has_nodes or is_cut_short)):
         return ""
     run = cluster.run_of(job)
     if run and not run.is_finished:
         return ""
     if run and run.reason_code is JobReason.NO_REPLACEMENT:
-        # A job that kills its own hosts would otherwise be requeued for ever.
-        had = filter(None, map(cluster.nodes.get, (*job.facts.nodes, *run.ranks)))
-        return run.reason if not all(node.is_fit for node in had) else ""
+        return run.reason if _has_lost_hardware(cluster, job, run) else ""
+    if _joining_seconds(cluster, job) > 0:
+        return ""
     fatal = [h for h in job.present_harms if h.kind is HarmKind.FATAL and not h.is_in_run]
     nodes = [node for node in _nodes(cluster, job) if node.is_outside]
     # A person who clears a node vouches for what runs there.
@@ -78,6 +80,20 @@ def why_due(cluster: ClusterView, job: OutsideJob) -> str:
         ),
         "",
     )
+
+
+def _has_lost_hardware(cluster: ClusterView, job: OutsideJob, run: Job) -> bool:
+    """A job that kills its own hosts would otherwise be requeued for ever."""
+    members = filter(None, map(cluster.nodes.get, run.ranks))
+    return any(node.silent or node.name not in job.facts.nodes for node in members) or any(
+        outside_scheduler.is_kept_out(cluster, node) for node in _nodes(cluster, job)
+    )
+
+
+def _joining_seconds(cluster: ClusterView, job: OutsideJob) -> float:
+    """If the store has been lost, a node that has yet to call may tell of an `nvlctl run`."""
+    remaining = cluster.policy.reconnect_seconds - cluster.now.serving
+    return remaining if remaining > 0 and not cluster.nodes.keys() >= {*job.facts.nodes} else 0
 
 
 def nodes_to_keep(cluster: ClusterView, requeue: Requeue, usable: Container[str]) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nvl.core.alerts import alerts
 from nvl.core.jobs.lifecycle import begin_generation, finish
-from nvl.core.nodes import unreachable
+from nvl.core.nodes import outside_scheduler, unreachable
 from nvl.core.scheduling import allocations
 from nvl.core.scheduling.placement import by_rack, default_slice
 from nvl.core.state.alert import AlertName
@@ -38,7 +38,8 @@ def start(cluster: Cluster, command: StartRun) -> None:
         finish(cluster, earlier, JobReason.CANCELLED, "another `nvlctl run` took its place")
     job = _carry_on(cluster, outside, job)
     cluster.counters.job = job.number
-    outside.run_id, outside.run_token = job.id, command.token
+    _link(outside, job)
+    outside.run_token = command.token
     job.set_reason(JobReason.AWAITING_HOSTS, "waiting for its step to start on each node")
     for record in (cluster.counters, job, outside):
         cluster.save(record)
@@ -47,6 +48,25 @@ def start(cluster: Cluster, command: StartRun) -> None:
         f"{job.name} submitted: {counted(job.spec.nodes, 'node')} in slices of {job.slice_size}"
     )
     cluster.log(EventKind.JOB_SUBMITTED, message, actor=job.spec.user, job=job)
+
+
+def find_lost(cluster: Cluster, outside: OutsideJob) -> None:
+    """A run that the store has lost cannot be recovered, but its spares are still only spares."""
+    if outside.run_id or not (cluster.unrecorded and outside.has_nodes):
+        return
+    for name in filter(cluster.nodes.__contains__, outside.facts.nodes):
+        job = cluster.unseated_job(name)
+        if job and (job.id, outside.facts.uid) in cluster.contacts[name].hosts:
+            _link(outside, job)
+            cluster.save(outside)
+            return
+
+
+def _link(outside: OutsideJob, job: Job) -> None:
+    outside.run_id, attempt = job.id, outside.facts.attempt
+    outside.harms = [
+        replace(h, is_in_run=True) if h.attempt == attempt else h for h in outside.harms
+    ]
 
 
 def _new_job(cluster: ClusterView, outside: OutsideJob, command: StartRun) -> Job:
@@ -152,9 +172,8 @@ def _has_processes(cluster: ClusterView, job: Job) -> bool:
 
 def _has_stayed_so(cluster: ClusterView, job: Job) -> bool:
     """Whether no host has come or gone for a while."""
-    changes = (
-        cluster.contacts[node.name].hosts_changed_at for node in cluster.allocated_nodes(job)
-    )
+    nodes = cluster.allocated_nodes(job)
+    changes = (allocations.host_changed_at(cluster, job, node.name) for node in nodes)
     return cluster.now.serving - max(changes, default=0) >= cluster.policy.silence_seconds
 
 
@@ -162,6 +181,15 @@ def nodes_to_host(cluster: ClusterView, job: Job) -> list[str]:
     """A step that names a dead node would not start at all."""
     nodes = cluster.allocated_nodes(job)
     return [node.name for node in nodes if not (node.silent or node.failure or node.is_fenced)]
+
+
+def has_lost_node(cluster: ClusterView, outside: OutsideJob) -> bool:
+    """Whether a process of the job's may be on a node where it can never end."""
+    nodes = filter(None, map(cluster.nodes.get, outside.facts.nodes))
+    return any(
+        not cluster.is_heard(node.name) or outside_scheduler.why_unfit(cluster, node)
+        for node in nodes
+    )
 
 
 def _place(cluster: Cluster, job: Job) -> None:
@@ -182,7 +210,7 @@ def _place(cluster: Cluster, job: Job) -> None:
             cluster.log(EventKind.JOB_STARTED, f"{job.name} {reason}", job=job, nodes=job.ranks)
     elif why := _why_hopeless(cluster, job, fit, is_settled=is_settled and hosted == fit):
         is_lost = job.reason_code is JobReason.NO_REPLACEMENT
-        out = [n for n in nodes if n.failure or n.is_fenced or n.holds or n.draining_for]
+        out = [node for node in nodes if outside_scheduler.is_kept_out(cluster, node)]
         # A requeue would help only if the scheduler would not give the same nodes again.
         is_avoided = not allocations.could_fit(
             cluster, job, [n.name for n in nodes if n not in out]

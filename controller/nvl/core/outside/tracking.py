@@ -14,7 +14,7 @@ from nvl.core.state.view import ClusterView
 def take_facts(cluster: Cluster, news: OutsideJobs) -> None:
     for job_id, facts in news.facts.items():
         job = cluster.outside_jobs.get(job_id)
-        if job and facts and not _is_another_job(job, facts):
+        if job and facts and not is_another_job(job, facts):
             _update(cluster, job, facts)
             continue
         if job and not job.is_finished:
@@ -32,14 +32,16 @@ def take_facts(cluster: Cluster, news: OutsideJobs) -> None:
 
 
 def review(cluster: Cluster, job: OutsideJob) -> None:
-    if cluster.policy.outside is None and not job.is_finished:
+    run = cluster.run_of(job)
+    if cluster.policy.outside is None and not job.is_finished and (not run or run.is_finished):
         _update(cluster, job, replace(job.facts, state=OutsideState.FORGOTTEN))
+    runs.find_lost(cluster, job)
     harms.review(cluster, job)
     requeues.review(cluster, job)
     stalls.review(cluster, job)
 
 
-def _is_another_job(job: OutsideJob, facts: JobFacts) -> bool:
+def is_another_job(job: OutsideJob, facts: JobFacts) -> bool:
     """A scheduler gives out an id again when its numbers wrap, or its own state is lost."""
     old = job.facts
     is_same_attempt = facts.attempt == old.attempt and old.state is not OutsideState.PENDING

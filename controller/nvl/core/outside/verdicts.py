@@ -29,9 +29,14 @@ def verdict_of(cluster: ClusterView, job: OutsideJob) -> JobVerdict:
     """Why it failed. For a job that has not, whether hardware has cost it anything."""
     run = cluster.run_of(job)
     fatal = [harm for harm in job.harms if harm.kind is HarmKind.FATAL]
-    unmet = [h.summary for h in fatal if h.attempt == job.facts.attempt and not h.is_in_run]
-    if unmet:
-        return JobVerdict(Blame.HARDWARE, _quote(unmet))
+    if unmet := [h for h in fatal if h.attempt == job.facts.attempt and not h.is_in_run]:
+        summary, end = _quote([harm.summary for harm in unmet]), job.facts.ended_at
+        if not (end and all(job.is_after(harm, end) for harm in unmet)):
+            return JobVerdict(Blame.HARDWARE, summary)
+        if job.has_failed:
+            summary = f"while no controller was listening, it failed and {summary}"
+            return JobVerdict(Blame.UNKNOWN, summary)
+        fatal = [harm for harm in fatal if harm not in unmet]
     if run and run.is_finished and (found := _of_run(run, was_hit=bool(fatal))):
         return found
     if job.facts.state is OutsideState.LOST_NODE:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from nvl.core.scheduling.placement import Draft, by_rack
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, Slice
+from nvl.core.state.node import Contact
 from nvl.core.state.view import ClusterView
 
 #: A host and its member end together, and their agent may tell of either first.
@@ -49,6 +50,23 @@ def nodes_due(cluster: ClusterView, job: Job) -> list[str]:
     ]
 
 
+def take_hosts(cluster: ClusterView, contact: Contact, hosts: frozenset[tuple[str, int]]) -> None:
+    """Anyone on a node can pose as a host, so only those of a job's own user count as its."""
+    if hosts == contact.hosts:
+        return
+    changes = {job_id: at for job_id, at in contact.host_changes.items() if job_id in cluster.jobs}
+    for job_id, uid in hosts ^ contact.hosts:
+        if (job := cluster.jobs.get(job_id)) and job.allocation and job.allocation.uid == uid:
+            changes[job_id] = cluster.now.serving
+    contact.hosts = hosts
+    contact.host_changes = {k: at for k, at in changes.items() if not cluster.jobs[k].is_finished}
+
+
+def host_changed_at(cluster: ClusterView, job: Job, name: str) -> float:
+    contact = cluster.contacts[name]
+    return max(contact.connected_at, contact.host_changes.get(job.id, 0))
+
+
 def has_lost_host(cluster: Cluster, job: Job, rank: int) -> bool:
     """Whether the rank has no process, and nothing is left on its node that could start one."""
     name = job.ranks[rank]
@@ -60,5 +78,5 @@ def has_lost_host(cluster: Cluster, job: Job, rank: int) -> bool:
         return False
     # After an agent's restart, its hosts take a moment to find it again.
     seconds = _TOGETHER_SECONDS if has_ended else cluster.policy.reconnect_seconds
-    remaining = contact.hosts_changed_at + seconds - cluster.now.serving
+    remaining = host_changed_at(cluster, job, name) + seconds - cluster.now.serving
     return cluster.work.jobs.has_elapsed(job.id, remaining)

@@ -309,6 +309,9 @@ class Cluster(ClusterView):
             self.work.outside_jobs.add(job.id)
             if job.run_id:
                 self.work.jobs.add(job.run_id)
+        for job in self.outside.failed_on(name):
+            if job.is_fresh(self.now.unix):
+                self.work.outside_jobs.add(job.id)
 
     def _wake_repairs(self) -> None:
         for name in self.awaiting_repair:

@@ -243,6 +243,7 @@ class Node:
     silent_with: list[str] = field(default_factory=list)
     #: Who has said that it is off, and why. That holds until it is heard again.
     marked_down: str = ""
+    marked_down_at: float = 0
     #: It has been cleared, and takes no work until its burn-in has passed.
     owes_burn_in: bool = False
     #: By id, when each of the latest jobs in a row failed here first.
@@ -362,10 +363,13 @@ class Contact:
     progress_at: float = 0
     #: As of the last look, if an outside scheduler knows the node.
     outside: OutsideNode | None = None
-    #: For each host of `nvlctl run` that is there, its job's id and its user's; and when that
-    #: set last changed, on the serving clock.
+    #: For each host of `nvlctl run` that is there, its job's id and its user's.
     hosts: frozenset[tuple[str, int]] = frozenset()
-    hosts_changed_at: float = 0
+    #: On the serving clock: when its agent first and last connected, and by unfinished job, when
+    #: that job's host last came or went.
+    first_connected_at: float = math.inf
+    connected_at: float = 0
+    host_changes: dict[str, float] = field(default_factory=dict)
     #: Its agent has told the outside scheduler's prolog or epilog that it is unfit.
     has_failed_hook: bool = False
 

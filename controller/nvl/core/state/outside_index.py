@@ -1,8 +1,16 @@
 """Indexes over an outside scheduler's jobs. Only `Cluster` changes them. They are never stored."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from nvl.core.state.outside_job import HarmKind, OutsideJob, OutsideState
+
+
+class _Listing(NamedTuple):
+    name: str = ""
+    attempt: int = 0
+    nodes: tuple[str, ...] = ()
+    failed_on: tuple[str, ...] = ()
 
 
 class OutsideIndex:
@@ -15,11 +23,16 @@ class OutsideIndex:
         self.ended_badly: dict[str, OutsideJob] = {}
         self.ended_well: dict[str, OutsideJob] = {}
         self._by_node: dict[str, dict[str, OutsideJob]] = {}
-        self._listed: dict[str, tuple[str, int, tuple[str, ...]]] = {}
+        self._failed_by_node: dict[str, dict[str, OutsideJob]] = {}
+        self._listed: dict[str, _Listing] = {}
 
     def on(self, node: str) -> Collection[OutsideJob]:
         """The jobs that have the node now."""
         jobs = self._by_node.get(node)
+        return jobs.values() if jobs else ()
+
+    def failed_on(self, node: str) -> Collection[OutsideJob]:
+        jobs = self._failed_by_node.get(node)
         return jobs.values() if jobs else ()
 
     def has(self, job_id: str, node: str) -> bool:
@@ -41,13 +54,14 @@ class OutsideIndex:
             else:
                 index.pop(job.id, None)
         nodes = job.facts.nodes if job.has_nodes else ()
-        listing = job.name, job.facts.attempt, nodes
+        listing = _Listing(job.name, job.facts.attempt, nodes, job.facts.nodes * job.has_failed)
         if self._listed.get(job.id) == listing and self.by_name.get(job.name) is job:
             return set()
         before = self._unlist(job)
         self._listed[job.id], self.by_name[job.name] = listing, job
-        for node in nodes:
-            self._by_node.setdefault(node, {})[job.id] = job
+        for by_node, names in ((self._by_node, nodes), (self._failed_by_node, listing.failed_on)):
+            for node in names:
+                by_node.setdefault(node, {})[job.id] = job
         return {*before, *nodes}
 
     def remove(self, job: OutsideJob) -> None:
@@ -56,11 +70,12 @@ class OutsideIndex:
             index.pop(job.id, None)
 
     def _unlist(self, job: OutsideJob) -> tuple[str, ...]:
-        name, _, nodes = self._listed.pop(job.id, ("", 0, ()))
+        name, _, nodes, failed_on = self._listed.pop(job.id, _Listing())
         if (named := self.by_name.get(name)) and named.id == job.id:
             del self.by_name[name]
-        for node in nodes:
-            del self._by_node[node][job.id]
-            if not self._by_node[node]:
-                del self._by_node[node]
+        for index, names in ((self._by_node, nodes), (self._failed_by_node, failed_on)):
+            for node in names:
+                del index[node][job.id]
+                if not index[node]:
+                    del index[node]
         return nodes

@@ -8,6 +8,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 _MAX_HARMS = 16
+#: After its last possible cause, an ended job is looked at for this much longer. Meanwhile it can
+#: still be requeued.
+GRACE_SECONDS = 60
+#: The scheduler gives times in whole seconds.
+ROUNDING_SECONDS = 1
 
 
 class OutsideState(StrEnum):
@@ -80,7 +85,7 @@ class Harm:
     attempt: int
     #: How long it may take to be found, and so how long after a job's end it may be the cause.
     lag_seconds: float = 0
-    #: It hit a member of `nvlctl run`, and was left to the recovery ladder.
+    #: It was left to `nvlctl run`, which recovers from it or keeps off its node.
     is_in_run: bool = False
 
 
@@ -143,9 +148,19 @@ class OutsideJob:
     def present_harms(self) -> list[Harm]:
         return [harm for harm in self.harms if harm.attempt == self.facts.attempt]
 
+    def is_fresh(self, now: float) -> bool:
+        return self.had_nodes_until is not None and now < self.had_nodes_until + GRACE_SECONDS
+
+    def is_after(self, harm: Harm, end: float) -> bool:
+        """Whether the harm came too late for a job that ended then. Only a job that failed can have
+        felt a fault before it was found.
+        """
+        return harm.at > end + ROUNDING_SECONDS + harm.lag_seconds * self.has_failed
+
     def add_harm(self, harm: Harm) -> bool:
         """Returns whether it is new. A full list has room only for a fatal one."""
-        if any((h.subject, h.code) == (harm.subject, harm.code) for h in self.present_harms):
+        key = harm.subject, harm.code, harm.attempt
+        if any((h.subject, h.code, h.attempt) == key for h in self.harms):
             return False
         if len(self.harms) >= _MAX_HARMS:
             spare = [h for h in self.harms if h.attempt < harm.attempt]

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from nvl.proto.v1 import operator_pb2 as nvl_dot_proto_dot_v1_dot_operator__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nvl/proto/v1/runs.proto\x12\x0cnvl.proto.v1\x1a\x1bnvl/proto/v1/operator.proto\"\x8e\x01\n\nRunRequest\x12\x12\n\noutside_id\x18\x01 \x01(\t\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.nvl.proto.v1.SubmitJobRequest\x12%\n\x05known\x18\x03 \x01(\x0b\x32\x16.nvl.proto.v1.RunState\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\"w\n\x08RunState\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x12\n\ngeneration\x18\x04 \x01(\r\x12\x18\n\x0b\x65xit_status\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_exit_status2\xc0\x01\n\x04Runs\x12<\n\x08StartRun\x12\x18.nvl.proto.v1.RunRequest\x1a\x16.nvl.proto.v1.RunState\x12=\n\tFollowRun\x12\x18.nvl.proto.v1.RunRequest\x1a\x16.nvl.proto.v1.RunState\x12;\n\x07StopRun\x12\x18.nvl.proto.v1.RunRequest\x1a\x16.nvl.proto.v1.RunStateb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nvl/proto/v1/runs.proto\x12\x0cnvl.proto.v1\x1a\x1bnvl/proto/v1/operator.proto\"\x8e\x01\n\nRunRequest\x12\x12\n\noutside_id\x18\x01 \x01(\t\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.nvl.proto.v1.SubmitJobRequest\x12%\n\x05known\x18\x03 \x01(\x0b\x32\x16.nvl.proto.v1.RunState\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\"\x8e\x01\n\x08RunState\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x12\n\ngeneration\x18\x04 \x01(\r\x12\x18\n\x0b\x65xit_status\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rhas_lost_node\x18\x06 \x01(\x08\x42\x0e\n\x0c_exit_status2\xc0\x01\n\x04Runs\x12<\n\x08StartRun\x12\x18.nvl.proto.v1.RunRequest\x1a\x16.nvl.proto.v1.RunState\x12=\n\tFollowRun\x12\x18.nvl.proto.v1.RunRequest\x1a\x16.nvl.proto.v1.RunState\x12;\n\x07StopRun\x12\x18.nvl.proto.v1.RunRequest\x1a\x16.nvl.proto.v1.RunStateb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RUNREQUEST']._serialized_start=71
   _globals['_RUNREQUEST']._serialized_end=213
-  _globals['_RUNSTATE']._serialized_start=215
-  _globals['_RUNSTATE']._serialized_end=334
-  _globals['_RUNS']._serialized_start=337
-  _globals['_RUNS']._serialized_end=529
+  _globals['_RUNSTATE']._serialized_start=216
+  _globals['_RUNSTATE']._serialized_end=358
+  _globals['_RUNS']._serialized_start=361
+  _globals['_RUNS']._serialized_end=553
 # @@protoc_insertion_point(module_scope)

@@ -64,12 +64,15 @@ class RunState(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     EXIT_STATUS_FIELD_NUMBER: _builtins.int
+    HAS_LOST_NODE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     reason: _builtins.str
     """What last happened to it."""
     generation: _builtins.int
     exit_status: _builtins.int
     """Set once it is over: the status to exit with. It stays unset while the job is being requeued."""
+    has_lost_node: _builtins.bool
+    """Once it is over: one of its job's nodes has failed or is silent, so its step may never end."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """From StartRun: the nodes on which its hosts are to be started."""
@@ -82,10 +85,11 @@ class RunState(_message.Message):
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         generation: _builtins.int = ...,
         exit_status: _builtins.int | None = ...,
+        has_lost_node: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "generation", b"generation", "job_id", b"job_id", "nodes", b"nodes", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "generation", b"generation", "has_lost_node", b"has_lost_node", "job_id", b"job_id", "nodes", b"nodes", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_status: _TypeAlias = _typing.Literal["exit_status"]  # noqa: Y015
     _WhichOneofArgType__exit_status: _TypeAlias = _typing.Literal["_exit_status", b"_exit_status"]  # noqa: Y015

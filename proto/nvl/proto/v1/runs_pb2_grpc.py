@@ -60,7 +60,7 @@ class RunsServicer:
 
     def StartRun(self, request, context):
         """Asks the outside scheduler about its job, and begins a run in it. While the scheduler does not
-        answer, the state has no `job_id`.
+        answer, or its job is being requeued, the state has no `job_id`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

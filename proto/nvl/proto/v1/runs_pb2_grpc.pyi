@@ -37,7 +37,7 @@ class RunsStub:
     def __new__(cls, channel: _aio.Channel) -> RunsAsyncStub: ...
     StartRun: _grpc.UnaryUnaryMultiCallable[_runs_pb2.RunRequest, _runs_pb2.RunState]
     """Asks the outside scheduler about its job, and begins a run in it. While the scheduler does not
-    answer, the state has no `job_id`.
+    answer, or its job is being requeued, the state has no `job_id`.
     """
     FollowRun: _grpc.UnaryUnaryMultiCallable[_runs_pb2.RunRequest, _runs_pb2.RunState]
     """Returns when the state is no longer `known`, or after `wait_seconds`."""
@@ -53,7 +53,7 @@ class RunsAsyncStub(RunsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     StartRun: _aio.UnaryUnaryMultiCallable[_runs_pb2.RunRequest, _runs_pb2.RunState]  # type: ignore[assignment]
     """Asks the outside scheduler about its job, and begins a run in it. While the scheduler does not
-    answer, the state has no `job_id`.
+    answer, or its job is being requeued, the state has no `job_id`.
     """
     FollowRun: _aio.UnaryUnaryMultiCallable[_runs_pb2.RunRequest, _runs_pb2.RunState]  # type: ignore[assignment]
     """Returns when the state is no longer `known`, or after `wait_seconds`."""
@@ -72,7 +72,7 @@ class RunsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_runs_pb2.RunState, _abc.Awaitable[_runs_pb2.RunState]]:
         """Asks the outside scheduler about its job, and begins a run in it. While the scheduler does not
-        answer, the state has no `job_id`.
+        answer, or its job is being requeued, the state has no `job_id`.
         """
 
     @_abc_1.abstractmethod

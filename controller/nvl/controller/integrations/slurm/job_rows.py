@@ -129,8 +129,8 @@ class JobReader:
         self._commands = commands
         self._fields: tuple[str, ...] = ()
 
-    async def read(self, number: str = "") -> dict[str, str]:
-        """By id, the row of every job that has ever started, or of one. NULs part its fields."""
+    async def read(self, numbers: str = "") -> dict[str, str]:
+        """By id, the row of every job that has ever started, or of these. NULs part its fields."""
         if not self._fields:
             known = (await self._commands.run("squeue", "--helpFormat")).split()
             self._fields = (*_FIELDS, *[_SEGMENT] * (_SEGMENT in known))
@@ -139,9 +139,11 @@ class JobReader:
         columns = ",".join(f"{field}:{word}" for field in self._fields)
         flags = ["--all", "--noheader", "--states=all", f"--Format={columns}."]
         try:
-            text = await self._commands.run("squeue", *flags, *[f"--jobs={number}"] * bool(number))
+            text = await self._commands.run(
+                "squeue", *flags, *[f"--jobs={numbers}"] * bool(numbers)
+            )
         except SlurmError as error:
-            if number and "Invalid job id" in str(error):
+            if numbers and "Invalid job id" in str(error):
                 return {}
             raise
         rows = {}

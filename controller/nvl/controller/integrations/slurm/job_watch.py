@@ -14,6 +14,8 @@ _ID = re.compile(rf"{PREFIX}([0-9]{{1,10}})")
 #: Of the jobs in one input, so that no step is long.
 _JOBS_PER_REPORT, _NODES_PER_REPORT = 32, 256
 _MOST_READS = 4
+#: As many numbers as surely fit in one argument.
+_JOBS_PER_READ = 10_000
 
 
 class JobWatch:
@@ -34,15 +36,20 @@ class JobWatch:
         async with self._writer.reading() as cluster:
             absent = cluster.outside_jobs.keys() - rows.keys()
             gone = sorted(key for key in absent if not cluster.outside_jobs[key].is_finished)
+            tasks = [key for key in gone if "_" in cluster.outside_jobs[key].name]
             # The core passes over jobs none of whose nodes it knows.
             if len(cluster.nodes) > self._node_count:
                 self._told.clear()
             self._node_count = len(cluster.nodes)
+        # squeue's list folds a requeued task of an array into the row of those still waiting.
+        for start in range(0, len(tasks), _JOBS_PER_READ):
+            named = tasks[start : start + _JOBS_PER_READ]
+            rows |= await self._reader.read(",".join(key.removeprefix(PREFIX) for key in named))
         for job_id in self._told.keys() - rows.keys():
             del self._told[job_id]
         news: dict[str, JobFacts | None] = {}
         nodes, errors = 0, []
-        for count, job_id in enumerate([*gone, *rows], 1):
+        for count, job_id in enumerate(dict.fromkeys([*gone, *rows]), 1):
             if job_id not in rows or self._told.get(job_id) != hash(rows[job_id]):
                 try:
                     facts = JobRow.parse(rows[job_id]).facts if job_id in rows else None
