@@ -304,6 +304,7 @@ def test_a_lost_spare_does_not_requeue_the_job_when_its_run_is_over(loss):
     site.tick(1)
     site.exit(site.run.ranks, 0)
     site.tick(5)
+    site.becomes(OutsideState.RUNNING, title="looked at again")
     assert (site.run.state, site.job.requeue) == (JobState.SUCCEEDED, None)
 
 
