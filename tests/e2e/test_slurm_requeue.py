@@ -47,7 +47,8 @@ def test_a_job_keeps_its_rack_from_a_rival_wherever_the_controller_dies(request,
         assert not {victim, unused} & {*nodes}
         assert slurm.field(rival, "State") == "PENDING"
         comment = slurm.field(job, "admin_comment")
-        assert comment.startswith(f"the site's own; nvlctl: hardware: {victim} failed: Xid 79")
+        assert comment.startswith("the site's own; nvlctl: hardware: it carried on")
+        assert f"{victim} failed: Xid 79" in comment
         assert f"slurm/{job}" in [hurt["name"] for hurt in lab.json("incident", "show")["jobs"]]
         site.repair(victim)
 
@@ -111,6 +112,7 @@ def test_verdicts_brakes_arrays_and_jobs_that_crash_before_they_are_requeued(req
     for command in (["topology"], ["top", "--once"]):
         shown = lab.nvlctl(*command).stdout
         assert all(name in shown for name in sharers)
+    assert "output file" in lab.nvlctl("job", "logs", sharers[0], expect=1).stderr
     assert "outside scheduler" in lab.nvlctl("job", "cancel", sharers[0], expect=1).stderr
 
     lab.nvlctl("pause")
@@ -132,11 +134,12 @@ def test_verdicts_brakes_arrays_and_jobs_that_crash_before_they_are_requeued(req
     assert lab.status()["problems"] == []
 
     # squeue's list has no row of its own for a task that waits with the rest of its array.
-    throttled = slurm.sbatch(SCRIPT, "--array=1-6%2", "--exclude=r001-n[01-14]")
+    throttled = slurm.sbatch(SCRIPT, "--array=1-6%2", "--exclude=r001-n[01-14]", WHOLE)
     for task in (1, 2):
         site.await_job(f"{throttled}_{task}", state="running")
-    slurm.run("scontrol", "requeue", f"{throttled}_1")
+    site.fail(slurm.nodes_of(f"{throttled}_1")[0])
     site.await_job(f"{throttled}_3", state="running")
+    until(lambda: not slurm.reservations())
     slurm.run("scancel", f"{throttled}_2")
     site.await_job(f"{throttled}_2", state="cancelled")
     site.await_job(f"{throttled}_1", state="pending", requeues=1)

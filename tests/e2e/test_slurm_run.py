@@ -129,6 +129,7 @@ def test_it_outlives_the_controller_the_agents_and_slurmctld(request, start_site
     assert after["verdict"]["blame"] == "hardware"
     until(lambda: not slurm.reservations())
     assert slurm.drain_of(first[2].node) == "by hand"
+    assert "belongs to" not in slurm.output(job)
 
     lab.cluster.controller.kill()
     (slurm.folder / "end").touch()
@@ -178,8 +179,10 @@ def test_output_that_is_read_slowly_is_all_there(request, start_site):
     slurm = start_site().slurm
     run = f"{NVLCTL} run --nodes=2 -- sh -c 'seq 30000; touch done$NODE_RANK'"
     reader = "until test -e done0 -a -e done1; do sleep 0.2; done; sleep 9; wc -l"
-    slurm.await_state(job := slurm.sbatch(f"{run} | ({reader})", "--nodes=2"), "COMPLETED")
+    job = slurm.sbatch(f"{NVLCTL} run --nodes=1 -- false 2> err; {run} | ({reader})", "--nodes=2")
+    slurm.await_state(job, "COMPLETED")
     assert slurm.output(job) == "60000\n"
+    assert "nvlctl" not in slurm.field(job, "admin_comment"), "the first run's verdict is withdrawn"
 
 
 def test_the_ladder_within_two_racks_and_a_cancelled_job(request, start_site):

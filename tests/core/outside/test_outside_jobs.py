@@ -308,6 +308,19 @@ def test_a_lost_spare_does_not_requeue_the_job_when_its_run_is_over(loss):
     assert (site.run.state, site.job.requeue) == (JobState.SUCCEEDED, None)
 
 
+@pytest.mark.parametrize(("node", "is_requeued"), [("r1-n01", True), ("r1-n03", False)])
+def test_after_its_run_a_job_is_stopped_only_for_a_node_that_it_has_used(node, is_requeued):
+    site = Site()
+    site.tell(site.facts("r1-n[01-03]"))
+    site.start_run(2)
+    site.exit(site.run.ranks, 0)
+    site.tick(5)
+    site.log([node])
+    assert bool(site.job.requeue) == is_requeued
+    site.becomes(OutsideState.FAILED)
+    assert (site.blame, bool(site.job.requeue)) == (Blame.HARDWARE, True)
+
+
 def test_a_silent_spare_is_no_reason_to_requeue_a_job_that_kills_its_hosts():
     site = Site()
     site.tell(site.facts("r1-n[01-03]"))

@@ -13,6 +13,7 @@ _LEGEND = (
 #: An idle node that can take no work, and has no other mark that says so.
 UNAVAILABLE = "_"
 #: An outside scheduler has given the node to several jobs.
+_UNUSABLE = ("failed", "unknown")
 SHARED = "&"
 
 
@@ -127,4 +128,6 @@ def _colour(number: int) -> str:
 def is_spare(node: Data) -> bool:
     """A member has no rank either, while the controller lacks a current record of its job."""
     runs_own_job = node["busy"] and not (node["lent_to"] or node["schedulable"])
-    return bool(node["job"]) and node["rank"] is None and not runs_own_job
+    # An outside scheduler's job keeps a node that it cannot use.
+    is_out = node["scheduler"] != "nvlctl" and (node["holds"] or node["health"] in _UNUSABLE)
+    return bool(node["job"]) and node["rank"] is None and not (runs_own_job or is_out)

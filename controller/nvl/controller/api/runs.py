@@ -25,7 +25,7 @@ from nvl.proto.v1 import runs_pb2 as pb
 from nvl.proto.v1.runs_pb2_grpc import RunsServicer
 
 _LONGEST_WAIT_SECONDS = 10
-#: How long a failed run's answer waits for its verdict to reach the scheduler, which takes none
+#: How long a run's last answer waits for its verdict to reach the scheduler, which takes none
 #: once its job has ended.
 _VERDICT_SECONDS = 2
 #: Fewer than the bridge's own limit on reads, so that users cannot hold up a requeue.
@@ -92,7 +92,7 @@ class Runs(RunsServicer):
     async def _answer(self, request: pb.RunRequest, context: Context) -> pb.RunState:
         async with self._writer.reading() as cluster:
             state = _current(cluster, request, context)
-        if state.exit_status and (bridge := self._integrations.slurm):
+        if state.HasField("exit_status") and (bridge := self._integrations.slurm):
             with contextlib.suppress(SlurmError, TimeoutError):
                 await asyncio.wait_for(bridge.comments.write(request.outside_id), _VERDICT_SECONDS)
         return state
@@ -110,7 +110,8 @@ def _own_job(cluster: ClusterView, request: pb.RunRequest, context: Context) -> 
         raise inputs.Invalid(f"{name} is not running on any node that nvlctl watches")
     if who.role is Role.AGENT:
         uid = next((v for k, v in context.invocation_metadata() or () if k == CALLER_UID), None)
-        is_allowed = uid == str(job.facts.uid) and who.name in job.facts.nodes
+        # One that is being requeued has no nodes, while its old processes may still call.
+        is_allowed = uid == str(job.facts.uid) and who.name in (job.facts.nodes or [who.name])
     else:
         is_allowed = outside_views.may_manage(who, job)
     if not is_allowed:

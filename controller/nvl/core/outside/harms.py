@@ -33,11 +33,13 @@ def review(cluster: Cluster, job: OutsideJob) -> None:
 
 
 def concerns(cluster: ClusterView, job: OutsideJob, node: Node, at: float) -> bool:
-    """Under `nvlctl run`, only its members' troubles are the job's, and those after its end."""
+    """Under `nvlctl run`, only its members' troubles are the job's. After that run, the script may
+    use its spares too, but it is not stopped on that chance.
+    """
     if (run := cluster.run_of(job)) is None:
         return not job.run_id
     if run.finished_at is not None:
-        return at > run.finished_at
+        return at > run.finished_at and (node.name in run.ranks or job.has_failed)
     return bool((running := cluster.running_rank(node.name)) and running[0] is run)
 
 

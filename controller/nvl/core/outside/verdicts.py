@@ -44,13 +44,14 @@ def verdict_of(cluster: ClusterView, job: OutsideJob) -> JobVerdict:
     if job.has_failed:
         return _of_failure(job)
     if fatal:
-        return JobVerdict(Blame.HARDWARE, _quote([harm.summary for harm in fatal]))
+        summary = _quote([harm.summary for harm in fatal])
+        return JobVerdict(Blame.HARDWARE, f"it carried on after this: {summary}")
     return JobVerdict(Blame.NONE, "no fatal hardware fault has been seen on its nodes")
 
 
 def _of_run(run: Job, *, was_hit: bool) -> JobVerdict | None:
     if run.reason_code is JobReason.CRASHED:
-        return JobVerdict(Blame.APPLICATION, f"{run.reason}, and no hardware fault was found")
+        return JobVerdict(Blame.APPLICATION, f"{run.reason}, and no hardware fault explains that")
     if run.reason_code in (JobReason.NODE_FAULT, JobReason.NO_REPLACEMENT, JobReason.START_FAILED):
         return JobVerdict(Blame.HARDWARE if was_hit else Blame.UNKNOWN, run.reason)
     return None
@@ -61,8 +62,8 @@ def _of_failure(job: OutsideJob) -> JobVerdict:
         return _quote([harm.summary for harm in job.present_harms if harm.kind is kind])
 
     if unseen := said(HarmKind.UNSEEN):
-        return JobVerdict(Blame.UNKNOWN, f"no hardware fault was found, but {unseen}")
-    summary = "no fatal hardware fault was found on its nodes"
+        return JobVerdict(Blame.UNKNOWN, f"no hardware fault explains its failure, but {unseen}")
+    summary = "no fatal hardware fault explains its failure"
     if own := said(HarmKind.APPLICATION):
         summary += f", and it had a GPU error of the kind that programs cause ({own})"
     return JobVerdict(Blame.APPLICATION, summary)

@@ -16,7 +16,7 @@ class _Listing(NamedTuple):
 class OutsideIndex:
     def __init__(self) -> None:
         self.by_name: dict[str, OutsideJob] = {}
-        #: The rest are by id. These are running, and have a run or a fatal harm.
+        #: The rest are by id. These are running or requeued, and have a run or a fatal harm.
         self.with_news: dict[str, OutsideJob] = {}
         self.requeuing: dict[str, OutsideJob] = {}
         #: In order of finishing: those that people may ask about, and those that went well.
@@ -42,9 +42,9 @@ class OutsideIndex:
         """If its nodes or its attempt have changed, returns the nodes before and after."""
         is_bad = bool(job.harms) or job.has_failed or job.facts.state is OutsideState.TIMED_OUT
         is_hit = any(harm.kind is HarmKind.FATAL for harm in job.harms)
-        is_running = job.facts.state is OutsideState.RUNNING
+        is_live = job.facts.state in (OutsideState.RUNNING, OutsideState.PENDING)
         for index, belongs in (
-            (self.with_news, is_running and (is_hit or job.run_id)),
+            (self.with_news, is_live and (is_hit or job.run_id)),
             (self.requeuing, job.requeue),
             (self.ended_badly, job.is_finished and is_bad),
             (self.ended_well, job.is_finished and not is_bad),

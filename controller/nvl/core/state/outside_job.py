@@ -55,7 +55,7 @@ class JobFacts:
     #: It runs a script, with nobody at a prompt.
     is_batch: bool = True
     may_requeue: bool = True
-    #: It will not start until somebody releases it.
+    #: Free nodes would not let it start: it is held, or its array has enough tasks running.
     is_held: bool = False
     #: How many of its nodes should share a rack, if the scheduler says.
     segment: int = 0

@@ -81,7 +81,11 @@ class ClusterView:
     def job(self, name_or_id: str) -> Job:
         job = self.jobs.get(name_or_id) or self.latest_by_name.get(name_or_id)
         if job is None:
-            raise NotFound(f"no job is named {name_or_id[:80]!r}; `nvlctl job list` shows them")
+            outside = self.policy.outside and f"{self.policy.outside.name}/{name_or_id}"
+            hint = (
+                f"try {outside}" if outside in self.outside_jobs else "`nvlctl job list` shows them"
+            )
+            raise NotFound(f"no job is named {name_or_id[:80]!r}; {hint}")
         return job
 
     def outside_job(self, name_or_id: str) -> OutsideJob | None:

@@ -24,11 +24,11 @@ class Comments:
         async with self._writer.reading() as cluster:
             news = cluster.outside.with_news
             self._written = {key: text for key, text in self._written.items() if key in news}
-            return [job_id for job_id in news if self._text(cluster, job_id)]
+            return [job_id for job_id in news if self._text(cluster, job_id) is not None]
 
     async def write(self, job_id: str) -> None:
         async with self._writer.reading() as cluster:
-            if not (text := self._text(cluster, job_id)):
+            if (text := self._text(cluster, job_id)) is None:
                 return
             handle = cluster.outside_jobs[job_id].name.removeprefix(PREFIX)
         flags = "--noheader", "--all", "--states=all", "--Format=admin_comment:"
@@ -38,11 +38,12 @@ class Comments:
         await self._commands.update(f"JobId={handle}", f"AdminComment={comment}")
         self._written[job_id] = text
 
-    def _text(self, cluster: ClusterView, job_id: str) -> str:
-        """Empty unless it is due. Slurm takes no comment for a job that has ended."""
+    def _text(self, cluster: ClusterView, job_id: str) -> str | None:
+        """None unless a change is due. Slurm takes no comment for a job that has ended."""
         job = cluster.outside.with_news.get(job_id)
         if job is None or brakes.why_stopped(cluster):
-            return ""
+            return None
         blame, summary = verdict_of(cluster, job)
         text = f"nvlctl: {blame}: {one_line(summary)[:_MAX_LENGTH]}"
-        return "" if blame is Blame.NONE or text == self._written.get(job_id) else text
+        text = "" if blame is Blame.NONE else text
+        return None if text == self._written.get(job_id, "") else text

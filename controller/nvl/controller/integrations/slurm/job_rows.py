@@ -40,7 +40,7 @@ _STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_FED", "EXPEDITING"), OutsideState.PENDING),
     **dict.fromkeys(("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"), OutsideState.PENDING),
 }
-_HELD = ("JobHeld", "job requeued in", "launch failed", "JobHoldMaxRequeue")
+_HELD = ("JobHeld", "job requeued in", "launch failed", "JobHoldMaxRequeue", "JobArrayTaskLimit")
 
 
 @dataclass(frozen=True, slots=True)

@@ -134,6 +134,8 @@ class Requeues:
         """Slurm makes a requeued job wait two minutes, counted from when its nodes are clear."""
         ready_at = time.monotonic() + _CREDENTIAL_SECONDS
         name = await self._reserve(row, wanted)
+        with contextlib.suppress(SlurmError):
+            await self._comments.write(row.facts.id)
         await asyncio.sleep(ready_at - time.monotonic())
         changes = [f"ReservationName={name}"] * bool(name)
         await self._commands.update(f"JobId={row.handle}", "StartTime=now", *changes)
