@@ -4,6 +4,8 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 PROTO_OUT ?= proto
 # Outside the pinned set: which build of PyTorch fits depends on the machine.
 TORCH := torch==2.13.0
+# What scripts in the tests bring to it.
+TORCH_USERS := accelerate==1.16.0 torchdata==0.11.0 transformers==5.27.1
 
 # Tests start hundreds of processes, each of which would otherwise compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -72,5 +74,5 @@ clean:
 	@touch $@
 
 .venv/.torch: .venv/.dev
-	$(PIP) install --no-compile -c constraints.txt $(TORCH)
+	$(PIP) install --no-compile -c constraints.txt $(TORCH) $(TORCH_USERS)
 	@touch $@

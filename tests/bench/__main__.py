@@ -15,6 +15,7 @@ from tests.bench import (
     floods,
     footprint,
     incidents,
+    own_loop,
     planning,
     recovery,
     replay_groups,
@@ -68,6 +69,7 @@ REPEATED = {
     "core": core_scale.report,
     "footprint": footprint.report,
     "recovery": recovery.report,
+    "recoverable": own_loop.report,
     "step-cost": step_cost.report,
 }
 REPORTS = REPEATED | {

@@ -70,8 +70,9 @@ def table(heads, runs, judge):
         ours, peers, (unit, *_) = zip(*(run[label] for run in runs), strict=True)
         compared = "", ""
         if None not in peers:
-            ratios = [mine / theirs for mine, theirs in zip(ours, peers, strict=True)]
-            compared = ranged(peers, unit), judge(ratios)
+            # Counts have no unit, and no ratio, since they may be 0.
+            ratios = unit and [mine / theirs for mine, theirs in zip(ours, peers, strict=True)]
+            compared = ranged(peers, unit), ratios and judge(ratios)
         rows.append((label, ranged(ours, unit), *compared))
     head, *body = (f"| {' | '.join(cells)} |" for cells in rows)
     return "\n".join([head, "|---|---|---|---|", *body])

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from typing import NamedTuple
 
 import psutil
 
@@ -34,6 +35,13 @@ WAITING_TORCHRUN = (
     "from torch.distributed.run import main; print(flush=True); main(input().split())"
 )
 PATIENCE_SECONDS = 240
+_TRAINEE = "tests.bench.trainee"
+
+
+class Recovery(NamedTuple):
+    seconds: float
+    #: That had been finished, and were done again.
+    lost_steps: int
 
 
 class Steps:
@@ -49,23 +57,26 @@ class Steps:
         wanted = len(self.all()) + rng.randrange(10, 60)
         until(lambda: len(self.all()) >= wanted, PATIENCE_SECONDS)
 
-    def await_recovery(self, launch, killed_at):
-        """Returns the seconds that it took."""
+    def await_recovery(self, launch, killed_at, prefix=""):
+        """Until a step of a new launch whose name has that prefix."""
+
+        def is_after(at, _, name):
+            return name != launch and name.startswith(prefix) and at > killed_at
+
         # Looking often would take the CPU from what is being measured.
-        while not (
-            after := [line for line in self.all() if line[2] != launch and line[0] > killed_at]
-        ):
+        while not (after := [line for line in self.all() if is_after(*line)]):
             if time.time() > killed_at + PATIENCE_SECONDS:
                 raise TimeoutError("it did not recover")
             time.sleep(0.5)
-        return after[0][0] - killed_at
+        reached = max(step for _, step, name in self.all() if name == launch)
+        return Recovery(after[0][0] - killed_at, max(0, reached + 1 - after[0][1]))
 
 
-def under_nvlctl(folder, flags, nodes, kills, rng):
+def under_nvlctl(folder, flags, nodes, kills, rng, module=(_TRAINEE, "library")):
     lab, steps, results = Lab(folder), Steps(folder), []
     lab.up(1, None, {})
     try:
-        script = [sys.executable, "-m", "tests.bench.trainee", "library", str(nodes)]
+        script = [sys.executable, "-m", *module, str(nodes)]
         submit = ["job", "submit", "--name=lm", f"--nodes={nodes}", "--spares=1", *flags]
         lab.nvlctl(*submit, "--", *script, env=ENVIRONMENT)
         for _ in range(kills):
@@ -98,7 +109,7 @@ def cut_power(lab, node):
     return at
 
 
-def under_torchrun(folder, nodes, kills, rng):
+def under_torchrun(folder, nodes, kills, rng, module=(_TRAINEE, "ddp")):
     steps, results, port = Steps(folder), [], rng.randrange(20000, 30000)
 
     def prepare():
@@ -118,7 +129,7 @@ def under_torchrun(folder, nodes, kills, rng):
     def start(agent, rank):
         own = RENDEZVOUS.format(port=port, is_host=int(rank == 0))
         common = f"--nnodes={nodes} --max-restarts=1000 --monitor-interval=0.01"
-        print(own, common, "-m tests.bench.trainee ddp", nodes, file=agent.stdin, flush=True)
+        print(own, common, "-m", *module, nodes, file=agent.stdin, flush=True)
 
     with contextlib.ExitStack() as stack, (folder / "log").open("w") as log:
         agents = [prepare() for _ in range(nodes)]
@@ -151,7 +162,8 @@ def kill(agent):
 def whole_run(size):
     def measure(method, *flags):
         with scratch() as folder:
-            return method(folder, *flags, NODES, size.scaled(3), random.Random(0))
+            results = method(folder, *flags, NODES, size.scaled(3), random.Random(0))
+        return [each.seconds for each in results]
 
     rows = {name: pair(measure(under_nvlctl, flags)) for name, flags in IN_PLACE.items()}
     restarts = pair(measure(under_nvlctl, []), measure(under_torchrun))

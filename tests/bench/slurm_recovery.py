@@ -70,7 +70,7 @@ def measure(script, flags, fault, faults, **settings):
             else:
                 site.await_job(job, state="running", requeues=attempt)
             launch, victim = steps.all()[-1][2], site.job(job)["slices"][0]["nodes"][-1]
-            results.append(steps.await_recovery(launch, fault(site, victim)))
+            results.append(steps.await_recovery(launch, fault(site, victim)).seconds)
             if script is _RUN and attempt + 1 < faults:
                 until(lambda: {*site.job(job)["standbys"].values()} == {"warm"})
         site.slurm.run("scancel", job)

@@ -6,16 +6,23 @@ import json
 import multiprocessing
 import os
 import socket
+import sys
 import tempfile
 import threading
+from pathlib import Path
 
 from nvl.common.files import replace_file
+from tests.support.lab import ROOT
 from tests.support.trainee_folder import Journal
 from tests.support.waiting import until
 
+_PRELOADED = (
+    *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
+    *("nvl.trainer.managed.trainer", "nvl.trainer.own_loop.recoverable"),
+)
 # A fork costs milliseconds, where importing torch costs seconds.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["pytest", "torch._dynamo", "nvl.trainer.trainer"])
+_forks.set_forkserver_preload(["pytest", *_PRELOADED])
 
 
 def _be_trainee(folder, log, environment, words, script):
@@ -27,10 +34,23 @@ def _be_trainee(folder, log, environment, words, script):
     script() if script else trainee.main(words)
 
 
+def _be_launcher(command):
+    os.execv(sys.executable, [sys.executable, "-m", "nvl.trainer", *command])
+
+
+def undisturbed(agent, nodes, script, **options):
+    """The digests that a script ends with when nothing fails."""
+    other = StandInAgent(Path(tempfile.mkdtemp(dir=agent.folder)))
+    with contextlib.closing(other):
+        other.play(nodes, script, **options)
+        assert {*other.statuses()} == {0}
+        return {event["digest"] for event in other.journal.events("end")}
+
+
 class StandInAgent:
     def __init__(self, folder):
         self.folder, self.journal = folder, Journal(folder)
-        self.words = []
+        self.words, self.variables = [], {}
         #: A function to run in place of the trainee.
         self.script = None
         self.generation = 0
@@ -80,12 +100,14 @@ class StandInAgent:
             "NVL_GENERATION": str(self.generation),
             "NVL_MEMBERSHIP": str(self.membership_path(node)),
             "NVL_REPORT": self._report_path,
+            "NVL_SECRET": "known to the job alone",
+            "GLOO_SOCKET_IFNAME": "lo",
         }
 
     def start(self, node, gpu=None, **variables):
         """The process is known by its node, or as `NODE.GPU`."""
         name = node if gpu is None else f"{node}.{gpu}"
-        environment = self.environment(node) | variables
+        environment = self.environment(node) | self.variables | variables
         environment |= {} if gpu is None else {"NVL_GPU": str(gpu)}
         arguments = self.folder, f"{name}.log", environment, self.words, self.script
         process = self.processes[name] = _forks.Process(target=_be_trainee, args=arguments)
@@ -93,16 +115,40 @@ class StandInAgent:
         self._closing.callback(self._end, process)
         return process
 
-    def launch(self, nodes, words):
+    def launch(self, nodes, words, but=()):
         self.words = words.split()
         self.assign(nodes)
-        for node in nodes:
+        for node in (node for node in nodes if node not in but):
             for gpu in nodes[node] if isinstance(nodes, dict) else [None]:
                 self.start(node, gpu)
 
-    def play(self, nodes, script, **options):
+    def play(self, nodes, script, but=(), **options):
         self.script = functools.partial(script, **options)
-        self.launch(nodes, "")
+        self.launch(nodes, "", but)
+
+    def play_outside(self, count, script, **options):
+        """As torchrun starts its workers, with its store in this process."""
+        from torch.distributed import TCPStore
+
+        listener = socket.create_server(("127.0.0.1", 0))
+        host, port = listener.getsockname()
+        self._store = TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self.script, self.processes = functools.partial(script, **options), {}
+        shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+        shared |= {"NVL_MEMBERSHIP": "", "NVL_JOB": "", "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        for rank in map(str, range(count)):
+            self.start(rank, RANK=rank, **shared)
+
+    def start_launcher(self, node, *command):
+        """With one worker. The others' processes are forked, and have no launcher."""
+        variables = {"PET_NPROC_PER_NODE": "1", "PYTHONPATH": str(ROOT)}
+        script, self.script = self.script, functools.partial(_be_launcher, command)
+        launcher = self.start(node, **variables)
+        self._closing.callback(launcher.join)
+        self._closing.callback(launcher.terminate)
+        self.script = script
 
     def swap(self, old, new):
         self.kill(old)

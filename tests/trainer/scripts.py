@@ -185,6 +185,20 @@ def pupil_that(leaves_at=None, saves_at=None, savers="ab", handles_sigterm=False
             break
 
 
+def pupil_that_evaluates():
+    torch.set_num_threads(1)
+    pupil = Pupil()
+    trainer = pupil.trainer(checkpoints="checkpoints")
+    for step in trainer.run(lambda batch: pupil.loss(batch.rows), 6):
+        note("step", number=step.number, loss=step.loss)
+        with trainer.evaluating():
+            pass_trap(f"evaluating.{step.number}.{node()}")
+            assert (trainer.rank, trainer.world_size) == (torch.distributed.get_rank(), 3)
+            torch.distributed.all_reduce(total := torch.tensor(trainer.rank))
+            note("evaluated", number=step.number, total=total.item())
+    assert not torch.distributed.is_initialized()
+
+
 def with_a_schedule(steps, **options):
     """Returns its losses."""
     torch.manual_seed(0)

@@ -1,21 +1,25 @@
 """The library under the real controller and agents, and under torchrun."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from tests.support.lab import BIN, ROOT, XID_79, Lab, is_running, members
 from tests.support.namespaces import ran_isolated
 from tests.support.slurm_site import NVLCTL
 from tests.support.slurmds import ran_with_slurmds
+from tests.support.stand_in_agent import undisturbed
 from tests.support.trainee_folder import Journal
 from tests.support.waiting import until
 
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 # One starts ten processes that import torch, which may have yet to be compiled.
 pytestmark = pytest.mark.timeout(600)
@@ -86,6 +90,73 @@ def test_a_transformer_trains_on_through_four_kinds_of_failure(request, tmp_path
         assert applied == list(range(applied[0], applied[-1] + 1))
         assert {n for n in tried if tried.count(n) > 1} <= {4, 8, 12, 16}
         assert max(map(tried.count, tried)) <= 2
+
+
+def test_fsdp_trains_on_through_four_kinds_of_failure(request, tmp_path):
+    if ran_isolated(request):
+        from tests.trainer import own_loops
+
+        (events,) = tmp_path.glob("inside/*0/events")
+        wanted = undisturbed(request.getfixturevalue("agent"), "abcd", own_loops.train, steps=20)
+        assert {event["digest"] for event in Journal(events.parent).events("end")} == wanted
+        return
+    lab, journal = Lab(tmp_path), Journal(tmp_path)
+    request.addfinalizer(lab.down)
+    lab.up(2, None, {"stop_grace_seconds": 200})
+    lab.nvlctl("node", "drain", "r001-n[09-18],r002-n[01-18]", "--reason", "leaves four spares")
+    for trap in ("4.r001-n01", "8.r001-n02", "12.r001-n03", "16.r001-n08"):
+        journal.lay_trap(trap)
+    submit = "job submit --name lm --nodes 4 --slice 2 --recovery in-place --"
+    launcher = [sys.executable, "-m", "nvl.trainer", ROOT / "tests/trainer/own_loops.py"]
+    lab.nvlctl(*submit.split(), *launcher, '{"steps": 20}', env=ENVIRONMENT)
+
+    def caught(trap):
+        """Once the step before has reached its holders."""
+        event = journal.await_catch(trap)
+        time.sleep(0.5)
+        return event
+
+    # Rank 0, which hosts the store.
+    caught("4.r001-n01")
+    lab.inject("r001-n01", "--kmsg", XID_79)
+
+    # A member that hangs, and keeps its sockets open until its replacement has trained.
+    os.kill(hung := caught("8.r001-n02")["pid"], signal.SIGSTOP)
+    try:
+        lab.inject("r001-n02", "--kmsg", XID_79)
+        caught("12.r001-n03")
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(hung, signal.SIGKILL)
+
+    # Another node fails before the recovery has restored anything there.
+    journal.lay_trap("entered.4.r001-n04")
+    lab.inject("r001-n03", "--kmsg", XID_79)
+    caught("entered.4.r001-n04")
+    lab.inject("r001-n04", "--kmsg", XID_79)
+
+    # The rack has no node left, so the whole slice moves.
+    caught("16.r001-n08")
+    until(lambda: (lab.job("lm")["steps"] or {}).get("p50_seconds"))
+    assert lab.job("lm")["steps"]["communication_share"] is None
+    assert "p99" in lab.nvlctl("job", "show", "lm").stdout
+    (membership,) = tmp_path.glob("nodes/r001-n08/state/runs/*/membership.json")
+    places = [
+        (each["rack"], each["slice"]) for each in json.loads(membership.read_text())["members"]
+    ]
+    assert places == [("r001", 0)] * 2 + [("r001", 1)] * 2
+    assert len(psutil.Process(caught("16.r001-n08")["pid"]).environ()["NVL_SECRET"]) == 64
+    lab.nvlctl("node", "undrain", "r002-n[01-02]")
+    lab.inject("r001-n08", "--kmsg", XID_79)
+
+    until(lambda: lab.job("lm")["finished_at"], seconds=120)
+    job = lab.job("lm")
+    assert (job["state"], job["generation"]) == ("succeeded", 6), job["failure"]
+    assert members(job)[2:] == ["r002-n01", "r002-n02"]
+    assert 0 < job["goodput"]["share"] < 1
+    processes = {(event["node"], event["pid"]) for event in journal.events("restored")}
+    assert len(processes) == len(dict(processes)) == 10, "no node started a second process"
+    assert {event["number"] for event in journal.events("restored")} == {0, 3, 7, 11, 15}
 
 
 def test_a_warm_spare_takes_over_from_a_node_without_power(request, tmp_path):

@@ -7,6 +7,7 @@ import psutil
 
 from tests.support.trainee import assert_undisturbed
 from tests.support.waiting import until
+from tests.trainer import scripts
 
 
 def test_twenty_swaps_leak_no_threads_or_descriptors(agent):
@@ -38,6 +39,29 @@ def test_twenty_swaps_leak_no_threads_or_descriptors(agent):
     assert agent.statuses(*nodes) == [0, 0, 0]
     assert journal.numbers("step", keeper.pid) == list(range(1, 45))
     assert_undisturbed(journal, 44)
+
+
+def test_a_model_with_one_replica_goes_on_from_its_last_commit(agent):
+    journal = agent.journal
+    journal.lay_trap("5.b")
+    agent.launch(["a", "b"], "--steps 8 --tensor-parallel 2")
+    journal.await_catch("5.b")
+    agent.swap("b", "new")
+    assert agent.statuses() == [0, 0]
+    assert agent.await_report(phase="training", generation=2)["source"] == "commit"
+    assert_undisturbed(journal, 8)
+
+
+def test_a_node_that_is_lost_during_an_evaluation_costs_only_that(agent):
+    journal = agent.journal
+    journal.lay_trap("evaluating.3.b")
+    agent.play("abc", scripts.pupil_that_evaluates)
+    journal.await_catch("evaluating.3.b")
+    agent.swap("b", "new")
+    assert agent.statuses() == [0, 0, 0]
+    sums = journal.events("evaluated", node="a")
+    assert [(each["number"], each["total"]) for each in sums] == [(n, 3) for n in (1, 2, 4, 5, 6)]
+    assert_undisturbed(journal, 6)
 
 
 def test_a_warm_spare_waits_and_is_promoted_by_its_file(agent):
@@ -106,8 +130,9 @@ def test_an_old_generation_neither_joins_the_new_one_nor_saves_over_it(agent):
     # It has the right address, port and rank, and only its generation is wrong.
     members = [{"rank": rank, "node": node, "gpus": [0]} for rank, node in enumerate("az")]
     agent.amend(["z"], generation=1, members=members)
-    stale = psutil.Process(agent.start("z").pid)
-    until(lambda: [each for each in stale.net_connections() if each.status == "LISTEN"])
+    joined = len(agent.reports(phase="joining", generation=1))
+    agent.start("z")
+    until(lambda: len(agent.reports(phase="joining", generation=1)) > joined + 1)
     agent.start("b")
     assert agent.statuses("a", "b") == [0, 0]
     assert not journal.events("attempt", node="z")

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from nvl.trainer.errors import TrainerError
+from nvl.trainer.errors import TrainerError, say
 from nvl.trainer.launcher import Launcher
 from nvl.trainer.membership import MembershipFile, own_node
 
@@ -28,7 +28,7 @@ def main() -> int:
     try:
         return Launcher(command, MembershipFile(path), own_node(), options.grace_seconds).run()
     except TrainerError as error:
-        print(f"nvl.trainer: {error}", file=sys.stderr)
+        say(str(error))
         return 1
 
 

@@ -18,6 +18,8 @@ WORKERS_VARIABLE = "NVL_WORKERS_PER_NODE"
 class Member(NamedTuple):
     node: str
     gpus: tuple[int, ...]
+    rack: str = ""
+    slice: int = 0
 
 
 class AssignedReplica(NamedTuple):
@@ -46,8 +48,20 @@ class Membership:
     def gpus_of(self, node: str) -> tuple[int, ...] | None:
         return next((member.gpus for member in self.members if member.node == node), None)
 
+    def variables_of(self, node: str, gpu: int | None) -> dict[str, str]:
+        """A member's worker's, as torchrun sets them. `gpu` is None for a node's only process."""
+        index = [member.node for member in self.members].index(node)
+        counts = [1 if gpu is None else len(member.gpus) for member in self.members]
+        local = 0 if gpu is None else sorted(self.members[index].gpus).index(gpu)
+        numbers = {"RANK": sum(counts[:index]) + local, "WORLD_SIZE": sum(counts)}
+        numbers |= {"LOCAL_WORLD_SIZE": counts[index], "GROUP_RANK": index, "NODE_RANK": index}
+        numbers |= {"NNODES": len(counts), "MASTER_PORT": self.master_port}
+        return {name: str(n) for name, n in numbers.items()} | {"MASTER_ADDR": self.master_addr}
+
     def with_first_gpus(self, count: int) -> "Membership":
-        members = tuple(Member(node, tuple(sorted(gpus)[:count])) for node, gpus in self.members)
+        members = tuple(
+            each._replace(gpus=tuple(sorted(each.gpus)[:count])) for each in self.members
+        )
         return replace(self, members=members, gpus_per_node=count)
 
 
@@ -97,9 +111,7 @@ def _membership(fields: Any) -> Membership:
     listed = _field(fields, "members", list)
     if not listed or [_number(each, "rank") for each in listed] != list(range(len(listed))):
         raise ValueError("its members are not ranks 0, 1, 2 and so on")
-    members = tuple(
-        Member(_field(each, "node", str), _indices(_field(each, "gpus", list))) for each in listed
-    )
+    members = tuple(_member({"rack": "", "slice": 0, **each}) for each in listed)
     if len({member.node for member in members}) < len(members):
         raise ValueError("it lists a node twice")
     if any(len(set(member.gpus)) < len(member.gpus) for member in members):
@@ -122,6 +134,11 @@ def _membership(fields: Any) -> Membership:
         checkpoint_request=_number(fields, "checkpoint_request"),
         job_id=fields["job_id"],
     )
+
+
+def _member(fields: Any) -> Member:
+    node, gpus = _field(fields, "node", str), _indices(_field(fields, "gpus", list))
+    return Member(node, gpus, _field(fields, "rack", str), _number(fields, "slice"))
 
 
 def _replicas(listed: list[Any], members: tuple[Member, ...]) -> tuple[AssignedReplica, ...]:

@@ -5,18 +5,25 @@ No call of torch's cancels a gloo collective or a wait on a store. Shutting thei
 
 import contextlib
 import os
+import re
 import socket
+import struct
 from collections.abc import Collection, Iterator
 
 Address = tuple[str, int]
 
+#: The kernel's `sockaddr_in` and `sockaddr_in6`, each with its port and then its host.
+_PACKED = {
+    family: re.compile(b"(?s)(?=%s%s)" % (re.escape(struct.pack("H", family)), rest))
+    for family, rest in {socket.AF_INET: b"(..)(.{4})", socket.AF_INET6: b"(..).{4}(.{16})"}.items()
+}
 
-def listeners() -> set[Address]:
-    return {
-        _address(sock.getsockname())
-        for sock in _open_sockets()
-        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-    }
+
+def addresses_in(data: bytes) -> Iterator[Address]:
+    """Gloo tells its peers where it listens by these structures. A false find matches no socket."""
+    for family, pattern in _PACKED.items():
+        for port, host in pattern.findall(data):
+            yield _address((socket.inet_ntop(family, host), int.from_bytes(port)))
 
 
 def sever(servers: Collection[Address]) -> None:

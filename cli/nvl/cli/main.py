@@ -50,11 +50,15 @@ def _options(
     pass
 
 
-def demo() -> None:
+def demo(
+    training: Annotated[
+        bool, typer.Option("--training", help="Watch a model train through a swap. It needs torch.")
+    ] = False,
+) -> None:
     """Take a short tour on simulated racks. It needs no config, and cleans up afterwards."""
     from nvl.cli.commands import demo
 
-    demo.run()
+    demo.run(is_training=training)
 
 
 def assemble(first_word: str = "") -> typer.Typer:

@@ -190,8 +190,8 @@ async def test_a_survivors_membership_file_is_rewritten(node):
         "master_addr": "n7",
         "master_port": 1234,
         "members": [
-            {"rank": 0, "node": "n0", "gpus": [0, 1]},
-            {"rank": 1, "node": "n1", "gpus": [0, 1]},
+            {"rank": 0, "node": "n0", "gpus": [0, 1], "rack": "", "slice": 0},
+            {"rank": 1, "node": "n1", "gpus": [0, 1], "rack": "", "slice": 0},
         ],
         "job_id": JOB_ID,
         "gpus_per_node": 0,

@@ -158,7 +158,13 @@ def membership(job: JobPlan) -> bytes:
         "master_addr": job.master_addr,
         "master_port": job.master_port,
         "members": [
-            {"rank": rank, "node": peer.node, "gpus": list(peer.gpus)}
+            {
+                "rank": rank,
+                "node": peer.node,
+                "gpus": list(peer.gpus),
+                "rack": peer.rack,
+                "slice": peer.slice,
+            }
             for rank, peer in enumerate(job.members)
         ],
         "job_id": job.id,

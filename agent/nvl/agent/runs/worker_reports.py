@@ -46,6 +46,8 @@ class _Worker:
     worked_at: float | None
     began_at: float | None
     saved_at: float | None
+    undone_seconds: float
+    times_waits: bool
     #: Each is its seconds, and how many of them it waited for others.
     steps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_MAX_STEPS))
 
@@ -87,7 +89,8 @@ class Workers:
         training.phase = min((worker.phase for worker in every), key=_PHASES.index)
         training.generation, training.step = front.generation, front.step
         training.tensor_parallel, training.is_continued = front.tensor_parallel, front.is_continued
-        training.is_per_gpu = front.is_per_gpu
+        training.is_per_gpu, training.undone_seconds = front.is_per_gpu, front.undone_seconds
+        training.has_untimed_waits = not front.times_waits
         training.lost.extend(sorted({name for worker in every for name in worker.lost}))
         training.checkpoint_request = max(worker.checkpoint_request for worker in every)
         training.saving_seconds = max(worker.saving_seconds for worker in every)
@@ -150,7 +153,7 @@ class Workers:
             _whole(report["generation"], 2**32),
             _whole(report["step"], 2**63),
             _whole(report["tensor_parallel"], 2**32),
-            report["source"] == "replica",
+            report["source"] in ("replica", "commit"),
             report["is_per_gpu"] is True,
             [_name(name) for name in report["lost"][:_MOST_LOST]],
             _whole(report["checkpoint_request"], 2**63),
@@ -159,6 +162,8 @@ class Workers:
             moment("idle_seconds"),
             moment("working_seconds"),
             moment("checkpoint_age_seconds"),
+            _amount(report.get("undone_seconds", 0)),
+            report.get("times_waits") is not False,
         )
         steps = [(_amount(seconds), _amount(waited)) for _, seconds, waited in report["steps"]]
         if (last := self._workers.get(gpu)) and last.generation == worker.generation:

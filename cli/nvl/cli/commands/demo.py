@@ -1,12 +1,14 @@
 """`nvlctl demo`: a tour of a simulated cluster. All that it prints is read from that cluster."""
 
+import importlib.util
+import os
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from nvl.cli.render import job_views, rack_map
 from nvl.cli.render.output import Styled, heading, line, plain, state
@@ -14,6 +16,7 @@ from nvl.client import Client
 from nvl.common.errors import NvlError
 from nvl.common.hostlist import compress
 from nvl.proto.v1 import operator_pb2 as pb
+from nvl.sim import cluster as sim_cluster
 from nvl.sim.cluster import LocalCluster
 from nvl.sim.hardware import Fault
 from nvl.sim.injection import inject_fault
@@ -25,19 +28,23 @@ _JOB = "pretrain"
 _SCRIPT = 'echo "rank $NODE_RANK of $NNODES, generation $NVL_GENERATION"; exec sleep 300'
 _XID_79 = Fault(kmsg=("NVRM: Xid (PCI:0008:01:00): 79, GPU has fallen off the bus.",))
 _INDENT = "   "
+_MODEL = Path(sim_cluster.__file__).with_name("demo_model.py")
 
 
-def run() -> None:
+def run(*, is_training: bool) -> None:
+    if is_training and not importlib.util.find_spec("torch"):
+        raise NvlError("this tour needs torch; install nvlctl[torch]")
     began = time.monotonic()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="nvlctl-demo-") as folder, Receiver() as receiver:
-        line("Starting a real controller, and 54 real agents on three simulated NVL72 racks.")
+        racks = 1 if is_training else 3
+        line(f"Starting a real controller, and {18 * racks} real agents on simulated NVL72 nodes.")
         cluster = LocalCluster(Path(folder))
-        cluster.up(3, receiver.url)
+        cluster.up(racks, receiver.url)
         try:
             with Client(cluster.client_config) as client:
-                _Tour(cluster, client, receiver).run()
+                (_TrainingTour if is_training else _Tour)(cluster, client, receiver).run()
         finally:
             cluster.down()
     line()
@@ -120,12 +127,64 @@ class _Tour:
         return data.decode().strip()
 
 
+class _Step(NamedTuple):
+    """A line of `nvl.sim.demo_model`."""
+
+    at: str
+    generation: str
+    number: str
+    loss: str
+    pid: str
+
+
+class _TrainingTour(_Tour):
+    def run(self) -> None:
+        heading("1. A transformer trains under FSDP2 on two nodes, and a spare warms up")
+        self._client.submit(
+            _JOB,
+            nodes=2,
+            command=[sys.executable, "-m", "nvl.trainer", str(_MODEL)],
+            directory=str(self._cluster.folder.root),
+            environment={"PATH": os.defpath, "GLOO_SOCKET_IFNAME": "lo"},
+            spares=1,
+            recovery=pb.RECOVERY_IN_PLACE,
+            warm_spares=True,
+        )
+        self._show(_await("the first step", lambda: self._steps("1"))[:1])
+        _await("the spare", lambda: "warm" in self._job().standbys.values())
+        job_views.slices(plain(self._job()), _INDENT)
+
+        heading("2. A GPU falls off the bus, and takes half of the model with it")
+        node = self._node(1)
+        failed_at = self._cluster.inject([node], _XID_79)
+        _await("the next steps", lambda: self._steps("2")[2:])
+        self._show(self._steps("1")[-2:])
+        _say("kernel", f"{node}: {_XID_79.kmsg[0]}")
+        _say("nvlctl", self._job().reason)
+        self._show(after := self._steps("2")[:3])
+        seconds = float(after[0].at) - failed_at
+        _say("nvlctl", f"the next step ended {seconds:.1f} s after the fault, with no checkpoint")
+
+    def _steps(self, generation: str) -> list[_Step]:
+        if not self._job().generation:
+            return []
+        data = self._client.operator.ReadLog(pb.ReadLogRequest(name=_JOB, rank=0)).data
+        if self._job().HasField("finished_at"):
+            raise NvlError(f"the demo's job has ended: {data.decode()[-1000:]}")
+        lines = (text.split() for text in data.decode().split("\n")[:-1] if text[:1].isdecimal())
+        return [_Step(*words) for words in lines if words[1] == generation]
+
+    def _show(self, steps: list[_Step]) -> None:
+        for step in steps:
+            _say("job", f"step {step.number}, loss {step.loss}, in rank 0's process {step.pid}")
+
+
 def _say(who: str, *parts: object) -> None:
     line(_INDENT, Styled(f"{who:<10}", "cyan"), *parts)
 
 
 def _await(what: str, look: Callable[[], T]) -> T:
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 180
     while not (found := look()):
         if time.monotonic() > deadline:
             raise NvlError(f"the demo gave up waiting for {what}")

@@ -41,8 +41,10 @@ def _reduced(shard_map: Data) -> None:
 
 def _steps(steps: Data) -> list[tuple[str, object]]:
     rows: list[tuple[str, object]] = [("Step", f"{steps['step']:,} ({steps['phase']})")]
-    if slowest := steps["slowest"]:
+    if steps["p50_seconds"] is not None:
         times = ", ".join(f"{p} {_length(steps[f'{p}_seconds'])}" for p in ("p50", "p90", "p99"))
+        rows.append(("Step time", times))
+    if slowest := steps["slowest"]:
         share = Styled(f"{steps['communication_share']:.0%} of a step")
         if steps["is_communication_high"]:
             share = Styled(f"{share.text}: high, above 25%", "yellow")
@@ -50,7 +52,6 @@ def _steps(steps: Data) -> list[tuple[str, object]]:
         busy, usual = _length(slowest["busy_seconds"]), _length(slowest["usual_busy_seconds"])
         who = f"{slowest['rank']} on {slowest['node']}{gpu}"
         rows += [
-            ("Step time", times),
             ("Communication", share),
             ("Slowest rank", f"{who}: computes for {busy}, and the median rank for {usual}"),
             ("Its hardware", "; ".join(slowest["evidence"]) or "no finding, alert or slowdown"),

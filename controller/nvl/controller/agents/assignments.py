@@ -96,8 +96,10 @@ def _plan(cluster: ClusterView, job: Job) -> pb.JobPlan:
     if job.spec.preemptible:
         policy = cluster.policy
         plan.stop_grace_seconds = min(policy.stop_grace_seconds, policy.yield_seconds)
-    for name in job.ranks:
-        plan.members.add(node=name, gpus=shards.gpus_of(cluster, job, name))
+    for rank, name in enumerate(job.ranks):
+        index, gpus = rank // job.slice_size, shards.gpus_of(cluster, job, name)
+        rack = cluster.rack_name(job.slices[index].rack_id)
+        plan.members.add(node=name, gpus=gpus, rack=rack, slice=index)
     if sharding := job.sharding:
         plan.gpus_per_node, plan.tensor_parallel = sharding.gpus_per_node, sharding.tensor_parallel
         for replica in shards.replicas(cluster, job):

@@ -176,6 +176,8 @@ def _training(message: control_pb2.Training) -> Training:
         _amount(message.busy_seconds),
         min(_amount(message.communication_share), 1),
         message.slowest_gpu if has("slowest_gpu") else None,
+        _amount(message.undone_seconds),
+        message.has_untimed_waits,
     )
 
 

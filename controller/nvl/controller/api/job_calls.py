@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import secrets
 from collections.abc import Sequence
 
 from nvl.common import output_files
@@ -16,7 +17,7 @@ from nvl.core.state.job import Job, JobState
 from nvl.core.state.policy import MAX_GENERATIONS
 from nvl.core.state.view import ClusterView
 from nvl.options import messages
-from nvl.options.spec import BadOption, Recovery
+from nvl.options.spec import BadOption, JobSpec, Recovery
 from nvl.proto.v1 import control_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -130,7 +131,13 @@ def _submission(request: pb.SubmitJobRequest, context: Context) -> inputs.Submit
         pattern = output_files.settle(spec.output_pattern, spec.directory, spec.nodes)
         spec = dataclasses.replace(spec, output_pattern=pattern)
     job_id = request.id or receipts.unique("job")[:16].hex()
-    return inputs.Submit(job_id, spec, views.is_operator(caller(context)))
+    return inputs.Submit(job_id, with_secret(spec), views.is_operator(caller(context)))
+
+
+def with_secret(spec: JobSpec) -> JobSpec:
+    """By it a job's members know each other. It is kept and erased with the environment."""
+    environment = spec.environment | {"NVL_SECRET": secrets.token_hex(32)}
+    return dataclasses.replace(spec, environment=environment)
 
 
 def _own_job(cluster: ClusterView, name: str, context: Context, *, allows_run: bool = False) -> Job:

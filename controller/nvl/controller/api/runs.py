@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 from nvl.common.identity import Role
 from nvl.common.tls import CALLER_UID
 from nvl.controller.api import outside_views
+from nvl.controller.api.job_calls import with_secret
 from nvl.controller.integrations.slurm.commands import SlurmError
 from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller
@@ -52,7 +53,7 @@ class Runs(RunsServicer):
             if (known := cluster.outside_jobs.get(request.outside_id)) and known.has_nodes:
                 _own_job(cluster, request, context)
         try:
-            spec = messages.from_request(request.options, "")
+            spec = with_secret(messages.from_request(request.options, ""))
             async with asyncio.timeout(_wait_seconds(request)), self._asking:
                 await bridge.jobs.refresh(request.outside_id)
         except BadOption as error:

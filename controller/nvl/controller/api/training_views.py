@@ -43,7 +43,12 @@ def fill(cluster: ClusterView, job: Job, view: pb.Job, *, with_output: bool) -> 
 
 def _goodput(cluster: ClusterView, job: Job) -> pb.Goodput:
     is_idle = job.reports_steps and job.stepped_generation != job.generation
-    kept, lost = job.goodput.as_of(job.finished_at or cluster.now.unix, is_idle=is_idle)
+    until = job.finished_at or cluster.now.unix
+    if job.reports_steps and job.state is JobState.RUNNING and not is_idle:
+        # Nothing is known of the time in which no member has been heard.
+        heard_at = max(cluster.contacts[name].progress_at for name in job.ranks)
+        until -= max(0, cluster.now.serving - heard_at - cluster.policy.silence_seconds)
+    kept, lost = job.goodput.as_of(until, is_idle=is_idle)
     return pb.Goodput(
         share=round(kept / ((kept + sum(lost.values())) or 1), 4),
         kept_seconds=round(kept, 3),
@@ -82,6 +87,7 @@ def _steps(cluster: ClusterView, job: Job) -> pb.Steps | None:
         rank = max(timed, key=lambda rank: timed[rank].busy_seconds)
         slowest = timed[rank]
         view.p50_seconds, view.p90_seconds, view.p99_seconds = slowest.step_seconds
+    if timed and not slowest.has_untimed_waits:
         view.communication_share = round(slowest.communication_share, 4)
         view.is_communication_high = slowest.communication_share > HIGH_COMMUNICATION
         view.slowest.CopyFrom(_slowest(cluster, job, rank, timed))

@@ -84,6 +84,7 @@ def _take_training(cluster: Cluster, job: Job, training: Training) -> None:
     if training.working_seconds is not None and job.stepped_generation != job.generation:
         job.stepped_generation, job.goodput.saving_seconds = job.generation, 0
         job.goodput.resume(now - training.working_seconds, is_undone=not training.is_continued)
+        job.goodput.undo(training.undone_seconds * training.is_continued)
         cluster.save(job)
     is_answer = training.checkpoint_request == job.checkpoint_request != 0
     if (age := training.checkpoint_age_seconds) is not None:

@@ -48,6 +48,11 @@ class Goodput:
             self.kept_seconds = saved
         self.since, self.is_working = max(at, since), True
 
+    def undo(self, seconds: float) -> None:
+        seconds = min(seconds, self.kept_seconds)
+        self._lose(self.cause, seconds)
+        self.kept_seconds -= seconds
+
     def save(self, at: float, saving_seconds: float = 0) -> None:
         if self.is_working and self.since is not None:
             self.kept_seconds += max(0, at - self.since)

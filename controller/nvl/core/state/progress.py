@@ -30,6 +30,8 @@ class Training:
     busy_seconds: float = 0
     communication_share: float = 0
     slowest_gpu: int | None = None
+    undone_seconds: float = 0
+    has_untimed_waits: bool = False
 
 
 @dataclass(frozen=True, slots=True)

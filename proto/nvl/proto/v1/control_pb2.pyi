@@ -227,6 +227,8 @@ class Training(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _builtins.int
     COMMUNICATION_SHARE_FIELD_NUMBER: _builtins.int
     SLOWEST_GPU_FIELD_NUMBER: _builtins.int
+    UNDONE_SECONDS_FIELD_NUMBER: _builtins.int
+    HAS_UNTIMED_WAITS_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
     """The phase of the worker furthest behind: "warming", "warm", "joining", "training", "saving" or
     "done".
@@ -236,7 +238,7 @@ class Training(_message.Message):
     working_seconds: _builtins.float
     """The time since this generation's first step began. Unset until that step has ended."""
     is_continued: _builtins.bool
-    """This generation's state came from a live replica, and so no work was undone."""
+    """This generation's state came from the workers' memory, and not from a checkpoint."""
     tensor_parallel: _builtins.int
     """The GPUs in a whole replica."""
     is_per_gpu: _builtins.bool
@@ -253,6 +255,10 @@ class Training(_message.Message):
     """The share of that worker's time that those waits took."""
     slowest_gpu: _builtins.int
     """That worker's GPU. Unset if the node has one process."""
+    undone_seconds: _builtins.float
+    """The work that was done after the commit from which this generation goes on."""
+    has_untimed_waits: _builtins.bool
+    """The script runs its own collectives, so busy_seconds and communication_share say nothing."""
     @_builtins.property
     def lost(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The members whose processes it has seen die in this generation."""
@@ -279,10 +285,12 @@ class Training(_message.Message):
         busy_seconds: _builtins.float = ...,
         communication_share: _builtins.float = ...,
         slowest_gpu: _builtins.int | None = ...,
+        undone_seconds: _builtins.float = ...,
+        has_untimed_waits: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_slowest_gpu", b"_slowest_gpu", "_working_seconds", b"_working_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "slowest_gpu", b"slowest_gpu", "working_seconds", b"working_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_slowest_gpu", b"_slowest_gpu", "_working_seconds", b"_working_seconds", "busy_seconds", b"busy_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "checkpoint_request", b"checkpoint_request", "communication_share", b"communication_share", "generation", b"generation", "is_continued", b"is_continued", "is_per_gpu", b"is_per_gpu", "lost", b"lost", "phase", b"phase", "saving_seconds", b"saving_seconds", "slowest_gpu", b"slowest_gpu", "step", b"step", "step_seconds", b"step_seconds", "tensor_parallel", b"tensor_parallel", "working_seconds", b"working_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds", "_slowest_gpu", b"_slowest_gpu", "_working_seconds", b"_working_seconds", "busy_seconds", b"busy_seconds", "checkpoint_age_seconds", b"checkpoint_age_seconds", "checkpoint_request", b"checkpoint_request", "communication_share", b"communication_share", "generation", b"generation", "has_untimed_waits", b"has_untimed_waits", "is_continued", b"is_continued", "is_per_gpu", b"is_per_gpu", "lost", b"lost", "phase", b"phase", "saving_seconds", b"saving_seconds", "slowest_gpu", b"slowest_gpu", "step", b"step", "step_seconds", b"step_seconds", "tensor_parallel", b"tensor_parallel", "undone_seconds", b"undone_seconds", "working_seconds", b"working_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checkpoint_age_seconds: _TypeAlias = _typing.Literal["checkpoint_age_seconds"]  # noqa: Y015
     _WhichOneofArgType__checkpoint_age_seconds: _TypeAlias = _typing.Literal["_checkpoint_age_seconds", b"_checkpoint_age_seconds"]  # noqa: Y015
@@ -1225,7 +1233,12 @@ class Peer(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    RACK_FIELD_NUMBER: _builtins.int
+    SLICE_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    rack: _builtins.str
+    """Its rack's name, and the index of its slice."""
+    slice: _builtins.int
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The NVML indices of the GPUs that it may use."""
@@ -1235,10 +1248,12 @@ class Peer(_message.Message):
         *,
         node: _builtins.str = ...,
         gpus: _abc.Iterable[_builtins.int] | None = ...,
+        rack: _builtins.str = ...,
+        slice: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "node", b"node", "rack", b"rack", "slice", b"slice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -882,7 +882,9 @@ class Steps(_message.Message):
     p90_seconds: _builtins.float
     p99_seconds: _builtins.float
     communication_share: _builtins.float
-    """On the slowest rank, whose waits are for the network and not for another rank."""
+    """On the slowest rank, whose waits are for the network and not for another rank. This and
+    `slowest` are unset for a script that runs its own collectives.
+    """
     is_communication_high: _builtins.bool
     """That share is above 25%."""
     @_builtins.property

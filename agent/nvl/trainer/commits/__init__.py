@@ -1,0 +1,1 @@
+"""Keeping a step's state: in memory, on another node, and on disk."""

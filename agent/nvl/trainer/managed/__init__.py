@@ -1,0 +1,1 @@
+"""The `Trainer`, which runs the loop itself."""

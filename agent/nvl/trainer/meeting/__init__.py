@@ -1,0 +1,1 @@
+"""How a generation's workers find each other, and how they leave when it is over."""

@@ -1,0 +1,1 @@
+"""`recoverable`, for a script that runs its own loop."""
