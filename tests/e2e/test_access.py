@@ -30,8 +30,10 @@ CHANGES |= {"MarkNodesDown", "Pause", "Resume", "PreviewDrain", "ImportCabling"}
 READS |= {"ListSilences", "Renew", "ListAgents"}
 CHANGES |= {"AddSilence", "EndSilence", "TestReceivers", "CreateToken", "Revoke", "ListHolders"}
 OWN_JOBS = {"SubmitJob", "PreviewSubmit", "UpdateJob", "CancelJob", "ReleaseJob", "ReadLog"}
+RUNS = {"StartRun", "FollowRun", "StopRun"}
+OWN_JOBS |= RUNS
 MAY_CALL = {
-    Role.AGENT: {"Attach", "Publish", "Renew"},
+    Role.AGENT: {"Attach", "Publish", "Renew"} | RUNS,
     Role.CONTROLLER: {"Forward", "Renew"},
     Role.VIEWER: READS,
     Role.USER: READS | OWN_JOBS,

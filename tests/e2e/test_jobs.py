@@ -18,7 +18,8 @@ def test_a_job_has_its_submitters_directory_environment_and_its_place(lab, tmp_p
     assert env.items() >= (expected | {f"PET_{key}": value for key, value in place.items()}).items()
     assert "CUDA_VISIBLE_DEVICES" not in env
     membership = json.loads((tmp_path / "membership").read_text())
-    assert membership["members"][1] == {"rank": 1, "node": env["NVL_NODE"], "gpus": [0, 1, 2, 3]}
+    own = {"rank": 1, "node": env["NVL_NODE"], "gpus": [0, 1, 2, 3], "rack": "r001", "slice": 0}
+    assert membership["members"][1] == own
     assert env["MASTER_PORT"] == env["PET_MASTER_PORT"] == str(membership["master_port"])
     assert (tmp_path / "user").read_text() == f"{USER}\n"
 

@@ -46,6 +46,7 @@ def test_a_model_with_one_replica_goes_on_from_its_last_commit(agent):
     journal.lay_trap("5.b")
     agent.launch(["a", "b"], "--steps 8 --tensor-parallel 2")
     journal.await_catch("5.b")
+    # The vote of step 2 has waited for the commit of step 1.
     agent.swap("b", "new")
     assert agent.statuses() == [0, 0]
     assert agent.await_report(phase="training", generation=2)["source"] == "commit"

@@ -68,9 +68,10 @@ def test_what_no_replica_holds_comes_from_the_last_checkpoint(agent):
 
 
 def test_with_neither_the_job_ends_and_says_why(agent):
-    agent.journal.lay_trap("2.b")
+    # Nothing has been committed yet either.
+    agent.journal.lay_trap("1.b")
     agent.launch(["a", "b"], "--steps 3 --tensor-parallel 2")
-    agent.journal.await_catch("2.b")
+    agent.journal.await_catch("1.b")
     agent.kill("b")
     agent.assign(["a", "c"])
     agent.start("c")
