@@ -10,6 +10,7 @@ import json
 import os
 import random
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -23,11 +24,25 @@ from torch.distributed.fsdp import fully_shard
 
 from nvl.trainer import recoverable
 from nvl.trainer.transport import Gloo
-from tests.support.trainee import note, pass_trap
+from tests.support import trainee
+from tests.support.trainee import note
 
 
 def node():
     return os.environ.get("NVL_NODE")
+
+
+def await_copies():
+    """The last commit travels beside this step, which here takes no time."""
+    for thread in threading.enumerate():
+        if thread.name == "nvl-blocking":
+            thread.join()
+
+
+def pass_trap(name):
+    if Path(f"trap.{name}").exists():
+        await_copies()
+        trainee.pass_trap(name)
 
 
 def network(width=8):
@@ -44,6 +59,7 @@ def get_stuck():
     """In the way that the file `stuck.NODE` says, once."""
     with contextlib.suppress(FileNotFoundError):
         how = Path(f"stuck.{node()}").rename("was-stuck").read_text()
+        await_copies()
         note("stuck")
         if how == "asleep":
             time.sleep(600)

@@ -20,7 +20,8 @@ NODES, FATAL_STEP = "abcd", 10
 
 def run_script(path, words, is_plain):
     """The first rank stops after it has told of the fatal step, until the test has killed one."""
-    from tests.support.trainee import note, pass_trap
+    from tests.support.trainee import note
+    from tests.trainer.own_loops import pass_trap
 
     def tell(*words, **_):
         note("line", text=(text := " ".join(map(str, words))))
@@ -80,8 +81,6 @@ def test_a_script_adopts_it_in_a_few_lines_and_loses_a_node(request, agent, name
     agent.journal.lay_trap("fatal")
     play(agent.folder / name, "adopted", is_plain=False)
     agent.journal.await_catch("fatal")
-    # The copy of the step before travels beside this one, which here takes no time.
-    time.sleep(1)
     agent.swap(victim, "new")
     agent.journal.release("fatal")
     assert agent.statuses() == [0] * 4
@@ -98,7 +97,6 @@ def test_the_example_in_the_manner_of_torchtitan_loses_a_node(agent):
     agent.journal.lay_trap("fatal")
     agent.play(NODES, run_script, path=path, words=words, is_plain=False)
     agent.journal.await_catch("fatal")
-    time.sleep(1)
     agent.swap("a", "new")
     assert agent.statuses() == [0] * 4
     lines = [event["text"] for event in agent.journal.events("line")]

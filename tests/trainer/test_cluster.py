@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -110,21 +109,15 @@ def test_fsdp_trains_on_through_four_kinds_of_failure(request, tmp_path):
     launcher = [sys.executable, "-m", "nvl.trainer", ROOT / "tests/trainer/own_loops.py"]
     lab.nvlctl(*submit.split(), *launcher, '{"steps": 20}', env=ENVIRONMENT)
 
-    def caught(trap):
-        """Once the step before has reached its holders."""
-        event = journal.await_catch(trap)
-        time.sleep(0.5)
-        return event
-
     # Rank 0, which hosts the store.
-    caught("4.r001-n01")
+    journal.await_catch("4.r001-n01")
     lab.inject("r001-n01", "--kmsg", XID_79)
 
     # A member that hangs, and keeps its sockets open until its replacement has trained.
-    os.kill(hung := caught("8.r001-n02")["pid"], signal.SIGSTOP)
+    os.kill(hung := journal.await_catch("8.r001-n02")["pid"], signal.SIGSTOP)
     try:
         lab.inject("r001-n02", "--kmsg", XID_79)
-        caught("12.r001-n03")
+        journal.await_catch("12.r001-n03")
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(hung, signal.SIGKILL)
@@ -132,11 +125,11 @@ def test_fsdp_trains_on_through_four_kinds_of_failure(request, tmp_path):
     # Another node fails before the recovery has restored anything there.
     journal.lay_trap("entered.4.r001-n04")
     lab.inject("r001-n03", "--kmsg", XID_79)
-    caught("entered.4.r001-n04")
+    journal.await_catch("entered.4.r001-n04")
     lab.inject("r001-n04", "--kmsg", XID_79)
 
     # The rack has no node left, so the whole slice moves.
-    caught("16.r001-n08")
+    journal.await_catch("16.r001-n08")
     until(lambda: (lab.job("lm")["steps"] or {}).get("p50_seconds"))
     assert lab.job("lm")["steps"]["communication_share"] is None
     assert "p99" in lab.nvlctl("job", "show", "lm").stdout
@@ -145,7 +138,9 @@ def test_fsdp_trains_on_through_four_kinds_of_failure(request, tmp_path):
         (each["rack"], each["slice"]) for each in json.loads(membership.read_text())["members"]
     ]
     assert places == [("r001", 0)] * 2 + [("r001", 1)] * 2
-    assert len(psutil.Process(caught("16.r001-n08")["pid"]).environ()["NVL_SECRET"]) == 64
+    assert (
+        len(psutil.Process(journal.await_catch("16.r001-n08")["pid"]).environ()["NVL_SECRET"]) == 64
+    )
     lab.nvlctl("node", "undrain", "r002-n[01-02]")
     lab.inject("r001-n08", "--kmsg", XID_79)
 

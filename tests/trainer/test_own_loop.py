@@ -19,9 +19,6 @@ from tests.support.waiting import until
 from tests.trainer import own_loops
 from tests.trainer.own_loops import train
 
-#: For a commit to reach its holder. It travels beside the next step, which here takes no time.
-COPY_SECONDS = 0.5
-
 
 def ends(agent):
     assert {*agent.statuses()} == {0}
@@ -30,11 +27,6 @@ def ends(agent):
 
 def restored(agent, generation):
     return {event["number"] for event in agent.journal.events("restored", generation=generation)}
-
-
-def stop_at(agent, trap):
-    agent.journal.await_catch(trap)
-    time.sleep(COPY_SECONDS)
 
 
 def test_twenty_swaps_leak_no_threads_descriptors_or_memory(agent):
@@ -47,7 +39,7 @@ def test_twenty_swaps_leak_no_threads_descriptors_or_memory(agent):
         return keeper.num_threads(), keeper.num_fds(), keeper.memory_info().rss
 
     for swap in range(21):
-        stop_at(agent, trap)
+        agent.journal.await_catch(trap)
         seen.append(holdings())
         journal.lay_trap(trap := f"{2 * swap + 5}.keeper")
         # Every other victim is rank 0, and half of them keep their sockets open.
@@ -60,7 +52,7 @@ def test_twenty_swaps_leak_no_threads_descriptors_or_memory(agent):
         agent.start(f"n{swap}")
         journal.release(f"{2 * swap + 3}.keeper")
 
-    stop_at(agent, trap)
+    agent.journal.await_catch(trap)
     threads, descriptors, memory = map(max, zip(*seen[:5], strict=True))
     until(lambda: (now := holdings())[0] <= threads and now[1] <= descriptors, seconds=30)
     assert holdings()[2] - memory < 4 << 20, seen
@@ -83,7 +75,7 @@ def test_several_nodes_are_lost_at_once(agent, layout, lost, checkpoint_every, s
     folder = checkpoint_every and "saved"
     agent.journal.lay_trap(trap := f"7.{lost[0]}")
     agent.play("abcd", train, layout=layout, checkpoints=folder, checkpoint_every=checkpoint_every)
-    stop_at(agent, trap)
+    agent.journal.await_catch(trap)
     until(lambda: not folder or (agent.folder / "saved/step-000000004.generation-1").exists())
     for node in lost:
         agent.kill(node)
@@ -100,7 +92,7 @@ def test_no_copy_travels_to_a_worker_that_has_the_same(agent, layout, copies):
     width, share = 50_000, {"sharded": 4, "hybrid": 2, "replicated": 1}[layout]
     agent.journal.lay_trap("5.a")
     agent.play("abcd", train, layout=layout, width=width)
-    stop_at(agent, "5.a")
+    agent.journal.await_catch("5.a")
     maps = psutil.Process(agent.processes["a"].pid).memory_maps()
     held = sum(each.rss for each in maps if "nvl-worker" in each.path)
     state = 3 * sum(each.nbytes for each in own_loops.network(width).parameters()) / share
@@ -114,7 +106,7 @@ def test_every_kind_of_state_comes_back_bit_for_bit(agent, step):
     """Step 5 is the first of an epoch."""
     agent.journal.lay_trap(f"{step}.b")
     agent.play("ab", own_loops.with_every_kind_of_state)
-    stop_at(agent, f"{step}.b")
+    agent.journal.await_catch(f"{step}.b")
     agent.swap("b", "new")
     assert ends(agent) == undisturbed(agent, "ab", own_loops.with_every_kind_of_state)
 
@@ -125,7 +117,7 @@ def test_a_model_that_is_built_outside_the_function_keeps_nothing_of_a_broken_st
     agent.variables = {"NVL_GPU": "0", "NVL_WORKERS_PER_NODE": "1"}
     agent.play("ab", own_loops.with_an_outside_model, but="a")
     agent.start_launcher("a", own_loops.__file__, "outside")
-    stop_at(agent, f"{step}.b")
+    agent.journal.await_catch(f"{step}.b")
     agent.swap("b", "new")
     assert ends(agent) == undisturbed(agent, "ab", own_loops.with_an_outside_model)
 
@@ -141,7 +133,7 @@ def test_a_save_that_a_failure_cuts_short_is_made_again(agent):
     agent.journal.lay_trap("6.b")
     options = {"checkpoints": "saved", "checkpoint_every": 100, "keep_checkpoints": None}
     agent.play("ab", own_loops.with_an_outside_model, **options)
-    stop_at(agent, "6.b")
+    agent.journal.await_catch("6.b")
     saved = agent.folder / "saved/step-000000005.generation-1"
     until(saved.exists)
     saved.rename(f"{saved}.part")
@@ -154,7 +146,7 @@ def test_hugging_face_keeps_its_callbacks_count_and_saves_when_warned(agent):
     agent.variables = {"OMP_NUM_THREADS": "1"}
     agent.journal.lay_trap("6.b")
     agent.play("ab", own_loops.with_early_stopping)
-    stop_at(agent, "6.b")
+    agent.journal.await_catch("6.b")
     agent.swap("b", "new")
     assert ends(agent) == {8}
 
@@ -162,7 +154,6 @@ def test_hugging_face_keeps_its_callbacks_count_and_saves_when_warned(agent):
     agent.processes.clear()
     agent.play("c", own_loops.with_early_stopping)
     os.kill(agent.journal.await_catch("1.c")["pid"], signal.SIGUSR1)
-    time.sleep(COPY_SECONDS)
     agent.journal.release("1.c")
     assert agent.statuses() == [75]
     assert (agent.folder / "out/checkpoint-1/trainer_state.json").exists()
@@ -184,7 +175,6 @@ def test_a_survivor_that_is_stuck_is_freed_or_restarted_alone(agent, how, is_res
     agent.play("abcd", train, but="b")
     agent.start_launcher("b", own_loops.__file__, "{}")
     until(lambda: journal.events("stuck"), seconds=120)
-    time.sleep(COPY_SECONDS)
     agent.swap(victim, "new")
     assert ends(agent) == undisturbed(agent, "abcd", train)
     assert restored(agent, 2) == {3}
@@ -198,13 +188,14 @@ def test_rubbish_from_a_silent_abort_is_not_restored_and_a_spoilt_device_restart
     agent.variables = {"NVL_GPU": "0", "NVL_WORKERS_PER_NODE": "1"}
     agent.play("abc", own_loops.like_nccl, but="b")
     agent.start_launcher("b", own_loops.__file__, "like-nccl")
-    stop_at(agent, "4.c")
+    agent.journal.await_catch("4.c")
     (agent.folder / "spoilt.b").touch()
     agent.kill("c")
     # Only `b` hears at first, so `a` finishes its step and commits it.
     agent.assign(["a", "b", "new"], unheard="a")
     until(lambda: journal.events("rubbish", node="a"))
-    time.sleep(COPY_SECONDS)
+    # It has this long in which to keep a snapshot of that step.
+    time.sleep(0.5)
     agent.amend("a")
     agent.start("new")
     assert ends(agent) == {3 * sum(range(7))}
@@ -220,7 +211,7 @@ def test_a_warm_spare_takes_over_and_the_default_pace_is_said(agent):
     agent.amend(["spare"])
     spare = agent.start("spare", NVL_STANDBY="1")
     agent.await_report(phase="warm")
-    stop_at(agent, "30.b")
+    agent.journal.await_catch("30.b")
     assert not journal.events("restored", node="spare")
     agent.kill("b")
     agent.assign(["a", "spare"])
@@ -290,7 +281,7 @@ def test_a_mistake_is_a_crash_that_names_its_cause(agent, mistake, words):
         agent.journal.lay_trap("4.b")
     agent.play("ab", own_loops.small, mistake=mistake)
     if swaps:
-        stop_at(agent, "4.b")
+        agent.journal.await_catch("4.b")
         agent.swap("b", "new")
     ended = until(lambda: [name for name, each in agent.processes.items() if each.exitcode], 60)
     assert words in agent.errors(ended[0])
