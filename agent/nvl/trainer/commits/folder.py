@@ -33,32 +33,29 @@ class Folder:
         self._claim, self._owner = path / "generation", path / "job"
         self._job_name = ""
 
-    def claim(
-        self, generation: int, job_id: str, job_name: str, *, is_leader: bool, takes_over: bool
-    ) -> None:
-        """From now on, the job's older generations save nothing, and nor does any other job."""
+    def claim(self, job: Job, mesh: Mesh, origin: Path | None) -> Path | None:
+        """From now on, the job's older generations save nothing, and nor does any other job.
+
+        Returns the `origin` to resume from. If that is this folder, the job takes it over.
+        """
+        takes_over = origin is not None and origin.resolve() == self.path.resolve()
         # Each job has its own, so that one which is submitted again can begin at 1.
-        self._claim = self.path / f"generation.{job_id}".rstrip(".")
-        self._job_name = job_name
+        self._claim = self.path / f"generation.{job.id}".rstrip(".")
+        self._job_name = job.name
         with self.writing():
-            if is_leader:
+            if mesh.me == 0:
                 self.path.mkdir(parents=True, exist_ok=True)
-                if job_name and takes_over:
-                    _replace_text(self._owner, job_name)
-                elif job_name:
+                if job.name and takes_over:
+                    _replace_text(self._owner, job.name)
+                elif job.name:
                     with contextlib.suppress(FileExistsError), self._owner.open("x") as file:
-                        file.write(f"{job_name}\n")
-                self.check_claim(generation)
-                if generation:
-                    _replace_text(self._claim, str(generation))
+                        file.write(f"{job.name}\n")
+                self.check_claim(job.generation)
+                if job.generation:
+                    _replace_text(self._claim, str(job.generation))
             elif not takes_over:
                 self._check_owner()
-
-    def claim_for(self, job: Job, mesh: Mesh, origin: Path | None) -> Path | None:
-        """Returns the `origin` to resume from. If that is this folder, the job takes it over."""
-        is_same = origin is not None and origin.resolve() == self.path.resolve()
-        self.claim(job.generation, job.id, job.name, is_leader=mesh.me == 0, takes_over=is_same)
-        return None if is_same else origin
+        return None if takes_over else origin
 
     def latest(self) -> str | None:
         finished = _listed(self.path, finished=True)

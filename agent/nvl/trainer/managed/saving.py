@@ -19,16 +19,18 @@ class Saver:
 
     def __init__(self, folder: Folder | None, state: State, job: Job, every: int | None) -> None:
         self._folder, self._state, self._job, self._every = folder, state, job, every
-        #: The last request of nvlctl's that was answered, and the last step known to be saved.
-        self._answered = self._saved_step = 0
+        #: The last step known to be saved.
+        self._saved_step = 0
         #: A step that the script wanted saved.
         self._wanted_step: int | None = None
         self._mesh: Mesh | None = None
         self._generation = self._token = 0
 
     def join(self, mesh: Mesh, *, is_continued: bool) -> None:
-        known = mesh.control.gather([self._answered, self._saved_step, secrets.randbits(32)])
-        self._answered, saved_step, self._token = map(max, zip(*known, strict=True))
+        known = mesh.control.gather(
+            [self._job.answered_request, self._saved_step, secrets.randbits(32)]
+        )
+        self._job.answered_request, saved_step, self._token = map(max, zip(*known, strict=True))
         self._saved_step = saved_step if is_continued else self._state.step or 0
         self._mesh, self._generation = mesh, self._job.generation
 
@@ -39,7 +41,10 @@ class Saver:
     def wants_checkpoint(self) -> bool:
         if self._wanted_step is not None and self._is_saved(self._wanted_step):
             self._wanted_step = None
-        return self._job.checkpoint_request > self._answered or self._wanted_step is not None
+        return (
+            self._job.checkpoint_request > self._job.answered_request
+            or self._wanted_step is not None
+        )
 
     def is_due(self) -> bool:
         """One that a failure cut short is still due. None is while steps are being skipped."""
@@ -57,7 +62,7 @@ class Saver:
         request, is_saved, has_bad_tensor = map(max, zip(*table, strict=True))
         if has_bad_tensor:
             raise _not_finite(bad_tensor or "another worker's part of the model", step)
-        is_new = request > self._answered
+        is_new = request > self._job.answered_request
         if self._folder:
             job.reports.enter("saving")
             if not is_saved:
@@ -65,7 +70,7 @@ class Saver:
             job.reports.note_checkpoint(request, time.perf_counter() - began)
         elif is_new or job.is_told_to_stop:
             log.warning("nvlctl asked for a checkpoint, but the Trainer has no folder for them")
-        self._answered, self._saved_step, self._wanted_step = request, step, None
+        self._job.answered_request, self._saved_step, self._wanted_step = request, step, None
         return request if is_new and self._folder else None
 
     def save_alone(self, patience_seconds: float) -> None:
@@ -87,7 +92,9 @@ class Saver:
         ):
             time.sleep(_POLL_SECONDS)
         if self._is_saved(step):
-            self._job.reports.note_checkpoint(self._answered, time.perf_counter() - began)
+            self._job.reports.note_checkpoint(
+                self._job.answered_request, time.perf_counter() - began
+            )
         else:
             self._job.reports.enter("training")
 

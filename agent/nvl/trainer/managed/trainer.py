@@ -250,7 +250,7 @@ class Trainer:
         self.is_leader, self.generation = mesh.me == 0, job.generation
         self.rank, self.world_size = mesh.me, mesh.size
         origin = None if self.resume_from is None else Path(self.resume_from)
-        origin = folder.claim_for(job, mesh, origin) if folder else origin
+        origin = folder.claim(job, mesh, origin) if folder else origin
         reached = max(step for (step,) in mesh.control.gather([state.step or 0]))
         source = hand_over(mesh, state, self._net.join(job, mesh), folder, origin)
         state.attach(mesh.peers, stepper.redo_check.see)

@@ -172,7 +172,7 @@ class _Worker:
     def _begin(self, job: Job, mesh: Mesh) -> Run:
         options, folder, past = self._options, self._folder, self._past
         origin = None if options.resume_from is None else Path(options.resume_from)
-        origin = folder.claim_for(job, mesh, origin) if folder else origin
+        origin = folder.claim(job, mesh, origin) if folder else origin
         self._pace = pace = Pace(
             options.every,
             options.checkpoint_every,

@@ -61,7 +61,7 @@ def layout_flaws(cluster: ClusterView, job: OutsideJob) -> Iterator[Reason]:
 
 
 def _shares(cluster: ClusterView, job: OutsideJob) -> Counter[str]:
-    nodes = filter(None, map(cluster.nodes.get, job.facts.nodes))
+    nodes = cluster.known_nodes(job.facts.nodes)
     return Counter(node.rack_id for node in nodes if node.rack_id)
 
 

@@ -19,7 +19,7 @@ from nvl.core.state.view import ClusterView
 def review(cluster: Cluster, job: OutsideJob) -> None:
     if not (job.has_nodes or job.is_fresh(cluster.now.unix)):
         return
-    for node in filter(None, map(cluster.nodes.get, job.facts.nodes)):
+    for node in cluster.known_nodes(job.facts.nodes):
         for harm in _seen_on(cluster, job, node):
             if concerns(cluster, job, node, harm.at) and not _is_too_late(cluster, job, harm):
                 _add(cluster, job, node, harm)

@@ -13,7 +13,6 @@ from nvl.core.nodes import outside_scheduler
 from nvl.core.outside import harms
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job
-from nvl.core.state.node import Node
 from nvl.core.state.outside_job import HarmKind, OutsideJob, OutsideState, Requeue
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
@@ -27,7 +26,7 @@ def review(cluster: Cluster, job: OutsideJob) -> None:
         if not is_waiting or cluster.work.outside_jobs.has_elapsed(job.id, remaining):
             _set(cluster, job, None)
         return
-    for node in _nodes(cluster, job) if job.has_nodes else ():
+    for node in cluster.known_nodes(job.facts.nodes) if job.has_nodes else ():
         for hold in node.holds.values():
             cluster.work.outside_jobs.has_elapsed(job.id, (hold.deadline or 0) - now)
     cluster.work.outside_jobs.has_elapsed(job.id, _joining_seconds(cluster, job))
@@ -66,7 +65,7 @@ def why_due(cluster: ClusterView, job: OutsideJob) -> str:
     if _joining_seconds(cluster, job) > 0:
         return ""
     fatal = [h for h in job.present_harms if h.kind is HarmKind.FATAL and not h.is_in_run]
-    nodes = [node for node in _nodes(cluster, job) if node.is_outside]
+    nodes = [node for node in cluster.known_nodes(job.facts.nodes) if node.is_outside]
     # A person who clears a node vouches for what runs there.
     if fatal and any(outside_scheduler.why_unfit(cluster, node) for node in nodes):
         return fatal[0].summary
@@ -84,9 +83,10 @@ def why_due(cluster: ClusterView, job: OutsideJob) -> str:
 
 def _has_lost_hardware(cluster: ClusterView, job: OutsideJob, run: Job) -> bool:
     """A job that kills its own hosts would otherwise be requeued for ever."""
-    members = filter(None, map(cluster.nodes.get, run.ranks))
+    members = cluster.known_nodes(run.ranks)
     return any(node.silent or node.name not in job.facts.nodes for node in members) or any(
-        outside_scheduler.is_kept_out(cluster, node) for node in _nodes(cluster, job)
+        outside_scheduler.is_kept_out(cluster, node)
+        for node in cluster.known_nodes(job.facts.nodes)
     )
 
 
@@ -101,7 +101,7 @@ def nodes_to_keep(cluster: ClusterView, requeue: Requeue, usable: Container[str]
 
     `usable` has the nodes that its scheduler could give it as soon as it has been requeued.
     """
-    had = [cluster.nodes[name] for name in requeue.nodes if name in cluster.nodes]
+    had = cluster.known_nodes(requeue.nodes)
     kept = []
     for rack_id, needed in Counter(node.rack_id for node in had if node.rack_id).items():
         fit = [
@@ -114,10 +114,6 @@ def nodes_to_keep(cluster: ClusterView, requeue: Requeue, usable: Container[str]
         if len(fit) >= needed:
             kept += own + idle[:needed]
     return kept
-
-
-def _nodes(cluster: ClusterView, job: OutsideJob) -> list[Node]:
-    return [cluster.nodes[name] for name in job.facts.nodes if name in cluster.nodes]
 
 
 def _set(cluster: Cluster, job: OutsideJob, requeue: Requeue | None) -> None:

@@ -185,7 +185,7 @@ def nodes_to_host(cluster: ClusterView, job: Job) -> list[str]:
 
 def has_lost_node(cluster: ClusterView, outside: OutsideJob) -> bool:
     """Whether a process of the job's may be on a node where it can never end."""
-    nodes = filter(None, map(cluster.nodes.get, outside.facts.nodes))
+    nodes = cluster.known_nodes(outside.facts.nodes)
     return any(
         not cluster.is_heard(node.name) or outside_scheduler.why_unfit(cluster, node)
         for node in nodes
@@ -195,9 +195,9 @@ def has_lost_node(cluster: ClusterView, outside: OutsideJob) -> bool:
 def _place(cluster: Cluster, job: Job) -> None:
     """It waits for a host on every fit node, so that it can choose the best."""
     unreachable.look_again(cluster, job)
-    if not cluster.unheard.isdisjoint(node.name for node in cluster.allocated_nodes(job)):
-        return
     nodes = cluster.allocated_nodes(job)
+    if not cluster.unheard.isdisjoint(node.name for node in nodes):
+        return
     fit = [node.name for node in nodes if cluster.may_have(job, node)]
     hosted = [name for name in fit if cluster.is_hosted(job, name)]
     slices, due = allocations.place(cluster, job), allocations.nodes_due(cluster, job)

@@ -204,5 +204,8 @@ class ClusterView:
 
     def allocated_nodes(self, job: Job) -> list[Node]:
         outside = self.outside_jobs.get(job.allocation.outside_id) if job.allocation else None
-        names = outside.facts.nodes if outside and outside.has_nodes else ()
+        return self.known_nodes(outside.facts.nodes) if outside and outside.has_nodes else []
+
+    def known_nodes(self, names: Iterable[str]) -> list[Node]:
+        """An outside scheduler's job may also have nodes that nvlctl does not watch."""
         return [self.nodes[name] for name in names if name in self.nodes]
