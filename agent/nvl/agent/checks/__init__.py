@@ -1,0 +1,1 @@
+"""`nvl-check`, which runs the checks that come with nvlctl."""

@@ -1,0 +1,1 @@
+"""Naming the nodes that hang a job, from its processes' stacks and states. It does no I/O."""
