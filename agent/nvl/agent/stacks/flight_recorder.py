@@ -6,6 +6,7 @@ to a file. A user chooses the paths and we are root, so each is checked to be th
 
 import contextlib
 import ctypes
+import errno
 import json
 import os
 import pickletools
@@ -139,6 +140,7 @@ def _await_dump(pid: int, path: str, stale: object, deadline: float) -> Any:
     while time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
         version, data = _read_dump(pid, path, stale)
+        _check_size(len(data))
         if data:
             # Torch writes in place, so what makes no sense may only be unfinished.
             with contextlib.suppress(*_NONSENSE):
@@ -153,11 +155,9 @@ def _read_dump(pid: int, path: str, known: object) -> tuple[object, bytes]:
         with _own_file(pid, path, stat.S_ISREG) as own, open(own, "rb") as file:
             status = os.fstat(file.fileno())
             version = (status.st_ino, status.st_mtime_ns, status.st_size)
-            data = b"" if version == known else file.read(MAX_DUMP_BYTES + 1)
+            return version, b"" if version == known else file.read(MAX_DUMP_BYTES + 1)
     except FileNotFoundError:
         return None, b""
-    _check_size(len(data))
-    return version, data
 
 
 def _unpickle(data: bytes, deadline: float) -> Any:
@@ -208,11 +208,15 @@ def _own_file(
     pid: int, path: str, is_kind: Callable[[int], bool]
 ) -> contextlib.AbstractContextManager[str]:
     """Finds a path as the process would. No symlink or `..` leads out of its root."""
-    start = os.open(f"/proc/{pid}/{'root' if path.startswith('/') else 'cwd'}", os.O_PATH)
+    name = os.fsencode(path)
     how = struct.pack("3Q", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
-    descriptor = ctypes.CDLL(None, use_errno=True).syscall(
-        _SYS_OPENAT2, start, os.fsencode(path), how, ctypes.c_size_t(len(how))
-    )
+    syscall = ctypes.CDLL(None, use_errno=True).syscall
+    start = os.open(f"/proc/{pid}/{'root' if path.startswith('/') else 'cwd'}", os.O_PATH)
+    # The kernel refuses a `..` if anything on the node is renamed during the lookup.
+    for _ in range(10):
+        descriptor = syscall(_SYS_OPENAT2, start, name, how, ctypes.c_size_t(len(how)))
+        if descriptor >= 0 or ctypes.get_errno() != errno.EAGAIN:
+            break
     os.close(start)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path[:200])
