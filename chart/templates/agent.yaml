@@ -34,6 +34,8 @@ spec:
     spec:
       serviceAccountName: {{ .Release.Name }}-agent
       priorityClassName: system-node-critical
+      # To read the stacks of a job that hangs.
+      hostPID: true
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.agent.nodeSelector }}
       {{- with .Values.agent.runtimeClassName }}

@@ -67,6 +67,7 @@ REPEATED = {
     "slurm-recovery": slurm_recovery.report,
     "kubernetes": kubernetes.report,
     "swap": swap.report,
+    "swap-under-test": swap.report_under_test,
     "cp-sat": planning.against_cp_sat,
     "core": core_scale.report,
     "footprint": footprint.report,

@@ -15,6 +15,8 @@ import grpc
 
 from nvl.client import Client
 from nvl.common.tls import CHANNEL_OPTIONS
+from nvl.proto.v1 import checks_pb2
+from nvl.proto.v1.checks_pb2_grpc import ChecksStub
 from nvl.sim.hardware import Fault
 from tests.bench import fleet, floor
 from tests.bench.comparison import Pair, compare, pair
@@ -121,6 +123,51 @@ def whole_run(size):
         "The same, only until the spare has its assignment": pair(large.until_assigned),
         f"An NVLink fault, {size.racks} racks": pair(link.whole),
     }
+
+
+def _from_a_taken_spare(lab, client, began, by_check):
+    """The rack's only spare is running a check, or a preemptible job."""
+    part = until(lambda: (part := client.job("run").slices[0]).spares and part)
+    more = {"command": _COMMAND, "directory": str(lab.folder)}
+    if by_check:
+        request = checks_pb2.StartCheckRequest(nodes=part.spares, **more)
+        ChecksStub(client.channel).StartCheck(request)
+    else:
+        client.submit("borrower", nodes=1, preemptible=True, **more)
+    os.read(began, 1)
+    time.sleep(_REST_SECONDS)
+    with ThreadPoolExecutor(1) as thread:
+        injection = thread.submit(lab.cluster.inject, part.nodes[:1], _OFF_THE_BUS)
+        os.read(began, 1)
+        seconds = time.time() - injection.result()
+    if not by_check:
+        client.cancel("borrower")
+    lab.cluster.inject(part.nodes[:1], Fault(clear=True))
+    return seconds
+
+
+def under_test(size):
+    with scratch() as folder, contextlib.ExitStack() as stack:
+        lab = Lab(folder)
+        stack.callback(lab.down)
+        lab.up(1, None, {"probation_seconds": 0, "failure_limit": 999, "budget_nodes": 999})
+        os.mkfifo(folder / "began")
+        stack.callback(os.close, began := os.open(folder / "began", os.O_RDWR))
+        client = stack.enter_context(Client(lab.config))
+        more = {"directory": str(folder), "recovery": "RECOVERY_IN_PLACE", "spares": 1}
+        client.submit("run", nodes=17, command=_COMMAND, **more)
+        for _ in range(17):
+            os.read(began, 1)
+        turns = [
+            [_from_a_taken_spare(lab, client, began, by_check) for by_check in (True, False)]
+            for _ in range(size.scaled(15))
+        ]
+    return {"Xid 79, 1 rack": pair(*zip(*turns, strict=True))}
+
+
+def report_under_test(size):
+    title = "From a fault to the replacement's process, when the spare is in use"
+    compare(title, ("By a check", "By a preemptible job", "Ratio"), under_test, size)
 
 
 def report(size):

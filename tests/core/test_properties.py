@@ -10,8 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from nvl.core.nodes import failure_history
 from nvl.core.state import inputs
 from nvl.core.state.alert import AlertName
+from nvl.core.state.checks import COMMAND, Check, CheckScope, Occasion
 from nvl.core.state.events import CONTROLLER, EventKind
-from nvl.core.state.job import JobState
+from nvl.core.state.job import JobState, members_of
 from nvl.core.state.node import Finding, Health, Scope, Verdict
 from nvl.options.spec import JobSpec, Recovery
 from tests.support import depth
@@ -21,10 +22,19 @@ picks = st.lists(st.integers(0, 99), min_size=1, max_size=3)
 
 
 class Operations(RuleBasedStateMachine):
-    @initialize(sizes=st.lists(st.integers(2, 6), min_size=1, max_size=3))
-    def build(self, sizes):
+    @initialize(
+        sizes=st.lists(st.integers(2, 6), min_size=1, max_size=3),
+        scope=st.sampled_from([None, *CheckScope]),
+    )
+    def build(self, sizes, scope):
+        checks = {"burn": Check("burn", ("x",), scope, when=(*Occasion,), every_seconds=30)}
         self.fleet = Fleet(
-            sizes, probation_seconds=3, keep_slices_seconds=20, budget_nodes=6, warning_seconds=5
+            sizes,
+            probation_seconds=3,
+            keep_slices_seconds=20,
+            budget_nodes=6,
+            warning_seconds=5,
+            checks=checks if scope else {},
         )
         self.submitted = 0
         self.crashed = set()
@@ -47,6 +57,32 @@ class Operations(RuleBasedStateMachine):
         name, nodes = f"job{self.submitted}", size * slices
         spec = JobSpec(name, "ana", nodes, ("x",), size, spares, priority, False, recovery, 1)
         self.fleet.submit(replace(spec, **allows))
+
+    @rule(
+        picks=st.lists(st.integers(0, 99), min_size=1, max_size=6),
+        nodes=st.integers(1, 3),
+        option=st.sampled_from(["nodelist", "exclude"]),
+        allows=st.sampled_from([{}, {"restartable": True}, {"preemptible": True}]),
+    )
+    def submit_on_chosen_nodes(self, picks, nodes, option, allows):
+        self.submitted += 1
+        spec = JobSpec(f"job{self.submitted}", "ana", nodes, ("x",), spares=1, retries=1)
+        with contextlib.suppress(inputs.Refused):
+            self.fleet.submit(replace(spec, **allows, **{option: (*self.some(picks),)}))
+
+    @rule(picks=picks, scope=st.sampled_from(CheckScope), user=st.sampled_from(["ana", "sam"]))
+    def start_check(self, picks, scope, user):
+        self.submitted += 1
+        check, run_id = Check(COMMAND, ("x",), scope), f"{self.submitted:08x}" * 4
+        with contextlib.suppress(inputs.Refused):
+            self.fleet.put(
+                inputs.StartCheck(run_id, check, (*self.some(picks),), user, user == "sam")
+            )
+
+    @rule(picks=picks, speed=st.sampled_from([50, 100]), status=st.sampled_from([0, 0, 1, 125]))
+    def change_what_checks_find(self, picks, speed, status):
+        for node in map(self.fleet.nodes.get, self.some(picks)):
+            node.speed, node.check_status = speed, status
 
     @rule(pick=st.integers(0, 99))
     def cancel(self, pick):
@@ -128,6 +164,12 @@ class Operations(RuleBasedStateMachine):
         self.fleet.check()
 
     @invariant()
+    def a_job_keeps_to_its_chosen_nodes(self):
+        for job in self.fleet.cluster.jobs.values():
+            seats = {*job.seats(), *members_of(job.destination)}
+            assert seats <= {*(job.spec.nodelist or seats)} - {*job.spec.exclude}
+
+    @invariant()
     def only_an_application_error_spends_a_retry(self):
         for job in self.fleet.cluster.jobs.values():
             if job.retries_used or job.state is JobState.FAILED:
@@ -161,7 +203,10 @@ class Operations(RuleBasedStateMachine):
         if not hasattr(self, "fleet"):
             return
         fleet, names = self.fleet, list(self.fleet.nodes)
+        for node in fleet.nodes.values():
+            node.speed, node.check_status = 100, 0
         fleet.reconnect(names)
+        fleet.tick(5)
         fleet.put(inputs.Undrain((*names,), "sam", "sam", is_all=True))
         fleet.reboot([n for n in names if fleet.cluster.nodes[n].health is not Health.HEALTHY])
         fleet.ready(names)
@@ -174,13 +219,16 @@ class Operations(RuleBasedStateMachine):
         fleet.tick(45)
         fleet.check()
         cluster = fleet.cluster
-        assert all(map(cluster.is_schedulable, cluster.nodes.values()))
+        for name, node in cluster.nodes.items():
+            assert cluster.is_schedulable(node) or (node.awaits_checks and name in cluster.members)
         assert not cluster.troubles
-        lasting = {AlertName.JOB_FAILED, AlertName.SPARES_EXHAUSTED}
+        lasting = {AlertName.JOB_FAILED, AlertName.SPARES_EXHAUSTED, AlertName.CHECK_BROKEN}
         assert {alert.name for alert in cluster.alerts.values()} <= lasting
         assert not any(job.is_promised or job.leaves_for for job in cluster.planned.values())
         for job in cluster.pending:
-            assert cluster.capacity.slices_that_fit(job.slice_size) < job.slice_count
+            fitting = cluster.capacity.slices_that_fit(job.slice_size, cluster.barred(job))
+            assert fitting < job.slice_count
+        assert all(run.finished_at for run in cluster.check_runs.values() if run.actor)
         for name, node in fleet.nodes.items():
             job, rank = cluster.running_rank(name) or (None, None)
             assert node.run == (job.id, job.launches[rank]) if job else not node.is_live

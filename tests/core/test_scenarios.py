@@ -26,6 +26,7 @@ from nvl.proto.v1.control_pb2 import Assignment
 from tests.support.fleet import PCIS, START, Fleet, topology_of
 from tests.support.scale_out_steps import PortSteps
 from tests.support.store_steps import StoreSteps
+from tests.support.suspect_steps import SuspectSteps
 from tests.support.training_steps import TrainingSteps
 
 STORIES = sorted((Path(__file__).parents[1] / "scenarios").glob("*.txt"))
@@ -33,7 +34,7 @@ PCI = "0008:01:00"
 UNREMARKABLE = {"node_joined", "job_submitted", "alert_fired", "alert_resolved"}
 
 
-class Story(PortSteps, StoreSteps, TrainingSteps):
+class Story(PortSteps, StoreSteps, SuspectSteps, TrainingSteps):
     def take(self, line):
         verb, *words = shlex.split(line)
         getattr(self, f"do_{verb.replace('-', '_')}")(*words)
@@ -68,6 +69,8 @@ class Story(PortSteps, StoreSteps, TrainingSteps):
         parser.add_argument("--time", type=int, dest="time_limit_seconds")
         for flag in ("--restartable", "--preemptible"):
             parser.add_argument(flag, action="store_true")
+        for flag in ("--racks", "--nodelist", "--exclude"):
+            parser.add_argument(flag, type=lambda text: (*expand(text),))
         parser.add_argument("--recovery", type=Recovery)
         parser.add_argument("--user", default="ana", help="Anyone but ana is no operator.")
         spec = JobSpec(name, command=("x",), **vars(parser.parse_args(flags)))

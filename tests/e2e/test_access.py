@@ -27,11 +27,11 @@ READS |= {"ListAlerts", "ListEvents", "GetRack", "ListIncidents", "GetIncident",
 READS |= {"GetFabricStatus", "GetHeatmap", "GetPorts", "GetJobTraffic"}
 CHANGES = {"DrainNodes", "UndrainNodes", "ClearNodes", "RemoveNodes", "RenameRack", "RemoveRack"}
 CHANGES |= {"MarkNodesDown", "Pause", "Resume", "PreviewDrain", "ImportCabling"}
-READS |= {"ListSilences", "Renew", "ListAgents"}
+READS |= {"ListSilences", "Renew", "ListAgents", "ListChecks"}
 CHANGES |= {"AddSilence", "EndSilence", "TestReceivers", "CreateToken", "Revoke", "ListHolders"}
 OWN_JOBS = {"SubmitJob", "PreviewSubmit", "UpdateJob", "CancelJob", "ReleaseJob", "ReadLog"}
 RUNS = {"StartRun", "FollowRun", "StopRun"}
-OWN_JOBS |= RUNS
+OWN_JOBS |= RUNS | {"GetStacks", "StartCheck", "GetCheckRun", "StopCheck"}
 MAY_CALL = {
     Role.AGENT: {"Attach", "Publish", "Renew"} | RUNS,
     Role.CONTROLLER: {"Forward", "Renew"},

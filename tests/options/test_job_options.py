@@ -54,6 +54,9 @@ SPEC = JobSpec(
     image="registry/image:1",
     output_pattern="logs/%t.log",
     umask=0o027,
+    racks=("r1",),
+    nodelist=tuple(f"r1-n0{tray}" for tray in range(1, 8)),
+    exclude=("r1-n07",),
 )
 #: The same job as a job file. The user and the umask come from whoever submits it.
 JOB_FILE = {
@@ -76,6 +79,9 @@ JOB_FILE = {
     "warm-spares": True,
     "image": "registry/image:1",
     "output": "logs/%t.log",
+    "rack": "r1",
+    "nodelist": "r1-n[01-07]",
+    "exclude": "r1-n07",
 }
 #: `Job` shows `spares` as `spares_wanted`, and `tensor_parallel` in its shard map.
 NOT_SHOWN = {"environment", "spares", "tensor_parallel", "umask", "warning_signal"}
@@ -84,7 +90,7 @@ SHOWN_ONLY_TO_OWNER = {"command", "directory", "image", "output_pattern"}
 NOT_SENT_TO_AGENT = {
     *("nodes", "slice_size", "spares", "priority", "restartable", "recovery", "retries"),
     *("preemptible", "time_limit_seconds", "warning_signal", "degradable", "tensor_parallel"),
-    "warm_spares",
+    *("warm_spares", "racks", "nodelist", "exclude"),
 }
 
 OPTIONS = {field.name for field in dataclasses.fields(JobSpec)}
@@ -187,7 +193,7 @@ def test_each_flag_that_describes_the_job_is_a_key_of_the_job_file():
 
 @pytest.fixture
 def fleet():
-    fleet = Fleet([4, 4])
+    fleet = Fleet([8, 4])
     fleet.submit(SPEC)
     return fleet
 

@@ -24,14 +24,16 @@ from nvl.core.state.node import (
     natural,
 )
 from nvl.core.state.policy import Mode, Policy
-from nvl.core.state.progress import Progress, Training, TrainingPhase
+from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
+from nvl.core.state.suspects import Diagnosis
 from nvl.core.step import step
 from nvl.formats.backup_file import Backup
-from nvl.proto.v1.control_pb2 import Assignment
+from nvl.proto.v1.control_pb2 import Assignment, JobPlan, Member
 from nvl.proto.v1.operator_pb2 import Topology
 
 START = 1_800_000_000.0
 PCIS = ("0008:01:00", "0009:01:00", "0018:01:00", "0019:01:00")
+USUAL_LOAD = Load(1900, 900, 0.95, 400e9)
 
 
 def topology_of(cluster):
@@ -71,6 +73,13 @@ class Node:
     is_asked_for_census: bool = False
     #: The job id and user id of each host of `nvlctl run`.
     hosts: frozenset = frozenset()
+    #: The plan of the check that it runs, and how its latest ended.
+    check: JobPlan | None = None
+    check_exit: Exit | None = None
+    #: What a check finds on it: its speed, or else a status, or a last line.
+    speed: float = 100
+    check_status: int = 0
+    check_prints: str | None = None
 
     @property
     def is_live(self):
@@ -104,6 +113,9 @@ class Node:
             imex_running=self.imex_running,
             port_taken=self.port_taken,
             hosts=self.hosts,
+            can_check=True,
+            is_checking=self.check is not None,
+            check_exit=self.check_exit,
             runs=(self.latest,) if self.latest else (),
             run_history=RunHistory(self.records, self.complete_since)
             if self.is_asked_for_census
@@ -132,6 +144,11 @@ class Work:
     lost: tuple = ()
     #: By node, how long it computes in a step of one second.
     busy: dict = field(default_factory=dict)
+    loads: dict = field(default_factory=dict)
+    #: It has never shown any work, and has been quiet since `idle_since`.
+    is_quiet: bool = False
+    #: What its stacks show. With None they never come.
+    diagnosis: Diagnosis | None = field(default_factory=Diagnosis)
 
     def advance(self, job, unix):
         if self.idle_since is not None:
@@ -164,9 +181,10 @@ class Work:
             1 - busy,
         )
         idle = unix - (self.idle_since or unix)
-        return Progress(
-            node.name, *node.run, training if self.has_steps else None, idle, 0, *node.watts
-        )
+        if self.is_quiet:
+            return Progress(node.name, *node.run, quiet_seconds=idle)
+        training, load = training if self.has_steps else None, self.loads.get(node.name, USUAL_LOAD)
+        return Progress(node.name, *node.run, training, idle, 0, *node.watts, load=load)
 
 
 class Fleet:
@@ -210,15 +228,38 @@ class Fleet:
             nodes = [self.nodes[name] for name in names if name in self.nodes]
             plans = {}
             batch = [node.report() for node in nodes if self._obey(node, plans)]
+            batch += self._stacks()
         for refusal in filter(None, first):
             raise refusal
+
+    def _stacks(self):
+        found = (
+            (i, g, self.work.get(i, Work()).diagnosis) for i, g in self.cluster.gatherings.items()
+        )
+        return [
+            inputs.StacksGathered(i, g.asked_at, d) for i, g, d in found if d and not g.diagnosis
+        ]
+
+    def _end_checks(self):
+        """A trial takes a second, and gives the speed of its slowest node."""
+        testing = [node for node in self.nodes.values() if node.check]
+        for node in testing:
+            speed = min(self.nodes[peer.node].speed for peer in node.check.members)
+            text = f"{speed}\n" if node.check_prints is None else node.check_prints
+            run = node.check.id, node.check.generation
+            node.check, node.check_exit = None, Exit(*run, node.check_status, self.unix, text)
+        return [node.report() for node in testing if node.is_reachable]
 
     def _obey(self, node, plans):
         if not node.is_reachable or not self.cluster.contacts[node.name].connected:
             return False
         before, told = copy.copy(node), Assignment()
         assignments.describe(told, self.cluster, node.name, plans)
-        member, job = told.member, told.member.job
+        plan, ended = told.member.job, node.check_exit
+        is_due = plan.HasField("check") and not (ended and ended.job_id == plan.id)
+        node.check = copy.deepcopy(plan) if is_due and not node.is_live else None
+        member = Member() if plan.HasField("check") else told.member
+        job = member.job
         waiting = [e for e in node.logged if e.sequence > told.acknowledged.get(e.stream, -1)]
         node.told += (*(e for e in node.logged if e not in waiting),)
         node.logged, node.told = waiting, () if told.cleared > node.cleared else node.told
@@ -265,7 +306,7 @@ class Fleet:
             for job_id, work in self.work.items():
                 if (job := self.cluster.jobs.get(job_id)) and job.state is JobState.RUNNING:
                     work.advance(job, self.unix)
-            self.put(*self.progress_reports(), *map(inputs.Heartbeat, talking))
+            self.put(*self._end_checks(), *self.progress_reports(), *map(inputs.Heartbeat, talking))
 
     def progress_reports(self):
         contacts = self.cluster.contacts
@@ -382,11 +423,16 @@ class Fleet:
         assert cluster.incidents.open.keys() <= cluster.alerts.keys()
         assert len(cluster.repairing) <= self.policy.repairs_at_once
         assert not any(map(cluster.running_rank, cluster.repairing))
+        assert cluster.members.keys().isdisjoint(cluster.testing) or cluster.unheard
+        assert cluster.stacks.keys() <= cluster.jobs.keys() | cluster.outside_jobs.keys()
         stored = ("counters", "brakes", "racks", "chassis", "trays", "nodes", "jobs", "alerts")
         for part in (
             *stored,
             "site",
             "outside_jobs",
+            "stacks",
+            "check_runs",
+            "testing",
             "members",
             "spares",
             "reserved",

@@ -14,11 +14,16 @@ from nvl.agent.outside.pod_files import PodFiles
 from nvl.agent.outside.server import LocalServer
 from nvl.agent.repair import Repairs
 from nvl.agent.runs import reconcile
+from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE
+from nvl.agent.runs.output import RunOutput
+from nvl.agent.runs.processes import mark_of
 from nvl.agent.runs.run import Run
 from nvl.agent.runs.runner import GpuUsers, Runner
 from nvl.agent.runs.traffic import TrafficWatch
+from nvl.agent.stacks.gather import Target, gather
 from nvl.common.service import run_together
 from nvl.proto.v1 import control_pb2 as pb
+from nvl.proto.v1 import stacks_pb2 as pb_stacks
 
 log = structlog.get_logger()
 
@@ -71,7 +76,7 @@ class Agent:
         return workers and workers.urgent_state, self._boost.limits
 
     def progress(self) -> pb.Progress | None:
-        if (run := self.runner.current) is None:
+        if (run := self.runner.current) is None or run.record.is_check:
             return self._outside_progress()
         progress = pb.Progress(job_id=run.record.job_id, launch=run.record.launch)
         progress.power_limit_watts, progress.most_power_watts = self._boost.limits
@@ -82,7 +87,7 @@ class Agent:
             progress.standby_output = lines[-1] if lines else ""
         if run.workers and run.workers.have_reported:
             run.workers.describe(progress)
-        elif run.end is None and run.record.launch:
+        if run.end is None and run.record.launch:
             self._with_traffic(run, progress)
         return progress
 
@@ -92,16 +97,31 @@ class Agent:
             watched = self.local.orders.watched_job if self.local.orders else ""
             return self._with_traffic(watched, pb.Progress(job_id=watched)) if watched else None
         progress = pb.Progress(job_id=member.job.id, launch=member.launch)
-        if not (workers and workers.have_reported):
-            return self._with_traffic(f"{member.job.id}.{member.launch}", progress)
-        workers.describe(progress)
-        return progress
+        if workers and workers.have_reported:
+            workers.describe(progress)
+        return self._with_traffic(f"{member.job.id}.{member.launch}", progress)
 
     def _with_traffic(self, whose: Run | str, progress: pb.Progress) -> pb.Progress:
         if self._traffic is None or self._traffic[0] != whose:
             self._traffic = whose, TrafficWatch(self.config.jobs.usual_traffic_seconds)
-        self._traffic[1].describe(self.monitor.tables(), time.monotonic(), progress)
+        output = RunOutput(whose.folder).end if isinstance(whose, Run) else 0
+        self._traffic[1].describe(self.monitor.tables(), time.monotonic(), progress, output)
         return progress
+
+    async def stacks(self, request: pb_stacks.StacksRequest) -> pb_stacks.NodeStacks:
+        run, node = self.runner.current, self.config.node
+        if request.slurm_job:
+            variables = {"SLURM_JOB_ID": request.slurm_job, "SLURMD_NODENAME": node}
+            target = Target(environment=variables, uid=request.uid)
+        elif request.pod_uid:
+            variables = {"NVL_JOB_ID": request.job_id, "NVL_NODE": node} if request.job_id else {}
+            target = Target(environment=variables, pod_uid=request.pod_uid)
+        elif run and run.end is None and run.record.job_id == request.job_id:
+            variables = {MEMBERSHIP_VARIABLE: str(run.membership_path)}
+            target = Target(mark_of(str(run.folder)), variables)
+        else:
+            return pb_stacks.NodeStacks(problems=["the job has no run there"])
+        return await gather(target)
 
     def _on_run_change(self) -> None:
         run, member = self.runner.current, self._member
@@ -136,6 +156,8 @@ class Agent:
             hosts=[pb.RunHost(job_id=host.job_id, uid=host.uid) for host in self.runner.hosts],
             has_failed_hook=self.local.has_failed_hook,
             pod_run=self._last_pod_run,
+            can_check=True,
+            check_run=self.runner.report_check(),
         )
 
     def assign(self, assignment: pb.Assignment) -> None:

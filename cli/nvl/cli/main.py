@@ -31,7 +31,7 @@ _COMMANDS = {
     "backup": ("backup", "restore"),
 }
 _GROUPS = (
-    *("topology", "job", "node", "rack", "fabric", "alert", "incident"),
+    *("topology", "job", "node", "rack", "check", "fabric", "alert", "incident"),
     *("xid", "plan", "config", "pki", "kubernetes", "sim"),
 )
 

@@ -87,11 +87,20 @@ class SimulatedNvml:
 
     def nvmlDeviceGetTemperature(self, gpu: int, _sensor: int) -> int:
         self._require_present(gpu)
-        return 52 + (gpu + self._place.tray) % 7
+        return (88 if self._hardware.is_hot else 52) + (gpu + self._place.tray) % 7
+
+    def nvmlDeviceGetClockInfo(self, gpu: int, _clock: int) -> int:
+        """At their power cap, healthy GPUs differ a little."""
+        self._require_present(gpu)
+        return round((1965 - 15 * ((gpu + self._place.tray) % 4)) * self._hardware.speed)
+
+    def nvmlDeviceGetUtilizationRates(self, gpu: int) -> SimpleNamespace:
+        self._require_present(gpu)
+        return SimpleNamespace(gpu=0 if self._hardware.idle.rate else 97)
 
     def nvmlDeviceGetPowerUsage(self, gpu: int) -> int:
         self._require_present(gpu)
-        return 905_000 + 7000 * gpu
+        return round((905_000 + 7000 * gpu) * self._hardware.speed)
 
     def nvmlDeviceGetPowerManagementLimit(self, gpu: int) -> int:
         self._require_present(gpu)
@@ -110,6 +119,8 @@ class SimulatedNvml:
     def nvmlDeviceGetCurrentClocksEventReasons(self, gpu: int) -> int:
         """Healthy cards under full load sit at their software power cap."""
         self._require_present(gpu)
+        if self._hardware.is_hot:
+            return int(pynvml.nvmlClocksEventReasonSwThermalSlowdown)
         return int(pynvml.nvmlClocksEventReasonSwPowerCap)
 
     def nvmlDeviceGetNvLinkState(self, gpu: int, _link: int) -> int:

@@ -17,6 +17,7 @@ TRAINING_SECONDS = 2.0
 POWER_LIMIT_WATTS = 1200
 #: Made up, so that a boost can be tried.
 MOST_POWER_WATTS = 1400
+_HOT_SPEED = 0.7
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Fault:
     nic_stall: float | None = None
     #: NVLink and NIC traffic stops, as when a job hangs.
     idle: bool = False
+    #: The share of their speed that the GPUs lose.
+    slow: float | None = None
+    hot: bool = False
     silence: bool = False
     power_off: bool = False
     reboot: bool = False
@@ -116,6 +120,9 @@ class Hardware:
     most_power_watts: float = MOST_POWER_WATTS
     #: For how long, in all, it has had no traffic.
     idle: Ramp = field(default_factory=Ramp)
+    #: These two outlast a reboot.
+    slowness: float = 0
+    is_hot: bool = False
     #: Its rack's, of which each tray has a copy.
     dead_chips: set[int] = field(default_factory=set)
     switch_trouble: SwitchTrouble | None = None
@@ -140,6 +147,10 @@ class Hardware:
         return until - self.booted_at - self.idle.total
 
     @property
+    def speed(self) -> float:
+        return (1 - self.slowness) * (_HOT_SPEED if self.is_hot else 1)
+
+    @property
     def is_link_training(self) -> bool:
         return self.uptime_seconds < self.training_seconds
 
@@ -155,7 +166,7 @@ class Hardware:
         return self.gpus[gpu].down_links | self.dead_chips
 
     def clear(self) -> None:
-        self.is_cut_off = False
+        self.is_cut_off, self.slowness, self.is_hot = False, 0, False
         self.idle.set_rate(0)
         for gpu in self.gpus:
             gpu.has_access_timeout, gpu.nvml_troubles = False, set()
@@ -169,6 +180,7 @@ _HARDWARE = TypeAdapter(Hardware)
 
 def save_hardware(folder: Path, hardware: Hardware) -> None:
     replace_file(folder / "hardware.json", _HARDWARE.dump_json(hardware))
+    replace_file(folder / "speed", b"%d\n" % round(100 * hardware.speed), mode=0o644)
 
 
 def load_hardware(folder: Path) -> Hardware:

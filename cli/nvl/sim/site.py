@@ -34,6 +34,12 @@ _CERTIFICATE_DAYS = 365
 # Both lie below the ports that the kernel hands out, so that no connection takes one of ours.
 _CONTROLLER_PORTS = range(10_000, 20_000)
 _MASTER_PORTS = range(20_000, 31_000)
+_SPEED_CHECK = rb"""#!/bin/sh
+# A check for simulated nodes: prints the speed of the trial's slowest node, in percent.
+grep -o '"node": "[^"]*"' "$NVL_MEMBERSHIP" | cut -d '"' -f 4 | while read -r node; do
+  cat "${0%/*}/nodes/$node/speed"
+done | sort -n | head -n 1
+"""
 
 
 def sample_seconds(racks: int) -> float:
@@ -75,6 +81,10 @@ def write(
     for path, value in overrides:
         _override(table, path, value)
     config = check_config(table, ControllerConfig, source="--set", folder=folder.root)
+    for check in table.get("checks", {}).values():
+        if "user" not in map(canonical_key, check):
+            check["user"] = _user()
+    replace_file(folder.root / "speed-check", _SPEED_CHECK, mode=0o755)
     _write_toml(folder.controller_config, table)
     client = {"controller": config.listen, "tls": tls_table(f"{folder.pki}/operator")}
     _write_toml(folder.client_config, client | {"sim": {"dir": str(folder.root)}})
@@ -114,6 +124,7 @@ def _controller_table(folder: SimDir, racks: int, webhook: str | None) -> dict[s
         "state_dir": "controller",
         "mode": "enforce",
         "probation_seconds": 5,
+        "straggler_seconds": 20,
         "master_port_first": random.choice(_MASTER_PORTS),
         "rack_names": {place.chassis_serial: place.rack_name for place in places(racks)},
         "tls": tls_table("pki/controller"),

@@ -52,6 +52,8 @@ class Tray:
                 hardware.nics[name].stall.set_rate(fault.nic_stall)
         if fault.idle:
             hardware.idle.set_rate(1)
+        hardware.slowness = hardware.slowness if fault.slow is None else fault.slow
+        hardware.is_hot |= fault.hot
         hardware.is_cut_off |= fault.silence
         loses_power = reboot or fault.power_off
         if loses_power:

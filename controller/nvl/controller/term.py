@@ -7,11 +7,13 @@ from nvl.common.service import run_together
 from nvl.controller.agents.control import Control
 from nvl.controller.agents.relay import Relay, TelemetryWorkers
 from nvl.controller.agents.scale_out import ScaleOut
+from nvl.controller.agents.stacks import StackReader
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import certificate_expiry
 from nvl.controller.api.access import Access
 from nvl.controller.api.alerting import Alerting
 from nvl.controller.api.backups import Backups
+from nvl.controller.api.checks import Checks
 from nvl.controller.api.enrolment import Enrolment
 from nvl.controller.api.fabric import ScaleOutApi
 from nvl.controller.api.operator import Operator
@@ -29,6 +31,7 @@ from nvl.proto.v1 import (
     access_pb2_grpc,
     alerting_pb2_grpc,
     backups_pb2_grpc,
+    checks_pb2_grpc,
     control_pb2_grpc,
     fabric_pb2_grpc,
     operator_pb2_grpc,
@@ -61,7 +64,10 @@ class Term:
         )
         self._access = Access(writer, self.term_services, notes, settings)
         self._backups = Backups(writer, store)
-        operator = Operator(writer, control, telemetry, self._switches, integrations, settings)
+        self._stacks = StackReader(writer, control)
+        operator = Operator(
+            writer, control, telemetry, self._stacks, self._switches, integrations, settings
+        )
         operator.troubled += store, notes
 
         server = cast("Any", self.term_services)
@@ -73,6 +79,7 @@ class Term:
         fabric_pb2_grpc.add_FabricServicer_to_server(scale_out_api, server)
         alerting_pb2_grpc.add_AlertingServicer_to_server(Alerting(writer, integrations), server)
         runs_pb2_grpc.add_RunsServicer_to_server(Runs(writer, integrations), server)
+        checks_pb2_grpc.add_ChecksServicer_to_server(Checks(writer), server)
         access_pb2_grpc.add_AccessServicer_to_server(self._access, server)
         backups_pb2_grpc.add_BackupsServicer_to_server(self._backups, server)
 
@@ -109,6 +116,7 @@ class Term:
             self._switches.run(),
             self._scale_out.run(),
             self._backups.run(),
+            self._stacks.run(),
             certificate_expiry.watch(self._writer, self._access, self._settings),
             self._follow_settings(),
         )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nvl.core.alerts import alerts, brakes, silences
+from nvl.core.checks import due as due_checks
+from nvl.core.checks import runs as check_runs
 from nvl.core.handlers import (
     access,
     agent_reports,
@@ -12,7 +14,7 @@ from nvl.core.handlers import (
     node_commands,
     repeated_calls,
 )
-from nvl.core.jobs import progress
+from nvl.core.jobs import progress, suspects
 from nvl.core.nodes import (
     chosen_last,
     deferred_faults,
@@ -84,6 +86,9 @@ _HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.StopRun: runs.stop,
     inputs.GroupReport: groups.take_report,
     inputs.EvictionAnswer: groups.take_answer,
+    inputs.StacksGathered: suspects.take_stacks,
+    inputs.StartCheck: check_runs.start,
+    inputs.StopCheck: check_runs.stop,
     inputs.AddSilence: silences.add,
     inputs.EndSilence: silences.end,
     inputs.RaiseAlert: lambda cluster, item: alerts.fire(
@@ -147,7 +152,9 @@ def step_to_rest(
 
 def next_step_at(cluster: Cluster) -> float:
     """When, on the serving clock, a step may be due even with no input."""
-    return min(agenda.next_at for agenda in (*_agendas(cluster), cluster.work.queue_timers))
+    work = cluster.work
+    others = work.queue_timers, work.check_runs, work.checks
+    return min(agenda.next_at for agenda in (*_agendas(cluster), *others))
 
 
 def _agendas(cluster: Cluster) -> tuple[Agenda, ...]:
@@ -155,9 +162,9 @@ def _agendas(cluster: Cluster) -> tuple[Agenda, ...]:
 
 
 def _settle(cluster: Cluster) -> None:
-    """Blame first, then running jobs, then the queue: recovery has first call on free nodes."""
+    """Blame, running jobs, the queue and then checks: recovery has first call on free nodes."""
     agendas = _agendas(cluster)
-    for agenda in agendas:
+    for agenda in (*agendas, cluster.work.check_runs, cluster.work.checks):
         agenda.advance()
     nodes: dict[str, None] = {}
     rack_ids: dict[str, None] = {}
@@ -167,7 +174,7 @@ def _settle(cluster: Cluster) -> None:
             _review(cluster, nodes, rack_ids)
         if cluster.changes.is_urgent:
             scheduler.yield_to_recovery(cluster)
-        if not scheduler.schedule(cluster) and not any(agendas):
+        if not (scheduler.schedule(cluster) or any(agendas) or due_checks.review(cluster)):
             break
     _review_alerts(cluster, nodes | dict.fromkeys(cluster.work.displaced), rack_ids)
     cluster.work.displaced.clear()

@@ -38,6 +38,7 @@ __all__ = [
 ]
 
 T = TypeVar("T")
+_GATHER_SECONDS = 15
 
 
 class Client:
@@ -107,6 +108,11 @@ class Client:
         ranks = range(job.nodes) if rank is None else [rank]
         reader = Reader(self, job, ranks, generation, tail, on_note)
         return reader.lines(follow=follow)
+
+    def stacks(self, name_or_id: str, *, saved: bool = False) -> pb.Stacks:
+        request = pb.GetStacksRequest(name=name_or_id, saved=saved)
+        seconds = self.config.timeout_seconds + _GATHER_SECONDS
+        return self.operator.GetStacks(request, timeout=seconds)
 
     def watch(self, name_or_id: str) -> Iterator[pb.Job]:
         """The job now, after each change of its state or reason, and last as it finished."""

@@ -10,6 +10,13 @@ MISSING = 2**64 - 1
 #: The counter is stuck at its maximum.
 BLIND = 2**64 - 2
 
+#: NVML's clock event bits that slow a GPU. Its power cap is left out: every busy GPU sits at it.
+SLOWDOWNS = {
+    0x8: "hardware slowdown",
+    0x20: "software thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+}
 #: The values of a link's `state` in which it works: active, and asleep.
 LINK_UP = (1, 2)
 

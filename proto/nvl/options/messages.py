@@ -41,6 +41,9 @@ def to_request(spec: JobSpec, job_id: str) -> pb.SubmitJobRequest:
         image=spec.image,
         output_pattern=spec.output_pattern,
         umask=spec.umask,
+        racks=spec.racks,
+        nodelist=spec.nodelist,
+        exclude=spec.exclude,
     )
 
 
@@ -71,6 +74,9 @@ def from_request(request: pb.SubmitJobRequest, user: str) -> JobSpec:
         image=request.image,
         output_pattern=request.output_pattern,
         umask=request.umask if has("umask") else None,
+        racks=tuple(request.racks),
+        nodelist=tuple(request.nodelist),
+        exclude=tuple(request.exclude),
     )
 
 
@@ -88,6 +94,9 @@ def to_public_view(spec: JobSpec) -> pb.Job:
         time_limit_seconds=spec.time_limit_seconds,
         degradable=spec.degradable,
         warm_spares=spec.warm_spares,
+        racks=spec.racks,
+        nodelist=spec.nodelist,
+        exclude=spec.exclude,
     )
 
 

@@ -62,6 +62,10 @@ class JobSpec:
     output_pattern: str = ""
     #: None for the agent's default.
     umask: int | None = None
+    #: By name: the only racks and nodes that it may have, if any are given, and nodes it may not.
+    racks: tuple[str, ...] = ()
+    nodelist: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
 
 
 class BadOption(ValueError):

@@ -102,6 +102,12 @@ class RecordedLibrary:
     def nvmlDeviceGetTemperature(self, _gpu, _sensor, degrees):
         return self._scalar("nvmlDeviceGetTemperature(GPU)", degrees._obj)
 
+    def nvmlDeviceGetClockInfo(self, _gpu, _clock, megahertz):
+        return self._scalar("nvmlDeviceGetClockInfo(SM)", megahertz._obj)
+
+    def nvmlDeviceGetUtilizationRates(self, _gpu, rates):
+        return self._struct("nvmlDeviceGetUtilizationRates", rates._obj)
+
     def nvmlDeviceGetPowerUsage(self, _gpu, milliwatts):
         return self._scalar("nvmlDeviceGetPowerUsage", milliwatts._obj)
 

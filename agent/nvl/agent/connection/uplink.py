@@ -16,12 +16,14 @@ from nvl.common.leader_watch import LeaderWatch, dial
 from nvl.common.service import release, run_together, wait_for_event
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1.control_pb2_grpc import ControlStub
+from nvl.proto.v1.stacks_pb2 import StacksRequest
 
 log = structlog.get_logger()
 
 _FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 3
 _FIRST_READINGS_SECONDS = 8
+_MOST_WAITING_REQUESTS = 4
 # What a write raises once its call has ended. The call's status says why.
 _CALL_ENDED = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
 
@@ -81,9 +83,11 @@ class Uplink:
         call = ControlStub(channel).Attach()
         self._agent.local.channel = channel
         publisher = Publisher(config, self._agent.monitor, channel, credentials)
+        requests = asyncio.Queue[StacksRequest](_MOST_WAITING_REQUESTS)
         await run_together(
             self._report(call, hello),
-            self._receive(call, publisher),
+            self._receive(call, publisher, requests),
+            self._send_stacks(call, requests),
             publisher.run(),
             controllers.until_leader_changes(self._address),
             renewal.until_renewed(config.tls, channel, config.send_seconds),
@@ -124,7 +128,17 @@ class Uplink:
                 agent.changed, sent_at + self._heartbeat_seconds - time.monotonic()
             )
 
-    async def _receive(self, call: _Call, publisher: Publisher) -> None:
+    async def _send_stacks(self, call: _Call, requests: asyncio.Queue[StacksRequest]) -> None:
+        """One at a time, and apart from assignments, which must not wait for it."""
+        while True:
+            request = await requests.get()
+            stacks = await self._agent.stacks(request)
+            stacks.id = request.id
+            await self._send(call, pb.AgentMessage(stacks=stacks))
+
+    async def _receive(
+        self, call: _Call, publisher: Publisher, requests: asyncio.Queue[StacksRequest]
+    ) -> None:
         async for message in call:
             if not self._is_attached:
                 self._is_attached = True
@@ -137,3 +151,5 @@ class Uplink:
             elif message.HasField("log_request"):
                 chunk = self._agent.runner.read_log(message.log_request)
                 await self._send(call, pb.AgentMessage(log_chunk=chunk))
+            elif message.HasField("stacks_request") and not requests.full():
+                requests.put_nowait(message.stacks_request)

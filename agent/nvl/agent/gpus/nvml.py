@@ -182,10 +182,15 @@ class NvmlReader:
         found: dict[str, list[int]] = {}
         for call, group in device.groups.items():
             found |= self._read_group(errors, call, handle, group)
+        # These two say nothing of its health, so their errors do not count.
+        clock = self._call({}, "nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM)
+        use = self._call({}, "nvmlDeviceGetUtilizationRates", handle)
         values = {column: found[column][0] for column in GPU_FIELDS} | {
             "temperature_celsius": self._call(errors, "nvmlDeviceGetTemperature", handle, 0),
             "power_milliwatts": self._call(errors, "nvmlDeviceGetPowerUsage", handle),
             "clock_events": self._call(errors, "nvmlDeviceGetCurrentClocksEventReasons", handle),
+            "clock_mhz": clock,
+            "utilization_percent": use and use.gpu,
         }
         links = self._links(errors, device, found)
         states = links.get("state", [MISSING])

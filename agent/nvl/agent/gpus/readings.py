@@ -19,6 +19,8 @@ GPU_COLUMNS = (
     "remap_pending",
     "remap_failed",
     "recovery_action",
+    "clock_mhz",
+    "utilization_percent",
 )
 
 #: Keys of `GpuReading.errors`: the calls that ask for each group of fields.

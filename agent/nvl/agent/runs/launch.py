@@ -3,13 +3,14 @@
 import json
 import os
 import pwd
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from nvl.agent.config import COMMAND_PATH, WRAPPER_FIELD, JobsConfig
 from nvl.agent.runs.supervisor_spec import CommandSpec, CopySpec, SupervisorSpec
 from nvl.common import output_files
-from nvl.proto.v1.control_pb2 import JobPlan, Member
+from nvl.proto.v1.control_pb2 import CheckPlan, JobPlan, Member
 
 MEMBERSHIP_VARIABLE = "NVL_MEMBERSHIP"
 _MEMBERSHIP_VERSION = 1
@@ -56,6 +57,19 @@ def spec(
     if path := output_path(job, member, node):
         whole["output_copy"] = _output_copy(job, path if member.launch else "", config)
     return whole
+
+
+def make_check(whole: SupervisorSpec, check: CheckPlan, burn_in: Sequence[str]) -> None:
+    """Turn a job's spec into a check's."""
+    main, seconds = whole["main"], max(1, check.limit_seconds)
+    main["limit_seconds"] = seconds
+    if check.is_burn_in:
+        # It has the agent's rights, so nothing that came from the controller is in its environment.
+        facts = {name: main["environment"][name] for name in ("NVL_NODE", MEMBERSHIP_VARIABLE)}
+        whole["main"] = site_command(burn_in or ["false"], facts, seconds, main["grace_seconds"])
+    elif check.is_sites:
+        path = main["environment"].get("PATH", COMMAND_PATH)
+        main["environment"]["PATH"] = f"{path}:{Path(sys.executable).parent}"
 
 
 def site_command(

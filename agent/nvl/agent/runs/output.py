@@ -44,7 +44,7 @@ class RunOutput:
 
     def last_lines(self, lines: int, limit_bytes: int) -> str:
         offset = max(self.offset_of_last(lines), self.end - limit_bytes)
-        return self.read(offset).decode(errors="replace")
+        return self.read(offset, self.end - offset).decode(errors="replace")
 
 
 def copy_of(folder: Path) -> OutputCopy | None:

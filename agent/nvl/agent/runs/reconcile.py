@@ -67,7 +67,8 @@ def decide(
 def _is_answered_for(assignment: pb.Assignment, run: Run) -> bool:
     """A controller whose store is lost, or has gone back in time, must not kill what it forgot."""
     is_named = run.record.job_id in (assignment.member.job.id, *assignment.known_jobs)
-    return is_named or run.started_for == term_of(assignment) or not run.record.launch
+    gives_way = run.record.is_check or not run.record.launch
+    return is_named or gives_way or run.started_for == term_of(assignment)
 
 
 def term_of(assignment: pb.Assignment) -> tuple[int, int]:
@@ -87,6 +88,7 @@ def new_run(
         user=job.user,
         job_number=job.number,
         nodes=len(job.members),
+        is_check=job.HasField("check"),
     )
     run = Run(folder / f"{job.id}.{launch or f'standby-{number}'}", record)
     run.generation, run.started_for = job.generation, term_of(assignment)

@@ -48,6 +48,8 @@ class RunRecord:
     user: str = ""
     job_number: int = 0
     nodes: int = 0
+    #: It is no job's, but a check's.
+    is_check: bool = False
 
 
 class Run:
@@ -220,7 +222,12 @@ class Run:
             if hook == "prolog":
                 self.end = control_pb2.RunEnd(at=at, last_lines="was found unfit by the prolog")
                 return
-        last_lines = RunOutput(self.folder).last_lines(_LAST_LINES, _LAST_BYTES) if status else ""
+        output, last_lines = RunOutput(self.folder), ""
+        if self.record.is_check and not (self.folder / "unstarted").exists():
+            with contextlib.suppress(OSError, ValueError):
+                output.end = int((self.folder / "epilog").read_text())
+        if status or self.record.is_check:
+            last_lines = output.last_lines(_LAST_LINES, _LAST_BYTES)
         self.end = control_pb2.RunEnd(status=status, at=at, last_lines=last_lines + note)
         self.end.not_started = is_unstarted or (self.folder / "unstarted").exists()
 

@@ -38,7 +38,7 @@ class Runner:
     def __init__(
         self, config: AgentConfig, boot_id: str, gpu_users: GpuUsers, on_change: Callable[[], None]
     ) -> None:
-        self._config = config.jobs
+        self._config, self._burn_in = config.jobs, config.repair.burn_in_command
         self._node = config.node
         self._history = RunHistory(config.state_dir / "census.json", config.node)
         self._release_seconds = config.gpus.release_seconds
@@ -177,11 +177,18 @@ class Runner:
             supervisor.kill()
 
     def report(self) -> list[pb.Run]:
-        return reconcile.report(self._runs)
+        return reconcile.report(self._of_jobs())
+
+    def report_check(self) -> pb.Run | None:
+        """The run that is stopping if there is one, and otherwise the latest."""
+        return next(iter(reconcile.report([r for r in self._runs if r.record.is_check])), None)
+
+    def _of_jobs(self) -> list[Run]:
+        return [run for run in self._runs if not run.record.is_check]
 
     def run_history(self) -> pb.Census | None:
         is_wanted = self._assignment is not None and self._assignment.wants_census
-        return self._history.report(self._runs) if is_wanted else None
+        return self._history.report(self._of_jobs()) if is_wanted else None
 
     def read_log(self, request: pb.LogRequest) -> pb.LogChunk:
         runs = [
@@ -268,7 +275,8 @@ class Runner:
 
     def _forget(self, run: Run) -> None:
         self._runs.remove(run)
-        self._history.forget(run)
+        if not run.record.is_check:
+            self._history.forget(run)
         shutil.rmtree(run.folder, ignore_errors=True)
 
     def _promote(self, run: Run, member: pb.Member) -> None:
@@ -306,6 +314,8 @@ class Runner:
         self._membership = launch.membership(job)
         grace_seconds = assignment.stop_grace_seconds
         spec = launch.spec(job, member, self._node, run.folder, self._config, grace_seconds)
+        if job.HasField("check"):
+            launch.make_check(spec, job.check, self._burn_in)
         supervisor, self._waiting_supervisor = self._waiting_supervisor, None
         try:
             ready = supervisor if supervisor and supervisor.is_waiting else None
@@ -319,8 +329,10 @@ class Runner:
             cause = f"could not start its run ({error.strerror})"
             run.end = pb.RunEnd(at=time.time(), last_lines=cause)
             self._note_problem(error)
-        while len(self._runs) > self._config.keep_runs:
-            self._forget(self._runs[0])
+        # Checks are many, and must not push jobs' output off the node.
+        checks = [old for old in self._runs[:-1] if old.record.is_check and not old.holds_gpus]
+        for old in (*checks, *self._of_jobs()[: -self._config.keep_runs]):
+            self._forget(old)
 
     def _note_problem(self, error: OSError) -> None:
         if not self._disk_problem:

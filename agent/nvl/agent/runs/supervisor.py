@@ -15,6 +15,7 @@ holds:
     released   the agent's note that the run has left nothing on the GPUs
     stopped    the agent's note that it has stopped the run
     warned     the agent's note that it has warned the run
+    epilog     the byte of the output at which the epilog's begins
     unfit      `prolog` or `epilog`, if that has said that the node must take no work
     exit       blank from the start, and `STATUS UNIX_TIME` once all is over
     hosted     there if a host of `nvlctl run` supervises the run, in place of this program. It is
@@ -57,7 +58,7 @@ class Output:
         self._file_bytes = limit_bytes // 2
         self._files: list[str] = []
         self._descriptor = -1
-        self._offset = 0
+        self.offset = 0
         self._room = 0
         self._is_empty = False
 
@@ -69,7 +70,7 @@ class Output:
                 self._begin_file()
             written = os.write(self._descriptor, data)
             self._is_empty = False
-        self._offset += len(data)
+        self.offset += len(data)
         self._room -= written
         if written < len(data):
             # The next file's name shows readers what is missing.
@@ -78,7 +79,7 @@ class Output:
                 self._begin_file()
 
     def _begin_file(self) -> None:
-        path = f"{self._folder}/output.{self._offset}"
+        path = f"{self._folder}/output.{self.offset}"
         if self._is_empty:
             os.rename(self._files[-1], path)
             self._files[-1], self._room = path, self._file_bytes
@@ -251,6 +252,7 @@ def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> tupl
         end = _PROLOG_FAILED, time.time()
     output.copier.finish()
     if epilog := spec.get("epilog"):
+        note("epilog", str(output.offset))
         epilog["environment"]["NVL_EXIT_STATUS"] = str(end[0])
         hook("epilog", epilog, None)
     return end

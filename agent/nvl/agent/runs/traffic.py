@@ -1,8 +1,9 @@
-"""Detecting a stall from NVLink and NIC traffic, for a run that reports no steps."""
+"""What the node's counters show of a run: whether its traffic has stopped, and its load."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from nvl.agent.runs.load import LoadWatch
 from nvl.common.tables import BLIND, Table
 from nvl.proto.v1 import control_pb2 as pb
 
@@ -15,7 +16,7 @@ _MEMORY_SECONDS = 600
 _STALE_SECONDS = 60
 
 
-@dataclass
+@dataclass(eq=False)
 class _Flow:
     """All that the node sends on one network."""
 
@@ -24,6 +25,10 @@ class _Flow:
     busy_seconds: float = 0
     #: None while its counters cannot tell.
     is_busy: bool | None = None
+    rate: float = 0
+
+    def state(self, now: float) -> bool | None:
+        return self.is_busy if now - self.table.read_at_seconds < _STALE_SECONDS else None
 
     def take(self, table: Table) -> None:
         last, seconds = self.table, table.read_at_seconds - self.table.read_at_seconds
@@ -34,7 +39,7 @@ class _Flow:
             return
         pairs = list(zip(last.column("tx_bytes"), table.column("tx_bytes"), strict=True))
         rises = [after - before for before, after in pairs if before <= after < BLIND]
-        rate = sum(rises) / seconds
+        self.rate = rate = sum(rises) / seconds
         if rate >= max(_BUSY_BYTES_PER_SECOND, _COLLAPSED * self.usual):
             self.is_busy, self.busy_seconds = True, self.busy_seconds + seconds
             weight = min(1, seconds / min(self.busy_seconds, _MEMORY_SECONDS))
@@ -52,17 +57,33 @@ class TrafficWatch:
         self._flows: dict[str, _Flow] = {}
         self._busy_at: float | None = None
         self._longest_seconds = 0.0
+        #: When it last had any traffic or output, and how much output that was.
+        self._stirred_at: float | None = None
+        self._output_bytes = 0
+        self._load = LoadWatch()
 
-    def describe(self, tables: Mapping[str, Table], now: float, progress: pb.Progress) -> None:
-        """Sets nothing until the usual rate is known, or while a busy counter cannot be read."""
+    def describe(
+        self, tables: Mapping[str, Table], now: float, progress: pb.Progress, output_bytes: int = 0
+    ) -> None:
+        """Call after the run's own steps have been filled in, which say more than its traffic."""
         for kind in ("links", "ports"):
             if (table := tables.get(kind)) and "tx_bytes" in table.columns:
                 self._flows.setdefault(kind, _Flow(table)).take(table)
-        states = [
-            flow.is_busy if now - flow.table.read_at_seconds < _STALE_SECONDS else None
-            for flow in self._flows.values()
-            if flow.busy_seconds
-        ]
+        known = [flow for flow in self._flows.values() if flow.state(now) is not None]
+        rate = sum(flow.rate for flow in known) if known else None
+        self._load.describe(tables.get("gpus"), rate, now, progress.load)
+        if not progress.HasField("training"):
+            self._describe_idle_time(now, progress)
+        is_stirring = any(flow.is_busy for flow in known) or output_bytes != self._output_bytes
+        is_blind = not known or any(f.busy_seconds and f not in known for f in self._flows.values())
+        if is_stirring or is_blind or self._stirred_at is None:
+            self._stirred_at, self._output_bytes = now, output_bytes
+        if not (is_blind or progress.HasField("idle_seconds") or progress.training.phase == "done"):
+            progress.quiet_seconds = now - self._stirred_at
+
+    def _describe_idle_time(self, now: float, progress: pb.Progress) -> None:
+        """Sets nothing until the usual rate is known, or while a busy counter cannot be read."""
+        states = [flow.state(now) for flow in self._flows.values() if flow.busy_seconds]
         if not any(states) and None in states:
             self._busy_at = None
             return

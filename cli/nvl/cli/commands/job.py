@@ -11,7 +11,7 @@ from nvl.cli.arguments import (
     group,
 )
 from nvl.cli.commands import fabric, job_submit
-from nvl.cli.render import fabric_views, job_views, logs, training_views
+from nvl.cli.render import fabric_views, job_views, logs, stack_views, training_views
 from nvl.cli.render.output import Format, Output, emit, note, plain
 from nvl.common.errors import BadInput
 from nvl.proto.v1 import operator_pb2 as pb
@@ -107,6 +107,19 @@ def show_logs(
             logs.print_json_lines(batches)
         else:
             logs.print_json_array(batches)
+
+
+@app.command(epilog=examples("nvlctl job stacks pretrain", "nvlctl job stacks slurm/1234 --saved"))
+def stacks(
+    name: Name,
+    saved: Annotated[
+        bool, typer.Option("--saved", help="Show those that were gathered at its latest stall.")
+    ] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show where a job's processes are, and name the nodes that hang it. It pauses none of them."""
+    with connect() as client:
+        emit(output, plain(client.stacks(name, saved=saved)), stack_views.draw)
 
 
 @app.command(

@@ -17,19 +17,17 @@ from nvl.cli.arguments import (
     duration,
     is_utf8,
 )
-from nvl.cli.commands import job_checks, job_flags
+from nvl.cli.commands import inherited, job_checks, job_flags
 from nvl.cli.render import job_views
 from nvl.cli.render.output import Format, emit, note, plain
 from nvl.client import Client, own_umask
 from nvl.common import output_files
 from nvl.common.config import AnyCase, ConfigPath, Section, load_config
 from nvl.common.errors import BadInput
+from nvl.common.hostlist import expand
 from nvl.options import messages
 from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
 from nvl.proto.v1 import operator_pb2 as pb
-
-# These describe the submitter's machine, and would mislead on a node.
-_NOT_INHERITED = {"CUDA_VISIBLE_DEVICES", "HOSTNAME", "NOTIFY_SOCKET", "OLDPWD"}
 
 
 def _as_text(value: Any) -> Any:
@@ -48,9 +46,23 @@ def _duration(value: Any) -> Any:
     return text
 
 
+def _hostlist(value: Any) -> Any:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    try:
+        _names(text)
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+    return text
+
+
+def _names(hostlist: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(expand(hostlist))) if hostlist else ()
+
+
 Text = Annotated[str, BeforeValidator(_as_text)]
 # Going through text refuses true as a number, and accepts "32".
 Whole = Annotated[int, BeforeValidator(str)]
+Hostlist = Annotated[str, BeforeValidator(_hostlist)]
 Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 
 
@@ -62,6 +74,9 @@ class JobFile(Section):
     nodes: Whole | None = None
     slice: Whole | None = None
     spares: Whole | None = None
+    rack: Hostlist | None = None
+    nodelist: Hostlist | None = None
+    exclude: Hostlist | None = None
     priority: Whole | None = None
     restartable: bool | None = None
     preemptible: bool | None = None
@@ -101,6 +116,7 @@ class JobFile(Section):
 #: The keys whose parameter of `submit`, and field of `JobSpec`, has another name.
 _RENAMED_KEYS = {
     "slice": "slice_size",
+    "rack": "racks",
     "time": "time_limit_seconds",
     "signal": "warning_signal",
     "output": "output_pattern",
@@ -131,6 +147,18 @@ def submit(
             help="Spare nodes for each slice. Default: 2 for slices of 16 or more, or else 0.",
         ),
     ] = None,
+    racks: Annotated[
+        str,
+        typer.Option("--rack", metavar="RACKS", help="Use only these racks, such as r[001-002]."),
+    ] = "",
+    nodelist: Annotated[
+        str,
+        typer.Option(
+            metavar="NODES",
+            help="Use only these nodes. An operator's job runs on them even if they are drained.",
+        ),
+    ] = "",
+    exclude: Annotated[str, typer.Option(metavar="NODES", help="Use none of these nodes.")] = "",
     priority: Annotated[int, typer.Option(help="Jobs with a higher priority start first.")] = 0,
     restartable: Annotated[
         bool,
@@ -208,7 +236,7 @@ def submit(
     if not is_utf8(output_pattern):
         raise BadInput("the output file's name is not valid UTF-8; choose another with --output")
     additions = [f"{key}={value}" for key, value in context.meta.get("env", {}).items()]
-    directory = _directory(chdir)
+    directory = inherited.directory_of(chdir)
     spec = JobSpec(
         name=name,
         user="",
@@ -221,7 +249,7 @@ def submit(
         preemptible=preemptible,
         retries=retries,
         directory=directory,
-        environment=_environment(additions + (env or [])) | {"PWD": directory},
+        environment=inherited.environment_with(additions + (env or [])) | {"PWD": directory},
         time_limit_seconds=time_limit_seconds,
         warning_signal=warning_signal,
         recovery=recovery,
@@ -231,6 +259,9 @@ def submit(
         image=image,
         output_pattern=output_pattern,
         umask=own_umask(),
+        racks=_names(racks),
+        nodelist=_names(nodelist),
+        exclude=_names(exclude),
     )
     try:
         check_spec(spec)
@@ -250,35 +281,6 @@ def submit(
     emit(output, plain(job), job_views.in_full if failed else job_views.in_brief)
     if failed:
         raise typer.Exit(1)
-
-
-def _directory(chdir: Path | None) -> str:
-    try:
-        directory = os.path.abspath(chdir or ".")
-    except FileNotFoundError:
-        raise BadInput(
-            "the working directory has been deleted; cd to another, or give --chdir a full path"
-        ) from None
-    if not is_utf8(directory):
-        raise BadInput("the directory's name is not valid UTF-8; choose another with --chdir")
-    return directory
-
-
-def _environment(additions: list[str]) -> dict[str, str]:
-    environment = {}
-    for key, value in os.environ.items():
-        if not is_utf8(key + value):
-            note(f"{key} is not valid UTF-8, so the job will not have it")
-        elif key and key not in _NOT_INHERITED:
-            environment[key] = value
-    for addition in additions:
-        key, equals, value = addition.partition("=")
-        if not key or not (equals or key in os.environ):
-            raise BadInput(f"--env {addition[:80]!r}: write it as KEY=VALUE")
-        environment[key] = value if equals else os.environ[key]
-        if not is_utf8(key + environment[key]):
-            raise BadInput(f"--env {key[:80]}: its value is not valid UTF-8")
-    return environment
 
 
 def _wait(client: Client, submitted: pb.Job) -> pb.Job:

@@ -198,6 +198,15 @@ def inject(
     idle: Annotated[
         bool, typer.Option("--idle", help="Stop all NVLink and NIC traffic, as when a job hangs.")
     ] = False,
+    slow: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", callback=_share, help="Take this share off the GPUs' clocks and power."
+        ),
+    ] = None,
+    hot: Annotated[
+        bool, typer.Option("--hot", help="Overheat the GPUs, which then slow down by 30%.")
+    ] = False,
     silence: Annotated[
         bool,
         typer.Option(
@@ -245,6 +254,8 @@ def inject(
         nic_loss=nic_loss,
         nic_stall=nic_stall,
         idle=idle,
+        slow=slow,
+        hot=hot,
         silence=silence,
         power_off=power_off,
         reboot=reboot,

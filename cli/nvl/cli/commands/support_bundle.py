@@ -36,7 +36,8 @@ _MOST_IN_FULL = 50
 _LOG_LINES = 5000
 #: Keys whose values are what users and sites run, or what that printed, or look like a credential.
 _PRIVATE = re.compile(
-    r".*(command|wrapper|password|secret|token|credentials?)|image|last_lines|output_pattern|username"
+    r".*(command|wrapper|password|secret|token|credentials?)|image|last_lines|output_pattern"
+    r"|username|env"
 )
 _URL = re.compile(r"\b([a-z][a-z0-9+]*://)(?:[^\s/]*@)?([^\s/?#\"']*)[^\s\"']*", re.IGNORECASE)
 _HOST = re.compile(r"\s*([a-z]+://)(?:.*@)?([^/?#]*).*", re.IGNORECASE | re.DOTALL)

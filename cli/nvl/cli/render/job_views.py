@@ -100,6 +100,9 @@ def in_full(job: Data) -> None:
         ("User", job["user"]),
         ("Requeues", job["requeues"] or None),
         ("Nodes", shape if is_placed_by_nvlctl else job["nodes"]),
+        ("Only racks", compress(job["racks"])),
+        ("Only nodes", compress(job["nodelist"])),
+        ("Not nodes", compress(job["exclude"])),
         ("Priority", job["priority"] if is_own else None),
         ("GPUs", job["gpus"] or None),
         ("Recovery", recovery if is_placed_by_nvlctl else None),
@@ -120,6 +123,9 @@ def in_full(job: Data) -> None:
     if job["slices"]:
         line()
         slices(job)
+    if job["suspects"]:
+        heading("Suspects")
+        table([], [(moment(s["at"]), s["kind"], s["node"], s["evidence"]) for s in job["suspects"]])
     training_views.draw(job)
     if evidence := job["verdict"] and job["verdict"]["evidence"]:
         heading("Seen on its nodes")

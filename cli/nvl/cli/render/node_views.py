@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from nvl.cli.render import check_views
 from nvl.cli.render.output import Data, fields, heading, line, state, table
 from nvl.cli.render.rack_map import is_spare
 from nvl.common.hostlist import compress
@@ -30,7 +31,11 @@ def listing(nodes: list[Data]) -> None:
 
 
 def _why(node: Data) -> str:
-    notes = (("lent to", node["lent_to"]), ("reserved for", node["kept_for"]))
+    notes = (
+        ("lent to", node["lent_to"]),
+        ("reserved for", node["kept_for"]),
+        ("running the check", node["checking"]),
+    )
     return "; ".join(filter(None, [node["reason"], *(f"{how} {job}" for how, job in notes if job)]))
 
 
@@ -72,6 +77,9 @@ def in_full(node: Data) -> None:
         often = f" ({lines:,} lines)" if lines else ""
         line(state(finding["verdict"]), f": {finding['summary']}{where}{often}")
         table([], [("evidence", finding["evidence"]), ("next step", finding["action"])], "  ")
+    if node["checks"]:
+        line()
+        check_views.latest(node["checks"])
     if hardware["gpus"]:
         line()
         _gpus(node)
@@ -100,6 +108,7 @@ def _gpus(node: Data) -> None:
                 gpu["pci"],
                 gpu["serial"],
                 _scaled(values.get("temperature_celsius"), 1, "C"),
+                _scaled(values.get("clock_mhz"), 1, "MHz"),
                 _scaled(values.get("power_milliwatts"), 1e3, "W"),
                 _links_up(links, gpu["link_count"]) if links else None,
                 _scaled(_total(links, "tx_bytes_per_second"), 1e9, "GB/s"),
@@ -107,7 +116,7 @@ def _gpus(node: Data) -> None:
                 _scaled(_total(links, "errors_last_day"), 1, ""),
             )
         )
-    headers = ["GPU", "NAME", "PCI", "SERIAL", "TEMP", "POWER", "NVLINKS", "SENDING"]
+    headers = ["GPU", "NAME", "PCI", "SERIAL", "TEMP", "CLOCK", "POWER", "NVLINKS", "SENDING"]
     table([*headers, "RECOVERIES/DAY", "ERRORS/DAY"], rows)
 
 

@@ -30,7 +30,7 @@ Output = Annotated[
 ]
 
 _COLOURS = {
-    **dict.fromkeys(("healthy", "running", "succeeded", "resolved", "ok"), "green"),
+    **dict.fromkeys(("healthy", "running", "succeeded", "resolved", "ok", "passed"), "green"),
     **dict.fromkeys(("degraded", "pending", "warning", "unknown"), "yellow"),
     **dict.fromkeys(("failed", "critical", "fatal", "faulty"), "red"),
 }

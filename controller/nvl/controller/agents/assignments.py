@@ -5,11 +5,15 @@ from nvl.core.alerts import brakes
 from nvl.core.jobs import progress, shards
 from nvl.core.nodes import imex, outside_scheduler
 from nvl.core.outside import stalls
+from nvl.core.state.checks import BURN_IN, CheckRun, Trial
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.node import Node
 from nvl.core.state.view import ClusterView
 from nvl.options import messages
 from nvl.proto.v1 import control_pb2 as pb
+
+#: A check has nothing to save, but `dcgmi` must tell its host engine to stop.
+_CHECK_GRACE_SECONDS = 0.5
 
 
 def describe(
@@ -47,6 +51,30 @@ def describe(
         (member.job if running else assignment.standby).CopyFrom(plans[job.id])
     if running:
         _describe_member(cluster, member, *running)
+    elif not job and (run := cluster.testing.get(name)) and (trial := run.trial_on(name)):
+        _describe_trial(cluster, assignment.member, run, trial)
+        assignment.member.rank = trial.nodes.index(name)
+
+
+def _describe_trial(cluster: ClusterView, member: pb.Member, run: CheckRun, trial: Trial) -> None:
+    check, plan, nodes = run.check, member.job, cluster.known_nodes(trial.nodes)
+    plan.name, plan.user, plan.directory = f"check-{check.name}", check.user, check.directory
+    plan.MergeFrom(
+        pb.JobPlan(command=check.command, environment=check.environment, umask=check.umask)
+    )
+    plan.output_pattern = "/dev/null"
+    plan.id, plan.generation, member.launch = trial.id, trial.launch, trial.launch
+    plan.master_addr, plan.master_port = nodes[0].address, trial.port
+    policy = cluster.policy
+    plan.stop_grace_seconds = min(
+        policy.stop_grace_seconds, policy.yield_seconds, _CHECK_GRACE_SECONDS
+    )
+    plan.check.limit_seconds, plan.check.is_sites = check.timeout_seconds, check.is_sites
+    plan.check.is_burn_in = check.name == BURN_IN
+    for node in nodes:
+        gpus = [gpu.index for gpu in node.hardware.gpus]
+        plan.members.add(node=node.name, gpus=gpus, rack=cluster.rack_name(node.rack_id or ""))
+        plan.gpus_per_node = max(plan.gpus_per_node, len(gpus))
 
 
 def _describe_outside(cluster: ClusterView, orders: pb.OutsideOrders, node: Node) -> None:

@@ -26,13 +26,18 @@ from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1.control_pb2_grpc import ControlServicer
 from nvl.proto.v1.operator_pb2 import Agent
+from nvl.proto.v1.stacks_pb2 import NodeStacks, StacksRequest
 
 log = structlog.get_logger()
 
-_MAX_LOG_REQUESTS = 32
-_LOG_TIMEOUT_SECONDS = 10
+_MAX_REQUESTS = 32
+_LOG_SECONDS = 10
 #: From one agent. Past these its messages wait their turn, and none is dropped.
 _MESSAGES_A_SECOND, _BURST = 20, 200
+
+
+class Unanswered(Exception):
+    """Why, as the end of a sentence that starts with "its agent"."""
 
 
 class _Session:
@@ -46,8 +51,9 @@ class _Session:
         self.assignment: pb.ControllerMessage | None = None
         #: Its NVLink domain, and where its telemetry should go and was last sent.
         self.domain = self.route = self._told_route = ""
-        self.log_requests: deque[pb.LogRequest] = deque(maxlen=_MAX_LOG_REQUESTS)
-        self.log_answers: dict[int, asyncio.Future[pb.LogChunk]] = {}
+        #: For output and stacks.
+        self.requests: deque[pb.ControllerMessage] = deque(maxlen=_MAX_REQUESTS)
+        self.answers: dict[int, asyncio.Future[pb.AgentMessage]] = {}
         self.superseded = False
         self.wake = asyncio.Event()
 
@@ -63,8 +69,8 @@ class _Session:
             elif self.route != self._told_route:
                 self._told_route = self.route
                 await context.write(pb.ControllerMessage(telemetry_address=self.route))
-            elif self.log_requests:
-                await context.write(pb.ControllerMessage(log_request=self.log_requests.popleft()))
+            elif self.requests:
+                await context.write(self.requests.popleft())
             else:
                 self.wake.clear()
                 await self.wake.wait()
@@ -133,9 +139,9 @@ class Control(ControlServicer):
 
         async for message in messages:
             session.read_clock(message)
-            answer = session.log_answers.get(message.log_chunk.id)
+            answer = session.answers.get(message.log_chunk.id or message.stacks.id)
             if answer and not answer.done():
-                answer.set_result(message.log_chunk)
+                answer.set_result(message)
                 continue
             if owed_seconds := self._allowances[node].spend():
                 await asyncio.sleep(owed_seconds)
@@ -227,18 +233,33 @@ class Control(ControlServicer):
         ]
 
     async def read_log(self, node: str, request: pb.LogRequest) -> pb.LogChunk:
+        request.id = next(self._request_ids)
+        message = pb.ControllerMessage(log_request=request)
+        try:
+            return (await self._ask(node, request.id, message, _LOG_SECONDS)).log_chunk
+        except Unanswered as error:
+            raise inputs.Refused(f"the output is on {node}, whose agent {error}") from None
+
+    async def read_stacks(self, node: str, request: StacksRequest, seconds: float) -> NodeStacks:
+        """Raises `Unanswered`."""
+        message = pb.ControllerMessage(stacks_request=request)
+        message.stacks_request.id = number = next(self._request_ids)
+        return (await self._ask(node, number, message, seconds)).stacks
+
+    async def _ask(
+        self, node: str, number: int, message: pb.ControllerMessage, seconds: float
+    ) -> pb.AgentMessage:
         session = self._sessions.get(node)
         if session is None:
-            raise inputs.Refused(f"the output is on {node}, whose agent is not connected")
-        if len(session.log_answers) >= _MAX_LOG_REQUESTS:
-            raise inputs.Refused(f"too many readers are waiting for {node}; try again")
-        request.id = next(self._request_ids)
-        answer = session.log_answers[request.id] = asyncio.Future[pb.LogChunk]()
-        session.log_requests.append(request)
+            raise Unanswered("is not connected")
+        if len(session.answers) >= _MAX_REQUESTS:
+            raise Unanswered("has too many readers waiting; try again")
+        answer = session.answers[number] = asyncio.Future[pb.AgentMessage]()
+        session.requests.append(message)
         session.wake.set()
         try:
-            return await asyncio.wait_for(answer, _LOG_TIMEOUT_SECONDS)
+            return await asyncio.wait_for(answer, seconds)
         except TimeoutError:
-            raise inputs.Refused(f"the output is on {node}, whose agent did not answer") from None
+            raise Unanswered("did not answer") from None
         finally:
-            del session.log_answers[request.id]
+            del session.answers[number]

@@ -20,7 +20,7 @@ from nvl.core.state.node import (
     TaskKind,
     Verdict,
 )
-from nvl.core.state.progress import Progress, Training, TrainingPhase
+from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
 from nvl.options.spec import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
 
@@ -78,9 +78,7 @@ def read_report(
             inputs.Logged(_name(entry.boot_id), entry.sequence, _finding(entry.finding))
             for entry in message.logged
         ),
-        live_jobs=frozenset(
-            _name(run.job_id) for run in message.runs if run.holds_gpus or not run.HasField("end")
-        ),
+        live_jobs=frozenset(_name(run.job_id) for run in message.runs if _is_live(run)),
         exits=tuple(_exit(run, clock_ahead_seconds) for run in message.runs if run.HasField("end")),
         answered_inquiry=message.answered_inquiry,
         line_counts={_name(key): count for key, count in message.line_counts.items()},
@@ -97,7 +95,14 @@ def read_report(
         hosts=frozenset((_name(host.job_id), host.uid) for host in message.hosts),
         has_failed_hook=message.has_failed_hook,
         pod_generation=_pod_generation(message.pod_run) if message.HasField("pod_run") else None,
+        can_check=message.can_check,
+        is_checking=message.HasField("check_run") and _is_live(message.check_run),
+        check_exit=_exit(message.check_run) if message.check_run.HasField("end") else None,
     )
+
+
+def _is_live(run: control_pb2.Run) -> bool:
+    return run.holds_gpus or not run.HasField("end")
 
 
 def _pod_generation(message: control_pb2.Run) -> tuple[str, int]:
@@ -160,7 +165,14 @@ def read_progress(node: str, message: control_pb2.Progress) -> Progress:
         _amount(message.most_power_watts),
         shorten(message.problem, 200),
         shorten(message.standby_output, 200) if message.HasField("standby_output") else None,
+        _amount(message.quiet_seconds) if message.HasField("quiet_seconds") else None,
+        _load(message.load) if message.HasField("load") else None,
     )
+
+
+def _load(message: control_pb2.Load) -> Load:
+    known = {field.name: value for field, value in message.ListFields() if 0 <= value < math.inf}
+    return Load(**known)
 
 
 def _training(message: control_pb2.Training) -> Training:

@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import secrets
+import time
 from collections.abc import Sequence
 
 from nvl.common import output_files
 from nvl.controller.agents.control import Control
+from nvl.controller.agents.stacks import StackReader, has_stopped
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import outside_views, training_views, views
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller
@@ -14,7 +16,9 @@ from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
 from nvl.core.state.job import Job, JobState
+from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_GENERATIONS
+from nvl.core.state.suspects import Stacks
 from nvl.core.state.view import ClusterView
 from nvl.options import messages
 from nvl.options.spec import BadOption, JobSpec, Recovery
@@ -26,6 +30,7 @@ class JobCalls:
     _writer: Writer
     _control: Control
     _telemetry: Telemetry
+    _stacks: StackReader
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
         submit = _submission(request, context)
@@ -79,6 +84,21 @@ class JobCalls:
             job_id = _own_job(cluster, request.name, context).id
         await self._writer.apply(inputs.Release(job_id, caller(context).name))
         return await self.GetJob(pb.GetJobRequest(name=job_id), context)
+
+    async def GetStacks(self, request: pb.GetStacksRequest, context: Context) -> pb.Stacks:
+        async with self._writer.reading() as cluster:
+            job, generation = _job_to_read(cluster, request.name, context)
+            is_running = (
+                job.has_nodes if isinstance(job, OutsideJob) else job.state is JobState.RUNNING
+            )
+            if request.saved or not is_running:
+                if saved := cluster.stacks.get(job.id):
+                    return _stacks_view(saved, is_saved=True)
+                what = "has not stalled" if is_running else "is not running, and has not stalled"
+                raise inputs.Refused(f"{job.name} {what}, so it has no saved stacks")
+            is_stalled = has_stopped(cluster, job)
+        diagnosis = await self._stacks.diagnose(job.id, is_stalled=is_stalled)
+        return _stacks_view(Stacks(job.id, generation, time.time(), diagnosis))
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> pb.ReadLogResponse:
         async with self._writer.reading() as cluster:
@@ -151,6 +171,32 @@ def _own_job(cluster: ClusterView, name: str, context: Context, *, allows_run: b
     if not views.may_manage(caller(context), job):
         raise Forbidden(f"{job.name} belongs to {job.spec.user}; ask them or an operator")
     return job
+
+
+def _job_to_read(cluster: ClusterView, name: str, context: Context) -> tuple[Job | OutsideJob, int]:
+    """With its generation."""
+    outside = cluster.outside_job(name)
+    if outside is None or cluster.run_of(outside):
+        job = _own_job(cluster, name, context, allows_run=True)
+        return job, job.generation
+    if not outside_views.may_manage(caller(context), outside):
+        raise Forbidden(f"{outside.name} belongs to {outside.facts.user}; ask them or an operator")
+    return outside, outside.facts.attempt + 1
+
+
+def _stacks_view(gathered: Stacks, *, is_saved: bool = False) -> pb.Stacks:
+    diagnosis = gathered.diagnosis
+    return pb.Stacks(
+        groups=[pb.StackGroup(**dataclasses.asdict(group)) for group in diagnosis.groups],
+        suspects=diagnosis.suspects,
+        evidence=diagnosis.suspects,
+        remark=diagnosis.remark,
+        problems=diagnosis.problems,
+        reports=diagnosis.reports,
+        generation=gathered.generation,
+        gathered_at=views.timestamp(gathered.at),
+        saved=is_saved,
+    )
 
 
 def _node_that_ran(job: Job, rank: int, generation: int) -> str:

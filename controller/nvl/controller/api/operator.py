@@ -2,6 +2,7 @@
 
 from nvl.common.service import release
 from nvl.controller.agents.control import Control
+from nvl.controller.agents.stacks import StackReader
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import views
 from nvl.controller.api.job_calls import JobCalls
@@ -26,6 +27,7 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
         writer: Writer,
         control: Control,
         telemetry: Telemetry,
+        stacks: StackReader,
         switches: Switches,
         integrations: Integrations,
         settings: Settings,
@@ -33,6 +35,7 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
         self._writer = writer
         self._control = control
         self._telemetry = telemetry
+        self._stacks = stacks
         self._switches = switches
         self._integrations = integrations
         self._settings = settings

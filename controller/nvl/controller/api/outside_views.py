@@ -26,6 +26,7 @@ def job_view(
     else:
         view = pb.Job(name=job.name, id=job.id, user=facts.user, generation=facts.attempt + 1)
         view.nodes = len(facts.nodes or (job.requeue.nodes if job.requeue else ()))
+        view.suspects.extend(map(views.suspect, job.suspects))
         view.slice_size = facts.segment
         view.ran_seconds = max(0, (facts.ended_at or cluster.now.unix) - facts.started_at)
     view.scheduler, view.requeues = job.id.partition("/")[0], facts.attempt

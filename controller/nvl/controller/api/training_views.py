@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
+from nvl.common.tables import SLOWDOWNS
 from nvl.core.jobs import progress, shards
 from nvl.core.jobs.shards import Replica
 from nvl.core.state.job import Job, JobState, Sharding
@@ -13,14 +14,6 @@ from nvl.proto.v1 import operator_pb2 as pb
 
 #: Above this share of a step, communication deserves a look.
 HIGH_COMMUNICATION = 0.25
-
-# NVML's clock event bits. The software power cap is left out: every busy GPU sits at it.
-_SLOWDOWNS = {
-    0x8: "hardware slowdown",
-    0x20: "software thermal slowdown",
-    0x40: "hardware thermal slowdown",
-    0x80: "power brake",
-}
 
 
 def fill(cluster: ClusterView, job: Job, view: pb.Job, *, with_output: bool) -> None:
@@ -120,7 +113,7 @@ def throttling(gpus: Iterable[pb.Reading]) -> Iterator[str]:
             int(gpu.values.get("clock_events", 0)),
             gpu.values.get("temperature_celsius"),
         )
-        if reasons := [reason for bit, reason in _SLOWDOWNS.items() if events & bit]:
+        if reasons := [reason for bit, reason in SLOWDOWNS.items() if events & bit]:
             at = "" if degrees is None else f" at {degrees:g} C"
             yield f"GPU {gpu.name} shows {' and '.join(reasons)}{at}"
 

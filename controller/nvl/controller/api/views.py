@@ -27,6 +27,7 @@ from nvl.core.state.node import Health, Node, Rack, Verdict, natural
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.outside_job import OutsideState
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.suspects import Suspect
 from nvl.core.state.view import ClusterView
 from nvl.options import messages
 from nvl.proto.v1 import hardware_pb2, reasons_pb2
@@ -83,6 +84,7 @@ def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
         held=job.is_held and not job.is_finished,
         unrecorded=job.is_unrecorded,
         unreached=unreachable.unreached(cluster, job) if job.is_finished else (),
+        suspects=map(suspect, job.suspects),
     )
     view.MergeFrom(messages.to_public_view(job.spec))
     found = (name for name in sorted(job.unrecorded_runs, key=natural) if name in cluster.nodes)
@@ -91,6 +93,11 @@ def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
     if may_manage(reader, job) and not (job.is_unrecorded or job.group):
         view.MergeFrom(messages.to_private_view(job.spec))
     return view
+
+
+def suspect(named: Suspect) -> pb.Suspect:
+    at = timestamp(named.at)
+    return pb.Suspect(node=named.node, evidence=named.evidence, kind=named.kind, at=at)
 
 
 def job_reason(code: JobReason) -> reasons_pb2.JobReason.ValueType:
@@ -156,6 +163,7 @@ def node_summary(cluster: ClusterView, node: Node) -> pb.Node:
         reason_codes=[reasons_pb2.NodeReason.Value(f"NODE_REASON_{code.name}") for code in codes],
         tray=node.hardware.tray,
         domain=node.hardware.domain,
+        checking=run.check.name if (run := cluster.testing.get(node.name)) else None,
         chosen_last=bool(node.chosen_last),
         connected=cluster.contacts[node.name].connected,
         lent_to=occupant.name if occupant and occupant is not owner else None,
@@ -183,6 +191,17 @@ def node_in_full(cluster: ClusterView, node: Node) -> pb.GetNodeResponse:
         recent_failures=failure_history.recent_failures(cluster, node),
         failure_window_seconds=cluster.policy.failure_window_seconds,
         line_counts=node.line_counts,
+        checks=[
+            pb.CheckResult(
+                check=name,
+                outcome=result.outcome,
+                at=timestamp(result.at),
+                value=result.value,
+                unit=result.unit,
+                detail=result.detail,
+            )
+            for name, result in node.checks.items()
+        ],
     )
 
 

@@ -21,6 +21,7 @@ from nvl.common.identity import NAME, NAME_RULE
 from nvl.common.logs import LogLevel
 from nvl.common.tls import TlsConfig
 from nvl.controller.config.access import EnrolmentConfig, UserConfig
+from nvl.controller.config.checks import Checks
 from nvl.controller.config.etcd import EtcdConfig
 from nvl.controller.config.kubernetes import KubernetesConfig
 from nvl.controller.config.metrics import MetricsConfig
@@ -80,7 +81,8 @@ class ControllerConfig(Section):
     #: How long a failed node or rack must show no fault before it [returns to
     #: service](health.md#returning-to-service).
     probation_seconds: Seconds = Policy.probation_seconds
-    #: How long a node stays degraded after an Xid that is not fatal.
+    #: How long a node stays degraded after an Xid that is not fatal, and a suspect that no check
+    #: tests stays a suspect.
     degraded_seconds: Seconds = Policy.degraded_seconds
     #: How long a requeued job holds its healthy slices.
     keep_slices_seconds: Seconds = Policy.keep_slices_seconds
@@ -128,10 +130,17 @@ class ControllerConfig(Section):
     #: slices of about 2 ms.
     search_steps: Positive = Policy.search_steps
     #: The shortest time without a training step, or without its usual traffic, after which a job
-    #: [has stalled](trainer.md#stalls).
+    #: [has stalled](suspects.md#stalls).
     stall_seconds: Annotated[Seconds, Field(ge=1)] = Policy.stall_seconds
     #: How many times to restart a job that has stalled. With 0, a stall only raises an alert.
     stall_restarts: Annotated[int, Field(ge=0, le=1000)] = Policy.stall_restarts
+    #: How long a node must stay slower than its job's other nodes to be named as a
+    #: [straggler](suspects.md#stragglers).
+    straggler_seconds: Annotated[Seconds, Field(ge=1)] = Policy.straggler_seconds
+    #: Whether a straggler is swapped for a spare at its job's next checkpoint.
+    swap_stragglers: bool = Policy.swap_stragglers
+    #: In how many racks at a time [checks](checks.md) may run by themselves.
+    checks_at_once: Positive = Policy.checks_at_once
     #: How long an in-place recovery may take before all the job's members are restarted.
     recovery_seconds: Annotated[Seconds, Field(ge=1)] = Policy.recovery_seconds
     #: How many extra watts a rack may draw to [speed up reduced replicas](trainer.md#power-boost).
@@ -162,6 +171,8 @@ class ControllerConfig(Section):
     #: Each of these tables sets [limits for one user](operate.md#limits-for-users). `[users."*"]`
     #: supplies each limit that a user's own table leaves out.
     users: dict[str, UserConfig] = Field(default_factory=dict)
+    #: Each of these tables defines a [check](checks.md), and turns it on. There can be up to 16.
+    checks: Checks = Field(default_factory=dict)
     #: With this table, the store is in etcd, and [several
     #: controllers](availability.md#several-controllers) can share it. Changing it needs a restart.
     etcd: EtcdConfig | None = None
@@ -203,6 +214,7 @@ class ControllerConfig(Section):
     def policy(self) -> Policy:
         settings = self.model_dump(include={f.name for f in dataclasses.fields(Policy)})
         settings["users"] = {user: Quota(**limits) for user, limits in settings["users"].items()}
+        settings["checks"] = {name: table.check(name) for name, table in self.checks.items()}
         if slurm := self.slurm:
             racks = frozenset(slurm.nvlctl_racks)
             settings["outside"] = OutsideScheduler("slurm", "Slurm", racks, slurm.requeue)

@@ -9,6 +9,7 @@ from nvl.controller.store.interface import DamagedRecord
 from nvl.controller.store.outbox import Notification
 from nvl.controller.store.upgrades import upgraded
 from nvl.core.state.alert import Alert, Incident
+from nvl.core.state.checks import CheckRun
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
@@ -16,6 +17,7 @@ from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_EVENTS
 from nvl.core.state.records import Brakes, Changes, Counters, Holder, Record, Token
 from nvl.core.state.site import Site
+from nvl.core.state.suspects import Stacks
 
 T = TypeVar("T")
 
@@ -29,6 +31,8 @@ _CORE_KINDS: dict[type[Record], str] = {
     Node: "node",
     Job: "job",
     OutsideJob: "outside-job",
+    Stacks: "stacks",
+    CheckRun: "check-run",
     Alert: "alert",
     Incident: "incident",
     Token: "token",

@@ -10,11 +10,13 @@ from nvl.core.nodes import (
     health,
     imex,
     nvlink_blame,
+    owed_checks,
     racks,
     return_to_service,
 )
 from nvl.core.recovery import stale_store
 from nvl.core.scheduling import allocations
+from nvl.core.state.checks import Occasion
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Logged, Refused, Report
@@ -42,7 +44,8 @@ def take_report(cluster: Cluster, report: Report) -> None:
         contact.answered_inquiry = report.answered_inquiry
         contact.tasks, contact.gpus_in_use = report.tasks, report.gpus_in_use
         contact.run_history, contact.port_taken = report.run_history, report.port_taken
-        contact.imex_running = report.imex_running
+        contact.imex_running, contact.can_check = report.imex_running, report.can_check
+        contact.is_checking, contact.check_exit = report.is_checking, report.check_exit
         _take_news(cluster, node, report, last_heard)
 
 
@@ -106,6 +109,7 @@ def _join(cluster: Cluster, report: Report) -> Node:
     if len(cluster.nodes) >= MAX_NODES:
         raise Refused(f"the cluster already has its limit of {MAX_NODES:,} nodes")
     node = Node(report.node, boot_id=report.boot_id)
+    owed_checks.owe(cluster, node, Occasion.NEW)
     cluster.save(node)
     cluster.log(EventKind.NODE_JOINED, f"{node.name} joined", nodes=[node.name])
     return node
@@ -171,6 +175,8 @@ def _take_serial(cluster: Cluster, node: Node) -> None:
     earlier, node.serial = node.serial, serial
     cluster.save(node)
     if earlier:
+        node.checks, node.suspicion = {}, None
+        owed_checks.owe(cluster, node, Occasion.NEW)
         message = f"{node.name} has a different tray now"
         health.note(cluster, node, EventKind.TRAY_REPLACED, message, f"{earlier} -> {serial}")
     if (cause := failure_history.barred_for(cluster, node)) and not node.failure:

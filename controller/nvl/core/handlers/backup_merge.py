@@ -41,6 +41,8 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
     return [
         *_jobs(old, live),
         *_outside_jobs(old, live),
+        *{**old.stacks, **live.stacks}.values(),
+        *live.check_runs.values(),
         *_hardware(old, live),
         *_alerts(old, live),
         *{**old.tokens, **live.tokens}.values(),
@@ -104,6 +106,7 @@ def _hardware(old: Cluster, live: Cluster) -> Iterator[Record]:
             if node.cleared > earlier.cleared:
                 trays.pop(earlier.serial, None)
             _add_cursors(node, earlier)
+            node.checks = earlier.checks | node.checks
             _add_holds_and_failure(node, earlier, is_working=node.name in live.members)
     for serial, tray in live.trays.items():
         trays[serial] = _both_trays(tray, trays.get(serial, tray))
@@ -133,6 +136,8 @@ def _add_holds_and_failure(node: Node, earlier: Node, *, is_working: bool) -> No
             node.put_hold(owner, gentle if is_working else hold)
     if node.cleared <= earlier.cleared and not (is_working or node.failure):
         node.failure, node.owes_burn_in = earlier.failure, earlier.owes_burn_in
+        node.owed_checks, node.awaits_checks = earlier.owed_checks, earlier.awaits_checks
+        node.suspicion = node.suspicion or earlier.suspicion
         if node.boot_id == earlier.boot_id:
             node.logged = node.logged or earlier.logged
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection
 
 from nvl.core.alerts import alerts
-from nvl.core.nodes import failure_history, health, racks, return_to_service
+from nvl.core.nodes import failure_history, health, owed_checks, racks, return_to_service
 from nvl.core.recovery import drains
 from nvl.core.scheduling import moves, spares
+from nvl.core.state.checks import Occasion
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import (
@@ -40,6 +41,8 @@ def clear_nodes(cluster: Cluster, command: ClearNodes) -> None:
         contact = cluster.contacts[node.name]
         may_have_one = TaskKind.BURN_IN in contact.tasks or not cluster.is_heard(node.name)
         node.owes_burn_in = may_have_one and not command.skips_burn_in
+        if not command.skips_burn_in:
+            owed_checks.owe(cluster, node, Occasion.REPAIR)
         node.conditions, node.not_ready = (), REREADING
         node.not_ready_code = NodeReason.REREADING
         node.cleared += 1
@@ -53,7 +56,8 @@ def clear_nodes(cluster: Cluster, command: ClearNodes) -> None:
 def forget_faults(cluster: Cluster, node: Node) -> None:
     failure_history.forget(cluster, node)
     return_to_service.drop_task(cluster, node)
-    node.failure = node.suspect_since = None
+    node.failure = node.suspect_since = node.suspicion = None
+    node.owed_checks, node.awaits_checks = [], False
     node.logged, node.port_findings, node.failed_jobs = [], {}, {}
     cluster.save(node)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 from nvl.core.alerts import alerts
-from nvl.core.jobs import pods, progress, shards
+from nvl.core.jobs import pods, progress, shards, stragglers
 from nvl.core.nodes import unreachable
 from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
@@ -79,7 +79,7 @@ def begin_generation(
     if job.spec.degradable:
         job.sharding = shards.make_sharding(cluster, job)
         cluster.save(job)
-    job.master_addr, job.master_port = cluster.nodes[new[0]].address, _next_port(cluster, port)
+    job.master_addr, job.master_port = cluster.nodes[new[0]].address, next_port(cluster, port)
     job.started_at = job.started_at or cluster.now.unix
     job.requeued_at = None
     job.history.append(
@@ -159,6 +159,7 @@ def end_notice(cluster: Cluster, job: Job) -> None:
 
 def _stop_clock(cluster: Cluster, job: Job, cause: Cause) -> None:
     end_notice(cluster, job)
+    stragglers.stop_watching(cluster, job)
     job.goodput.stop(cause, progress.worked_until(cluster, job))
     job.checkpoint_request = job.stalled_generation = 0
     job.ran_seconds = job.seconds_run(cluster.now.unix)
@@ -218,7 +219,7 @@ def _forget(cluster: Cluster, job: Job) -> None:
     cluster.delete(job)
 
 
-def _next_port(cluster: Cluster, wanted: int | None) -> int:
+def next_port(cluster: Cluster, wanted: int | None = None) -> int:
     """Each generation meets on a fresh port, out of reach of the last one's stragglers."""
     policy = cluster.policy
     skipped = (wanted - policy.master_port_first - cluster.counters.port - 1) if wanted else 0

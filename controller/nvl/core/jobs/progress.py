@@ -1,11 +1,13 @@
 """Progress reports from runs, and what they show of a job: its steps, checkpoints and stalls.
 
 A report costs the same however large its job is. Something is stored only for a generation's first
-step or a checkpoint, and the job is reviewed only if something is wrong.
+step or a checkpoint, and the job is reviewed only now and then unless something is wrong.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
@@ -19,6 +21,13 @@ _PAUSE_FACTOR = 3
 _CHECKPOINT_SECONDS = 5
 
 
+class Stall(NamedTuple):
+    symptom: str
+    seconds: float
+    #: Otherwise the job may be doing work that only its stacks can show.
+    is_certain: bool = False
+
+
 @dataclass
 class Activity:
     """What a job's progress reports show, over all the members that can be heard."""
@@ -28,6 +37,9 @@ class Activity:
     #: On the member that worked last. None if none can tell.
     idle_seconds: float | None = None
     longest_idle_seconds: float = 0
+    #: The same, of the members that have yet to show their usual work, and how many those are.
+    quiet_seconds: float = math.inf
+    quiet_members: int = 0
     is_saving: bool = False
     #: By node, a member that saw its processes die.
     lost: dict[str, str] = field(default_factory=dict)
@@ -48,6 +60,22 @@ class Activity:
             longest = progress.longest_idle_seconds
             self.longest_idle_seconds = max(self.longest_idle_seconds, longest)
 
+    def add_quiet(self, progress: Progress) -> None:
+        if progress.quiet_seconds is not None:
+            self.quiet_members += 1
+            self.quiet_seconds = min(self.quiet_seconds, progress.quiet_seconds)
+
+    def stall(self, least_seconds: float, members: int) -> Stall | None:
+        """`members` are those that should be working."""
+        if self.is_stalled(least_seconds):
+            return Stall(f"its {self.symptom}", self.idle_seconds or 0, is_certain=True)
+        if self.quiet_members == members > 0 and self.quiet_seconds >= least_seconds:
+            seconds = round(self.quiet_seconds)
+            return Stall(
+                f"it had shown no step, traffic or output for {in_words(seconds)}", seconds
+            )
+        return None
+
     def is_stalled(self, least_seconds: float) -> bool:
         allowed = max(least_seconds, _PAUSE_FACTOR * self.longest_idle_seconds)
         return self.idle_seconds is not None and self.idle_seconds >= allowed
@@ -58,9 +86,12 @@ def take_progress(cluster: Cluster, progress: Progress) -> None:
         return
     contact.progress, contact.progress_at = progress, cluster.now.serving
     running = cluster.running_rank(progress.node)
+    policy = cluster.policy
+    is_idle = (progress.idle_seconds or progress.quiet_seconds or 0) >= policy.stall_seconds
     for outside in cluster.outside.on(progress.node) if running is None else ():
-        if outside.is_stalled or (progress.idle_seconds or 0) >= cluster.policy.stall_seconds:
-            cluster.work.outside_jobs.add_in(outside.id, 1)
+        if is_idle or outside.is_stalled or len(outside.facts.nodes) > 1:
+            seconds = 1 if is_idle or outside.is_stalled else policy.look_seconds
+            cluster.work.outside_jobs.add_in(outside.id, seconds)
     if running is None or not _is_current(progress, *running):
         return
     job, training = running[0], progress.training
@@ -68,9 +99,11 @@ def take_progress(cluster: Cluster, progress: Progress) -> None:
         _take_training(cluster, job, training)
     elif training and training.phase is TrainingPhase.DONE:
         cluster.work.jobs.add(job.id)
-    if job.stalled_generation or (progress.idle_seconds or 0) >= cluster.policy.stall_seconds:
+    if job.stalled_generation or is_idle:
         # However many members say so, one look a second is enough.
         cluster.work.jobs.add_in(job.id, 1)
+    elif len(job.ranks) > 1:
+        cluster.work.jobs.add_in(job.id, policy.look_seconds)
 
 
 def _take_training(cluster: Cluster, job: Job, training: Training) -> None:
@@ -154,6 +187,7 @@ def activity_of(cluster: ClusterView, job: Job) -> Activity:
     found = Activity(job.reports_steps)
     for _, progress in fresh_progress(cluster, job):
         training = progress.training
+        found.add_quiet(progress)
         if job.reports_steps:
             if training is None or training.generation != job.generation:
                 continue

@@ -1,18 +1,36 @@
-"""Nodes with a poor record and no hardware finding. They stay in service, and are chosen last."""
+"""Suspects, and nodes with a poor record. With no hardware finding, they are only chosen last."""
 
 from collections.abc import Iterable
 
-from nvl.core.nodes import failure_history, health
+from nvl.core.nodes import failure_history, health, owed_checks
+from nvl.core.state.checks import Occasion
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job
 from nvl.core.state.node import Node
+from nvl.core.state.suspects import Suspicion
 from nvl.core.state.transient import Outage
 
 _JOBS_IN_A_ROW = 3
 _REBOOTS = 3
 #: If this many nodes go quiet within this time, the cause is taken to lie outside them.
 _TOGETHER_NODES, _TOGETHER_SECONDS = 3, 5
+
+
+def suspect(
+    cluster: Cluster, node: Node, why: str, job_id: str = "", *, tests: bool = True
+) -> None:
+    node.suspicion = Suspicion(why, cluster.now.unix, job_id)
+    if tests:
+        owed_checks.owe(cluster, node, Occasion.SUSPECT)
+    cluster.save(node)
+    review(cluster, node)
+
+
+def end_suspicion(cluster: Cluster, node: Node) -> None:
+    node.suspicion = None
+    cluster.save(node)
+    review(cluster, node)
 
 
 def note_failed_first(cluster: Cluster, node: Node, job: Job) -> None:
@@ -42,7 +60,7 @@ def _set_failed_jobs(cluster: Cluster, node: Node, jobs: dict[str, float]) -> No
 
 def note_reboot(cluster: Cluster, node: Node, last_heard: float) -> None:
     """Call before the node's record shows the reboot. `last_heard` is on the serving clock."""
-    is_out = node.failure or node.holds or node.is_fenced or node.owes_burn_in
+    is_out = node.failure or node.holds or node.is_fenced or node.is_unproven
     if is_out or node.draining_for or node.fatal_findings:
         return
     together = [
@@ -58,7 +76,8 @@ def note_reboot(cluster: Cluster, node: Node, last_heard: float) -> None:
 
 
 def review(cluster: Cluster, node: Node) -> None:
-    why = "; ".join(filter(None, [_for_jobs(cluster, node), _for_reboots(cluster, node)]))
+    causes = (cause(cluster, node) for cause in (_for_suspicion, _for_jobs, _for_reboots))
+    why = "; ".join(filter(None, causes))
     if why != node.chosen_last:
         was_last, node.chosen_last = node.chosen_last, why
         if why and was_last:
@@ -71,6 +90,18 @@ def review(cluster: Cluster, node: Node) -> None:
             health.note(
                 cluster, node, EventKind.NODE_TRUSTED, f"{node.name} is no longer chosen last"
             )
+
+
+def _for_suspicion(cluster: Cluster, node: Node) -> str:
+    """Where no check is to come, it ends by itself."""
+    if (suspicion := node.suspicion) is None:
+        return ""
+    remaining = suspicion.at + cluster.policy.degraded_seconds - cluster.now.unix
+    is_due = any(name in cluster.policy.checks for name in node.owed_checks) and not node.is_outside
+    if is_due or not cluster.work.nodes.has_elapsed(node.name, remaining):
+        return suspicion.why
+    node.suspicion = None
+    return ""
 
 
 def _for_jobs(cluster: Cluster, node: Node) -> str:

@@ -35,6 +35,8 @@ def _faults(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
         yield code, f"{finding}, so it takes no new work" if node.draining_for else str(finding)
     if (node.failure or node.owes_burn_in) and (stage := _way_back(cluster, node)):
         yield stage
+    elif node.awaits_checks:
+        yield NodeReason.AWAITING_CHECKS, f"it must first pass {', '.join(node.owed_checks)}"
     if node.chosen_last:
         yield NodeReason.CHOSEN_LAST, f"it is chosen last: {node.chosen_last}"
 

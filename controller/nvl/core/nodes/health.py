@@ -23,6 +23,7 @@ def fail(cluster: Cluster, node: Node, finding: Finding, boot_id: str) -> None:
     if earlier and is_same and not earlier.is_shared:
         return
     node.failure, node.owes_burn_in = Failure(Noted(finding, cluster.now.unix), boot_id), False
+    node.awaits_checks = False
     failure_history.count_failure(cluster, node, finding)
     note(cluster, node, EventKind.NODE_FAILED, f"{node.name} failed: {finding}", finding.evidence)
     if not (earlier or node.is_fenced):

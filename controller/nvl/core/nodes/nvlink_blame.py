@@ -37,7 +37,7 @@ def judge_node(cluster: Cluster, node: Node) -> None:
     elif shareable and node.suspect_since is None:
         node.suspect_since = cluster.now.unix
         cluster.save(node)
-        if is_suspect(node):
+        if awaits_blame(node):
             waiting = "waiting to see if its rack has one too"
             message = f"{node.name} has an NVLink fault ({shareable[0]}); {waiting}"
             health.note(cluster, node, EventKind.NODE_SUSPECTED, message)
@@ -46,7 +46,7 @@ def judge_node(cluster: Cluster, node: Node) -> None:
         cluster.save(node)
 
 
-def is_suspect(node: Node) -> bool:
+def awaits_blame(node: Node) -> bool:
     """It has a fatal finding that is not yet blamed on either it or its rack."""
     return node.suspect_since is not None and not (node.awaits_reset or node.is_fenced)
 

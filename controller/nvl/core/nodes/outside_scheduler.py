@@ -23,7 +23,7 @@ class Demand(NamedTuple):
     cause: str = ""
     #: No work there can be trusted.
     is_unfit: bool = False
-    #: It has a hold or owes a burn-in, or it is only to finish what it has.
+    #: It has a hold or has yet to be proved, or it is only to finish what it has.
     is_held: bool = False
 
 
@@ -120,7 +120,7 @@ def demand(cluster: ClusterView, node: Node) -> Demand | None:
     holds = [each for each in node.owned_holds if not each[0].startswith(scheduler.owner_prefix)]
     causes = [f"{hold.reason}, by {owner}" for owner, hold in holds]
     causes += [str(node.draining_for)] * bool(node.draining_for)
-    causes += ["burn-in"] * node.owes_burn_in
+    causes += ["burn-in"] * node.owes_burn_in + ["checks"] * node.awaits_checks
     if unfit := why_unfit(cluster, node):
         return Demand(unfit, is_unfit=True, is_held=bool(holds))
     if causes:

@@ -1,7 +1,8 @@
 """A failed node's return to service: a reboot or reset, probation, and a burn-in."""
 
 from nvl.core.alerts import brakes
-from nvl.core.nodes import failure_history, health, outside_scheduler
+from nvl.core.nodes import failure_history, health, outside_scheduler, owed_checks
+from nvl.core.state.checks import BURN_IN, CheckResult, Occasion, Outcome
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import TaskEnd
@@ -51,8 +52,10 @@ def _serve_probation(cluster: Cluster, node: Node, failure: Failure) -> None:
     if not _take_turn(cluster, node, TaskKind.BURN_IN):
         how = "was reset" if failure.boot_id == node.boot_id else "rebooted"
         node.failure = None
+        owed_checks.owe(cluster, node, Occasion.REPAIR)
         why = f"it {how} and showed no fault for {in_words(seconds)}"
-        message = f"{node.name} is back in service: {why}"
+        once = " once it has had its checks" * node.awaits_checks
+        message = f"{node.name} is back in service{once}: {why}"
         health.note(cluster, node, EventKind.NODE_RETURNED, message)
 
 
@@ -92,7 +95,8 @@ def why_not_now(cluster: ClusterView, node: Node) -> str:
         return "waits for its holds to be lifted"
     if not contact.connected:
         return "waits for its agent"
-    if cluster.running_rank(node.name) or contact.live_jobs or contact.gpus_in_use:
+    is_in_use = contact.gpus_in_use or contact.is_checking or node.name in cluster.testing
+    if cluster.running_rank(node.name) or contact.live_jobs or is_in_use:
         return "waits for the node to be empty"
     if (scheduler := cluster.scheduler_of(node)) and not outside_scheduler.has_emptied(
         cluster, node
@@ -121,6 +125,11 @@ def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:
     drop_task(cluster, node)
     what = f"its {task.kind} command {end.problem or 'succeeded'}"
     node.owes_burn_in = False
+    if not is_remediation:
+        outcome = Outcome.FAILED if end.problem else Outcome.PASSED
+        owed_checks.record(
+            node, BURN_IN, CheckResult(cluster.now.unix, outcome, detail=end.problem)
+        )
     health.note(cluster, node, EventKind.REPAIR_ENDED, f"{node.name}: {what}", end.last_lines)
     if failure and is_remediation and not end.problem:
         node.logged, failure.was_reset = [], True

@@ -1,11 +1,10 @@
 """A member has crashed and no hardware is at fault: retry, elsewhere if need be, or fail."""
 
-from nvl.core.alerts import alerts, brakes
+from nvl.core.alerts import alerts
 from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import finish, requeue, restart
 from nvl.core.nodes import chosen_last
 from nvl.core.recovery import ladder
-from nvl.core.scheduling.placement import Draft
 from nvl.core.state.alert import AlertName, Severity, alert_key
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
@@ -48,8 +47,11 @@ def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: lis
     if job.retries_used >= job.spec.retries:
         _fail(cluster, job, JobReason.CRASHED, what, "No hardware fault was found. ")
         return
-    reason = _spend_retry(job, what)
-    if not (is_repeat and _leave_out(cluster, job, crash.node, reason)):
+    reason, leaving = (
+        _spend_retry(job, what),
+        {crash.node: "kept failing first"} if is_repeat else {},
+    )
+    if not ladder.leave_out(cluster, job, leaving, JobReason.RETRY, reason, Cause.CRASHES):
         restart(cluster, job, JobReason.RETRY, reason, Cause.CRASHES)
 
 
@@ -110,21 +112,6 @@ def _is_everywhere(job: Job, crashes: list[Crash]) -> bool:
         return False
     lines, times = {_last_line(end) for end in ends}, [end.at for end in ends]
     return (len(lines) == 1 and all(lines)) or max(times) - min(times) <= _TOGETHER_SECONDS
-
-
-def _leave_out(cluster: Cluster, job: Job, name: str, reason: str) -> bool:
-    """The job may be at fault after all, so it takes nothing from any other."""
-    if brakes.why_stopped(cluster):
-        return False
-    replacement = ladder.plan_replacement(
-        cluster, Draft.for_job(cluster, job), job, {name: "kept failing first"}
-    )
-    if not ladder.disturbs_no_other_job(cluster, replacement):
-        return False
-    job.avoid([name])
-    replacement.cause, replacement.retry = Cause.CRASHES, reason
-    ladder.carry_out(cluster, replacement)
-    return True
 
 
 def _spend_retry(job: Job, what: str) -> str:

@@ -178,7 +178,7 @@ def _near_deadlines(cluster: Cluster, job: Job) -> dict[str, tuple[float, str]]:
     near: dict[str, tuple[float, str]] = {}
     for name in job.ranks:
         for owner, hold in cluster.nodes[name].owned_holds:
-            if (deadline := hold.deadline) is None:
+            if (deadline := hold.deadline) is None or job.overrides(name, owner, hold):
                 continue
             lead = min(cluster.policy.warning_seconds, _WARNING_SHARE * (deadline - hold.since))
             remaining = deadline - lead - cluster.now.unix
@@ -196,7 +196,7 @@ def due_at_checkpoint(
         (name, owner, hold)
         for name in job.ranks
         for owner, hold in cluster.nodes[name].owned_holds
-        if hold.at_checkpoint
+        if hold.at_checkpoint and not job.overrides(name, owner, hold)
     ]
     if not holds:
         return None

@@ -8,10 +8,11 @@ returns to full size all come through here.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from nvl.core.alerts import brakes
 from nvl.core.jobs import pods, progress
 from nvl.core.jobs.lifecycle import begin_generation, requeue
 from nvl.core.scheduling import preemption, spares
-from nvl.core.scheduling.placement import Draft
+from nvl.core.scheduling.placement import Draft, idle_drained_nodes
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
@@ -32,8 +33,9 @@ class Replacement:
     #: By node that stays for want of a replacement, the GPUs that it goes on with.
     staying: dict[str, tuple[int, ...]] = field(default_factory=dict)
     cause: Cause = Cause.FAULTS
-    #: Which retry it is, if it is one. Then every member starts afresh.
-    retry: str = ""
+    #: Why every member starts afresh, if the job is being restarted anyway.
+    restart: str = ""
+    restart_code: JobReason = JobReason.RETRY
 
     @property
     def is_whole(self) -> bool:
@@ -100,6 +102,24 @@ def disturbs_no_other_job(cluster: ClusterView, replacement: Replacement) -> boo
     )
 
 
+def leave_out(
+    cluster: Cluster, job: Job, leaving: Mapping[str, str], code: JobReason, why: str, cause: Cause
+) -> bool:
+    """Restart the job without these nodes, if that can be done.
+
+    The job may be at fault after all, so it takes nothing from any other.
+    """
+    if not leaving or brakes.why_stopped(cluster):
+        return False
+    replacement = plan_replacement(cluster, Draft.for_job(cluster, job), job, leaving)
+    if not disturbs_no_other_job(cluster, replacement):
+        return False
+    job.avoid(leaving)
+    replacement.cause, replacement.restart, replacement.restart_code = cause, why, code
+    carry_out(cluster, replacement)
+    return True
+
+
 def _swapped(draft: Draft, part: Slice, gone: list[str], takers: list[str]) -> Slice:
     draft.take(takers)
     swaps = dict(zip(gone, takers, strict=False))
@@ -132,7 +152,7 @@ def _room_to_move(cluster: ClusterView, job: Job) -> Iterator[list[str]]:
     Each group is used only if the earlier ones are not enough.
     """
     own = [name for part in job.slices.values() for name in part.spares]
-    yield [name for name in own if name not in cluster.members]
+    yield [*(n for n in own if n not in cluster.members), *idle_drained_nodes(cluster, job)]
     yield [name for name in cluster.reserved if cluster.seat(name) is None]
     if job.spec.preemptible:
         yield [name for name in cluster.spares if name not in cluster.members]
@@ -241,7 +261,7 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
                 f"{name} goes on with {left}, as there is no spare: it {replacement.leaving[name]}"
             )
             steps.append((EventKind.MEMBER_REDUCED, text, (name,)))
-    reason = f"{replacement.retry}; " * bool(replacement.retry) + _first_few(
+    reason = f"{replacement.restart}; " * bool(replacement.restart) + _first_few(
         [text for _, text, _ in steps]
     )
     begin_generation(
@@ -250,7 +270,7 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
         spares.vacate(cluster, job, replacement.slices),
         _code(replacement, moves),
         reason,
-        is_recovery=not replacement.retry,
+        is_recovery=not replacement.restart,
         cause=replacement.cause,
         remaining_gpus=job.kept_gpus | replacement.staying,
     )
@@ -266,8 +286,8 @@ def _swap_and_move(cluster: Cluster, replacement: Replacement, actor: str) -> No
 
 def _code(replacement: Replacement, moves: list[int]) -> JobReason:
     """The lowest rung that any slice came to."""
-    if replacement.retry:
-        return JobReason.RETRY
+    if replacement.restart:
+        return replacement.restart_code
     if not replacement.staying.items() <= replacement.job.kept_gpus.items():
         return JobReason.REDUCED
     return JobReason.SLICE_MOVED if moves else JobReason.SWAPPED

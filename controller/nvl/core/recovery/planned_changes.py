@@ -1,21 +1,22 @@
-"""Planned changes to a healthy job: leaving drained nodes, and returning to full size.
+"""Planned changes to a healthy job: leaving drained nodes and stragglers, and regaining GPUs.
 
-Both can wait for a checkpoint. A job that uses nvl.trainer is asked for one, and pauses after it
+Each can wait for a checkpoint. A job that uses nvl.trainer is asked for one, and pauses after it
 until the change is made.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from nvl.core.alerts import brakes
-from nvl.core.jobs import pods, progress, shards
+from nvl.core.jobs import pods, progress, shards, stragglers
 from nvl.core.jobs.lifecycle import begin_generation
 from nvl.core.recovery import drains, ladder, stalls
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.events import EventKind
+from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Job, JobState, members_of
 from nvl.core.state.node import Health
+from nvl.core.state.progress import Progress
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
@@ -36,7 +37,10 @@ def review(cluster: Cluster, job: Job) -> None:
     stalls.review(cluster, job)
     if job.generation != generation:
         return
-    if due := drains.due_at_checkpoint(cluster, job):
+    if len(job.ranks) > 1:
+        reports = _comparable_reports(cluster, job)
+        stragglers.review(cluster, job, job.generation, job.ranks, reports)
+    if due := drains.due_at_checkpoint(cluster, job) or _plan_without_stragglers(cluster, job):
         replacements, actor, since = due
         fresh = max(since, cluster.now.unix - _FRESH_SECONDS)
         is_saved = (
@@ -54,6 +58,31 @@ def review(cluster: Cluster, job: Job) -> None:
             make_change()
     elif job.checkpoint_request:
         _request(cluster, job, 0)
+
+
+def _comparable_reports(cluster: ClusterView, job: Job) -> Iterator[Progress]:
+    """A job that has lost GPUs shares its work out unevenly, and one that has stalled has none."""
+    if not (job.kept_gpus or job.stalled_generation):
+        yield from (report for _, report in progress.fresh_progress(cluster, job))
+
+
+def _plan_without_stragglers(
+    cluster: Cluster, job: Job
+) -> tuple[list[ladder.Replacement], str, float] | None:
+    """Only a swap, and only for a node that is itself above suspicion."""
+    slow = [suspect for suspect in stragglers.among(job, job.ranks) if not suspect.follows_rank]
+    if not (slow and cluster.policy.swap_stragglers) or brakes.why_stopped(cluster):
+        return None
+    ranks = range(len(job.ranks))
+    if any(cluster.exit_of(job, r) or progress.has_left_loop(cluster, job, r) for r in ranks):
+        return None
+    leaving = {slow[0].node: "was slowing it"}
+    replacement = ladder.plan_replacement(cluster, Draft.for_job(cluster, job), job, leaving)
+    if replacement.unswappable or not ladder.disturbs_no_other_job(cluster, replacement):
+        return None
+    (taker,) = {*members_of(replacement.slices)} - {*job.ranks}
+    replacement.cause = Cause.DRAINS
+    return ([replacement], CONTROLLER, slow[0].at) if cluster.nodes[taker].is_first_choice else None
 
 
 def _asks_first(cluster: ClusterView, job: Job, staying: set[str]) -> bool:

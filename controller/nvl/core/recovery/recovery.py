@@ -8,7 +8,7 @@ from nvl.core.jobs import pods, progress, shards
 from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
 from nvl.core.jobs.progress import Activity
 from nvl.core.nodes import chosen_last, unreachable
-from nvl.core.nodes.nvlink_blame import describe, is_suspect
+from nvl.core.nodes.nvlink_blame import awaits_blame, describe
 from nvl.core.recovery import crashes, failed_starts, ladder
 from nvl.core.scheduling import allocations
 from nvl.core.scheduling.placement import Draft
@@ -62,7 +62,7 @@ def review_running(cluster: Cluster, job: Job) -> None:
     trouble = cluster.transient.troubles.setdefault(job.id, Trouble(cluster.now.serving))
     members = [cluster.nodes[name] for name in job.ranks]
     is_plain = any(n.failure or n.is_fenced for n in members if n.name in damage.leaving)
-    if not is_plain and (any(map(is_suspect, members)) or _is_relocating(cluster, job, damage)):
+    if not is_plain and (any(map(awaits_blame, members)) or _is_relocating(cluster, job, damage)):
         # In a moment it will be known whether to swap a node, move a slice, or blame nobody.
         return
     if damage.causes:

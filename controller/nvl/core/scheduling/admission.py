@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from nvl.core.alerts import alerts
-from nvl.core.scheduling import quotas
-from nvl.core.scheduling.placement import DEFAULT_SLICE, default_slice
+from nvl.core.scheduling import chosen_nodes, quotas
+from nvl.core.scheduling.placement import DEFAULT_SLICE
 from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
@@ -35,13 +35,16 @@ def check_room(cluster: ClusterView) -> None:
 def new_job(cluster: ClusterView, job_id: str, spec: JobSpec, *, is_by_operator: bool) -> Job:
     """Raises `Refused`."""
     quotas.check(cluster, spec, is_by_operator=is_by_operator)
-    size = spec.slice_size or default_slice(map(len, cluster.rack_nodes.values()), spec.nodes)
+    choice = chosen_nodes.choice_of(cluster, spec, is_by_operator=is_by_operator)
+    size = chosen_nodes.slice_size(cluster, spec, choice)
     spares = default_spares(size) if spec.spares is None else spec.spares
     if spec.warm_spares and not spares:
         raise Invalid("--warm-spares needs a spare to keep warm; add --spares 1")
     warning = spec.warning_signal and warning_signal(spec.warning_signal)
     spec = replace(spec, restartable=spec.restartable or spec.preemptible, warning_signal=warning)
-    return Job(job_id, cluster.counters.job + 1, spec, size, spares, cluster.now.unix)
+    return Job(
+        job_id, cluster.counters.job + 1, spec, size, spares, cluster.now.unix, choice=choice
+    )
 
 
 def enqueue(cluster: Cluster, job: Job) -> None:

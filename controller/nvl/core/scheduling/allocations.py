@@ -6,7 +6,7 @@ a member when the agent tells it to. A node without one is of no use to the job.
 
 from dataclasses import replace
 
-from nvl.core.scheduling.placement import Draft, by_rack
+from nvl.core.scheduling.placement import Draft, slices_among
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, Slice
 from nvl.core.state.node import Contact
@@ -22,8 +22,7 @@ def place(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
 
 
 def could_fit(cluster: ClusterView, job: Job, names: list[str]) -> bool:
-    racks = (nodes for rack_id, nodes in by_rack(cluster, names).items() if rack_id)
-    return sum(len(nodes) // job.slice_size for nodes in racks) >= job.slice_count
+    return slices_among(cluster, names, job.slice_size) >= job.slice_count
 
 
 def share_spares(cluster: Cluster, job: Job) -> None:

@@ -73,7 +73,7 @@ def _problem(cluster: Cluster, job: Job) -> Problem | None:
         other = cluster.jobs[job_id]
         if preemption.gives_way(other, job) or not is_movable(cluster, other):
             continue
-        if cluster.has_groups and not _can_trade_nodes(cluster, job, other):
+        if not _can_trade_nodes(cluster, job, other):
             continue
         if cluster.work.queue_timers.has_elapsed("capped", moves.may_move_again_in(cluster, other)):
             slices = tuple((part.rack_id, other.slice_size) for part in other.slices.values())
@@ -86,8 +86,10 @@ def _problem(cluster: Cluster, job: Job) -> Problem | None:
 
 def _can_trade_nodes(cluster: ClusterView, job: Job, other: Job) -> bool:
     """The search sees only counts, so any node in its problem must suit any job that moves."""
-    if job.scheduler != other.scheduler or not job.group:
+    if job.scheduler != other.scheduler or not (job.group or job.choice or other.choice):
         return job.scheduler == other.scheduler
+    if any(each.choice and each.choice.drained for each in (job, other)):
+        return False
     barred = cluster.barred(job)
     return cluster.barred(other) <= barred and barred.isdisjoint(other.seats())
 

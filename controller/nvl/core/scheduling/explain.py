@@ -10,8 +10,11 @@ from nvl.core.scheduling.placement import (
     by_rack,
     fits_soon,
     free_nodes,
+    free_slices,
+    idle_drained_nodes,
     idle_reserved_nodes,
     nodes_due,
+    slices_among,
     slices_that_fit,
 )
 from nvl.core.state.job import Job, members_of
@@ -33,6 +36,10 @@ def slices_the_fleet_could_hold(cluster: ClusterView, size: int) -> int:
 
 def could_fit(cluster: ClusterView, job: Job) -> bool:
     """If every other job left, and no node were repaired."""
+    if job.choice and job.choice.only:
+        chosen = cluster.known_nodes(job.choice.only)
+        names = (node.name for node in chosen if cluster.may_have(job, node))
+        return job.slice_count <= slices_among(cluster, names, job.slice_size)
     barred = cluster.barred(job)
     return job.slice_count <= cluster.in_service.slices_that_fit(job.slice_size, barred)
 
@@ -134,10 +141,12 @@ def _no_room(cluster: ClusterView, job: Job) -> Reason:
         text = "It is waiting a moment for nodes to reconnect, or to stop an earlier job."
         return Reason(JobReason.NODES_DUE, text)
     reserved = by_rack(cluster, idle_reserved_nodes(cluster, job))
-    free = cluster.capacity.slices_that_fit(1, cluster.barred(job))
-    free, needed = free + sum(map(len, reserved.values())), missing * size
+    free, needed = free_slices(cluster, job, 1) + sum(map(len, reserved.values())), missing * size
     code = JobReason.CLUSTER_FULL if free < needed else JobReason.FRAGMENTED
-    cause = "The cluster is too full" if free < needed else "The free nodes are too scattered"
+    full = (
+        "Too few of the nodes that it chose are free" if job.choice else "The cluster is too full"
+    )
+    cause = full if free < needed else "The free nodes are too scattered"
     if missing == 1:
         need = f"It needs {counted(size, 'node')} in one rack"
     else:
@@ -148,6 +157,7 @@ def _no_room(cluster: ClusterView, job: Job) -> Reason:
         rack_id: count % size
         for rack_id, names in cluster.rack_nodes.items()
         if len(names) >= size
+        and not (job.choice and job.choice.only and job.choice.only.isdisjoint(names))
         and (count := len(free_nodes(cluster, job, rack_id)) + len(reserved.get(rack_id, ())))
         < len(names)
     }
@@ -169,9 +179,11 @@ def _taken(cluster: ClusterView, job: Job, rack_id: str) -> str:
     for name in cluster.rack_nodes[rack_id]:
         node, seat = cluster.nodes[name], cluster.seat(name)
         is_open = cluster.may_have(job, node)
-        if is_open and name in cluster.capacity:
+        if is_open and (name in cluster.capacity or idle_drained_nodes(cluster, job, [name])):
             continue
-        if seat:
+        if job.choice and not job.choice.allows(name):
+            causes["not chosen"] += 1
+        elif seat:
             causes["spare" if seat.rank is None else "in use"] += 1
         elif cluster.unseated_job(name) or (job.group and cluster.outside.on(name)):
             causes["in use"] += 1

@@ -135,7 +135,7 @@ class Draft:
         hidden = cluster.barred(job) - self._gone
         before = {rack: [*self._nodes(rack)] for rack in by_rack(cluster, hidden) if rack}
         self.take(hidden)
-        if job.group:
+        if job.group or job.choice:
             self._is_usable = partial(cluster.is_usable_by, job)
         yield
         self._is_usable = is_usable
@@ -275,9 +275,39 @@ def idle_reserved_nodes(cluster: ClusterView, job: Job) -> list[str]:
 
 def free_nodes(cluster: ClusterView, job: Job, rack_id: str) -> list[str]:
     names = cluster.capacity.free_nodes(rack_id)
-    if not cluster.has_groups:
+    if not (cluster.has_groups or job.choice):
         return names
+    names += idle_drained_nodes(cluster, job, cluster.rack_nodes.get(rack_id, ()))
     return [name for name in names if not cluster.is_barred(job, cluster.nodes[name])]
+
+
+def idle_drained_nodes(
+    cluster: ClusterView, job: Job, among: Iterable[str] | None = None
+) -> list[str]:
+    """Those that the job could start on now. No index has them."""
+    if not (job.choice and job.choice.drained):
+        return []
+    names = job.choice.drained if among is None else job.choice.drained.intersection(among)
+    return [
+        node.name
+        for node in cluster.known_nodes(sorted(names, key=natural))
+        if node.holds
+        and not (node.name in cluster.members or node.name in cluster.reserved)
+        and cluster.is_usable_by(job, node)
+    ]
+
+
+def slices_among(cluster: ClusterView, names: Iterable[str], size: int) -> int:
+    return sum(len(nodes) // size for rack_id, nodes in by_rack(cluster, names).items() if rack_id)
+
+
+def free_slices(cluster: ClusterView, job: Job, size: int) -> int:
+    """How many slices of this size fit on the free nodes that the job may have."""
+    if not (job.choice and job.choice.only):
+        return cluster.capacity.slices_that_fit(size, cluster.barred(job))
+    free = (node for node in cluster.known_nodes(job.choice.only) if node.name in cluster.capacity)
+    names = [node.name for node in free if not cluster.is_barred(job, node)]
+    return slices_among(cluster, [*names, *idle_drained_nodes(cluster, job)], size)
 
 
 def by_rack(cluster: ClusterView, names: Iterable[str]) -> dict[str, list[str]]:
@@ -290,7 +320,7 @@ def by_rack(cluster: ClusterView, names: Iterable[str]) -> dict[str, list[str]]:
 def slices_that_fit(cluster: ClusterView, job: Job, more: Iterable[str] = ()) -> int:
     """On free nodes, those reserved for the job, and `more`, which are neither."""
     size = job.slice_size
-    fitting = cluster.capacity.slices_that_fit(size, cluster.barred(job))
+    fitting = free_slices(cluster, job, size)
     for rack_id, names in by_rack(cluster, [*idle_reserved_nodes(cluster, job), *more]).items():
         free = len(free_nodes(cluster, job, rack_id))
         fitting += (free + len(names)) // size - free // size
@@ -321,8 +351,13 @@ def _place(cluster: ClusterView, job: Job, *, borrows: bool) -> dict[int, Slice]
         *idle_reserved_nodes(cluster, job),
         *(name for part in job.slices.values() for name in part.spares),
         *pods.nodes_not_yet_left(cluster, job),
+        *idle_drained_nodes(cluster, job),
     ]
-    if not own and pool.slices_that_fit(job.slice_size) < len(missing):
+    if job.choice and job.choice.only:
+        idle = [*own, *filter(pool.__contains__, job.choice.only)]
+        if slices_among(cluster, idle, job.slice_size) < len(missing):
+            return None
+    elif not own and pool.slices_that_fit(job.slice_size) < len(missing):
         return None
     draft, held = Draft(cluster, borrows=borrows), members_of(job.slices)
     with draft.serving(job):

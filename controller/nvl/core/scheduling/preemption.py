@@ -4,7 +4,12 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 from nvl.core.nodes import unreachable
-from nvl.core.scheduling.placement import by_rack, idle_reserved_nodes, nodes_due
+from nvl.core.scheduling.placement import (
+    by_rack,
+    idle_drained_nodes,
+    idle_reserved_nodes,
+    nodes_due,
+)
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import natural
 from nvl.core.state.view import ClusterView
@@ -35,6 +40,7 @@ def vacant_nodes(cluster: ClusterView, job: Job) -> dict[str, list[str]]:
     pool = cluster.lendable if job.spec.preemptible else cluster.capacity
     names = [name for rack in pool.by_rack().values() for name in rack]
     names += [*idle_reserved_nodes(cluster, job), *nodes_due(cluster)]
+    names += idle_drained_nodes(cluster, job)
     barred = cluster.barred(job)
     allowed = (name for name in dict.fromkeys(names) if name not in barred)
     return by_rack(cluster, (name for name in allowed if cluster.reserved.get(name, job) is job))

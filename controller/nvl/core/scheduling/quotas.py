@@ -33,6 +33,13 @@ def check(cluster: ClusterView, spec: JobSpec, *, is_by_operator: bool) -> None:
         raise Refused(f"{spec.user} may use up to {quota.nodes:,} nodes")
 
 
+def check_room(cluster: ClusterView, user: str, nodes: int) -> None:
+    """For work that cannot wait in the queue."""
+    limit = _of(cluster, user).nodes
+    if limit is not None and (used := cluster.usage.members[user]) + nodes > limit:
+        raise Refused(f"{user} may use up to {limit:,} nodes, and this makes {used + nodes:,}")
+
+
 def why_over_quota(cluster: ClusterView, job: Job) -> str:
     """Spares do not count here, since the user's spares are given up when the job starts."""
     user = job.spec.user

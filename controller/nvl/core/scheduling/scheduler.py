@@ -75,7 +75,8 @@ def _work_through_queue(cluster: Cluster) -> None:
             return
         if job.scheduler in paused or _is_blocked(cluster, job):
             continue
-        kind = job.slice_size, job.spec.preemptible, job.scheduler, pods.demands(cluster, job)
+        demands = pods.demands(cluster, job) or job.choice
+        kind = job.slice_size, job.spec.preemptible, job.scheduler, demands
         is_hopeless = job.slice_count >= too_many.get(kind, math.inf)
         if job.is_promised or (is_hopeless and not (job.slices or job.destination)):
             continue
@@ -118,7 +119,7 @@ def _find_room(cluster: Cluster, job: Job, *, may_take_over: bool) -> dict[int, 
 
 def _is_whole(cluster: ClusterView, job: Job) -> bool:
     """Whether the slices that it holds are ready, so that the rest would let it start."""
-    return all(cluster.is_schedulable(cluster.nodes[name]) for name in members_of(job.slices))
+    return all(cluster.is_usable_by(job, cluster.nodes[name]) for name in members_of(job.slices))
 
 
 def _is_stale(cluster: Cluster, job: Job) -> bool:

@@ -59,6 +59,7 @@ def give_up_surplus(cluster: Cluster, waiting: Job) -> bool:
         return job is not waiting and job.scheduler == waiting.scheduler
 
     surplus = _by_place(cluster, is_rival, beyond=USUAL_SPARES)
+    surplus = [name for name in surplus if not waiting.choice or waiting.choice.allows(name)]
     _give_up(cluster, surplus, f"{waiting.name} is waiting")
     return bool(surplus)
 
@@ -148,7 +149,7 @@ def top_up(cluster: Cluster, rack_id: str) -> None:
         if (wanted := _allowed(cluster, job, before)) < job.spares_wanted:
             cluster.work.racks_short_of_spares[rack_id] = None
         after = Draft.for_job(cluster, job).add_spares(before, wanted).spares
-        lent = [] if job.spec.preemptible else _borrowable(cluster, rack_id)
+        lent = [] if job.spec.preemptible else _borrowable(cluster, job, rack_id)
         after += (*lent[: max(0, wanted - len(after))],)
         if added := after[len(before.spares) :]:
             cluster.set_slices(job, job.slices | {index: replace(before, spares=after)})
@@ -169,7 +170,7 @@ def waits_for_nodes(cluster: ClusterView, job: Job) -> bool:
     return not job.spec.preemptible and could_fit(cluster, job) and not why_blocked(cluster, job)
 
 
-def _borrowable(cluster: ClusterView, rack_id: str) -> list[str]:
+def _borrowable(cluster: ClusterView, lender: Job, rack_id: str) -> list[str]:
     """Those of the smallest jobs first, so that little is lost if they are needed."""
     sizes = {
         node.name: job.spec.nodes
@@ -177,6 +178,7 @@ def _borrowable(cluster: ClusterView, rack_id: str) -> list[str]:
         if (seat := cluster.members.get(node.name))
         and (job := cluster.preemptible.get(seat.job_id))
         and cluster.is_in_service(node)
+        and not cluster.is_barred(lender, node)
         and node.name not in cluster.spares
         and node.name not in cluster.reserved
     }
@@ -195,7 +197,7 @@ def _queue_needs(cluster: ClusterView, rack_id: str) -> bool:
 
 
 def slices_without_spares(cluster: ClusterView, job: Job) -> list[int]:
-    """Leaves out slices that fill their rack, or whose user is at their limit of nodes.
+    """Leaves out slices that fill their rack or their chosen nodes, or whose user is at a limit.
 
     Repairing a node would give those no spare.
     """
@@ -206,9 +208,16 @@ def slices_without_spares(cluster: ClusterView, job: Job) -> list[int]:
         index
         for index, part in job.slices.items()
         if not part.spares
-        and filled[part.rack_id] * job.slice_size < len(cluster.rack_nodes.get(part.rack_id, ()))
+        and filled[part.rack_id] * job.slice_size < _room_in(cluster, job, part.rack_id)
         and (job.allocation or quotas.room_for_spares(cluster, job.spec.user) > 0)
     ]
+
+
+def _room_in(cluster: ClusterView, job: Job, rack_id: str) -> int:
+    names = cluster.rack_nodes.get(rack_id, ())
+    if (choice := job.choice) is None:
+        return len(names)
+    return sum(choice.allows(n) and (n not in choice.drained or n in job.ranks) for n in names)
 
 
 def review_alerts(cluster: Cluster, job: Job) -> None:

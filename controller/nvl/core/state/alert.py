@@ -23,6 +23,8 @@ class AlertName(StrEnum):
     SPARES_EXHAUSTED = "SparesExhausted"
     JOB_FAILED = "JobFailed"
     JOB_STALLED = "JobStalled"
+    JOB_SLOWED = "JobSlowed"
+    CHECK_BROKEN = "CheckBroken"
     PACKET_LOSS = "ScaleOutPacketLoss"
     CONGESTION = "ScaleOutCongestion"
     CERTIFICATE_EXPIRING = "CertificateExpiring"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
+from nvl.core.state.checks import CheckRun
 from nvl.core.state.events import CONTROLLER, Event, EventKind
 from nvl.core.state.group import GroupContact
 from nvl.core.state.indexes import Indexes
@@ -19,7 +20,7 @@ from nvl.core.state.policy import Policy
 from nvl.core.state.records import Brakes, Changes, Record, Records, name_of
 from nvl.core.state.transient import Start, Transient
 from nvl.core.state.view import ClusterView
-from nvl.core.state.work_lists import WorkLists
+from nvl.core.state.work_lists import EVERY_RACK, WorkLists
 from nvl.options.spec import JobSpec
 
 
@@ -85,6 +86,9 @@ class Cluster(ClusterView):
             self._indexes.finished[job.id] = self._indexes.finished.pop(job.id)
         for outside in sorted(self.outside_jobs.values(), key=lambda j: j.had_nodes_until or 0):
             self._follow_outside_job(outside)
+        for run in self.check_runs.values():
+            self._follow_check_run(run)
+        self.work.checks.add(EVERY_RACK)
         for name, node in self.nodes.items():
             self.transient.contacts[name] = contacts.get(name) or Contact(
                 self.now.serving, live_jobs=frozenset(self.with_own_job(name, node.silent_with))
@@ -117,6 +121,8 @@ class Cluster(ClusterView):
             self._follow_outside_job(record)
         elif isinstance(record, Rack):
             self._follow_rack(record)
+        elif isinstance(record, CheckRun):
+            self._follow_check_run(record)
         elif isinstance(record, Brakes):
             self._follow_brakes(record)
 
@@ -134,6 +140,8 @@ class Cluster(ClusterView):
         name = name_of(record)
         self._records.remove(name, record)
         self.changes.records[type(record), name] = None
+        if isinstance(record, Job | OutsideJob) and name in self.stacks:
+            self.delete(self.stacks[name])
         if isinstance(record, Node):
             self._forget_node(name)
         elif isinstance(record, Job):
@@ -264,6 +272,11 @@ class Cluster(ClusterView):
         if job.run_id:
             self.work.jobs.add(job.run_id)
 
+    def _follow_check_run(self, run: CheckRun) -> None:
+        self._indexes.put_check_run(run)
+        if run.finished_at is None:
+            self.work.check_runs.add(run.id)
+
     def _follow_rack(self, rack: Rack) -> None:
         is_renamed = self._indexes.put_rack(rack)
         self.work.racks.add(rack.id)
@@ -298,7 +311,13 @@ class Cluster(ClusterView):
         has_changed = indexes.list_in_service(
             node, self.now.serving, is_in_service=is_in_service, is_schedulable=is_schedulable
         )
-        work.queue_changed |= has_changed or node.name in self.reserved
+        is_awaited = node.name in self.reserved or bool(node.holds and indexes.awaiting_drained)
+        work.queue_changed |= has_changed or is_awaited
+        if run := self.testing.get(node.name):
+            work.check_runs.add(run.id)
+        elif rack and (self.policy.checks or node.awaits_checks):
+            # Nodes that join or come free together are then tested together.
+            work.checks.add_in(rack.id, 1)
 
     def _seen_by_jobs(self, node: Node) -> object:
         contact = self.contacts[node.name]

@@ -37,6 +37,10 @@ class EventKind(StrEnum):
     NODE_CLEARED = auto()
     NODE_RETURNED = auto()
 
+    # Checks
+    CHECK_STARTED = auto()
+    CHECK_ENDED = auto()
+
     # Drains
     NODE_DRAINED = auto()
     NODE_UNDRAINED = auto()
@@ -74,6 +78,7 @@ class EventKind(StrEnum):
     RECOVERY_WITHHELD = auto()
     JOB_STALLED = auto()
     JOB_UNSTALLED = auto()
+    JOB_SLOWED = auto()
     JOB_HURT = auto()
     CHECKPOINT_REQUESTED = auto()
     JOB_WARNED = auto()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from nvl.core.state.capacity import Capacity
+from nvl.core.state.checks import CheckRun
 from nvl.core.state.job import Job, JobPhase, Seat
 from nvl.core.state.node import Node, Rack
 from nvl.core.state.outside_index import OutsideIndex
@@ -68,11 +69,16 @@ class Indexes:
         self.reduced: dict[str, Job] = {}
         #: The jobs that have a destination, or are leaving for another.
         self.planned: dict[str, Job] = {}
+        #: The waiting jobs that may have drained nodes.
+        self.awaiting_drained: dict[str, Job] = {}
         #: In order of finishing.
         self.finished: dict[str, Job] = {}
         self._usage: Usage | None = None
 
         self.outside = OutsideIndex()
+
+        #: By node, the run of a check that has it. That keeps no job off the node.
+        self.testing: dict[str, CheckRun] = {}
 
     @property
     def usage(self) -> Usage:
@@ -97,6 +103,7 @@ class Indexes:
             (self.preemptible, phase is JobPhase.RUNNING and job.spec.preemptible),
             (self.reduced, job.is_reduced),
             (self.planned, is_planned),
+            (self.awaiting_drained, job.is_in_queue and job.choice and job.choice.drained),
             (self.finished, phase is JobPhase.FINISHED),
         ):
             if belongs:
@@ -111,6 +118,12 @@ class Indexes:
         del self.finished[job.id]
         if self.latest_by_name.get(job.name) is job:
             del self.latest_by_name[job.name]
+
+    def put_check_run(self, run: CheckRun) -> None:
+        for name in run.nodes:
+            if self.testing.get(name) is run:
+                del self.testing[name]
+        self.testing.update(dict.fromkeys(run.testing, run))
 
     def reseat(self, before: Mapping[str, Seat], after: Mapping[str, Seat]) -> list[str]:
         """Returns the nodes whose seats have changed."""

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nvl.core.state.alert import AlertName, Detection, Severity
+from nvl.core.state.checks import Check
 from nvl.core.state.events import EventKind
 from nvl.core.state.group import GroupFacts
 from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.outside_job import JobFacts
 from nvl.core.state.progress import Progress
+from nvl.core.state.suspects import Diagnosis
 from nvl.options.spec import JobSpec
 
 
@@ -98,6 +100,9 @@ class Report:
     has_failed_hook: bool = False
     #: The group and generation of the last file that it wrote for a pod, before it connected.
     pod_generation: tuple[str, int] | None = None
+    can_check: bool = False
+    is_checking: bool = False
+    check_exit: Exit | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -395,6 +400,30 @@ class EvictionAnswer:
     refusal: str
 
 
+@dataclass(frozen=True, slots=True)
+class StacksGathered:
+    job_id: str
+    #: As in the `Gathering` that it answers.
+    asked_at: float
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True, slots=True)
+class StartCheck:
+    #: 32 random hexadecimal digits, so that a repeated call starts nothing more.
+    run_id: str
+    check: Check
+    nodes: tuple[str, ...]
+    actor: str
+    is_by_operator: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class StopCheck:
+    run_id: str
+    actor: str
+
+
 Input = (
     Report
     | Heartbeat
@@ -436,4 +465,7 @@ Input = (
     | StopRun
     | GroupReport
     | EvictionAnswer
+    | StacksGathered
+    | StartCheck
+    | StopCheck
 )

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from nvl.core.state.goodput import Goodput
 from nvl.core.state.group import Group
-from nvl.core.state.node import Exit
+from nvl.core.state.node import Exit, Hold
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.policy import MAX_AVOIDED_NODES
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.suspects import Suspect
 from nvl.options.spec import JobSpec
 
 
@@ -128,6 +129,20 @@ class Allocation:
     uid: int
 
 
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """The nodes that a job's `racks`, `nodelist` and `exclude` meant when it was submitted."""
+
+    #: Empty if it may have any.
+    only: frozenset[str] = frozenset()
+    never: frozenset[str] = frozenset()
+    #: Those that an operator has chosen although people had drained them.
+    drained: frozenset[str] = frozenset()
+
+    def allows(self, node: str) -> bool:
+        return node in self.only if self.only else node not in self.never
+
+
 @dataclass(slots=True)
 class Job:
     id: str
@@ -209,6 +224,8 @@ class Job:
     allocation: Allocation | None = None
     #: If set, its members are pods, which an outside scheduler starts and stops.
     group: Group | None = None
+    choice: Choice | None = None
+    suspects: list[Suspect] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -304,6 +321,11 @@ class Job:
 
     def avoid(self, names: Iterable[str]) -> None:
         self.avoids = [*dict.fromkeys([*self.avoids, *names])][-MAX_AVOIDED_NODES:]
+
+    def overrides(self, node: str, owner: str, hold: Hold) -> bool:
+        """Whether it may be on the node despite this hold. No person's name has a colon."""
+        is_chosen = self.choice is not None and node in self.choice.drained and ":" not in owner
+        return is_chosen and max(hold.since, hold.deadline or 0) <= self.submitted_at
 
     def seats(self) -> dict[str, Seat]:
         seats = {}

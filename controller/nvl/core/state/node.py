@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from nvl.core.state.checks import CheckResult
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.progress import Progress
 from nvl.core.state.reasons import NodeReason
+from nvl.core.state.suspects import Suspicion
 
 
 class Verdict(StrEnum):
@@ -250,6 +252,12 @@ class Node:
     failed_jobs: dict[str, float] = field(default_factory=dict)
     #: Why it is given work only when no other node will do.
     chosen_last: str = ""
+    suspicion: Suspicion | None = None
+    #: By the check's name.
+    checks: dict[str, CheckResult] = field(default_factory=dict)
+    #: The checks that it is to have when it is next idle, and whether it takes no work until then.
+    owed_checks: list[str] = field(default_factory=list)
+    awaits_checks: bool = False
 
     @property
     def is_outside(self) -> bool:
@@ -309,9 +317,18 @@ class Node:
         return Health.DEGRADED if self.first(Verdict.DEGRADED) else Health.HEALTHY
 
     @property
+    def is_unproven(self) -> bool:
+        return self.owes_burn_in or self.awaits_checks
+
+    @property
     def is_fit(self) -> bool:
         """For new work, whichever scheduler has it."""
-        if self.holds or self.is_fenced or self.owes_burn_in:
+        return not self.holds and self.is_sound
+
+    @property
+    def is_sound(self) -> bool:
+        """Nothing but a hold could keep new work off it."""
+        if self.is_fenced or self.is_unproven:
             return False
         health = self.health
         return health is Health.HEALTHY or (health is Health.DEGRADED and not self.draining_for)
@@ -367,6 +384,10 @@ class Contact:
     host_changes: dict[str, float] = field(default_factory=dict)
     #: Its agent has told the outside scheduler's prolog or epilog that it is unfit.
     has_failed_hook: bool = False
+    #: Its agent can run checks; one has processes there; and how the latest ended.
+    can_check: bool = False
+    is_checking: bool = False
+    check_exit: Exit | None = None
 
 
 @dataclass(slots=True)

@@ -7,6 +7,8 @@ defaults.
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
+from nvl.core.state.suspects import Suspect
+
 _MAX_HARMS = 16
 #: After its last possible cause, an ended job is looked at for this much longer. Meanwhile it can
 #: still be requeued.
@@ -115,6 +117,7 @@ class OutsideJob:
     #: The id of a run that a requeue cut short. The same command carries on under that id.
     interrupted_run_id: str = ""
     is_stalled: bool = False
+    suspects: list[Suspect] = field(default_factory=list)
 
     @property
     def id(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from nvl.core.state.checks import Check
 from nvl.core.state.node import Verdict
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.site import Response
@@ -21,6 +22,11 @@ MAX_FINISHED_JOBS = 1000
 #: the ones that failed or were harmed, and the rest.
 MAX_OUTSIDE_JOBS = 50_000
 MAX_FINISHED_OUTSIDE_JOBS = 2000
+#: Of one check that a person asks for, and how many such runs stay on record.
+MAX_CHECKED_NODES = 1024
+MAX_FINISHED_CHECK_RUNS = 100
+#: A straggler is named once it has been apart at this many looks in a row.
+STRAGGLER_LOOKS = 6
 MAX_EVENTS = 10_000
 MAX_GENERATIONS = 32
 MAX_FINDINGS = 32
@@ -76,6 +82,11 @@ class Policy:
     search_steps: int = 1_000_000
     stall_seconds: float = 300
     stall_restarts: int = 0
+    straggler_seconds: float = 300
+    swap_stragglers: bool = False
+    #: By name.
+    checks: Mapping[str, Check] = field(default_factory=dict)
+    checks_at_once: int = 8
     recovery_seconds: float = 300
     power_boost_watts: float = 0
     runbook_url: str = "docs/runbook.md"
@@ -95,3 +106,7 @@ class Policy:
     job_alert_seconds: float = 3600
     #: Findings this close together may have one cause.
     coincidence_seconds: float = 60
+
+    @property
+    def look_seconds(self) -> float:
+        return self.straggler_seconds / STRAGGLER_LOOKS

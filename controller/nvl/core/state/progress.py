@@ -35,6 +35,15 @@ class Training:
 
 
 @dataclass(frozen=True, slots=True)
+class Load:
+    clock_mhz: float | None = None
+    power_watts: float | None = None
+    utilization: float | None = None
+    bytes_per_second: float | None = None
+    is_throttled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     node: str
     job_id: str
@@ -46,3 +55,5 @@ class Progress:
     most_power_watts: float = 0
     problem: str = ""
     standby_output: str | None = None
+    quiet_seconds: float | None = None
+    load: Load | None = None

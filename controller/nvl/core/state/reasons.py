@@ -88,3 +88,4 @@ class NodeReason(StrEnum):
     OUTSIDE_SCHEDULER = auto()
     UNKNOWN_JOB = auto()
     STOPPING = auto()
+    AWAITING_CHECKS = auto()

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nvl.core.state.alert import Alert, Incident
+from nvl.core.state.checks import CheckRun
 from nvl.core.state.events import Event
 from nvl.core.state.incidents import Incidents
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.site import Site
+from nvl.core.state.suspects import Stacks
 
 
 @dataclass(slots=True)
@@ -83,6 +85,8 @@ Record = (
     | Tray
     | Job
     | OutsideJob
+    | Stacks
+    | CheckRun
     | Alert
     | Incident
     | Brakes
@@ -96,8 +100,10 @@ def name_of(record: Record) -> str:
     match record:
         case Node():
             return record.name
-        case Rack() | Job() | OutsideJob():
+        case Rack() | Job() | OutsideJob() | CheckRun():
             return record.id
+        case Stacks():
+            return record.job_id
         case Alert():
             return record.key
         case Chassis() | Tray():
@@ -125,6 +131,9 @@ class Records:
         #: Oldest first.
         self.jobs: dict[str, Job] = {}
         self.outside_jobs: dict[str, OutsideJob] = {}
+        #: By the id of a job of either kind.
+        self.stacks: dict[str, Stacks] = {}
+        self.check_runs: dict[str, CheckRun] = {}
         self.alerts: dict[str, Alert] = {}
         self.incidents = Incidents()
         self.tokens: dict[str, Token] = {}
@@ -136,6 +145,8 @@ class Records:
             Node: self.nodes,
             Job: self.jobs,
             OutsideJob: self.outside_jobs,
+            Stacks: self.stacks,
+            CheckRun: self.check_runs,
             Alert: self.alerts,
             Token: self.tokens,
             Holder: self.holders,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 
-class Suspicion(StrEnum):
+class SuspectKind(StrEnum):
     HANG = auto()
     STRAGGLER = auto()
 
@@ -15,13 +15,25 @@ class Suspicion(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Suspect:
     node: str
-    kind: Suspicion
+    kind: SuspectKind
     #: Anyone may read it, so it names none of the job's own functions or files. It is the end of a
     #: sentence that starts with the node's name.
     evidence: str
     at: float = 0
     #: Its place among the job's nodes.
     rank: int = 0
+    #: The node that had its rank before did the same, so the cause is likelier to be in the job.
+    follows_rank: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Suspicion:
+    """Why a node is avoided, until a check clears it."""
+
+    why: str
+    at: float
+    #: Empty if a check raised it.
+    job_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)

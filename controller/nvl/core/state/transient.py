@@ -1,11 +1,12 @@
 """Work under way that is never stored: a new controller starts it afresh."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from nvl.core.scheduling.packing.search import Search
 from nvl.core.state.group import EvictionInquiry, GroupContact
 from nvl.core.state.node import Contact
+from nvl.core.state.suspects import Diagnosis
 
 _MAX_OUTAGES = 64
 
@@ -61,6 +62,31 @@ class DefragSearch:
 
 
 @dataclass(slots=True)
+class Gathering:
+    """The core's request for a job's stacks. The controller's shell answers it."""
+
+    generation: int
+    #: On the serving clock.
+    asked_at: float
+    #: The job's steps or traffic have stopped.
+    is_stalled: bool
+    diagnosis: Diagnosis | None = None
+
+
+@dataclass(slots=True)
+class Pace:
+    """What a running job's nodes have shown when compared with each other."""
+
+    generation: int
+    #: On the serving clock.
+    looked_at: float
+    #: By node. Each look at which it is apart adds one, and each other takes off two.
+    scores: dict[str, int] = field(default_factory=dict)
+    #: By signal, the nodes that have been in line, and at how many looks.
+    in_line: dict[str, Counter[str]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
 class Transient:
     start: Start
     #: By node.
@@ -79,5 +105,8 @@ class Transient:
     #: By job id, of the unfinished groups that their scheduler has told of.
     groups: dict[str, GroupContact] = field(default_factory=dict)
     eviction_inquiries: dict[str, EvictionInquiry] = field(default_factory=dict)
+    #: These two are by the id of a job of either kind.
+    gatherings: dict[str, Gathering] = field(default_factory=dict)
+    paces: dict[str, Pace] = field(default_factory=dict)
     #: Agents have shown that the store is older than what they were last told.
     has_gone_back: bool = False

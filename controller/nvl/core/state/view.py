@@ -6,6 +6,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from nvl.core.state.alert import Alert
+from nvl.core.state.checks import CheckRun
 from nvl.core.state.group import EvictionInquiry, GroupContact
 from nvl.core.state.indexes import Indexes, Usage
 from nvl.core.state.inputs import Instant, NotFound
@@ -15,7 +16,10 @@ from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Holder, Records, Token
-from nvl.core.state.transient import DefragSearch, Transient, Trouble
+from nvl.core.state.suspects import Stacks
+from nvl.core.state.transient import DefragSearch, Gathering, Transient, Trouble
+
+_NONE = frozenset[str]()
 
 
 class ClusterView:
@@ -35,6 +39,8 @@ class ClusterView:
         self.nodes: Mapping[str, Node] = records.nodes
         self.jobs: Mapping[str, Job] = records.jobs
         self.outside_jobs: Mapping[str, OutsideJob] = records.outside_jobs
+        self.stacks: Mapping[str, Stacks] = records.stacks
+        self.check_runs: Mapping[str, CheckRun] = records.check_runs
         self.alerts: Mapping[str, Alert] = records.alerts
         self.tokens: Mapping[str, Token] = records.tokens
         self.holders: Mapping[str, Holder] = records.holders
@@ -59,6 +65,7 @@ class ClusterView:
         self.planned: Mapping[str, Job] = indexes.planned
         self.finished: Mapping[str, Job] = indexes.finished
         self.outside = indexes.outside
+        self.testing: Mapping[str, CheckRun] = indexes.testing
 
         self.start = transient.start
         self.contacts: Mapping[str, Contact] = transient.contacts
@@ -68,6 +75,7 @@ class ClusterView:
         self.defrag_searches: Mapping[str, DefragSearch] = transient.defrag_searches
         self.groups: Mapping[str, GroupContact] = transient.groups
         self.eviction_inquiries: Mapping[str, EvictionInquiry] = transient.eviction_inquiries
+        self.gatherings: Mapping[str, Gathering] = transient.gatherings
         #: nvlctl chooses nodes on an outside scheduler's racks too.
         self.has_groups = bool(policy.outside and policy.outside.has_groups)
 
@@ -194,24 +202,31 @@ class ClusterView:
 
     def is_schedulable(self, node: Node, leaving: str = "") -> bool:
         """The pods of the group `leaving` are not in the way."""
+        return self.is_in_service(node) and self._is_clear(node, leaving)
+
+    def _is_clear(self, node: Node, leaving: str) -> bool:
         contact, seat = self.contacts[node.name], self.seat(node.name)
         own = {seat.job_id} if seat else set()
         if node.is_outside and not (contact.outside and contact.outside.groups <= {*own, leaving}):
             return False
-        return self.is_in_service(node) and contact.connected and contact.live_jobs <= own
+        return contact.connected and contact.live_jobs <= own
 
     def barred(self, job: Job) -> Set[str]:
         """The nodes that other jobs in the queue may have, and this one may not."""
-        if not self.has_groups or job.allocation:
-            return frozenset()
-        if not job.group:
-            return self._indexes.outside_nodes
+        if not (job.group and self.has_groups):
+            others = (
+                self._indexes.outside_nodes if self.has_groups and not job.allocation else _NONE
+            )
+            if (choice := job.choice) is None:
+                return others
+            names = self.nodes.keys()
+            return others | (names - choice.only if choice.only else names & choice.never)
         group = self.groups.get(job.id)
         unsuited = (*group.facts.unsuited, *group.refused_until) if group else ()
         return self._indexes.own_nodes.union(name for name in unsuited if name in self.nodes)
 
     def is_barred(self, job: Job, node: Node) -> bool:
-        if node.is_outside != bool(job.group):
+        if node.is_outside != bool(job.group) or (job.choice and not job.choice.allows(node.name)):
             return True
         group = self.groups.get(job.id)
         return bool(
@@ -221,7 +236,7 @@ class ClusterView:
     def is_usable_by(self, job: Job, node: Node) -> bool:
         """Whether one of the job's members could start there."""
         if not job.allocation:
-            return self.is_schedulable(node, job.id) and not self.is_barred(job, node)
+            return self.may_have(job, node) and self._is_clear(node, job.id)
         contact = self.contacts[node.name]
         is_free = self.occupant(node.name) in (None, job) and contact.live_jobs <= {job.id}
         return is_free and self.may_have(job, node) and self.is_hosted(job, node.name)
@@ -229,7 +244,12 @@ class ClusterView:
     def may_have(self, job: Job, node: Node) -> bool:
         """Whether the node is in service for this job, even if it cannot be used just now."""
         if not job.allocation:
-            return self.is_in_service(node) and not self.is_barred(job, node)
+            is_open = self.is_in_service(node) or (
+                job.choice is not None
+                and node.is_sound
+                and all(job.overrides(node.name, *each) for each in node.owned_holds)
+            )
+            return is_open and not self.is_barred(job, node)
         is_allocated = self.outside.has(job.allocation.outside_id, node.name)
         return is_allocated and node.is_outside and node.is_fit
 

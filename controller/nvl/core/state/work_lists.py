@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from nvl.core.state.job import Job
 from nvl.core.state.outside_job import OutsideJob
 
+#: In `WorkLists.checks`, when the site's checks may have changed.
+EVERY_RACK = ""
+
 
 class Agenda:
     """A set of names to review. Reviews are idempotent, so an early or extra one is harmless."""
@@ -72,6 +75,9 @@ class WorkLists:
     outside_jobs: Agenda = field(default_factory=Agenda)
     #: By id, racks that gained a free node or lost a spare.
     spares: Agenda = field(default_factory=Agenda)
+    #: By id: runs of checks, and racks in which a check may be due. They come after the queue.
+    check_runs: Agenda = field(default_factory=Agenda)
+    checks: Agenda = field(default_factory=Agenda)
     #: Racks whose free nodes are being left for a waiting job instead of becoming spares.
     racks_short_of_spares: dict[str, None] = field(default_factory=dict)
 
@@ -92,7 +98,7 @@ class WorkLists:
     harmed: dict[str, list[OutsideJob]] = field(default_factory=dict)
 
     def set_time(self, serving: float) -> None:
-        jobs = self.jobs, self.outside_jobs
+        jobs = self.jobs, self.outside_jobs, self.check_runs, self.checks
         for agenda in (self.racks, self.nodes, *jobs, self.spares, self.queue_timers):
             agenda.now = serving
 

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from nvl.proto.v1 import hardware_pb2 as _hardware_pb2
+from nvl.proto.v1 import stacks_pb2 as _stacks_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -46,6 +47,7 @@ class AgentMessage(_message.Message):
 
     REPORT_FIELD_NUMBER: _builtins.int
     LOG_CHUNK_FIELD_NUMBER: _builtins.int
+    STACKS_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     SENT_AT_FIELD_NUMBER: _builtins.int
     sent_at: _builtins.float
@@ -55,6 +57,8 @@ class AgentMessage(_message.Message):
     @_builtins.property
     def log_chunk(self) -> Global___LogChunk: ...
     @_builtins.property
+    def stacks(self) -> _stacks_pb2.NodeStacks: ...
+    @_builtins.property
     def progress(self) -> Global___Progress:
         """Sent with reports and heartbeats while the node has a run."""
 
@@ -63,14 +67,15 @@ class AgentMessage(_message.Message):
         *,
         report: Global___Report | None = ...,
         log_chunk: Global___LogChunk | None = ...,
+        stacks: _stacks_pb2.NodeStacks | None = ...,
         progress: Global___Progress | None = ...,
         sent_at: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "log_chunk", b"log_chunk", "progress", b"progress", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "log_chunk", b"log_chunk", "progress", b"progress", "report", b"report", "stacks", b"stacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "log_chunk", b"log_chunk", "progress", b"progress", "report", b"report", "sent_at", b"sent_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "log_chunk", b"log_chunk", "progress", b"progress", "report", b"report", "sent_at", b"sent_at", "stacks", b"stacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["report", "log_chunk"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["report", "log_chunk", "stacks"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -85,24 +90,28 @@ class ControllerMessage(_message.Message):
     ASSIGNMENT_FIELD_NUMBER: _builtins.int
     LOG_REQUEST_FIELD_NUMBER: _builtins.int
     TELEMETRY_ADDRESS_FIELD_NUMBER: _builtins.int
+    STACKS_REQUEST_FIELD_NUMBER: _builtins.int
     telemetry_address: _builtins.str
     """The HOST:PORT of the worker to publish telemetry to, or empty for this controller."""
     @_builtins.property
     def assignment(self) -> Global___Assignment: ...
     @_builtins.property
     def log_request(self) -> Global___LogRequest: ...
+    @_builtins.property
+    def stacks_request(self) -> _stacks_pb2.StacksRequest: ...
     def __init__(
         self,
         *,
         assignment: Global___Assignment | None = ...,
         log_request: Global___LogRequest | None = ...,
         telemetry_address: _builtins.str = ...,
+        stacks_request: _stacks_pb2.StacksRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "log_request", b"log_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "log_request", b"log_request", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "log_request", b"log_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "log_request", b"log_request", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assignment", "log_request", "telemetry_address"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assignment", "log_request", "telemetry_address", "stacks_request"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -156,6 +165,8 @@ class Progress(_message.Message):
     MOST_POWER_WATTS_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     STANDBY_OUTPUT_FIELD_NUMBER: _builtins.int
+    QUIET_SECONDS_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     launch: _builtins.int
     """As in Run. 0 for a standby run."""
@@ -174,10 +185,16 @@ class Progress(_message.Message):
     """The last line that an ended standby run printed, which only its job's owner and operators may
     see. While this is unset, `problem` must be kept as private.
     """
+    quiet_seconds: _builtins.float
+    """Set in place of `idle_seconds` until the run has had a step or its usual traffic: the time
+    since it began, or last had any traffic or output.
+    """
     @_builtins.property
     def training(self) -> Global___Training:
         """Set if the run uses nvl.trainer."""
 
+    @_builtins.property
+    def load(self) -> Global___Load: ...
     def __init__(
         self,
         *,
@@ -190,21 +207,79 @@ class Progress(_message.Message):
         most_power_watts: _builtins.float = ...,
         problem: _builtins.str = ...,
         standby_output: _builtins.str | None = ...,
+        quiet_seconds: _builtins.float | None = ...,
+        load: Global___Load | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_standby_output", b"_standby_output", "idle_seconds", b"idle_seconds", "standby_output", b"standby_output", "training", b"training"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_quiet_seconds", b"_quiet_seconds", "_standby_output", b"_standby_output", "idle_seconds", b"idle_seconds", "load", b"load", "quiet_seconds", b"quiet_seconds", "standby_output", b"standby_output", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_standby_output", b"_standby_output", "idle_seconds", b"idle_seconds", "job_id", b"job_id", "launch", b"launch", "longest_idle_seconds", b"longest_idle_seconds", "most_power_watts", b"most_power_watts", "power_limit_watts", b"power_limit_watts", "problem", b"problem", "standby_output", b"standby_output", "training", b"training"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_quiet_seconds", b"_quiet_seconds", "_standby_output", b"_standby_output", "idle_seconds", b"idle_seconds", "job_id", b"job_id", "launch", b"launch", "load", b"load", "longest_idle_seconds", b"longest_idle_seconds", "most_power_watts", b"most_power_watts", "power_limit_watts", b"power_limit_watts", "problem", b"problem", "quiet_seconds", b"quiet_seconds", "standby_output", b"standby_output", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__quiet_seconds: _TypeAlias = _typing.Literal["quiet_seconds"]  # noqa: Y015
+    _WhichOneofArgType__quiet_seconds: _TypeAlias = _typing.Literal["_quiet_seconds", b"_quiet_seconds"]  # noqa: Y015
     _WhichOneofReturnType__standby_output: _TypeAlias = _typing.Literal["standby_output"]  # noqa: Y015
     _WhichOneofArgType__standby_output: _TypeAlias = _typing.Literal["_standby_output", b"_standby_output"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_seconds) -> _WhichOneofReturnType__idle_seconds | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quiet_seconds) -> _WhichOneofReturnType__quiet_seconds | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__standby_output) -> _WhichOneofReturnType__standby_output | None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class Load(_message.Message):
+    """How hard the node has worked in about the last 20 s. What cannot be read is unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLOCK_MHZ_FIELD_NUMBER: _builtins.int
+    POWER_WATTS_FIELD_NUMBER: _builtins.int
+    UTILIZATION_FIELD_NUMBER: _builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    IS_THROTTLED_FIELD_NUMBER: _builtins.int
+    clock_mhz: _builtins.float
+    """Of its slowest GPU."""
+    power_watts: _builtins.float
+    """These two are the means of its GPUs."""
+    utilization: _builtins.float
+    bytes_per_second: _builtins.float
+    """All that it sends, over NVLink and its NICs."""
+    is_throttled: _builtins.bool
+    """A GPU is being slowed for its heat, or by its hardware."""
+    def __init__(
+        self,
+        *,
+        clock_mhz: _builtins.float | None = ...,
+        power_watts: _builtins.float | None = ...,
+        utilization: _builtins.float | None = ...,
+        bytes_per_second: _builtins.float | None = ...,
+        is_throttled: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second", "_clock_mhz", b"_clock_mhz", "_power_watts", b"_power_watts", "_utilization", b"_utilization", "bytes_per_second", b"bytes_per_second", "clock_mhz", b"clock_mhz", "power_watts", b"power_watts", "utilization", b"utilization"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second", "_clock_mhz", b"_clock_mhz", "_power_watts", b"_power_watts", "_utilization", b"_utilization", "bytes_per_second", b"bytes_per_second", "clock_mhz", b"clock_mhz", "is_throttled", b"is_throttled", "power_watts", b"power_watts", "utilization", b"utilization"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__bytes_per_second: _TypeAlias = _typing.Literal["bytes_per_second"]  # noqa: Y015
+    _WhichOneofArgType__bytes_per_second: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second"]  # noqa: Y015
+    _WhichOneofReturnType__clock_mhz: _TypeAlias = _typing.Literal["clock_mhz"]  # noqa: Y015
+    _WhichOneofArgType__clock_mhz: _TypeAlias = _typing.Literal["_clock_mhz", b"_clock_mhz"]  # noqa: Y015
+    _WhichOneofReturnType__power_watts: _TypeAlias = _typing.Literal["power_watts"]  # noqa: Y015
+    _WhichOneofArgType__power_watts: _TypeAlias = _typing.Literal["_power_watts", b"_power_watts"]  # noqa: Y015
+    _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
+    _WhichOneofArgType__utilization: _TypeAlias = _typing.Literal["_utilization", b"_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__bytes_per_second) -> _WhichOneofReturnType__bytes_per_second | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__clock_mhz) -> _WhichOneofReturnType__clock_mhz | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__power_watts) -> _WhichOneofReturnType__power_watts | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilization) -> _WhichOneofReturnType__utilization | None: ...
+
+Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class Training(_message.Message):
@@ -352,6 +427,8 @@ class Report(_message.Message):
     HOSTS_FIELD_NUMBER: _builtins.int
     HAS_FAILED_HOOK_FIELD_NUMBER: _builtins.int
     POD_RUN_FIELD_NUMBER: _builtins.int
+    CAN_CHECK_FIELD_NUMBER: _builtins.int
+    CHECK_RUN_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """The kernel's boot id. A new one means that the node's members died."""
     not_ready: _builtins.str
@@ -368,6 +445,8 @@ class Report(_message.Message):
     """The agent has told an outside scheduler's prolog or epilog that the node is unfit, and it still
     is.
     """
+    can_check: _builtins.bool
+    """The agent knows JobPlan.check, and this is its latest such run, which is not among `runs`."""
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Set on a stream's first report."""
@@ -418,6 +497,8 @@ class Report(_message.Message):
         are set.
         """
 
+    @_builtins.property
+    def check_run(self) -> Global___Run: ...
     def __init__(
         self,
         *,
@@ -440,10 +521,12 @@ class Report(_message.Message):
         hosts: _abc.Iterable[Global___RunHost] | None = ...,
         has_failed_hook: _builtins.bool = ...,
         pod_run: Global___Run | None = ...,
+        can_check: _builtins.bool = ...,
+        check_run: Global___Run | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "census", b"census", "cleared", b"cleared", "hardware", b"hardware", "hello", b"hello", "imex_running", b"imex_running", "pod_run", b"pod_run", "port_taken", b"port_taken", "task_end", b"task_end"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "hardware", b"hardware", "hello", b"hello", "imex_running", b"imex_running", "pod_run", b"pod_run", "port_taken", b"port_taken", "task_end", b"task_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "answered_inquiry", b"answered_inquiry", "boot_id", b"boot_id", "census", b"census", "cleared", b"cleared", "conditions", b"conditions", "gpus_in_use", b"gpus_in_use", "hardware", b"hardware", "has_failed_hook", b"has_failed_hook", "hello", b"hello", "hosts", b"hosts", "imex_running", b"imex_running", "line_counts", b"line_counts", "logged", b"logged", "not_ready", b"not_ready", "pod_run", b"pod_run", "port_taken", b"port_taken", "runs", b"runs", "task_end", b"task_end", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "answered_inquiry", b"answered_inquiry", "boot_id", b"boot_id", "can_check", b"can_check", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "conditions", b"conditions", "gpus_in_use", b"gpus_in_use", "hardware", b"hardware", "has_failed_hook", b"has_failed_hook", "hello", b"hello", "hosts", b"hosts", "imex_running", b"imex_running", "line_counts", b"line_counts", "logged", b"logged", "not_ready", b"not_ready", "pod_run", b"pod_run", "port_taken", b"port_taken", "runs", b"runs", "task_end", b"task_end", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cleared: _TypeAlias = _typing.Literal["cleared"]  # noqa: Y015
     _WhichOneofArgType__cleared: _TypeAlias = _typing.Literal["_cleared", b"_cleared"]  # noqa: Y015
@@ -824,7 +907,7 @@ class Assignment(_message.Message):
     def stamp(self) -> Global___Stamp: ...
     @_builtins.property
     def member(self) -> Global___Member:
-        """Unset when the node should run nothing."""
+        """A job's, or on an idle node a check's. Unset when the node should run nothing."""
 
     @_builtins.property
     def acknowledged(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -1138,6 +1221,7 @@ class JobPlan(_message.Message):
     UMASK_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     HOST_UID_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """32 hexadecimal digits."""
     name: _builtins.str
@@ -1174,6 +1258,10 @@ class JobPlan(_message.Message):
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Replica]:
         """The shard map of a job that may degrade, and the GPUs in a whole replica."""
 
+    @_builtins.property
+    def check(self) -> Global___CheckPlan:
+        """Set if this is no job, but one trial of a check."""
+
     def __init__(
         self,
         *,
@@ -1197,10 +1285,11 @@ class JobPlan(_message.Message):
         umask: _builtins.int | None = ...,
         number: _builtins.int = ...,
         host_uid: _builtins.int | None = ...,
+        check: Global___CheckPlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "host_uid", b"host_uid", "stop_grace_seconds", b"stop_grace_seconds", "umask", b"umask"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "check", b"check", "host_uid", b"host_uid", "stop_grace_seconds", b"stop_grace_seconds", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "checkpoint_request", b"checkpoint_request", "command", b"command", "directory", b"directory", "environment", b"environment", "generation", b"generation", "gpus_per_node", b"gpus_per_node", "host_uid", b"host_uid", "id", b"id", "image", b"image", "master_addr", b"master_addr", "master_port", b"master_port", "members", b"members", "name", b"name", "number", b"number", "output_pattern", b"output_pattern", "replicas", b"replicas", "stop_grace_seconds", b"stop_grace_seconds", "tensor_parallel", b"tensor_parallel", "umask", b"umask", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "check", b"check", "checkpoint_request", b"checkpoint_request", "command", b"command", "directory", b"directory", "environment", b"environment", "generation", b"generation", "gpus_per_node", b"gpus_per_node", "host_uid", b"host_uid", "id", b"id", "image", b"image", "master_addr", b"master_addr", "master_port", b"master_port", "members", b"members", "name", b"name", "number", b"number", "output_pattern", b"output_pattern", "replicas", b"replicas", "stop_grace_seconds", b"stop_grace_seconds", "tensor_parallel", b"tensor_parallel", "umask", b"umask", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__host_uid: _TypeAlias = _typing.Literal["host_uid"]  # noqa: Y015
     _WhichOneofArgType__host_uid: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid"]  # noqa: Y015
@@ -1216,6 +1305,35 @@ class JobPlan(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__umask) -> _WhichOneofReturnType__umask | None: ...
 
 Global___JobPlan: _TypeAlias = JobPlan  # noqa: Y015
+
+@_typing.final
+class CheckPlan(_message.Message):
+    """A check's run is stopped as soon as it is not assigned. Its RunEnd always has its last lines."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    IS_SITES_FIELD_NUMBER: _builtins.int
+    IS_BURN_IN_FIELD_NUMBER: _builtins.int
+    limit_seconds: _builtins.float
+    is_sites: _builtins.bool
+    """The site has defined it, so its PATH is the system's and the agent's own folder of programs."""
+    is_burn_in: _builtins.bool
+    """In place of the plan's command and user, it is the agent's own burn-in command."""
+    def __init__(
+        self,
+        *,
+        limit_seconds: _builtins.float = ...,
+        is_sites: _builtins.bool = ...,
+        is_burn_in: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_burn_in", b"is_burn_in", "is_sites", b"is_sites", "limit_seconds", b"limit_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckPlan: _TypeAlias = CheckPlan  # noqa: Y015
 
 @_typing.final
 class Replica(_message.Message):

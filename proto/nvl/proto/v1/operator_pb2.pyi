@@ -221,6 +221,9 @@ class SubmitJobRequest(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     OUTPUT_PATTERN_FIELD_NUMBER: _builtins.int
     UMASK_FIELD_NUMBER: _builtins.int
+    RACKS_FIELD_NUMBER: _builtins.int
+    NODELIST_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """32 random hexadecimal digits, which become the job's id, so that a repeated request makes no
     second job. The controller picks them if this is empty.
@@ -276,6 +279,18 @@ class SubmitJobRequest(_message.Message):
     def environment(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Goes only to the job's nodes: no call returns it."""
 
+    @_builtins.property
+    def racks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If either is given, its members and spares come only from these racks, and from these nodes.
+        An operator's job may use the drained nodes that it names, and racks that are drained whole.
+        """
+
+    @_builtins.property
+    def nodelist(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Nodes that it may not have."""
+
     def __init__(
         self,
         *,
@@ -300,10 +315,13 @@ class SubmitJobRequest(_message.Message):
         image: _builtins.str = ...,
         output_pattern: _builtins.str = ...,
         umask: _builtins.int | None = ...,
+        racks: _abc.Iterable[_builtins.str] | None = ...,
+        nodelist: _abc.Iterable[_builtins.str] | None = ...,
+        exclude: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_slice_size", b"_slice_size", "_spares", b"_spares", "_tensor_parallel", b"_tensor_parallel", "_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "slice_size", b"slice_size", "spares", b"spares", "tensor_parallel", b"tensor_parallel", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slice_size", b"_slice_size", "_spares", b"_spares", "_tensor_parallel", b"_tensor_parallel", "_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "command", b"command", "degradable", b"degradable", "directory", b"directory", "environment", b"environment", "id", b"id", "image", b"image", "name", b"name", "nodes", b"nodes", "output_pattern", b"output_pattern", "preemptible", b"preemptible", "priority", b"priority", "recovery", b"recovery", "restartable", b"restartable", "retries", b"retries", "slice_size", b"slice_size", "spares", b"spares", "tensor_parallel", b"tensor_parallel", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask", "warm_spares", b"warm_spares", "warning_signal", b"warning_signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slice_size", b"_slice_size", "_spares", b"_spares", "_tensor_parallel", b"_tensor_parallel", "_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "command", b"command", "degradable", b"degradable", "directory", b"directory", "environment", b"environment", "exclude", b"exclude", "id", b"id", "image", b"image", "name", b"name", "nodelist", b"nodelist", "nodes", b"nodes", "output_pattern", b"output_pattern", "preemptible", b"preemptible", "priority", b"priority", "racks", b"racks", "recovery", b"recovery", "restartable", b"restartable", "retries", b"retries", "slice_size", b"slice_size", "spares", b"spares", "tensor_parallel", b"tensor_parallel", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask", "warm_spares", b"warm_spares", "warning_signal", b"warning_signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__slice_size: _TypeAlias = _typing.Literal["slice_size"]  # noqa: Y015
     _WhichOneofArgType__slice_size: _TypeAlias = _typing.Literal["_slice_size", b"_slice_size"]  # noqa: Y015
@@ -484,6 +502,10 @@ class Job(_message.Message):
     TITLE_FIELD_NUMBER: _builtins.int
     REQUEUES_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
+    RACKS_FIELD_NUMBER: _builtins.int
+    NODELIST_FIELD_NUMBER: _builtins.int
+    EXCLUDE_FIELD_NUMBER: _builtins.int
+    SUSPECTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___JobState.ValueType
     reason: _builtins.str
@@ -587,6 +609,18 @@ class Job(_message.Message):
 
     @_builtins.property
     def verdict(self) -> Global___JobVerdict: ...
+    @_builtins.property
+    def racks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in SubmitJobRequest."""
+
+    @_builtins.property
+    def nodelist(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def suspects(self) -> _containers.RepeatedCompositeFieldContainer[Global___Suspect]:
+        """The nodes that seemed to hang it at its latest stall, or to slow it."""
+
     def __init__(
         self,
         *,
@@ -637,10 +671,14 @@ class Job(_message.Message):
         title: _builtins.str = ...,
         requeues: _builtins.int = ...,
         verdict: Global___JobVerdict | None = ...,
+        racks: _abc.Iterable[_builtins.str] | None = ...,
+        nodelist: _abc.Iterable[_builtins.str] | None = ...,
+        exclude: _abc.Iterable[_builtins.str] | None = ...,
+        suspects: _abc.Iterable[Global___Suspect] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "failure", b"failure", "finished_at", b"finished_at", "goodput", b"goodput", "idle_seconds", b"idle_seconds", "queue_position", b"queue_position", "saved_at", b"saved_at", "shard_map", b"shard_map", "started_at", b"started_at", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "requeues", b"requeues", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "scheduler", b"scheduler", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "title", b"title", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "verdict", b"verdict", "warm_spares", b"warm_spares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "exclude", b"exclude", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodelist", b"nodelist", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "racks", b"racks", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "requeues", b"requeues", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "scheduler", b"scheduler", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "suspects", b"suspects", "time_limit_seconds", b"time_limit_seconds", "title", b"title", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "verdict", b"verdict", "warm_spares", b"warm_spares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
@@ -656,6 +694,37 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_seconds) -> _WhichOneofReturnType__time_limit_seconds | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Suspect(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    evidence: _builtins.str
+    """The end of a sentence that starts with the node's name."""
+    kind: _builtins.str
+    """"hang" or "straggler"."""
+    @_builtins.property
+    def at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        evidence: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        at: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "evidence", b"evidence", "kind", b"kind", "node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Suspect: _TypeAlias = Suspect  # noqa: Y015
 
 @_typing.final
 class JobVerdict(_message.Message):
@@ -1330,6 +1399,162 @@ class ReadLogResponse(_message.Message):
 Global___ReadLogResponse: _TypeAlias = ReadLogResponse  # noqa: Y015
 
 @_typing.final
+class GetStacksRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As in GetJobRequest."""
+    saved: _builtins.bool
+    """Return those that were gathered at its latest stall. So does a job that is not running."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        saved: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "saved", b"saved"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStacksRequest: _TypeAlias = GetStacksRequest  # noqa: Y015
+
+@_typing.final
+class Stacks(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EvidenceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ReportsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    SUSPECTS_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
+    REMARK_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    REPORTS_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    GATHERED_AT_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
+    remark: _builtins.str
+    """With no suspect, why not."""
+    generation: _builtins.int
+    saved: _builtins.bool
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___StackGroup]:
+        """The suspects' first, and then the largest."""
+
+    @_builtins.property
+    def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def evidence(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By suspect, as in Suspect."""
+
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What could not be read, or was left out."""
+
+    @_builtins.property
+    def reports(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What NCCL's RAS subsystem and torch's flight recorder said, by the source's name."""
+
+    @_builtins.property
+    def gathered_at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        groups: _abc.Iterable[Global___StackGroup] | None = ...,
+        suspects: _abc.Iterable[_builtins.str] | None = ...,
+        evidence: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        remark: _builtins.str = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
+        reports: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        generation: _builtins.int = ...,
+        gathered_at: _timestamp_pb2.Timestamp | None = ...,
+        saved: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gathered_at", b"gathered_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence", "gathered_at", b"gathered_at", "generation", b"generation", "groups", b"groups", "problems", b"problems", "remark", b"remark", "reports", b"reports", "saved", b"saved", "suspects", b"suspects"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Stacks: _TypeAlias = Stacks  # noqa: Y015
+
+@_typing.final
+class StackGroup(_message.Message):
+    """Processes that are doing the same thing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: _builtins.int
+    PROCESSES_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    processes: _builtins.int
+    state: _builtins.str
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The innermost first."""
+
+    def __init__(
+        self,
+        *,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
+        processes: _builtins.int = ...,
+        frames: _abc.Iterable[_builtins.str] | None = ...,
+        state: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "nodes", b"nodes", "processes", b"processes", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StackGroup: _TypeAlias = StackGroup  # noqa: Y015
+
+@_typing.final
 class OutputFile(_message.Message):
     """A file on the job's own file system."""
 
@@ -1382,6 +1607,7 @@ class Node(_message.Message):
     REASON_CODES_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
     SCHEDULER_FIELD_NUMBER: _builtins.int
+    CHECKING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     rack: _builtins.str
     """Unset until its NVLink domain has been read."""
@@ -1409,6 +1635,8 @@ class Node(_message.Message):
     """Its NVLink domain, as in Hardware. The nodes of a partitioned rack have several."""
     scheduler: _builtins.str
     """"nvlctl", or the outside scheduler that its rack belongs to."""
+    checking: _builtins.str
+    """The check that is testing it, which gives way to any job."""
     @_builtins.property
     def holds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hold]: ...
     @_builtins.property
@@ -1440,11 +1668,14 @@ class Node(_message.Message):
         reason_codes: _abc.Iterable[_reasons_pb2.NodeReason.ValueType] | None = ...,
         jobs: _abc.Iterable[_builtins.str] | None = ...,
         scheduler: _builtins.str = ...,
+        checking: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "job", b"job", "kept_for", b"kept_for", "lent_to", b"lent_to", "rack", b"rack", "rank", b"rank", "tray", b"tray"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checking", b"_checking", "_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "checking", b"checking", "job", b"job", "kept_for", b"kept_for", "lent_to", b"lent_to", "rack", b"rack", "rank", b"rank", "tray", b"tray"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "busy", b"busy", "chosen_last", b"chosen_last", "connected", b"connected", "domain", b"domain", "health", b"health", "holds", b"holds", "job", b"job", "jobs", b"jobs", "kept_for", b"kept_for", "lent_to", b"lent_to", "name", b"name", "rack", b"rack", "rank", b"rank", "reason", b"reason", "reason_codes", b"reason_codes", "schedulable", b"schedulable", "scheduler", b"scheduler", "tray", b"tray"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checking", b"_checking", "_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "busy", b"busy", "checking", b"checking", "chosen_last", b"chosen_last", "connected", b"connected", "domain", b"domain", "health", b"health", "holds", b"holds", "job", b"job", "jobs", b"jobs", "kept_for", b"kept_for", "lent_to", b"lent_to", "name", b"name", "rack", b"rack", "rank", b"rank", "reason", b"reason", "reason_codes", b"reason_codes", "schedulable", b"schedulable", "scheduler", b"scheduler", "tray", b"tray"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__checking: _TypeAlias = _typing.Literal["checking"]  # noqa: Y015
+    _WhichOneofArgType__checking: _TypeAlias = _typing.Literal["_checking", b"_checking"]  # noqa: Y015
     _WhichOneofReturnType__job: _TypeAlias = _typing.Literal["job"]  # noqa: Y015
     _WhichOneofArgType__job: _TypeAlias = _typing.Literal["_job", b"_job"]  # noqa: Y015
     _WhichOneofReturnType__kept_for: _TypeAlias = _typing.Literal["kept_for"]  # noqa: Y015
@@ -1457,6 +1688,8 @@ class Node(_message.Message):
     _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
     _WhichOneofReturnType__tray: _TypeAlias = _typing.Literal["tray"]  # noqa: Y015
     _WhichOneofArgType__tray: _TypeAlias = _typing.Literal["_tray", b"_tray"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__checking) -> _WhichOneofReturnType__checking | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__job) -> _WhichOneofReturnType__job | None: ...
     @_typing.overload
@@ -1674,6 +1907,7 @@ class GetNodeResponse(_message.Message):
     RECENT_FAILURES_FIELD_NUMBER: _builtins.int
     LINE_COUNTS_FIELD_NUMBER: _builtins.int
     FAILURE_WINDOW_SECONDS_FIELD_NUMBER: _builtins.int
+    CHECKS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     boot_id: _builtins.str
     agent_version: _builtins.str
@@ -1702,6 +1936,10 @@ class GetNodeResponse(_message.Message):
     def line_counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By "CODE PCI", how many kernel log lines this boot has had, where it is more than one."""
 
+    @_builtins.property
+    def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckResult]:
+        """Its latest result of each check, oldest first."""
+
     def __init__(
         self,
         *,
@@ -1718,14 +1956,55 @@ class GetNodeResponse(_message.Message):
         recent_failures: _builtins.int = ...,
         line_counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         failure_window_seconds: _builtins.float = ...,
+        checks: _abc.Iterable[Global___CheckResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_version", b"agent_version", "boot_id", b"boot_id", "failure_window_seconds", b"failure_window_seconds", "findings", b"findings", "gpu_readings", b"gpu_readings", "hardware", b"hardware", "line_counts", b"line_counts", "link_readings", b"link_readings", "node", b"node", "port_readings", b"port_readings", "recent_failures", b"recent_failures", "serial", b"serial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_version", b"agent_version", "boot_id", b"boot_id", "checks", b"checks", "failure_window_seconds", b"failure_window_seconds", "findings", b"findings", "gpu_readings", b"gpu_readings", "hardware", b"hardware", "line_counts", b"line_counts", "link_readings", b"link_readings", "node", b"node", "port_readings", b"port_readings", "recent_failures", b"recent_failures", "serial", b"serial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetNodeResponse: _TypeAlias = GetNodeResponse  # noqa: Y015
+
+@_typing.final
+class CheckResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHECK_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    UNIT_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    check: _builtins.str
+    """"command" for one that an operator gave as a command."""
+    outcome: _builtins.str
+    """"passed", "failed", or "unknown" if the check was broken or could not tell."""
+    value: _builtins.float
+    unit: _builtins.str
+    detail: _builtins.str
+    """Why it did not pass."""
+    @_builtins.property
+    def at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        check: _builtins.str = ...,
+        outcome: _builtins.str = ...,
+        at: _timestamp_pb2.Timestamp | None = ...,
+        value: _builtins.float | None = ...,
+        unit: _builtins.str = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "at", b"at", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "at", b"at", "check", b"check", "detail", b"detail", "outcome", b"outcome", "unit", b"unit", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__value: _TypeAlias = _typing.Literal["value"]  # noqa: Y015
+    _WhichOneofArgType__value: _TypeAlias = _typing.Literal["_value", b"_value"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__value) -> _WhichOneofReturnType__value | None: ...
+
+Global___CheckResult: _TypeAlias = CheckResult  # noqa: Y015
 
 @_typing.final
 class Reading(_message.Message):

@@ -84,6 +84,11 @@ class OperatorStub:
                 request_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ReadLogRequest.SerializeToString,
                 response_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ReadLogResponse.FromString,
                 _registered_method=True)
+        self.GetStacks = channel.unary_unary(
+                '/nvl.proto.v1.Operator/GetStacks',
+                request_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.GetStacksRequest.SerializeToString,
+                response_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.Stacks.FromString,
+                _registered_method=True)
         self.ListNodes = channel.unary_unary(
                 '/nvl.proto.v1.Operator/ListNodes',
                 request_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ListNodesRequest.SerializeToString,
@@ -256,6 +261,14 @@ class OperatorServicer:
 
     def ReadLog(self, request, context):
         """Fetches a piece of one rank's output from the node that ran it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStacks(self, request, context):
+        """Reads the stacks of a running job's processes, which takes up to 15 s. For its owner and
+        operators.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -451,6 +464,11 @@ def add_OperatorServicer_to_server(servicer, server):
                     servicer.ReadLog,
                     request_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ReadLogRequest.FromString,
                     response_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ReadLogResponse.SerializeToString,
+            ),
+            'GetStacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStacks,
+                    request_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.GetStacksRequest.FromString,
+                    response_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.Stacks.SerializeToString,
             ),
             'ListNodes': grpc.unary_unary_rpc_method_handler(
                     servicer.ListNodes,
@@ -784,6 +802,33 @@ class Operator:
             '/nvl.proto.v1.Operator/ReadLog',
             nvl_dot_proto_dot_v1_dot_operator__pb2.ReadLogRequest.SerializeToString,
             nvl_dot_proto_dot_v1_dot_operator__pb2.ReadLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nvl.proto.v1.Operator/GetStacks',
+            nvl_dot_proto_dot_v1_dot_operator__pb2.GetStacksRequest.SerializeToString,
+            nvl_dot_proto_dot_v1_dot_operator__pb2.Stacks.FromString,
             options,
             channel_credentials,
             insecure,

@@ -61,6 +61,10 @@ class OperatorStub:
     """Lets a job run that was held because it may have run before the store was lost."""
     ReadLog: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ReadLogRequest, _operator_pb2.ReadLogResponse]
     """Fetches a piece of one rank's output from the node that ran it."""
+    GetStacks: _grpc.UnaryUnaryMultiCallable[_operator_pb2.GetStacksRequest, _operator_pb2.Stacks]
+    """Reads the stacks of a running job's processes, which takes up to 15 s. For its owner and
+    operators.
+    """
     ListNodes: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListNodesRequest, _operator_pb2.ListNodesResponse]
     """Returns every node, in rack and tray order."""
     GetNode: _grpc.UnaryUnaryMultiCallable[_operator_pb2.GetNodeRequest, _operator_pb2.GetNodeResponse]
@@ -139,6 +143,10 @@ class OperatorAsyncStub(OperatorStub):
     """Lets a job run that was held because it may have run before the store was lost."""
     ReadLog: _aio.UnaryUnaryMultiCallable[_operator_pb2.ReadLogRequest, _operator_pb2.ReadLogResponse]  # type: ignore[assignment]
     """Fetches a piece of one rank's output from the node that ran it."""
+    GetStacks: _aio.UnaryUnaryMultiCallable[_operator_pb2.GetStacksRequest, _operator_pb2.Stacks]  # type: ignore[assignment]
+    """Reads the stacks of a running job's processes, which takes up to 15 s. For its owner and
+    operators.
+    """
     ListNodes: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListNodesRequest, _operator_pb2.ListNodesResponse]  # type: ignore[assignment]
     """Returns every node, in rack and tray order."""
     GetNode: _aio.UnaryUnaryMultiCallable[_operator_pb2.GetNodeRequest, _operator_pb2.GetNodeResponse]  # type: ignore[assignment]
@@ -262,6 +270,16 @@ class OperatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.ReadLogResponse, _abc.Awaitable[_operator_pb2.ReadLogResponse]]:
         """Fetches a piece of one rank's output from the node that ran it."""
+
+    @_abc_1.abstractmethod
+    def GetStacks(
+        self,
+        request: _operator_pb2.GetStacksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.Stacks, _abc.Awaitable[_operator_pb2.Stacks]]:
+        """Reads the stacks of a running job's processes, which takes up to 15 s. For its owner and
+        operators.
+        """
 
     @_abc_1.abstractmethod
     def ListNodes(

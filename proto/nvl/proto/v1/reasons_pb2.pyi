@@ -274,7 +274,7 @@ class _NodeReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeReason
     NODE_REASON_DEGRADED: _NodeReason.ValueType  # 9
     """It has a finding that is not fatal."""
     NODE_REASON_CHOSEN_LAST: _NodeReason.ValueType  # 10
-    """It has a history of failed jobs or unplanned reboots, and is chosen last."""
+    """It is a suspect, or has a history of failed jobs or unplanned reboots, and is chosen last."""
     NODE_REASON_DRAINED: _NodeReason.ValueType  # 11
     """It has a hold."""
     NODE_REASON_MARKED_DOWN: _NodeReason.ValueType  # 12
@@ -297,6 +297,8 @@ class _NodeReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeReason
     """It runs a job of which the store has no current record."""
     NODE_REASON_STOPPING: _NodeReason.ValueType  # 21
     """An earlier job's processes are still stopping."""
+    NODE_REASON_AWAITING_CHECKS: _NodeReason.ValueType  # 22
+    """It is new or has been repaired, and takes no work until it has had the site's checks."""
 
 class NodeReason(_NodeReason, metaclass=_NodeReasonEnumTypeWrapper):
     """Why a node is not healthy, or takes no work."""
@@ -321,7 +323,7 @@ NODE_REASON_DRAINING: NodeReason.ValueType  # 8
 NODE_REASON_DEGRADED: NodeReason.ValueType  # 9
 """It has a finding that is not fatal."""
 NODE_REASON_CHOSEN_LAST: NodeReason.ValueType  # 10
-"""It has a history of failed jobs or unplanned reboots, and is chosen last."""
+"""It is a suspect, or has a history of failed jobs or unplanned reboots, and is chosen last."""
 NODE_REASON_DRAINED: NodeReason.ValueType  # 11
 """It has a hold."""
 NODE_REASON_MARKED_DOWN: NodeReason.ValueType  # 12
@@ -344,4 +346,6 @@ NODE_REASON_UNKNOWN_JOB: NodeReason.ValueType  # 20
 """It runs a job of which the store has no current record."""
 NODE_REASON_STOPPING: NodeReason.ValueType  # 21
 """An earlier job's processes are still stopping."""
+NODE_REASON_AWAITING_CHECKS: NodeReason.ValueType  # 22
+"""It is new or has been repaired, and takes no work until it has had the site's checks."""
 Global___NodeReason: _TypeAlias = NodeReason  # noqa: Y015

@@ -107,7 +107,8 @@ class Sample(_message.Message):
     def gpus(self) -> Global___Table:
         """A row for each GPU, named by its index. Columns: temperature_celsius, power_milliwatts,
         clock_events (NVML's bits), ecc_corrected, ecc_uncorrected, remapped_corrected,
-        remapped_uncorrected, remap_pending, remap_failed, recovery_action.
+        remapped_uncorrected, remap_pending, remap_failed, recovery_action, clock_mhz (of its SMs),
+        utilization_percent.
         """
 
     @_builtins.property

@@ -1,0 +1,113 @@
+"""Starting the site's checks by themselves: on a schedule, and where a node is owed one."""
+
+from nvl.core.alerts import alerts
+from nvl.core.checks import availability, runs
+from nvl.core.nodes import health, owed_checks
+from nvl.core.state.alert import AlertName
+from nvl.core.state.checks import Check, CheckScope, Occasion
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import EventKind
+from nvl.core.state.node import Node
+from nvl.core.state.work_lists import EVERY_RACK
+
+#: A node is tested beside this many others at least, if they are idle, to have peers.
+_PEERS = 3
+_WAIT_SECONDS = 5
+
+
+def review(cluster: Cluster) -> bool:
+    """Call once jobs have had their pick of the nodes. Returns whether there was work."""
+    work = cluster.work
+    run_ids, rack_ids = work.check_runs.take(), work.checks.take()
+    for run_id in run_ids:
+        if (run := cluster.check_runs.get(run_id)) and run.finished_at is None:
+            runs.review(cluster, run)
+    if EVERY_RACK in rack_ids:
+        for alert in [a for a in cluster.alerts.values() if a.name is AlertName.CHECK_BROKEN]:
+            if alert.subject["check"] not in cluster.policy.checks:
+                alerts.resolve(cluster, alert.name, alert.subject)
+    for rack_id in filter(cluster.racks.__contains__, rack_ids):
+        _review_rack(cluster, rack_id)
+    return bool(run_ids or rack_ids)
+
+
+def _review_rack(cluster: Cluster, rack_id: str) -> None:
+    nodes = cluster.nodes_of(rack_id)
+    for node in nodes:
+        if node.awaits_checks and node.name not in cluster.testing:
+            _let_in(cluster, node, nodes)
+    if any((run := cluster.testing.get(node.name)) and not run.actor for node in nodes):
+        return
+    is_full = (
+        sum(not run.actor for run in cluster.check_runs.values()) >= cluster.policy.checks_at_once
+    )
+    # A node that is out of service until it has been checked goes first, and waits for nothing.
+    checks = sorted(
+        cluster.policy.checks.values(),
+        key=lambda check: not any(n.awaits_checks and check.name in n.owed_checks for n in nodes),
+    )
+    for check in checks:
+        idle = _idle(cluster, nodes, check)
+        due = [node for node in idle if _is_due(cluster, rack_id, node, check)]
+        if not (chosen := due and _with_peers(check, due, idle, nodes)):
+            continue
+        is_stopped = bool(cluster.brakes.paused or cluster.brakes.is_halted)
+        if (is_full or is_stopped) and not any(node.awaits_checks for node in due):
+            cluster.work.checks.add_in(rack_id, _WAIT_SECONDS)
+        else:
+            cluster.counters.task += 1
+            cluster.save(cluster.counters)
+            # Agents keep ended runs, so an id must not come again even if the store is lost.
+            run_id = f"{int(cluster.now.unix * 1000):014x}{cluster.counters.task:012x}".ljust(
+                32, "0"
+            )
+            runs.begin(cluster, run_id, check, chosen)
+        return
+
+
+def _idle(cluster: Cluster, nodes: list[Node], check: Check) -> list[Node]:
+    return [
+        node
+        for node in nodes
+        if node.name not in cluster.testing
+        and not ((contact := cluster.contacts[node.name]).live_jobs or contact.gpus_in_use)
+        and not availability.why_not(cluster, node, check, may_be_drained=False)
+    ]
+
+
+def _is_due(cluster: Cluster, rack_id: str, node: Node, check: Check) -> bool:
+    if check.name in node.owed_checks:
+        return True
+    if Occasion.SCHEDULE not in check.when:
+        return False
+    last = node.checks.get(check.name)
+    remaining = last.at + check.every_seconds - cluster.now.unix if last else 0
+    return cluster.work.checks.has_elapsed(rack_id, remaining)
+
+
+def _with_peers(check: Check, due: list[Node], idle: list[Node], rack: list[Node]) -> list[Node]:
+    """Empty if too few of the rack's nodes are idle."""
+    if check.scope is CheckScope.RACK:
+        is_whole = all(node in idle for node in rack if not (node.failure or node.holds))
+        return idle if is_whole else []
+    peers = sorted((n for n in idle if n not in due), key=lambda node: not node.is_first_choice)
+    chosen = [*due, *peers[: max(_PEERS, len(due))]]
+    return chosen if check.scope is CheckScope.NODE or len(chosen) > 1 else []
+
+
+def _let_in(cluster: Cluster, node: Node, rack: list[Node]) -> None:
+    """A node does not stay out of service for a check that must wait for other nodes."""
+    contact = cluster.contacts[node.name]
+    if not contact.connected or node.not_ready or node.owes_burn_in:
+        return
+    for check in filter(None, map(cluster.policy.checks.get, node.owed_checks)):
+        if not owed_checks.can_run(cluster, node, check):
+            continue
+        others = [n for n in rack if n.awaits_checks or n.name in cluster.testing]
+        idle = [*{n.name: n for n in (*others, *_idle(cluster, rack, check))}.values()]
+        if _with_peers(check, [node], idle, rack):
+            return
+    node.awaits_checks = False
+    left = [name for name in node.owed_checks if name in cluster.policy.checks]
+    later = f", and will have {', '.join(left)} when it can" if left else ""
+    health.note(cluster, node, EventKind.NODE_RETURNED, f"{node.name} takes work now{later}")

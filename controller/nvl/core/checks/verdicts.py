@@ -1,0 +1,157 @@
+"""What the end of a run does to its nodes: it clears them, suspects them or fails them."""
+
+from nvl.core.alerts import alerts, brakes
+from nvl.core.checks import judging
+from nvl.core.checks.judging import Judgement
+from nvl.core.nodes import chosen_last, health, owed_checks
+from nvl.core.state.alert import AlertName, Severity
+from nvl.core.state.checks import COMMAND, CheckResult, CheckRun, Ending, Outcome, Trial
+from nvl.core.state.cluster import Cluster
+from nvl.core.state.events import CONTROLLER, EventKind
+from nvl.core.state.node import Finding, Node, Verdict
+from nvl.core.state.words import counted
+
+_PAST_VALUES = 8
+
+
+def conclude(cluster: Cluster, run: CheckRun, found: Judgement) -> None:
+    broken, by_node = judging.why_broken(cluster, run, found), dict[str, list[Trial]]()
+    for trial in run.trials:
+        trial.flaw = found.flaws.get(trial.id, trial.cause)
+        for name in trial.nodes:
+            by_node.setdefault(name, []).append(trial)
+    run.is_broken = bool(broken)
+    run.problem = f"the check is broken: {broken}" if broken else _shared_fault(run, found)
+    if not broken:
+        bad = (name for name in run.nodes if name in found.bad)
+        run.suspects = {name: _evidence(name, found.bad[name]) for name in bad}
+    had = {*run.testing}
+    for node in cluster.known_nodes(run.nodes):
+        trials, is_judged = by_node.get(node.name, []), node.name in {*found.good, *found.bad}
+        if is_judged:
+            run.untested.pop(node.name, None)
+        elif node.name in had and not broken:
+            run.untested[node.name] = _why_unjudged(trials)
+        is_put_off = not is_judged and all(t.ending is Ending.INTERRUPTED for t in trials)
+        # A user's own command is no evidence against a node.
+        if (
+            run.is_by_operator
+            and not node.failure
+            and not (is_put_off and (trials or node.name not in had))
+        ):
+            _apply(cluster, run, node, trials, found)
+    _tell(cluster, run, found)
+
+
+def _evidence(name: str, trials: list[Trial]) -> str:
+    partners = dict.fromkeys(other for trial in trials for other in trial.nodes if other != name)
+    beside = (
+        f", beside {' and '.join(partners)}, which passed with others"
+        if 0 < len(partners) < 4
+        else ""
+    )
+    return f"it {trials[-1].flaw}{beside}"
+
+
+def _shared_fault(run: CheckRun, found: Judgement) -> str:
+    trial = next((trial for trial in found.unexplained if len(trial.nodes) > 1), None)
+    if trial is None:
+        return ""
+    who = " with ".join(trial.nodes) if len(trial.nodes) == 2 else f"the rack of {trial.nodes[0]}"
+    return f"on {who} it {trial.flaw}, though each of those nodes passed in another pair"
+
+
+def _why_unjudged(trials: list[Trial]) -> str:
+    if not trials:
+        return "had no partner"
+    last = trials[-1]
+    is_shared = last.ending not in (Ending.BROKEN, Ending.INTERRUPTED)
+    return "had no proved partner" if is_shared else f"has no result: the check {last.cause}"
+
+
+def _apply(
+    cluster: Cluster, run: CheckRun, node: Node, trials: list[Trial], found: Judgement
+) -> None:
+    was_awaiting = node.awaits_checks
+    owed_checks.record(node, run.check.name, result := _result(cluster, run, node, trials, found))
+    cluster.save_bookkeeping(node)
+    if result.outcome is Outcome.FAILED:
+        _blame(cluster, run, node, found, was_awaiting=was_awaiting)
+    elif result.outcome is Outcome.PASSED and node.suspicion:
+        is_owed = any(name in cluster.policy.checks for name in node.owed_checks)
+        latest = (
+            each.outcome
+            for name, each in node.checks.items()
+            if name != COMMAND and each.at >= node.suspicion.at
+        )
+        if not is_owed and Outcome.FAILED not in latest:
+            chosen_last.end_suspicion(cluster, node)
+
+
+def _result(
+    cluster: Cluster, run: CheckRun, node: Node, trials: list[Trial], found: Judgement
+) -> CheckResult:
+    check, now = run.check, cluster.now.unix
+    # A rack's value is its result, and not those of the pairs that searched it.
+    size = len(trials[0].nodes) if trials else 0
+    values = [t.value for t in trials if len(t.nodes) == size and t.value is not None]
+    value, signature, old = (
+        max(values, default=None),
+        check.signature(size),
+        node.checks.get(check.name),
+    )
+    past = old.past if old and old.signature == signature else ()
+    if run.is_broken:
+        # If every node has changed alike, that is the new normal.
+        return CheckResult(now, Outcome.UNKNOWN, value, check.unit, run.problem)
+    if node.name not in found.good:
+        outcome = Outcome.FAILED if node.name in run.suspects else Outcome.UNKNOWN
+        detail = run.suspects.get(node.name) or f"it {run.untested[node.name]}"
+        return CheckResult(now, outcome, value, check.unit, detail, past, signature)
+    if any(len(trial.nodes) == size and not trial.flaw for trial in trials):
+        past = (*past, value)[-_PAST_VALUES:] if value is not None and check.is_sites else ()
+    return CheckResult(now, Outcome.PASSED, value, check.unit, "", past, signature)
+
+
+def _blame(
+    cluster: Cluster, run: CheckRun, node: Node, found: Judgement, *, was_awaiting: bool
+) -> None:
+    """To fail a node takes two failures of the site's check, while it passed on another node."""
+    check, last = run.check, found.bad[node.name][-1]
+    failures = [t for t in run.trials if node.name in t.nodes and found.flaws.get(t.id)]
+    is_repeated = (
+        sum(t.ending is not Ending.HUNG for t in failures) > 1 and last.ending is not Ending.HUNG
+    )
+    # One that is out of service already needs less to stay out.
+    may_fail = was_awaiting or (found.good and found.is_steady and not brakes.why_stopped(cluster))
+    what = (
+        f"it failed the check {check.name}" if check.is_sites else f"it failed {run.actor}'s check"
+    )
+    if check.is_sites and is_repeated and may_fail:
+        evidence = "\n".join(filter(None, [run.suspects[node.name], last.last_lines]))
+        action = f"Repair the node, and then reboot it or run `nvlctl node clear {node.name}`."
+        finding = Finding("check_failed", Verdict.FATAL, what, "", evidence, action)
+        health.fail(cluster, node, finding, node.boot_id)
+    else:
+        chosen_last.suspect(cluster, node, what, tests=not check.is_sites)
+
+
+def _tell(cluster: Cluster, run: CheckRun, found: Judgement) -> None:
+    """A run of the controller's in which all went well leaves no event, since there are many."""
+    check, subject = run.check, {"check": run.check.name}
+    if run.actor or run.problem or run.suspects:
+        tally = f"{counted(len(found.good), 'node')} passed, and {len(run.suspects):,} did not"
+        message = f"the check {check.name} has ended: {tally if not run.is_broken else ''}"
+        message += "; " * (bool(run.problem) and not run.is_broken) + run.problem
+        nodes = run.suspects or run.testing
+        cluster.log(EventKind.CHECK_ENDED, message, actor=run.actor or CONTROLLER, nodes=nodes)
+    if run.is_broken and check.name in cluster.policy.checks:
+        notes = {
+            "summary": f"{check.name}: {run.problem}",
+            "evidence": next((trial.last_lines for trial in run.trials if trial.last_lines), ""),
+            "impact": "It has failed no node, and proves none.",
+            "action": f"Mend it, and try it with `nvlctl check run NODES --check {check.name}`.",
+        }
+        alerts.fire(cluster, AlertName.CHECK_BROKEN, subject, Severity.WARNING, notes)
+    elif found.good:
+        alerts.resolve(cluster, AlertName.CHECK_BROKEN, subject)

@@ -1,0 +1,50 @@
+"""What a job's `--rack`, `--nodelist` and `--exclude` come to, when it is submitted."""
+
+from nvl.core.scheduling.placement import DEFAULT_SLICE, by_rack, default_slice, slices_among
+from nvl.core.state.inputs import Invalid
+from nvl.core.state.job import Choice
+from nvl.core.state.view import ClusterView
+from nvl.core.state.words import counted
+from nvl.options.spec import JobSpec
+
+
+def choice_of(cluster: ClusterView, spec: JobSpec, *, is_by_operator: bool) -> Choice | None:
+    """Racks become nodes here, so that a rack's new name strands no job. Raises `Refused`."""
+    never = frozenset(cluster.node(name).name for name in spec.exclude)
+    named = [*map(cluster.node, dict.fromkeys(spec.nodelist))]
+    racks = [cluster.nodes_in(name) for name in dict.fromkeys(spec.racks)]
+    if not (named or racks):
+        return Choice(never=never) if never else None
+    in_racks = [node for rack in racks for node in rack]
+    allowed = {node.name for node in in_racks or named} - never
+    nodes = [node for node in named or in_racks if node.name in allowed]
+    if outside := next((node for node in nodes if node.is_outside), None):
+        title = (scheduler := cluster.scheduler_of(outside)) and scheduler.title
+        raise Invalid(f"{outside.name} belongs to {title}, which starts the jobs there")
+    if len(nodes) < spec.nodes:
+        raise Invalid(
+            f"the job needs {counted(spec.nodes, 'node')}, and --rack, --nodelist and --exclude "
+            f"leave it {len(nodes):,}"
+        )
+    # One drained node in a rack was drained for a fault of its own, and is not meant.
+    whole = (rack for rack in racks if all(node.holds for node in rack))
+    meant = named or [node for rack in whole for node in rack]
+    drained = (node.name for node in meant if node.holds and is_by_operator)
+    only = frozenset(node.name for node in nodes)
+    return Choice(only, drained=only.intersection(drained))
+
+
+def slice_size(cluster: ClusterView, spec: JobSpec, choice: Choice | None) -> int:
+    """By default, the usual size if the chosen nodes hold it, or else the largest that they do."""
+    if not (choice and choice.only):
+        return spec.slice_size or default_slice(map(len, cluster.rack_nodes.values()), spec.nodes)
+    most = max(map(len, by_rack(cluster, choice.only).values()))
+    usual = [size for size in (spec.nodes, DEFAULT_SLICE) if size <= most]
+    sizes = [spec.slice_size] if spec.slice_size else [*usual, *range(most, 0, -1)]
+    for size in sizes:
+        if not spec.nodes % size and slices_among(cluster, choice.only, size) * size >= spec.nodes:
+            return size
+    raise Invalid(
+        f"the nodes that the job chose do not hold {counted(spec.nodes, 'node')} in slices of "
+        f"{sizes[-1]}, each in one rack; choose other nodes, or a smaller --slice"
+    )
