@@ -18,7 +18,7 @@ def _read(pid: int, name: str) -> bytes:
         return b""
 
 
-def _parents() -> dict[int, int]:
+def parent_ids() -> dict[int, int]:
     """Of every process that has not ended."""
     parents = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
@@ -29,7 +29,7 @@ def _parents() -> dict[int, int]:
     return parents
 
 
-def _below(roots: list[int], parents: dict[int, int]) -> list[int]:
+def below(roots: list[int], parents: dict[int, int]) -> list[int]:
     children: dict[int, list[int]] = {}
     for pid, parent in parents.items():
         children.setdefault(parent, []).append(pid)
@@ -40,7 +40,7 @@ def _below(roots: list[int], parents: dict[int, int]) -> list[int]:
 
 
 def descendants() -> list[int]:
-    return _below([os.getpid()], _parents())
+    return below([os.getpid()], parent_ids())
 
 
 def send(pids: list[int], *numbers: int) -> None:
@@ -86,22 +86,26 @@ def set_mark(mark: int) -> None:
         resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
 
+def has_mark(pid: int, mark: int) -> bool:
+    return _read(pid, "limits").partition(b"Max file locks")[2].split()[:1] == [b"%d" % mark]
+
+
 def kill_strays(folder: str, variable: str) -> None:
     """Kill a dead supervisor's processes: those with its mark or its variable, and all below."""
     entry, mark = os.fsencode(f"\0{variable}={folder}/"), None
     with contextlib.suppress(OSError):
-        mark = b"%d" % mark_of(folder)
+        mark = mark_of(folder)
 
     def is_ours(pid: int) -> bool:
-        limit = _read(pid, "limits").partition(b"Max file locks")[2].split()[:1]
-        return limit == [mark] or entry in b"\0" + _read(pid, "environ")
+        is_marked = mark is not None and has_mark(pid, mark)
+        return is_marked or entry in b"\0" + _read(pid, "environ")
 
     found: set[int] = set()
     # All are stopped before any is killed, so that none forks unseen or is orphaned unmarked.
     for scan in range(_MOST_SCANS):
-        parents = _parents()
+        parents = parent_ids()
         marked = [*filter(is_ours, parents)]
-        new = {*marked, *_below(marked, parents)} - found
+        new = {*marked, *below(marked, parents)} - found
         send([*new], signal.SIGSTOP)
         found |= new
         if scan and not new:

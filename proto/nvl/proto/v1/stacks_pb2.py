@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from nvl.proto.v1 import collectives_pb2 as nvl_dot_proto_dot_v1_dot_collectives__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19nvl/proto/v1/stacks.proto\x12\x0cnvl.proto.v1\x1a\x1envl/proto/v1/collectives.proto\"g\n\rStacksRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x06job_id\x18\x02 \x01(\tH\x00\x12\x13\n\tslurm_job\x18\x03 \x01(\tH\x00\x12\x0b\n\x03uid\x18\x04 \x01(\r\x12\x0f\n\x07pod_uid\x18\x05 \x01(\tB\x05\n\x03job\"\x81\x01\n\nNodeStacks\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\tprocesses\x18\x02 \x03(\x0b\x32\x1a.nvl.proto.v1.ProcessStack\x12\x10\n\x08problems\x18\x03 \x03(\t\x12&\n\x04nccl\x18\x04 \x01(\x0b\x32\x18.nvl.proto.v1.NcclReport\"H\n\x0cProcessStack\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12+\n\x06groups\x18\x02 \x03(\x0b\x32\x1b.nvl.proto.v1.GroupProgressb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19nvl/proto/v1/stacks.proto\x12\x0cnvl.proto.v1\x1a\x1envl/proto/v1/collectives.proto\"g\n\rStacksRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x06job_id\x18\x02 \x01(\tH\x00\x12\x13\n\tslurm_job\x18\x03 \x01(\tH\x00\x12\x0b\n\x03uid\x18\x04 \x01(\r\x12\x0f\n\x07pod_uid\x18\x05 \x01(\tB\x05\n\x03job\"\x81\x01\n\nNodeStacks\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\tprocesses\x18\x02 \x03(\x0b\x32\x1a.nvl.proto.v1.ProcessStack\x12\x10\n\x08problems\x18\x03 \x03(\t\x12&\n\x04nccl\x18\x04 \x01(\x0b\x32\x18.nvl.proto.v1.NcclReport\"\xb2\x05\n\x0cProcessStack\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12+\n\x06groups\x18\x02 \x03(\x0b\x32\x1b.nvl.proto.v1.GroupProgress\x12\x0e\n\x06parent\x18\x03 \x01(\r\x12\x11\n\tinner_pid\x18\x04 \x01(\r\x12\x0f\n\x07program\x18\x05 \x01(\t\x12\x11\n\x04rank\x18\x06 \x01(\rH\x00\x88\x01\x01\x12/\n\x05state\x18\x07 \x01(\x0e\x32 .nvl.proto.v1.ProcessStack.State\x12-\n\x04wait\x18\x08 \x01(\x0e\x32\x1f.nvl.proto.v1.ProcessStack.Wait\x12\x17\n\x0fkernel_function\x18\t \x01(\t\x12\x11\n\tis_python\x18\n \x01(\x08\x12\x0e\n\x06\x66rames\x18\x0b \x03(\t\x12\x11\n\thas_moved\x18\x0c \x01(\x08\x12\x0f\n\x07wakeups\x18\r \x01(\r\x12\x13\n\x0b\x63pu_percent\x18\x0e \x01(\r\x12\x1e\n\x16has_collective_threads\x18\x0f \x01(\x08\x12\x19\n\x0cis_gloo_busy\x18\x10 \x01(\x08H\x01\x88\x01\x01\x12\x0f\n\x07has_gpu\x18\x11 \x01(\x08\x12\x19\n\x0cgloo_wakeups\x18\x12 \x01(\rH\x02\x88\x01\x01\"P\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\x0b\n\x07\x42LOCKED\x10\x02\x12\x0b\n\x07STOPPED\x10\x03\x12\t\n\x05STUCK\x10\x04\"h\n\x04Wait\x12\x14\n\x10WAIT_UNSPECIFIED\x10\x00\x12\t\n\x05SLEEP\x10\x01\x12\t\n\x05\x46UTEX\x10\x02\x12\x08\n\x04POLL\x10\x03\x12\n\n\x06SOCKET\x10\x04\x12\x08\n\x04\x46ILE\x10\x05\x12\t\n\x05WRITE\x10\x06\x12\t\n\x05\x43HILD\x10\x07\x42\x07\n\x05_rankB\x0f\n\r_is_gloo_busyB\x0f\n\r_gloo_wakeupsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STACKSREQUEST']._serialized_end=178
   _globals['_NODESTACKS']._serialized_start=181
   _globals['_NODESTACKS']._serialized_end=310
-  _globals['_PROCESSSTACK']._serialized_start=312
-  _globals['_PROCESSSTACK']._serialized_end=384
+  _globals['_PROCESSSTACK']._serialized_start=313
+  _globals['_PROCESSSTACK']._serialized_end=1003
+  _globals['_PROCESSSTACK_STATE']._serialized_start=774
+  _globals['_PROCESSSTACK_STATE']._serialized_end=854
+  _globals['_PROCESSSTACK_WAIT']._serialized_start=856
+  _globals['_PROCESSSTACK_WAIT']._serialized_end=960
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from nvl.proto.v1 import collectives_pb2 as _collectives_pb2
 import builtins as _builtins
 import sys
@@ -98,27 +99,161 @@ Global___NodeStacks: _TypeAlias = NodeStacks  # noqa: Y015
 
 @_typing.final
 class ProcessStack(_message.Message):
-    """One process."""
+    """One process, over a few seconds. Unless a field says otherwise, it is about the main thread."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _State:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ProcessStack._State.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: ProcessStack._State.ValueType  # 0
+        RUNNING: ProcessStack._State.ValueType  # 1
+        """On a CPU, or ready for one, in most samples."""
+        BLOCKED: ProcessStack._State.ValueType  # 2
+        STOPPED: ProcessStack._State.ValueType  # 3
+        """By a signal or a debugger, in every sample."""
+        STUCK: ProcessStack._State.ValueType  # 4
+        """In one uninterruptible sleep throughout."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: ProcessStack.State.ValueType  # 0
+    RUNNING: ProcessStack.State.ValueType  # 1
+    """On a CPU, or ready for one, in most samples."""
+    BLOCKED: ProcessStack.State.ValueType  # 2
+    STOPPED: ProcessStack.State.ValueType  # 3
+    """By a signal or a debugger, in every sample."""
+    STUCK: ProcessStack.State.ValueType  # 4
+    """In one uninterruptible sleep throughout."""
+
+    class _Wait:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _WaitEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ProcessStack._Wait.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        WAIT_UNSPECIFIED: ProcessStack._Wait.ValueType  # 0
+        SLEEP: ProcessStack._Wait.ValueType  # 1
+        FUTEX: ProcessStack._Wait.ValueType  # 2
+        """A lock or a condition variable."""
+        POLL: ProcessStack._Wait.ValueType  # 3
+        """On sockets or pipes."""
+        SOCKET: ProcessStack._Wait.ValueType  # 4
+        FILE: ProcessStack._Wait.ValueType  # 5
+        """Opening or reading a file, a pipe or a device."""
+        WRITE: ProcessStack._Wait.ValueType  # 6
+        """Writing to a file, or flushing it."""
+        CHILD: ProcessStack._Wait.ValueType  # 7
+
+    class Wait(_Wait, metaclass=_WaitEnumTypeWrapper):
+        """The kind of system call that it is blocked in."""
+
+    WAIT_UNSPECIFIED: ProcessStack.Wait.ValueType  # 0
+    SLEEP: ProcessStack.Wait.ValueType  # 1
+    FUTEX: ProcessStack.Wait.ValueType  # 2
+    """A lock or a condition variable."""
+    POLL: ProcessStack.Wait.ValueType  # 3
+    """On sockets or pipes."""
+    SOCKET: ProcessStack.Wait.ValueType  # 4
+    FILE: ProcessStack.Wait.ValueType  # 5
+    """Opening or reading a file, a pipe or a device."""
+    WRITE: ProcessStack.Wait.ValueType  # 6
+    """Writing to a file, or flushing it."""
+    CHILD: ProcessStack.Wait.ValueType  # 7
+
     PID_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    INNER_PID_FIELD_NUMBER: _builtins.int
+    PROGRAM_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    KERNEL_FUNCTION_FIELD_NUMBER: _builtins.int
+    IS_PYTHON_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    HAS_MOVED_FIELD_NUMBER: _builtins.int
+    WAKEUPS_FIELD_NUMBER: _builtins.int
+    CPU_PERCENT_FIELD_NUMBER: _builtins.int
+    HAS_COLLECTIVE_THREADS_FIELD_NUMBER: _builtins.int
+    IS_GLOO_BUSY_FIELD_NUMBER: _builtins.int
+    HAS_GPU_FIELD_NUMBER: _builtins.int
+    GLOO_WAKEUPS_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
+    parent: _builtins.int
+    inner_pid: _builtins.int
+    """Its id in its own PID namespace, by which NCCL knows it."""
+    program: _builtins.str
+    """The kernel's short name for it."""
+    rank: _builtins.int
+    """Its RANK variable."""
+    state: Global___ProcessStack.State.ValueType
+    wait: Global___ProcessStack.Wait.ValueType
+    kernel_function: _builtins.str
+    """Where in the kernel a STUCK process sleeps."""
+    is_python: _builtins.bool
+    has_moved: _builtins.bool
+    """Whether the stack differed between samples."""
+    wakeups: _builtins.int
+    """How often it blocked anew: its voluntary context switches."""
+    cpu_percent: _builtins.int
+    """CPU time of all its threads, as a percentage of the time watched."""
+    has_collective_threads: _builtins.bool
+    """Whether it has threads of gloo or NCCL."""
+    is_gloo_busy: _builtins.bool
+    """Whether gloo was running a collective in every sample. Unset without gloo's threads."""
+    has_gpu: _builtins.bool
+    gloo_wakeups: _builtins.int
+    """How often gloo's threads blocked anew, which they do in every collective."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[_collectives_pb2.GroupProgress]:
         """From torch's flight recorder, if the process offers it."""
+
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The innermost first, each as "FUNCTION (FILE:LINE)". FILE starts at its package, and at
+        "python3.N/" in the standard library. Empty if the stack could not be read.
+        """
 
     def __init__(
         self,
         *,
         pid: _builtins.int = ...,
         groups: _abc.Iterable[_collectives_pb2.GroupProgress] | None = ...,
+        parent: _builtins.int = ...,
+        inner_pid: _builtins.int = ...,
+        program: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
+        state: Global___ProcessStack.State.ValueType = ...,
+        wait: Global___ProcessStack.Wait.ValueType = ...,
+        kernel_function: _builtins.str = ...,
+        is_python: _builtins.bool = ...,
+        frames: _abc.Iterable[_builtins.str] | None = ...,
+        has_moved: _builtins.bool = ...,
+        wakeups: _builtins.int = ...,
+        cpu_percent: _builtins.int = ...,
+        has_collective_threads: _builtins.bool = ...,
+        is_gloo_busy: _builtins.bool | None = ...,
+        has_gpu: _builtins.bool = ...,
+        gloo_wakeups: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gloo_wakeups", b"_gloo_wakeups", "_is_gloo_busy", b"_is_gloo_busy", "_rank", b"_rank", "gloo_wakeups", b"gloo_wakeups", "is_gloo_busy", b"is_gloo_busy", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gloo_wakeups", b"_gloo_wakeups", "_is_gloo_busy", b"_is_gloo_busy", "_rank", b"_rank", "cpu_percent", b"cpu_percent", "frames", b"frames", "gloo_wakeups", b"gloo_wakeups", "groups", b"groups", "has_collective_threads", b"has_collective_threads", "has_gpu", b"has_gpu", "has_moved", b"has_moved", "inner_pid", b"inner_pid", "is_gloo_busy", b"is_gloo_busy", "is_python", b"is_python", "kernel_function", b"kernel_function", "parent", b"parent", "pid", b"pid", "program", b"program", "rank", b"rank", "state", b"state", "wait", b"wait", "wakeups", b"wakeups"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__gloo_wakeups: _TypeAlias = _typing.Literal["gloo_wakeups"]  # noqa: Y015
+    _WhichOneofArgType__gloo_wakeups: _TypeAlias = _typing.Literal["_gloo_wakeups", b"_gloo_wakeups"]  # noqa: Y015
+    _WhichOneofReturnType__is_gloo_busy: _TypeAlias = _typing.Literal["is_gloo_busy"]  # noqa: Y015
+    _WhichOneofArgType__is_gloo_busy: _TypeAlias = _typing.Literal["_is_gloo_busy", b"_is_gloo_busy"]  # noqa: Y015
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gloo_wakeups) -> _WhichOneofReturnType__gloo_wakeups | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__is_gloo_busy) -> _WhichOneofReturnType__is_gloo_busy | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
 
 Global___ProcessStack: _TypeAlias = ProcessStack  # noqa: Y015
