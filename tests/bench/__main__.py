@@ -26,6 +26,7 @@ from tests.bench import (
     slurm_poll,
     slurm_recovery,
     step_cost,
+    suspects,
     swap,
 )
 from tests.bench.comparison import TINY, Size
@@ -81,6 +82,7 @@ REPORTS = REPEATED | {
     "soak": fleet.report_soak,
     "failover": failover.report,
     "incidents": report_incidents,
+    "suspects": suspects.report,
     "floods": report_floods,
     "fabric-accuracy": fabric_accuracy.report,
     "fabric-cost": fabric_cost.report,

@@ -179,22 +179,13 @@ class Case:
 
 
 def measure(seeds):
-    """Tallies of nodes by method. `seeds` is a count, or the seeds themselves."""
-    tallies = {"nvlctl": Counter(), "the slowest rank": Counter()}
-    for seed in range(seeds) if isinstance(seeds, int) else seeds:
+    """Tallies of nodes, for nvlctl and for the slowest rank."""
+    tallies = Counter(), Counter()
+    for seed in seeds:
         case = Case(seed)
         ours = {*diagnose(case.members(), is_stalled=case.is_stalled).suspects}
-        for tally, named in zip(tallies.values(), (ours, {case.slowest()}), strict=True):
+        for tally, named in zip(tallies, (ours, {case.slowest()}), strict=True):
             wrong, missed = len(named - case.guilty), len(case.guilty - named)
             tally += Counter(named_right=len(named & case.guilty), named_wrong=wrong, missed=missed)
             tally += Counter({f"wrong {case.kind}": wrong, f"missed {case.kind}": missed})
     return tallies
-
-
-if __name__ == "__main__":
-    for method, tally in measure(2000).items():
-        right = tally["named_right"]
-        precision, recall = (right / (right + tally[key]) for key in ("named_wrong", "missed"))
-        print(
-            f"{method}: precision {precision:.1%}, recall {recall:.1%}", dict(tally.most_common())
-        )

@@ -19,7 +19,14 @@ _JOBS = {
     "pipeline": 3,
     "experts": 1,
 }
-_FAULTS = {"": 10, "heat": 4, "low power limit": 2, "slow host": 3, "slow NIC": 1}
+_FAULTS = {
+    "": 10,
+    "heat": 4,
+    "low power limit": 2,
+    "slow host": 3,
+    "slow link": 0.5,
+    "slow PCIe": 0.5,
+}
 
 
 @dataclass
@@ -55,7 +62,7 @@ def _reading(chance, node, kind, fault, loss):
     busy, traffic = work / node.clock, node.traffic
     if fault in ("heat", "low power limit"):
         clock, power, busy = clock * (1 - loss), power * (1 - loss), busy / (1 - loss)
-    elif fault == "slow NIC":
+    elif fault in ("slow link", "slow PCIe"):
         # Its peers send to it no faster, so only traffic that avoids it is left.
         traffic *= 1 - loss / 4
     left = (1 - node.on_host) * (1 - loss * (fault == "slow host"))
@@ -67,6 +74,8 @@ def _reading(chance, node, kind, fault, loss):
         use,
         4e11 * traffic * noise[2],
         fault == "heat",
+        2e11 / (2 if fault == "slow link" else 1),
+        chance.uniform(0.05, 0.6),
     )
     seconds = busy * noise[3] if kind.startswith("trainer") else 0
     return outliers.Reading(load, seconds, 1.3 * max(1, seconds))

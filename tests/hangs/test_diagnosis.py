@@ -167,6 +167,6 @@ def test_a_running_job_is_never_blamed_on_a_node():
 
 
 def test_the_benchmark_finds_most_hangs_and_few_others():
-    tally = measure(300)["nvlctl"]
+    tally = measure(range(300))[0]
     assert tally["named_right"] >= 19 * tally["named_wrong"]
     assert tally["named_right"] >= 6 * tally["missed"]

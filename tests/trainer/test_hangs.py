@@ -17,6 +17,8 @@ import pytest
 
 from nvl.agent.stacks.gather import Target, gather
 from nvl.hangs.diagnosis import Member, diagnose
+from tests.support.lab import BIN
+from tests.support.namespaces import ran_isolated
 from tests.support.waiting import until
 
 PATIENCE_SECONDS = 100
@@ -110,3 +112,26 @@ async def test_a_running_job_with_a_slow_rank_names_nobody_and_runs_on(jobs):
         diagnosis = diagnose(await jobs.read(), is_stalled=False)
         assert not diagnosis.suspects
     assert {node for group in diagnosis.groups for node in group.nodes} == {"n0", "n1", "n2"}
+
+
+def test_an_unmodified_torchrun_job_is_read_through_its_agents(request, tmp_path):
+    if ran_isolated(request):
+        return
+    lab = request.getfixturevalue("start_lab")()
+    (lab.folder / "train.py").write_text(
+        "import time, torch, torch.distributed as dist\n"
+        "def next_batch(step):\n"
+        "    if step == 3 and dist.get_rank() == 1:\n"
+        "        open('hung', 'w').close()\n"
+        "        time.sleep(600)\n"
+        "    return torch.ones(4)\n"
+        "dist.init_process_group('gloo')\n"
+        "for step in range(10):\n"
+        "    dist.all_reduce(next_batch(step))\n"
+    )
+    submit = "job", "submit", "--name=lm", "--nodes=2", "--env=GLOO_SOCKET_IFNAME=lo"
+    lab.nvlctl(*submit, "--", BIN / "torchrun", "train.py")
+    until((lab.folder / "hung").exists, PATIENCE_SECONDS)
+    found = until(lambda: (seen := lab.json("job", "stacks", "lm"))["suspects"] and seen)
+    assert found["suspects"] == found["groups"][0]["nodes"] == ["r001-n02"]
+    assert found["groups"][0]["frames"][0].startswith("next_batch")

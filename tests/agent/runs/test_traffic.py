@@ -51,3 +51,32 @@ def test_a_counter_that_cannot_be_read_is_not_a_quiet_one():
     never_had_any = Node()
     never_had_any.send(100, MISSING, 1e10)
     assert never_had_any.send(30, MISSING, 0) == 30
+
+
+def test_a_run_that_has_shown_no_usual_traffic_is_quiet_only_while_its_counters_can_be_read():
+    node = Node()
+    node.send(30, 1e11, 0)
+    node.send(100, 0, 0)
+    assert node.progress.quiet_seconds == 100
+    node.send(100, MISSING, 0)
+    assert not node.progress.HasField("quiet_seconds")
+    node.send(100, 1e11, 0)
+    assert not node.progress.HasField("quiet_seconds")
+
+
+def test_the_load_is_that_of_the_slowest_gpu_and_the_slowest_active_port():
+    watch, progress = TrafficWatch(60), pb.Progress()
+    of_gpus = ("clock_mhz", "power_milliwatts", "utilization_percent", "clock_events")
+    gpus = array("Q", [1900, 900_000, MISSING, 4, 1300, 700_000, MISSING, 0x20])
+    for now in (1, 2):
+        ports = array("Q", [4, 50, 10 * now, 4, 25, 10 * now, 1, 10, 0])
+        tables = {
+            "gpus": Table(("0", "1"), of_gpus, gpus, now),
+            "ports": Table(
+                ("a", "b", "c"), ("state", "rate_bytes_per_second", "tx_bytes"), ports, now
+            ),
+        }
+        watch.describe(tables, now, progress)
+    gpu_load = {"clock_mhz": 1300, "power_watts": 800, "is_throttled": True}
+    port_load = {"bytes_per_second": 20, "port_capacity": 50, "port_utilization": 0.4}
+    assert progress.load == pb.Load(**gpu_load, **port_load)

@@ -69,9 +69,10 @@ class TrafficWatch:
         for kind in ("links", "ports"):
             if (table := tables.get(kind)) and "tx_bytes" in table.columns:
                 self._flows.setdefault(kind, _Flow(table)).take(table)
-        known = [flow for flow in self._flows.values() if flow.state(now) is not None]
-        rate = sum(flow.rate for flow in known) if known else None
-        self._load.describe(tables.get("gpus"), rate, now, progress.load)
+        fresh = {k: t for k, t in tables.items() if now - t.read_at_seconds < _STALE_SECONDS}
+        rates = {k: f.rate for k, f in self._flows.items() if k in fresh and f.is_busy is not None}
+        self._load.describe(fresh, rates, now, progress.load)
+        known = [self._flows[kind] for kind in rates]
         if not progress.HasField("training"):
             self._describe_idle_time(now, progress)
         is_stirring = any(flow.is_busy for flow in known) or output_bytes != self._output_bytes

@@ -28,6 +28,12 @@ def why_not(cluster: ClusterView, node: Node, check: Check, *, may_be_drained: b
     return ""
 
 
+def is_being_drained(cluster: ClusterView, node: Node) -> bool:
+    """It is idle and held, and its scheduler has yet to show that it knows."""
+    is_idle = node.is_outside and not outside_scheduler.may_be_busy(cluster, node)
+    return is_idle and bool(node.holds) and not outside_scheduler.has_emptied(cluster, node)
+
+
 def _why_held(cluster: ClusterView, node: Node, *, may_be_drained: bool) -> str:
     scheduler = cluster.scheduler_of(node)
     if (node.holds or node.draining_for) and not may_be_drained:

@@ -7,7 +7,7 @@ from nvl.core.state.alert import AlertName
 from nvl.core.state.checks import Check, CheckScope, Occasion
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
-from nvl.core.state.node import Node
+from nvl.core.state.node import Health, Node
 from nvl.core.state.work_lists import EVERY_RACK
 
 #: A node is tested beside this many others at least, if they are idle, to have peers.
@@ -95,17 +95,23 @@ def _with_peers(check: Check, due: list[Node], idle: list[Node], rack: list[Node
     return chosen if check.scope is CheckScope.NODE or len(chosen) > 1 else []
 
 
+def _is_idle_soon(cluster: Cluster, node: Node) -> bool:
+    is_kept = node.holds or node.draining_for or node.is_fenced or node.name in cluster.members
+    is_waiting = node.awaits_checks and node.health is not Health.UNKNOWN and not is_kept
+    return is_waiting or node.name in cluster.testing
+
+
 def _let_in(cluster: Cluster, node: Node, rack: list[Node]) -> None:
     """A node does not stay out of service for a check that must wait for other nodes."""
     contact = cluster.contacts[node.name]
-    if not contact.connected or node.not_ready or node.owes_burn_in:
+    if not contact.connected or node.not_ready or node.owes_burn_in or node.holds:
         return
     for check in filter(None, map(cluster.policy.checks.get, node.owed_checks)):
         if not owed_checks.can_run(cluster, node, check):
             continue
-        others = [n for n in rack if n.awaits_checks or n.name in cluster.testing]
-        idle = [*{n.name: n for n in (*others, *_idle(cluster, rack, check))}.values()]
-        if _with_peers(check, [node], idle, rack):
+        idle = {other.name for other in _idle(cluster, rack, check)}
+        soon = [other for other in rack if other.name in idle or _is_idle_soon(cluster, other)]
+        if _with_peers(check, [node], soon, rack):
             return
     node.awaits_checks = False
     left = [name for name in node.owed_checks if name in cluster.policy.checks]

@@ -17,6 +17,8 @@ from nvl.core.state.words import counted
 
 #: An agent ends a command at its deadline. It may have had to wait for the node to empty first.
 _REPORT_SECONDS = 90
+#: How long a run waits for an outside scheduler to drain its nodes.
+_DRAIN_SECONDS = 30
 
 
 def start(cluster: Cluster, command: StartCheck) -> None:
@@ -49,6 +51,8 @@ def _why_refused(cluster: ClusterView, node: Node, command: StartCheck) -> str:
         return f"is being checked by {other.actor}"
     if not command.is_by_operator and (node.is_unproven or node.is_outside):
         return "is not in service for nvlctl's jobs"
+    if availability.is_being_drained(cluster, node):
+        return ""
     return availability.why_not(cluster, node, command.check, may_be_drained=command.is_by_operator)
 
 
@@ -90,6 +94,11 @@ def review(cluster: Cluster, run: CheckRun) -> None:
         # Its trials may have gone on while no controller was there.
         cluster.work.check_runs.add_in(run.id, 1)
         return
+    nodes = () if run.trials else cluster.known_nodes(run.testing)
+    if any(availability.is_being_drained(cluster, node) for node in nodes):
+        remaining = run.started_at + _DRAIN_SECONDS - cluster.now.unix
+        if not cluster.work.check_runs.has_elapsed(run.id, remaining):
+            return
     running = [trial for trial in run.trials if trial.ending is None]
     if [trial for trial in running if _follow(cluster, run, trial)]:
         cluster.save(run)

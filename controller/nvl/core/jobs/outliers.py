@@ -17,12 +17,15 @@ from nvl.core.state.transient import Pace
 _NODES_FOR_EACH = 8
 #: By signal, the share of the nearest other node's figure that a node's must be below.
 _SPEED, _CLOCK, _USE, _POWER, _TRAFFIC = 0.9, 0.9, 0.88, 0.8, 0.6
+#: The share of the median below which a clock counts if the power is too, or the GPU is throttled.
+_BOTH = 0.93
 #: Rank 0 logs and keeps the books, and so has this much more to do.
 _RANK_0_EXTRA = 1.15
 #: The share of a step that slow computing must cost.
 _LEAST_COST = 0.05
 #: A node whose GPUs are used less than this has some other part in the job.
 _LEAST_USE = 0.3
+_LEAST_PORT_USE = 0.1
 
 
 class Reading(NamedTuple):
@@ -55,6 +58,7 @@ def look(pace: Pace, readings: Mapping[str, Reading], first: str) -> dict[str, s
         *_steps(readings, first),
         *_clocks(working),
         *_use(working, first),
+        *_ports(loads),
         *_changes(pace, loads),
     ):
         signs.setdefault(sign.node, []).append(sign)
@@ -104,8 +108,11 @@ def _clocks(loads: Mapping[str, Load]) -> Iterator[_Sign]:
     watts = median(loads[name].power_watts or 0 for name in clocks)
     throttled = {name for name in clocks if loads[name].is_throttled}
     slow = {name for name in _apart(clocks, _CLOCK) if (loads[name].power_watts or 0) <= watts}
-    if len(throttled) <= max(1, len(clocks) // _NODES_FOR_EACH):
-        slow |= {name for name in throttled if clocks[name] < (1 + _CLOCK) / 2 * usual}
+    # No part of a job lowers both, so these need no gap to the rest.
+    starved = (name for name in clocks if (loads[name].power_watts or watts) < _BOTH * watts)
+    held_back = {name for name in (*throttled, *starved) if clocks[name] < _BOTH * usual}
+    if len(held_back) <= max(1, len(clocks) // _NODES_FOR_EACH):
+        slow |= held_back
     for name in sorted(slow):
         phrase = f"runs a GPU at {clocks[name]:,.0f} MHz, against {usual:,.0f} MHz"
         phrase += ", as it is being throttled" * (name in throttled)
@@ -119,6 +126,17 @@ def _use(loads: Mapping[str, Load], first: str) -> Iterator[_Sign]:
         usual = median(share for other, share in use.items() if other != name)
         phrase = f"keeps its GPUs busy for {use[name]:.0%} of the time, against {usual:.0%}"
         yield _Sign(name, phrase, _up_to(use[name] / usual))
+
+
+def _ports(loads: Mapping[str, Load]) -> Iterator[_Sign]:
+    """A job that stays within its rack loses nothing by a slow port."""
+    rates = {name: load.port_capacity for name, load in loads.items() if load.port_capacity}
+    for name in _apart(rates, _SPEED):
+        if (use := loads[name].port_utilization or 0) >= _LEAST_PORT_USE:
+            usual = median(rate for other, rate in rates.items() if other != name)
+            gigabits = (f"{rate * 8e-9:,.0f} Gb/s" for rate in (rates[name], usual))
+            phrase = "has scale-out ports that carry {}, against {}".format(*gigabits)
+            yield _Sign(name, phrase, _up_to(1 - min(use, 1) * (1 - rates[name] / usual)))
 
 
 def _changes(pace: Pace, loads: Mapping[str, Load]) -> Iterator[_Sign]:

@@ -78,8 +78,8 @@ def _review_alert(cluster: Cluster, job: Job | OutsideJob, nodes: Collection[str
         "user": job.spec.user if isinstance(job, Job) else job.facts.user,
         "suspects": names,
         "evidence": suspects.describe(slow),
-        "action": f"`nvlctl node drain {slow[0].node} --at-checkpoint` takes the job off it, and "
-        f"`nvlctl check run {slow[0].node}` then tests it.",
+        "action": f"`nvlctl node drain {slow[0].node} --at-checkpoint --reason slow` takes the job "
+        "off it. Then test it with `nvlctl check run`.",
     }
     alerts.fire(cluster, AlertName.JOB_SLOWED, subject, Severity.WARNING, notes, jobs=[job])
 

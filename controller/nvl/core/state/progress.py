@@ -41,6 +41,8 @@ class Load:
     utilization: float | None = None
     bytes_per_second: float | None = None
     is_throttled: bool = False
+    port_capacity: float | None = None
+    port_utilization: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -240,6 +240,8 @@ class Load(_message.Message):
     UTILIZATION_FIELD_NUMBER: _builtins.int
     BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
     IS_THROTTLED_FIELD_NUMBER: _builtins.int
+    PORT_CAPACITY_FIELD_NUMBER: _builtins.int
+    PORT_UTILIZATION_FIELD_NUMBER: _builtins.int
     clock_mhz: _builtins.float
     """Of its slowest GPU."""
     power_watts: _builtins.float
@@ -249,6 +251,11 @@ class Load(_message.Message):
     """All that it sends, over NVLink and its NICs."""
     is_throttled: _builtins.bool
     """A GPU is being slowed for its heat, or by its hardware."""
+    port_capacity: _builtins.float
+    """What its active scale-out ports can carry together at the slowest one's rate, and the share of
+    that which they do.
+    """
+    port_utilization: _builtins.float
     def __init__(
         self,
         *,
@@ -257,15 +264,21 @@ class Load(_message.Message):
         utilization: _builtins.float | None = ...,
         bytes_per_second: _builtins.float | None = ...,
         is_throttled: _builtins.bool = ...,
+        port_capacity: _builtins.float | None = ...,
+        port_utilization: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second", "_clock_mhz", b"_clock_mhz", "_power_watts", b"_power_watts", "_utilization", b"_utilization", "bytes_per_second", b"bytes_per_second", "clock_mhz", b"clock_mhz", "power_watts", b"power_watts", "utilization", b"utilization"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second", "_clock_mhz", b"_clock_mhz", "_port_capacity", b"_port_capacity", "_port_utilization", b"_port_utilization", "_power_watts", b"_power_watts", "_utilization", b"_utilization", "bytes_per_second", b"bytes_per_second", "clock_mhz", b"clock_mhz", "port_capacity", b"port_capacity", "port_utilization", b"port_utilization", "power_watts", b"power_watts", "utilization", b"utilization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second", "_clock_mhz", b"_clock_mhz", "_power_watts", b"_power_watts", "_utilization", b"_utilization", "bytes_per_second", b"bytes_per_second", "clock_mhz", b"clock_mhz", "is_throttled", b"is_throttled", "power_watts", b"power_watts", "utilization", b"utilization"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second", "_clock_mhz", b"_clock_mhz", "_port_capacity", b"_port_capacity", "_port_utilization", b"_port_utilization", "_power_watts", b"_power_watts", "_utilization", b"_utilization", "bytes_per_second", b"bytes_per_second", "clock_mhz", b"clock_mhz", "is_throttled", b"is_throttled", "port_capacity", b"port_capacity", "port_utilization", b"port_utilization", "power_watts", b"power_watts", "utilization", b"utilization"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bytes_per_second: _TypeAlias = _typing.Literal["bytes_per_second"]  # noqa: Y015
     _WhichOneofArgType__bytes_per_second: _TypeAlias = _typing.Literal["_bytes_per_second", b"_bytes_per_second"]  # noqa: Y015
     _WhichOneofReturnType__clock_mhz: _TypeAlias = _typing.Literal["clock_mhz"]  # noqa: Y015
     _WhichOneofArgType__clock_mhz: _TypeAlias = _typing.Literal["_clock_mhz", b"_clock_mhz"]  # noqa: Y015
+    _WhichOneofReturnType__port_capacity: _TypeAlias = _typing.Literal["port_capacity"]  # noqa: Y015
+    _WhichOneofArgType__port_capacity: _TypeAlias = _typing.Literal["_port_capacity", b"_port_capacity"]  # noqa: Y015
+    _WhichOneofReturnType__port_utilization: _TypeAlias = _typing.Literal["port_utilization"]  # noqa: Y015
+    _WhichOneofArgType__port_utilization: _TypeAlias = _typing.Literal["_port_utilization", b"_port_utilization"]  # noqa: Y015
     _WhichOneofReturnType__power_watts: _TypeAlias = _typing.Literal["power_watts"]  # noqa: Y015
     _WhichOneofArgType__power_watts: _TypeAlias = _typing.Literal["_power_watts", b"_power_watts"]  # noqa: Y015
     _WhichOneofReturnType__utilization: _TypeAlias = _typing.Literal["utilization"]  # noqa: Y015
@@ -274,6 +287,10 @@ class Load(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__bytes_per_second) -> _WhichOneofReturnType__bytes_per_second | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__clock_mhz) -> _WhichOneofReturnType__clock_mhz | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__port_capacity) -> _WhichOneofReturnType__port_capacity | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__port_utilization) -> _WhichOneofReturnType__port_utilization | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__power_watts) -> _WhichOneofReturnType__power_watts | None: ...
     @_typing.overload
