@@ -25,31 +25,25 @@ def conclude(cluster: Cluster, run: CheckRun, found: Judgement) -> None:
     if not broken:
         bad = (name for name in run.nodes if name in found.bad)
         run.suspects = {name: _evidence(name, found.bad[name]) for name in bad}
-    had = {*run.testing}
+    judged = {*found.good, *found.bad}
     for node in cluster.known_nodes(run.nodes):
-        trials, is_judged = by_node.get(node.name, []), node.name in {*found.good, *found.bad}
-        if is_judged:
-            run.untested.pop(node.name, None)
-        elif node.name in had and not broken:
-            run.untested[node.name] = _why_unjudged(trials)
-        is_put_off = not is_judged and all(t.ending is Ending.INTERRUPTED for t in trials)
+        name, trials = node.name, by_node.get(node.name, [])
+        # A node that was taken away, or whose partner was, still owes the check.
+        is_put_off = name in run.untested or any(t.ending is Ending.INTERRUPTED for t in trials)
+        if name in judged:
+            run.untested.pop(name, None)
+        elif not broken:
+            run.untested.setdefault(name, _why_unjudged(trials))
         # A user's own command is no evidence against a node.
-        if (
-            run.is_by_operator
-            and not node.failure
-            and not (is_put_off and (trials or node.name not in had))
-        ):
+        if run.is_by_operator and not node.failure and (name in judged or not is_put_off):
             _apply(cluster, run, node, trials, found)
     _tell(cluster, run, found)
 
 
 def _evidence(name: str, trials: list[Trial]) -> str:
-    partners = dict.fromkeys(other for trial in trials for other in trial.nodes if other != name)
-    beside = (
-        f", beside {' and '.join(partners)}, which passed with others"
-        if 0 < len(partners) < 4
-        else ""
-    )
+    pairs = [trial.nodes for trial in trials if len(trial.nodes) == 2]
+    partners = " and ".join(other for pair in pairs for other in pair if other != name)
+    beside = f", beside {partners}, which passed with others" if partners else ""
     return f"it {trials[-1].flaw}{beside}"
 
 
@@ -72,11 +66,10 @@ def _why_unjudged(trials: list[Trial]) -> str:
 def _apply(
     cluster: Cluster, run: CheckRun, node: Node, trials: list[Trial], found: Judgement
 ) -> None:
-    was_awaiting = node.awaits_checks
     owed_checks.record(node, run.check.name, result := _result(cluster, run, node, trials, found))
     cluster.save_bookkeeping(node)
     if result.outcome is Outcome.FAILED:
-        _blame(cluster, run, node, found, was_awaiting=was_awaiting)
+        _blame(cluster, run, node, found)
     elif result.outcome is Outcome.PASSED and node.suspicion:
         is_owed = any(name in cluster.policy.checks for name in node.owed_checks)
         latest = (
@@ -95,11 +88,8 @@ def _result(
     # A rack's value is its result, and not those of the pairs that searched it.
     size = len(trials[0].nodes) if trials else 0
     values = [t.value for t in trials if len(t.nodes) == size and t.value is not None]
-    value, signature, old = (
-        max(values, default=None),
-        check.signature(size),
-        node.checks.get(check.name),
-    )
+    value, signature = max(values, default=None), check.signature(size)
+    old = node.checks.get(check.name)
     past = old.past if old and old.signature == signature else ()
     if run.is_broken:
         # If every node has changed alike, that is the new normal.
@@ -113,21 +103,16 @@ def _result(
     return CheckResult(now, Outcome.PASSED, value, check.unit, "", past, signature)
 
 
-def _blame(
-    cluster: Cluster, run: CheckRun, node: Node, found: Judgement, *, was_awaiting: bool
-) -> None:
+def _blame(cluster: Cluster, run: CheckRun, node: Node, found: Judgement) -> None:
     """To fail a node takes two failures of the site's check, while it passed on another node."""
     check, last = run.check, found.bad[node.name][-1]
     failures = [t for t in run.trials if node.name in t.nodes and found.flaws.get(t.id)]
-    is_repeated = (
-        sum(t.ending is not Ending.HUNG for t in failures) > 1 and last.ending is not Ending.HUNG
-    )
+    is_repeated = len(failures) > 1 and all(t.ending is not Ending.HUNG for t in failures)
+    is_sure = found.good and found.is_steady and not brakes.why_stopped(cluster)
+    which = f"the check {check.name}" if check.is_sites else f"a check by {run.actor}"
+    what = f"it failed {which}"
     # One that is out of service already needs less to stay out.
-    may_fail = was_awaiting or (found.good and found.is_steady and not brakes.why_stopped(cluster))
-    what = (
-        f"it failed the check {check.name}" if check.is_sites else f"it failed {run.actor}'s check"
-    )
-    if check.is_sites and is_repeated and may_fail:
+    if check.is_sites and is_repeated and (is_sure or node.awaits_checks):
         evidence = "\n".join(filter(None, [run.suspects[node.name], last.last_lines]))
         action = f"Repair the node, and then reboot it or run `nvlctl node clear {node.name}`."
         finding = Finding("check_failed", Verdict.FATAL, what, "", evidence, action)
@@ -141,8 +126,8 @@ def _tell(cluster: Cluster, run: CheckRun, found: Judgement) -> None:
     check, subject = run.check, {"check": run.check.name}
     if run.actor or run.problem or run.suspects:
         tally = f"{counted(len(found.good), 'node')} passed, and {len(run.suspects):,} did not"
-        message = f"the check {check.name} has ended: {tally if not run.is_broken else ''}"
-        message += "; " * (bool(run.problem) and not run.is_broken) + run.problem
+        parts = filter(None, ["" if run.is_broken else tally, run.problem])
+        message = f"the check {check.name} has ended: {'; '.join(parts)}"
         nodes = run.suspects or run.testing
         cluster.log(EventKind.CHECK_ENDED, message, actor=run.actor or CONTROLLER, nodes=nodes)
     if run.is_broken and check.name in cluster.policy.checks:

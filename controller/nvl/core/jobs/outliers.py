@@ -6,7 +6,7 @@ a lighter or heavier part of the job would show too counts only as a change.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from statistics import median
+from statistics import median, median_high
 from typing import NamedTuple
 
 from nvl.core.state.policy import STRAGGLER_LOOKS
@@ -90,11 +90,12 @@ def _up_to(share: float) -> str:
 def _steps(readings: Mapping[str, Reading], first: str) -> Iterator[_Sign]:
     busy = {name: each.busy_seconds for name, each in readings.items() if each.busy_seconds}
     slow = _apart({name: 1 / seconds for name, seconds in busy.items()}, _SPEED, first)
-    others = [seconds for name, seconds in busy.items() if name not in slow]
+    others = sorted(busy[name] for name in busy.keys() - slow)
     for name in slow:
-        lost = (busy[name] - max(others)) / max(readings[name].step_seconds, busy[name])
+        lost = (busy[name] - others[-1]) / max(readings[name].step_seconds, busy[name])
         if lost >= _LEAST_COST:
-            phrase = f"computes for {busy[name]:.3g} s of a step, against {median(others):.3g} s"
+            usual = others[len(others) // 2]
+            phrase = f"computes for {busy[name]:.3g} s of a step, against {usual:.3g} s"
             cost = f"That costs the job {lost:.0%} of its time, or {lost * len(readings):.1f} nodes"
             yield _Sign(name, phrase, cost)
 
@@ -104,7 +105,7 @@ def _clocks(loads: Mapping[str, Load]) -> Iterator[_Sign]:
     clocks = {name: load.clock_mhz for name, load in loads.items() if load.clock_mhz}
     if len(clocks) < 2:
         return
-    usual = sorted(clocks.values())[len(clocks) // 2]
+    usual = median_high(clocks.values())
     watts = median(loads[name].power_watts or 0 for name in clocks)
     throttled = {name for name in clocks if loads[name].is_throttled}
     slow = {name for name in _apart(clocks, _CLOCK) if (loads[name].power_watts or 0) <= watts}
@@ -122,8 +123,8 @@ def _clocks(loads: Mapping[str, Load]) -> Iterator[_Sign]:
 def _use(loads: Mapping[str, Load], first: str) -> Iterator[_Sign]:
     """GPUs that wait for their peers count as in use, and those that wait for their host do not."""
     use = {name: load.utilization for name, load in loads.items() if load.utilization}
+    usual = median_high(use.values() or [0])
     for name in _apart(use, _USE, first):
-        usual = median(share for other, share in use.items() if other != name)
         phrase = f"keeps its GPUs busy for {use[name]:.0%} of the time, against {usual:.0%}"
         yield _Sign(name, phrase, _up_to(use[name] / usual))
 
@@ -131,9 +132,9 @@ def _use(loads: Mapping[str, Load], first: str) -> Iterator[_Sign]:
 def _ports(loads: Mapping[str, Load]) -> Iterator[_Sign]:
     """A job that stays within its rack loses nothing by a slow port."""
     rates = {name: load.port_capacity for name, load in loads.items() if load.port_capacity}
+    usual = median_high(rates.values() or [0])
     for name in _apart(rates, _SPEED):
         if (use := loads[name].port_utilization or 0) >= _LEAST_PORT_USE:
-            usual = median(rate for other, rate in rates.items() if other != name)
             gigabits = (f"{rate * 8e-9:,.0f} Gb/s" for rate in (rates[name], usual))
             phrase = "has scale-out ports that carry {}, against {}".format(*gigabits)
             yield _Sign(name, phrase, _up_to(1 - min(use, 1) * (1 - rates[name] / usual)))

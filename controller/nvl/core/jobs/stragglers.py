@@ -10,7 +10,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job
 from nvl.core.state.outside_job import OutsideJob
-from nvl.core.state.policy import STRAGGLER_LOOKS
+from nvl.core.state.policy import MAX_SUSPECTS, STRAGGLER_LOOKS
 from nvl.core.state.progress import Load, Progress, TrainingPhase
 from nvl.core.state.suspects import Suspect, SuspectKind
 from nvl.core.state.transient import Pace
@@ -52,7 +52,8 @@ def _take(
         job.suspects = [suspect for suspect in job.suspects if suspect not in mended]
         cluster.save(job)
     names = {suspect.node for suspect in known}
-    if new := {name: evidence for name, evidence in slow.items() if name not in names}:
+    unnamed = [item for item in slow.items() if item[0] not in names]
+    if new := dict(unnamed[: max(0, MAX_SUSPECTS - len(known))]):
         for suspect in suspects.name(cluster, job, nodes, SuspectKind.STRAGGLER, new):
             message, evidence = (
                 f"{suspect.node} is slowing {job.name}",

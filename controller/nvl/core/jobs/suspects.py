@@ -7,13 +7,13 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import StacksGathered
 from nvl.core.state.job import Job
 from nvl.core.state.outside_job import OutsideJob
+from nvl.core.state.policy import MAX_SUSPECTS
 from nvl.core.state.suspects import Diagnosis, Stacks, Suspect, SuspectKind
 from nvl.core.state.transient import Gathering
 from nvl.core.state.work_lists import Agenda
 
 #: The longest that an alert or a restart waits for a job's stacks.
 GATHER_SECONDS = 20
-_MAX_SUSPECTS = 32
 _VERBS = {SuspectKind.HANG: "hang", SuspectKind.STRAGGLER: "slow"}
 
 
@@ -32,7 +32,7 @@ def name(
     earlier = {s.rank: s for s in job.suspects if s.kind is kind}
     named: list[Suspect] = []
     for rank, node in enumerate(nodes):
-        if node not in evidence or node not in cluster.nodes or len(named) == _MAX_SUSPECTS:
+        if node not in evidence or node not in cluster.nodes or len(named) == MAX_SUSPECTS:
             continue
         text, before = evidence[node], earlier.get(rank)
         follows = before is not None and (before.node != node or before.follows_rank)
@@ -50,7 +50,7 @@ def name(
         for suspect in job.suspects
         if suspect.kind is not kind or (kind is SuspectKind.STRAGGLER and suspect.rank not in ranks)
     ]
-    job.suspects = [*kept, *named][-_MAX_SUSPECTS:]
+    job.suspects = [*kept, *named][-MAX_SUSPECTS:]
     cluster.save(job)
     return named
 

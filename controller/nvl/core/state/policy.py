@@ -15,6 +15,8 @@ MAX_HOLDS = 16
 #: Of one alert.
 MAX_HURT_JOBS = 20
 MAX_AVOIDED_NODES = 64
+#: Of one job.
+MAX_SUSPECTS = 32
 #: Of a slice. Any beyond these give way to a waiting job.
 USUAL_SPARES = 2
 MAX_FINISHED_JOBS = 1000
