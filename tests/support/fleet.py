@@ -73,6 +73,7 @@ class Node:
     is_asked_for_census: bool = False
     #: The job id and user id of each host of `nvlctl run`.
     hosts: frozenset = frozenset()
+    gpus_in_use: bool = False
     #: The plan of the check that it runs, and how its latest ended.
     check: JobPlan | None = None
     check_exit: Exit | None = None
@@ -113,6 +114,7 @@ class Node:
             imex_running=self.imex_running,
             port_taken=self.port_taken,
             hosts=self.hosts,
+            gpus_in_use=self.gpus_in_use,
             can_check=True,
             is_checking=self.check is not None,
             check_exit=self.check_exit,
@@ -241,8 +243,8 @@ class Fleet:
         ]
 
     def _end_checks(self):
-        """A trial takes a second, and gives the speed of its slowest node."""
-        testing = [node for node in self.nodes.values() if node.check]
+        """A trial takes a second, and gives the speed of its slowest node. At 0 it never ends."""
+        testing = [node for node in self.nodes.values() if node.check and node.speed]
         for node in testing:
             speed = min(self.nodes[peer.node].speed for peer in node.check.members)
             text = f"{speed}\n" if node.check_prints is None else node.check_prints
@@ -376,7 +378,7 @@ class Fleet:
     def reboot(self, names, not_ready="its links are training"):
         for node in map(self.nodes.get, names):
             node.boots, node.not_ready = node.boots + 1, not_ready
-            node.conditions = node.told = ()
+            node.conditions, node.told, node.check = (), (), None
             if node.is_live:
                 node.finish(Exit(*node.run, None, self.unix, "rebooted"))
         self.reconnect(names)

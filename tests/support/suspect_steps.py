@@ -18,11 +18,13 @@ GROUPS = (StackGroup(("any",), 1, "sleeping", ("main (train.py:1)",)),)
 
 
 class SuspectSteps:
-    def do_stacks_show(self, name, what):
-        """The nodes that hang it; or "nothing", "work" or "never"."""
+    def do_stacks_show(self, name, what, how=None):
+        """The nodes that hang it, and perhaps "work"; or "nothing", "work" or "never"."""
         named = () if what in ("nothing", "work", "never") else expand(what)
         suspects = dict.fromkeys(named, "sleeps while the rest wait")
-        diagnosis = Diagnosis(GROUPS, suspects, "all wait alike" * (not named), what == "work")
+        diagnosis = Diagnosis(
+            GROUPS, suspects, "all wait alike" * (not named), "work" in (what, how)
+        )
         self.work(name).diagnosis = None if what == "never" else diagnosis
 
     def do_quiet(self, name):
@@ -51,9 +53,15 @@ class SuspectSteps:
         self.fleet.policy = replace(self.fleet.policy, checks=checks)
         self.do_mode(self.fleet.policy.mode)
 
-    def do_join(self, rack, tray):
+    def do_undefine(self, name):
+        checks = {key: check for key, check in self.fleet.policy.checks.items() if key != name}
+        self.fleet.policy = replace(self.fleet.policy, checks=checks)
+        self.do_mode(self.fleet.policy.mode)
+
+    def do_join(self, rack, tray, busy=None):
         name = f"r{rack}-n{int(tray):02}"
         self.fleet.nodes[name] = self.fleet.make_node(name, int(rack), int(tray) - 1)
+        self.fleet.nodes[name].gpus_in_use = bool(busy)
         self.fleet.report([name])
 
     def do_finds(self, nodes, speed, status="0", prints=None):
@@ -70,6 +78,9 @@ class SuspectSteps:
         self.fleet.put(
             inputs.StartCheck(self.run_id, check, (*expand(nodes),), user, user == "ana")
         )
+
+    def do_stop_check(self):
+        self.fleet.put(inputs.StopCheck(self.run_id, "ana"))
 
     def do_result(self, rows=None):
         while self.fleet.cluster.check_runs[self.run_id].finished_at is None:

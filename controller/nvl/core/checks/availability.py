@@ -3,7 +3,7 @@
 from nvl.core.jobs import progress
 from nvl.core.nodes import outside_scheduler, owed_checks
 from nvl.core.state.checks import Check
-from nvl.core.state.node import Health, Node
+from nvl.core.state.node import Health, Node, is_person
 from nvl.core.state.view import ClusterView
 
 
@@ -38,8 +38,8 @@ def _why_held(cluster: ClusterView, node: Node, *, may_be_drained: bool) -> str:
     scheduler = cluster.scheduler_of(node)
     if (node.holds or node.draining_for) and not may_be_drained:
         return "is drained"
-    # No person's name has a colon. A facility's hold may be for a leak.
-    if owner := next((owner for owner in node.holds if ":" in owner), None):
+    # A facility's hold may be for a leak.
+    if owner := next((owner for owner in node.holds if not is_person(owner)), None):
         return f"is held by {owner}"
     if scheduler is None:
         return ""

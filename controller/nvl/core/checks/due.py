@@ -4,15 +4,17 @@ from nvl.core.alerts import alerts
 from nvl.core.checks import availability, runs
 from nvl.core.nodes import health, owed_checks
 from nvl.core.state.alert import AlertName
-from nvl.core.state.checks import Check, CheckScope, Occasion
+from nvl.core.state.checks import Check, CheckScope, Occasion, Outcome
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.node import Health, Node
 from nvl.core.state.work_lists import EVERY_RACK
 
-#: A node is tested beside this many others at least, if they are idle, to have peers.
+#: Nodes are tested beside twice as many others, and this many at least, if they are idle.
 _PEERS = 3
 _WAIT_SECONDS = 5
+#: A node that did not pass, and still owes the check, has it again after this long at most.
+_RETRY_SECONDS = 3600
 
 
 def review(cluster: Cluster) -> bool:
@@ -41,7 +43,7 @@ def _review_rack(cluster: Cluster, rack_id: str) -> None:
     is_full = (
         sum(not run.actor for run in cluster.check_runs.values()) >= cluster.policy.checks_at_once
     )
-    # A node that is out of service until it has been checked goes first, and waits for nothing.
+    # A node that is out of service until it has been checked goes first, whatever the limit.
     checks = sorted(
         cluster.policy.checks.values(),
         key=lambda check: not any(n.awaits_checks and check.name in n.owed_checks for n in nodes),
@@ -76,12 +78,14 @@ def _idle(cluster: Cluster, nodes: list[Node], check: Check) -> list[Node]:
 
 
 def _is_due(cluster: Cluster, rack_id: str, node: Node, check: Check) -> bool:
+    last, seconds = node.checks.get(check.name), check.every_seconds
     if check.name in node.owed_checks:
-        return True
-    if Occasion.SCHEDULE not in check.when:
+        if node.awaits_checks or not last or last.outcome is Outcome.PASSED:
+            return True
+        seconds = min(seconds, _RETRY_SECONDS)
+    elif Occasion.SCHEDULE not in check.when:
         return False
-    last = node.checks.get(check.name)
-    remaining = last.at + check.every_seconds - cluster.now.unix if last else 0
+    remaining = last.at + seconds - cluster.now.unix if last else 0
     return cluster.work.checks.has_elapsed(rack_id, remaining)
 
 
@@ -91,22 +95,23 @@ def _with_peers(check: Check, due: list[Node], idle: list[Node], rack: list[Node
         is_whole = all(node in idle for node in rack if not (node.failure or node.holds))
         return idle if is_whole else []
     peers = sorted((n for n in idle if n not in due), key=lambda node: not node.is_first_choice)
-    chosen = [*due, *peers[: max(_PEERS, len(due))]]
+    chosen = [*due, *peers[: max(_PEERS, 2 * len(due))]]
     return chosen if check.scope is CheckScope.NODE or len(chosen) > 1 else []
 
 
 def _is_idle_soon(cluster: Cluster, node: Node) -> bool:
     is_kept = node.holds or node.draining_for or node.is_fenced or node.name in cluster.members
     is_waiting = node.awaits_checks and node.health is not Health.UNKNOWN and not is_kept
-    return is_waiting or node.name in cluster.testing
+    run = cluster.testing.get(node.name)
+    return is_waiting or bool(run and not run.actor)
 
 
 def _let_in(cluster: Cluster, node: Node, rack: list[Node]) -> None:
     """A node does not stay out of service for a check that must wait for other nodes."""
-    contact = cluster.contacts[node.name]
-    if not contact.connected or node.not_ready or node.owes_burn_in or node.holds:
+    contact, left = cluster.contacts[node.name], owed_checks.due(cluster, node)
+    if node.owes_burn_in or (left and (not contact.connected or node.not_ready or node.holds)):
         return
-    for check in filter(None, map(cluster.policy.checks.get, node.owed_checks)):
+    for check in left:
         if not owed_checks.can_run(cluster, node, check):
             continue
         idle = {other.name for other in _idle(cluster, rack, check)}
@@ -114,6 +119,6 @@ def _let_in(cluster: Cluster, node: Node, rack: list[Node]) -> None:
         if _with_peers(check, [node], soon, rack):
             return
     node.awaits_checks = False
-    left = [name for name in node.owed_checks if name in cluster.policy.checks]
-    later = f", and will have {', '.join(left)} when it can" if left else ""
-    health.note(cluster, node, EventKind.NODE_RETURNED, f"{node.name} takes work now{later}")
+    now = "awaits no more checks" if node.holds else "takes work now"
+    later = f", and will have {', '.join(check.name for check in left)} when it can" * bool(left)
+    health.note(cluster, node, EventKind.NODE_RETURNED, f"{node.name} {now}{later}")

@@ -31,6 +31,8 @@ class Judgement:
     unexplained: list[Trial] = field(default_factory=list)
     #: The values that passed lie close together, so a low one means something.
     is_steady: bool = True
+    #: By trial's id, what its peers gave.
+    usual: dict[str, float | None] = field(default_factory=dict)
 
 
 def judge(cluster: ClusterView, run: CheckRun) -> Judgement:
@@ -47,9 +49,11 @@ def judge(cluster: ClusterView, run: CheckRun) -> Judgement:
     found = Judgement()
     for (size, model, _), peers in alike.items():
         usual, odd = _usual_value(cluster, run, peers, size, model), _odd_digests(cluster, peers)
+        earlier = _earlier_values(cluster, run, peers, usual)
         for trial in peers:
             digest = "gave results that differ from its peers'" * (trial.id in odd)
-            found.flaws[trial.id] = trial.cause or digest or _too_low(cluster, run, trial, usual)
+            low = _too_low(run, trial, usual, earlier.get(trial.id))
+            found.flaws[trial.id], found.usual[trial.id] = trial.cause or digest or low, usual
         passes = [t.value for t in peers if t.value is not None and not found.flaws[t.id]]
         high = [value for value in passes if _are_apart(run, value, usual or 0)]
         found.is_steady &= 4 * len(high) <= len(passes)
@@ -86,6 +90,11 @@ def why_broken(cluster: ClusterView, run: CheckRun, found: Judgement) -> str:
     if (changed := wavering + len(found.unexplained)) > max(2, len(tested) // 16):
         return f"its results do not repeat: {changed:,} changed when they were tried again"
     return ""
+
+
+def have_peers_slowed(run: CheckRun, then: float | None, now: float | None) -> bool:
+    """By enough to explain part of a node's own fall."""
+    return (now or 0) < (then or 0) - run.check.tolerance / 4 * abs(then or 0)
 
 
 def _are_apart(run: CheckRun, high: float, low: float) -> bool:
@@ -132,27 +141,50 @@ def _usual_value(
     )
 
 
-def _too_low(cluster: ClusterView, run: CheckRun, trial: Trial, usual: float | None) -> str:
+def _too_low(run: CheckRun, trial: Trial, usual: float | None, earlier: float | None) -> str:
     check, value = run.check, trial.value
     if value is None:
         return ""
     gave = f"gave {value:.4g} {check.unit}".rstrip()
     if check.minimum is not None and value < check.minimum:
         return f"{gave}, and the minimum is {check.minimum:.4g}"
-    for whose, bar in (("its peers'", usual), ("its own earlier", _own_past(cluster, run, trial))):
+    for whose, bar in (("its peers'", usual), ("its own earlier", earlier)):
         if bar is not None and _are_apart(run, bar, value):
             return f"{gave}, against {whose} {bar:.4g}"
     return ""
 
 
-def _own_past(cluster: ClusterView, run: CheckRun, trial: Trial) -> float | None:
-    signature, medians = run.check.signature(len(trial.nodes)), []
-    for name in trial.nodes:
-        result = cluster.nodes[name].checks.get(run.check.name)
-        if not (result and result.signature == signature and len(result.past) >= _ENOUGH_PAST):
-            return None
-        medians.append(median(result.past))
-    return min(medians)
+def _earlier_values(
+    cluster: ClusterView, run: CheckRun, peers: Sequence[Trial], usual: float | None
+) -> dict[str, float]:
+    """By trial's id, what its nodes used to give, where it is fair to hold them to that.
+
+    A node may have been at work while a new driver slowed all alike. So its past counts only if
+    its peers give what they gave then, or if most of the run has fallen, which blames no node.
+    """
+    pasts = {trial.id: past for trial in peers if (past := _pasts(cluster, run, trial))}
+    earlier = {key: min(median(result.past) for result in past) for key, past in pasts.items()}
+    fallen = {
+        name
+        for trial in peers
+        if trial.id in earlier and _are_apart(run, earlier[trial.id], trial.value or 0)
+        for name in trial.nodes
+    }
+    if 2 * len(fallen) > len({name for trial in peers for name in trial.nodes}):
+        return earlier
+    return {
+        key: value
+        for key, value in earlier.items()
+        if not any(have_peers_slowed(run, result.usual, usual) for result in pasts[key])
+    }
+
+
+def _pasts(cluster: ClusterView, run: CheckRun, trial: Trial) -> list[CheckResult]:
+    """Empty unless the trial has a value, and each of its nodes has enough to compare it with."""
+    signature = run.check.signature(len(trial.nodes))
+    results = filter(None, (cluster.nodes[n].checks.get(run.check.name) for n in trial.nodes))
+    usable = [r for r in results if r.signature == signature and len(r.past) >= _ENOUGH_PAST]
+    return usable if trial.value is not None and len(usable) == len(trial.nodes) else []
 
 
 def _odd_digests(cluster: ClusterView, peers: Sequence[Trial]) -> set[str]:

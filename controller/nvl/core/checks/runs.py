@@ -79,8 +79,13 @@ def stop(cluster: Cluster, command: StopCheck) -> None:
     """It judges no node."""
     run = find(cluster, command.run_id)
     if run.finished_at is None:
-        _drop(cluster, run, dict.fromkeys(run.testing, f"was left when {command.actor} stopped it"))
-        _finish(cluster, run)
+        _abandon(cluster, run, f"was left when {command.actor} stopped it")
+
+
+def _abandon(cluster: Cluster, run: CheckRun, why: str) -> None:
+    _drop(cluster, run, dict.fromkeys(run.testing, why))
+    verdicts.mark_trials(run, judging.judge(cluster, run))
+    _finish(cluster, run)
 
 
 def find(cluster: ClusterView, run_id: str) -> CheckRun:
@@ -90,6 +95,9 @@ def find(cluster: ClusterView, run_id: str) -> CheckRun:
 
 
 def review(cluster: Cluster, run: CheckRun) -> None:
+    if not run.actor and cluster.policy.checks.get(run.check.name) != run.check:
+        _abandon(cluster, run, "was left when the check was changed")
+        return
     if not cluster.unheard.isdisjoint(run.testing):
         # Its trials may have gone on while no controller was there.
         cluster.work.check_runs.add_in(run.id, 1)
@@ -138,7 +146,10 @@ def _follow(cluster: Cluster, run: CheckRun, trial: Trial) -> bool:
         trial.launch, trial.port = trial.launch + 1, next_port(cluster, taken[2])
     else:
         output.take_exits(run.check, trial, own)
-        if trial.ending is None:
+        if trial.ending is None and (silent := [n for n in trial.nodes if cluster.nodes[n].silent]):
+            # The check may have brought it down, and would do so again as soon as it was back.
+            trial.ending, trial.cause = Ending.HUNG, f"was running when {silent[0]} fell silent"
+        elif trial.ending is None:
             if not cluster.work.check_runs.has_elapsed(run.id, trial.deadline - cluster.now.unix):
                 return False
             trial.ending, trial.cause = Ending.BROKEN, "was not reported by its deadline"

@@ -14,10 +14,15 @@ from nvl.core.state.words import counted
 _PAST_VALUES = 8
 
 
-def conclude(cluster: Cluster, run: CheckRun, found: Judgement) -> None:
-    broken, by_node = judging.why_broken(cluster, run, found), dict[str, list[Trial]]()
+def mark_trials(run: CheckRun, found: Judgement) -> None:
     for trial in run.trials:
         trial.flaw = found.flaws.get(trial.id, trial.cause)
+
+
+def conclude(cluster: Cluster, run: CheckRun, found: Judgement) -> None:
+    mark_trials(run, found)
+    broken, by_node = judging.why_broken(cluster, run, found), dict[str, list[Trial]]()
+    for trial in run.trials:
         for name in trial.nodes:
             by_node.setdefault(name, []).append(trial)
     run.is_broken = bool(broken)
@@ -66,18 +71,20 @@ def _why_unjudged(trials: list[Trial]) -> str:
 def _apply(
     cluster: Cluster, run: CheckRun, node: Node, trials: list[Trial], found: Judgement
 ) -> None:
+    was_owed = run.check.name in node.owed_checks
     owed_checks.record(node, run.check.name, result := _result(cluster, run, node, trials, found))
     cluster.save_bookkeeping(node)
-    if result.outcome is Outcome.FAILED:
-        _blame(cluster, run, node, found)
+    failures = [trial for trial in trials if found.flaws.get(trial.id)]
+    is_in_doubt = result.outcome is Outcome.UNKNOWN and bool(failures) and not run.is_broken
+    if result.outcome is Outcome.FAILED or (is_in_doubt and was_owed):
+        _blame(cluster, run, node, failures, found)
     elif result.outcome is Outcome.PASSED and node.suspicion:
-        is_owed = any(name in cluster.policy.checks for name in node.owed_checks)
         latest = (
             each.outcome
             for name, each in node.checks.items()
             if name != COMMAND and each.at >= node.suspicion.at
         )
-        if not is_owed and Outcome.FAILED not in latest:
+        if not owed_checks.due(cluster, node) and Outcome.FAILED not in latest:
             chosen_last.end_suspicion(cluster, node)
 
 
@@ -90,35 +97,41 @@ def _result(
     values = [t.value for t in trials if len(t.nodes) == size and t.value is not None]
     value, signature = max(values, default=None), check.signature(size)
     old = node.checks.get(check.name)
-    past = old.past if old and old.signature == signature else ()
+    past, usual = (old.past, old.usual) if old and old.signature == signature else ((), None)
     if run.is_broken:
         # If every node has changed alike, that is the new normal.
         return CheckResult(now, Outcome.UNKNOWN, value, check.unit, run.problem)
     if node.name not in found.good:
         outcome = Outcome.FAILED if node.name in run.suspects else Outcome.UNKNOWN
         detail = run.suspects.get(node.name) or f"it {run.untested[node.name]}"
-        return CheckResult(now, outcome, value, check.unit, detail, past, signature)
-    if any(len(trial.nodes) == size and not trial.flaw for trial in trials):
+        return CheckResult(now, outcome, value, check.unit, detail, past, signature, usual)
+    if passes := [trial for trial in trials if len(trial.nodes) == size and not trial.flaw]:
+        then, usual = usual, found.usual[passes[-1].id]
+        past = () if judging.have_peers_slowed(run, then, usual) else past
         past = (*past, value)[-_PAST_VALUES:] if value is not None and check.is_sites else ()
-    return CheckResult(now, Outcome.PASSED, value, check.unit, "", past, signature)
+    return CheckResult(now, Outcome.PASSED, value, check.unit, "", past, signature, usual)
 
 
-def _blame(cluster: Cluster, run: CheckRun, node: Node, found: Judgement) -> None:
+def _blame(
+    cluster: Cluster, run: CheckRun, node: Node, failures: list[Trial], found: Judgement
+) -> None:
     """To fail a node takes two failures of the site's check, while it passed on another node."""
-    check, last = run.check, found.bad[node.name][-1]
-    failures = [t for t in run.trials if node.name in t.nodes and found.flaws.get(t.id)]
-    is_repeated = len(failures) > 1 and all(t.ending is not Ending.HUNG for t in failures)
-    is_sure = found.good and found.is_steady and not brakes.why_stopped(cluster)
+    check, has_hung = run.check, any(trial.ending is Ending.HUNG for trial in failures)
+    is_repeated = node.name in run.suspects and len(failures) > 1 and not has_hung
+    is_sure = check.is_sites and is_repeated and found.good and found.is_steady
     which = f"the check {check.name}" if check.is_sites else f"a check by {run.actor}"
     what = f"it failed {which}"
-    # One that is out of service already needs less to stay out.
-    if check.is_sites and is_repeated and (is_sure or node.awaits_checks):
+    if is_sure and (node.awaits_checks or not brakes.why_stopped(cluster)):
+        last = found.bad[node.name][-1]
         evidence = "\n".join(filter(None, [run.suspects[node.name], last.last_lines]))
         action = f"Repair the node, and then reboot it or run `nvlctl node clear {node.name}`."
         finding = Finding("check_failed", Verdict.FATAL, what, "", evidence, action)
         health.fail(cluster, node, finding, node.boot_id)
-    else:
-        chosen_last.suspect(cluster, node, what, tests=not check.is_sites)
+        return
+    if check.name in cluster.policy.checks and not has_hung:
+        # Another time it may have peers, or the brakes may be off.
+        owed_checks.owe_again(node, check.name)
+    chosen_last.suspect(cluster, node, what, tests=not check.is_sites)
 
 
 def _tell(cluster: Cluster, run: CheckRun, found: Judgement) -> None:

@@ -110,6 +110,8 @@ def _join(cluster: Cluster, report: Report) -> Node:
         raise Refused(f"the cluster already has its limit of {MAX_NODES:,} nodes")
     node = Node(report.node, boot_id=report.boot_id)
     owed_checks.owe(cluster, node, Occasion.NEW)
+    # One that is at work is new only to this controller.
+    node.awaits_checks &= not (report.live_jobs or report.gpus_in_use)
     cluster.save(node)
     cluster.log(EventKind.NODE_JOINED, f"{node.name} joined", nodes=[node.name])
     return node

@@ -97,7 +97,7 @@ def _for_suspicion(cluster: Cluster, node: Node) -> str:
     if (suspicion := node.suspicion) is None:
         return ""
     remaining = suspicion.at + cluster.policy.degraded_seconds - cluster.now.unix
-    is_due = any(name in cluster.policy.checks for name in node.owed_checks) and not node.is_outside
+    is_due = owed_checks.due(cluster, node) and not node.is_outside
     if is_due or not cluster.work.nodes.has_elapsed(node.name, remaining):
         return suspicion.why
     node.suspicion = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nvl.core.nodes import failure_history, outside_scheduler, return_to_service
+from nvl.core.nodes import failure_history, outside_scheduler, owed_checks, return_to_service
 from nvl.core.nodes.nvlink_blame import describe
 from nvl.core.state.node import Node, Verdict
 from nvl.core.state.reasons import NodeReason
@@ -36,7 +36,8 @@ def _faults(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
     if (node.failure or node.owes_burn_in) and (stage := _way_back(cluster, node)):
         yield stage
     elif node.awaits_checks:
-        yield NodeReason.AWAITING_CHECKS, f"it must first pass {', '.join(node.owed_checks)}"
+        names = ", ".join(check.name for check in owed_checks.due(cluster, node))
+        yield NodeReason.AWAITING_CHECKS, f"it must first pass {names or 'its checks'}"
     if node.chosen_last:
         yield NodeReason.CHOSEN_LAST, f"it is chosen last: {node.chosen_last}"
 

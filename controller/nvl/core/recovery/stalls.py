@@ -77,7 +77,9 @@ def _take_stall(cluster: Cluster, job: Job, stall: Stall) -> None:
     named = [suspect for suspect in job.suspects if suspect.kind is SuspectKind.HANG]
     # Work that has finished is not done again on so little evidence.
     has_exits = any(cluster.exit_of(job, rank) for rank in range(len(job.ranks)))
-    is_hung = stall.is_certain or (bool(named) and not has_exits)
+    # A rank that spins looks like one that prepares the job's data.
+    is_working = job.id in cluster.stacks and cluster.stacks[job.id].diagnosis.is_working
+    is_hung = stall.is_certain or (bool(named) and not (has_exits or is_working))
     allowed = cluster.policy.stall_restarts
     restarts = is_hung and job.stall_restarts < allowed and not brakes.why_stopped(cluster)
     if is_news or restarts:

@@ -1,5 +1,7 @@
 """What a job's `--rack`, `--nodelist` and `--exclude` come to, when it is submitted."""
 
+from collections.abc import Collection
+
 from nvl.core.scheduling.placement import DEFAULT_SLICE, by_rack, default_slice, slices_among
 from nvl.core.state.inputs import Invalid
 from nvl.core.state.job import Choice
@@ -36,15 +38,26 @@ def choice_of(cluster: ClusterView, spec: JobSpec, *, is_by_operator: bool) -> C
 
 def slice_size(cluster: ClusterView, spec: JobSpec, choice: Choice | None) -> int:
     """By default, the usual size if the chosen nodes hold it, or else the largest that they do."""
-    if not (choice and choice.only):
-        return spec.slice_size or default_slice(map(len, cluster.rack_nodes.values()), spec.nodes)
-    most = max(map(len, by_rack(cluster, choice.only).values()))
+    nodes: Collection[str] = choice.only if choice else ()
+    if not nodes:
+        size = spec.slice_size or default_slice(map(len, cluster.rack_nodes.values()), spec.nodes)
+        # One that is too large for the cluster waits, whatever it excludes.
+        if not (choice and _holds(cluster, cluster.nodes, spec, size)):
+            return size
+        nodes = cluster.nodes.keys() - choice.never
+        if _holds(cluster, nodes, spec, size):
+            return size
+    most = max(map(len, by_rack(cluster, nodes).values()), default=1)
     usual = [size for size in (spec.nodes, DEFAULT_SLICE) if size <= most]
     sizes = [spec.slice_size] if spec.slice_size else [*usual, *range(most, 0, -1)]
     for size in sizes:
-        if not spec.nodes % size and slices_among(cluster, choice.only, size) * size >= spec.nodes:
+        if _holds(cluster, nodes, spec, size):
             return size
     raise Invalid(
         f"the nodes that the job chose do not hold {counted(spec.nodes, 'node')} in slices of "
         f"{sizes[-1]}, each in one rack; choose other nodes, or a smaller --slice"
     )
+
+
+def _holds(cluster: ClusterView, nodes: Collection[str], spec: JobSpec, size: int) -> bool:
+    return not spec.nodes % size and slices_among(cluster, nodes, size) * size >= spec.nodes

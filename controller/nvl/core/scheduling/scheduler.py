@@ -64,8 +64,8 @@ def _work_through_queue(cluster: Cluster) -> None:
     that is ahead of it and needs them all.
     """
     due = nodes_due(cluster)
-    # The schedulers on whose racks a job has had nodes reserved, and is waiting for nodes due.
-    with_head: set[str] = set()
+    # By scheduler, the jobs that have had nodes reserved; and those where one awaits nodes due.
+    heads: dict[str, list[Job]] = {}
     paused: set[str] = set()
     # By kind of job, the fewest slices that were too many. No job further back can do better.
     too_many: dict[object, int] = {}
@@ -83,7 +83,8 @@ def _work_through_queue(cluster: Cluster) -> None:
         if job.spec.preemptible:
             # It can borrow a spare, and so need not keep a node from becoming one.
             _top_up_spares(cluster)
-        if slices := _find_room(cluster, job, may_take_over=job.scheduler not in with_head):
+        ahead = heads.setdefault(job.scheduler, [])
+        if slices := _find_room(cluster, job, ahead):
             _start(cluster, job, slices)
         elif fits_soon(cluster, job, due):
             cluster.work.queue_timers.add_in("due", 1)
@@ -91,8 +92,8 @@ def _work_through_queue(cluster: Cluster) -> None:
         elif _is_whole(cluster, job) and (slices := preemption.by_preemption(cluster, job)):
             moves.adopt(cluster, job, slices, {})
         else:
-            if job.scheduler not in with_head and _reserve_nodes(cluster, job):
-                with_head.add(job.scheduler)
+            if _may_reserve(job, ahead) and _reserve_nodes(cluster, job):
+                ahead.append(job)
             if not (job.slices or job.destination):
                 too_many[kind] = job.slice_count
         if job.is_promised or job.id not in cluster.pending:
@@ -108,11 +109,20 @@ def _is_blocked(cluster: Cluster, job: Job) -> bool:
     return True
 
 
-def _find_room(cluster: Cluster, job: Job, *, may_take_over: bool) -> dict[int, Slice] | None:
+def _is_pinned(job: Job) -> bool:
+    return bool(job.choice and job.choice.only)
+
+
+def _may_reserve(job: Job, ahead: list[Job]) -> bool:
+    """A job that waits for nodes of its own choice must not leave the rest with no reservation."""
+    return not ahead or (all(map(_is_pinned, ahead)) and not _is_pinned(job))
+
+
+def _find_room(cluster: Cluster, job: Job, ahead: list[Job]) -> dict[int, Slice] | None:
     slices = place(cluster, job)
     if not slices and spares.waits_for_nodes(cluster, job) and spares.give_up_surplus(cluster, job):
         slices = place(cluster, job)
-    if not slices and may_take_over and _takes_over(cluster, job):
+    if not slices and _may_reserve(job, ahead) and _takes_over(cluster, job, ahead):
         slices = place(cluster, job)
     return slices
 
@@ -132,12 +142,15 @@ def _is_stale(cluster: Cluster, job: Job) -> bool:
     return cluster.work.queue_timers.has_elapsed("reserved", remaining)
 
 
-def _takes_over(cluster: Cluster, job: Job) -> bool:
+def _takes_over(cluster: Cluster, job: Job, ahead: list[Job]) -> bool:
     """Release the nodes that are reserved for jobs behind this one. Returns whether it did."""
     waiting = (other for other in cluster.planned.values() if other.id in cluster.pending)
     rivals = (other for other in waiting if other.scheduler == job.scheduler)
     holders = [other for other in rivals if other.destination and not other.is_promised]
-    if not holders or job in holders or not (_is_stale(cluster, job) and could_fit(cluster, job)):
+    holders = [other for other in holders if other is not job and other not in ahead]
+    if job.destination:
+        holders = [other for other in holders if not _may_reserve(other, [*ahead, job])]
+    if not (holders and _is_stale(cluster, job) and could_fit(cluster, job)):
         return False
     if job.spec.nodes == 1 and not any(
         _has_idle_reserved_node(cluster, other) for other in holders

@@ -144,3 +144,5 @@ class CheckResult:
     #: The latest values with which it has passed, oldest first, and what makes them comparable.
     past: tuple[float, ...] = ()
     signature: int = 0
+    #: What its peers gave when it last passed.
+    usual: float | None = None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from nvl.core.state.goodput import Goodput
 from nvl.core.state.group import Group
-from nvl.core.state.node import Exit, Hold
+from nvl.core.state.node import Exit, Hold, is_person
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.policy import MAX_AVOIDED_NODES
 from nvl.core.state.reasons import JobReason
@@ -323,8 +323,8 @@ class Job:
         self.avoids = [*dict.fromkeys([*self.avoids, *names])][-MAX_AVOIDED_NODES:]
 
     def overrides(self, node: str, owner: str, hold: Hold) -> bool:
-        """Whether it may be on the node despite this hold. No person's name has a colon."""
-        is_chosen = self.choice is not None and node in self.choice.drained and ":" not in owner
+        """Whether it may be on the node despite this hold."""
+        is_chosen = self.choice is not None and node in self.choice.drained and is_person(owner)
         return is_chosen and max(hold.since, hold.deadline or 0) <= self.submitted_at
 
     def seats(self) -> dict[str, Seat]:

@@ -124,6 +124,11 @@ class Hold:
     is_passed_over: bool = False
 
 
+def is_person(owner: str) -> bool:
+    """Of a hold. A facility's or a scheduler's name has a colon, which no person's has."""
+    return ":" not in owner
+
+
 @dataclass(frozen=True, slots=True)
 class Exit:
     """How a member's run ended."""
