@@ -16,7 +16,7 @@ _PAST_VALUES = 8
 
 def mark_trials(run: CheckRun, found: Judgement) -> None:
     for trial in run.trials:
-        trial.flaw = found.flaws.get(trial.id, trial.cause)
+        trial.flaw = found.flaws.get(trial.id, trial.cause or "ran on a node that was removed")
 
 
 def conclude(cluster: Cluster, run: CheckRun, found: Judgement) -> None:
