@@ -34,8 +34,13 @@ def test_pairs_name_a_slow_and_a_hot_node_of_a_drained_rack(lab):
     )
     assert "command  failed  70" in lab.nvlctl("node", "show", "r001-n04").stdout
 
-    lab.submit("burn", 2, "--nodelist", "r001-n[17-18]", "--wait", script="true")
+    flags = ["--nodelist=r001-n[15-17]", "--nodelist=r001-n18"]
+    lab.submit(
+        "burn", 2, *flags, "--exclude=r001-n15", "--exclude=r001-n16", "--wait", script="true"
+    )
     assert members(lab.job("burn")) == ["r001-n17", "r001-n18"]
+    unset = lab.nvlctl("job", "submit", "--name=x", "--nodes=1", "--rack=", "--", "true", expect=2)
+    assert "names no host" in unset.stderr
     lab.inject(RACK, "--clear")
     assert "Every node has passed" in lab.nvlctl("check", "run", RACK, "--", "./speed-check").stdout
     assert not lab.node("r001-n04")["chosen_last"]

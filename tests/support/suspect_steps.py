@@ -88,6 +88,7 @@ class SuspectSteps:
         view = check_views.together([plain(run_view(self.fleet.cluster.check_runs[self.run_id]))])
         for result in view["results"] if rows else ():
             print(result["round"], compress(result["nodes"]), result["value"], result["detail"])
+        print(*view["problems"], "lacks peers" * view["lacks_peers"], sep="\n")
         for node, text in (*view["evidence"].items(), *view["untested"].items()):
             print("suspect" if node in view["suspects"] else "untested", node, text)
 

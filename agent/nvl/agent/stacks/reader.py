@@ -3,6 +3,7 @@
 It takes a request as JSON on its input, and prints the fields of a NodeStacks as one line of JSON.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -131,6 +132,8 @@ def _processes(count: int) -> str:
 
 
 if __name__ == "__main__":
-    print(json.dumps(Reader(**json.load(sys.stdin)).read()), flush=True)
+    # The agent may have stopped meanwhile.
+    with contextlib.suppress(BrokenPipeError):
+        print(json.dumps(Reader(**json.load(sys.stdin)).read()), flush=True)
     # Threads that are blocked in a read would hold up an orderly exit.
     os._exit(0)

@@ -113,6 +113,7 @@ def _run_to_end(client: Client, request: pb.StartCheckRequest) -> pb.CheckRun:
     except (KeyboardInterrupt, SystemExit):
         with contextlib.suppress(NvlError):
             checks.StopCheck(asked)
+            note(f"{run.check}: stopped, with no verdict")
         raise
     return run
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import shlex
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,23 +47,22 @@ def _duration(value: Any) -> Any:
     return text
 
 
-def _hostlist(value: Any) -> Any:
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+def _hostlists(value: Any) -> Any:
     try:
-        _names(text)
+        return _names(map(str, value if isinstance(value, list) else [value]))
     except BadInput as error:
         raise ValueError(str(error)) from None
-    return text
 
 
-def _names(hostlist: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(expand(hostlist))) if hostlist else ()
+def _names(hostlists: Iterable[str] | None) -> tuple[str, ...]:
+    """An empty one is refused, since an unset variable must not come to mean the whole cluster."""
+    return tuple(dict.fromkeys(name for each in hostlists or () for name in expand(each)))
 
 
 Text = Annotated[str, BeforeValidator(_as_text)]
 # Going through text refuses true as a number, and accepts "32".
 Whole = Annotated[int, BeforeValidator(str)]
-Hostlist = Annotated[str, BeforeValidator(_hostlist)]
+Hostlist = Annotated[tuple[str, ...], BeforeValidator(_hostlists)]
 Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
 
 
@@ -148,17 +148,19 @@ def submit(
         ),
     ] = None,
     racks: Annotated[
-        str,
+        list[str] | None,
         typer.Option("--rack", metavar="RACKS", help="Use only these racks, such as r[001-002]."),
-    ] = "",
+    ] = None,
     nodelist: Annotated[
-        str,
+        list[str] | None,
         typer.Option(
             metavar="NODES",
             help="Use only these nodes. An operator's job runs on them even if they are drained.",
         ),
-    ] = "",
-    exclude: Annotated[str, typer.Option(metavar="NODES", help="Use none of these nodes.")] = "",
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="NODES", help="Use none of these nodes.")
+    ] = None,
     priority: Annotated[int, typer.Option(help="Jobs with a higher priority start first.")] = 0,
     restartable: Annotated[
         bool,
@@ -261,7 +263,7 @@ def submit(
         umask=own_umask(),
         racks=_names(racks),
         nodelist=_names(nodelist),
-        exclude=_names(exclude),
+        exclude=_names(filter(None, exclude or ())),
     )
     try:
         check_spec(spec)

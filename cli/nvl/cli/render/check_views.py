@@ -28,6 +28,7 @@ def together(runs: list[Data]) -> Data:
         "untested": by_node("untested"),
         "problems": [f"{run['check']}: {run['problem']}" for run in runs if run["problem"]],
         "broken": any(run["broken"] for run in runs),
+        "lacks_peers": any(run["lacks_peers"] for run in runs),
     }
 
 
@@ -37,7 +38,7 @@ def report(view: Data) -> None:
             result["check"],
             result["round"],
             compress(result["nodes"]),
-            state("passed" if result["passed"] else "failed"),
+            state(_outcome(result)),
             _value(result),
             result["detail"],
         )
@@ -62,6 +63,12 @@ def report(view: Data) -> None:
         line(Styled(problem, "yellow"))
     if not (view["suspects"] or view["problems"]):
         line("No suspects." if view["untested"] else "Every node has passed.")
+    if view["lacks_peers"]:
+        line(Styled("A number had nothing to be compared with, and clears no suspect.", "yellow"))
+
+
+def _outcome(result: Data) -> str:
+    return "passed" if result["passed"] else "unknown" if result["inconclusive"] else "failed"
 
 
 def _value(result: Data) -> str | None:

@@ -10,7 +10,7 @@ from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.checks import runs
 from nvl.core.state import inputs
-from nvl.core.state.checks import COMMAND, Check, CheckRun, CheckScope
+from nvl.core.state.checks import COMMAND, Check, CheckRun, CheckScope, Ending
 from nvl.core.state.view import ClusterView
 from nvl.options.spec import BadOption, JobSpec, check_spec
 from nvl.proto.v1 import checks_pb2 as pb
@@ -117,6 +117,7 @@ def run_view(run: CheckRun) -> pb.CheckRun:
     if run.finished_at is None:
         return view
     view.finished, view.broken, view.problem = True, run.is_broken, run.problem
+    view.lacks_peers = run.lacks_peers
     view.MergeFrom(pb.CheckRun(suspects=run.suspects, evidence=run.suspects, untested=run.untested))
     with_output = [trial.id for trial in run.trials if trial.last_lines][:_MAX_OUTPUTS]
     for trial in run.trials:
@@ -124,6 +125,7 @@ def run_view(run: CheckRun) -> pb.CheckRun:
         view.results.add(
             nodes=trial.nodes,
             passed=not detail,
+            inconclusive=trial.ending in (Ending.BROKEN, Ending.INTERRUPTED),
             value=trial.value,
             round=trial.round,
             detail=detail,

@@ -15,7 +15,8 @@ def why_not(cluster: ClusterView, node: Node, check: Check, *, may_be_drained: b
     if job := progress.standby_for(cluster, name):
         return f"is a warm spare of {job.name}"
     if node.health is Health.FAILED or node.is_fenced:
-        return "has failed" if node.failure else "is in a rack that is out of service"
+        failed = "has failed, and must be rebooted or cleared first"
+        return failed if node.failure else "is in a rack that is out of service"
     # An agent that is being restarted keeps its check running.
     if not contact.connected and (node.silent or not contact.is_checking):
         return "is not connected"

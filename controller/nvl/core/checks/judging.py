@@ -31,6 +31,10 @@ class Judgement:
     unexplained: list[Trial] = field(default_factory=list)
     #: The values that passed lie close together, so a low one means something.
     is_steady: bool = True
+    #: If several lie well above the usual one, so that most nodes may be slow: that, in words.
+    split: str = ""
+    #: Some value had no peer, no past and no minimum.
+    lacks_peers: bool = False
     #: By trial's id, what its peers gave.
     usual: dict[str, float | None] = field(default_factory=dict)
 
@@ -57,6 +61,12 @@ def judge(cluster: ClusterView, run: CheckRun) -> Judgement:
         passes = [t.value for t in peers if t.value is not None and not found.flaws[t.id]]
         high = [value for value in passes if _are_apart(run, value, usual or 0)]
         found.is_steady &= 4 * len(high) <= len(passes)
+        if len(high) > 1 or 4 * len(high) > len(passes):
+            gave = f"{counted(len(high), 'trial')} gave {min(high):.4g} or more"
+            found.split = f"most nodes may be slow: {gave}, and the usual value is {usual:.4g}"
+        if passes and len({frozenset(trial.nodes) for trial in peers}) == 1:
+            has_bar = earlier or run.check.minimum is not None
+            found.lacks_peers |= not (has_bar or any(_other_results(cluster, run, size, model)))
     found.good = {name for trial in trials if not found.flaws[trial.id] for name in trial.nodes}
     for trial in (trial for trial in trials if found.flaws[trial.id]):
         unproved = [name for name in trial.nodes if name not in found.good]
@@ -110,7 +120,7 @@ def _other_results(
 ) -> Iterable[CheckResult]:
     """The latest passes of the nodes that are not in the run."""
     name, signature, own = run.check.name, run.check.signature(size), {*run.nodes}
-    for node in cluster.nodes.values() if run.check.is_sites else ():
+    for node in cluster.nodes.values():
         result = node.checks.get(name)
         is_pass = result and result.signature == signature and not result.detail
         if (

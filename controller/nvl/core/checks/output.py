@@ -12,6 +12,7 @@ from nvl.core.state.words import in_words
 _CANNOT_TEST = (125, 126, 127)
 _DIGEST = "digest:"
 _MAX_LAST_LINES = 400
+_NO_NUMBER = "printed no usable number as its last line"
 
 
 def take_exits(check: Check, trial: Trial, exits: Sequence[Exit | None]) -> None:
@@ -26,6 +27,14 @@ def take_exits(check: Check, trial: Trial, exits: Sequence[Exit | None]) -> None
         trial.last_lines = end.last_lines[-_MAX_LAST_LINES:]
     elif all(exits) and (first := exits[0]):
         _read(check, trial, first.last_lines)
+
+
+def require_values(trials: Sequence[Trial]) -> None:
+    """Where most print a number, one that does not may have printed a warning after a low one."""
+    completed = [trial for trial in trials if trial.ending is Ending.COMPLETED]
+    lacking = [trial for trial in completed if trial.value is None]
+    for trial in lacking if 2 * len(lacking) <= len(completed) else ():
+        trial.ending, trial.cause = Ending.BROKEN, _NO_NUMBER
 
 
 def _is_broken(end: Exit) -> bool:
@@ -51,7 +60,7 @@ def _read(check: Check, trial: Trial, text: str) -> None:
     except (IndexError, ValueError):
         value = None
     if check.needs_value if value is None else not math.isfinite(value):
-        trial.ending, trial.cause = Ending.BROKEN, "printed no usable number as its last line"
+        trial.ending, trial.cause = Ending.BROKEN, _NO_NUMBER
         trial.last_lines = text[-_MAX_LAST_LINES:]
         return
     trial.ending, trial.value = Ending.COMPLETED, value

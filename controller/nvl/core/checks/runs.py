@@ -114,6 +114,7 @@ def review(cluster: Cluster, run: CheckRun) -> None:
         _drop(cluster, run, lost)
     if any(trial.ending is None for trial in running):
         return
+    output.require_values(run.trials)
     found = judging.judge(cluster, run)
     if groups := rounds.next_round(cluster, run, found):
         _begin_round(cluster, run, groups)

@@ -25,8 +25,9 @@ def conclude(cluster: Cluster, run: CheckRun, found: Judgement) -> None:
     for trial in run.trials:
         for name in trial.nodes:
             by_node.setdefault(name, []).append(trial)
-    run.is_broken = bool(broken)
-    run.problem = f"the check is broken: {broken}" if broken else _shared_fault(run, found)
+    run.is_broken, run.lacks_peers = bool(broken), found.lacks_peers
+    shared = _shared_fault(run, found) or found.split
+    run.problem = f"the check is broken: {broken}" if broken else shared
     if not broken:
         bad = (name for name in run.nodes if name in found.bad)
         run.suspects = {name: _evidence(name, found.bad[name]) for name in bad}
@@ -78,7 +79,11 @@ def _apply(
     is_in_doubt = result.outcome is Outcome.UNKNOWN and bool(failures) and not run.is_broken
     if result.outcome is Outcome.FAILED or (is_in_doubt and was_owed):
         _blame(cluster, run, node, failures, found)
-    elif result.outcome is Outcome.PASSED and node.suspicion:
+    elif (
+        result.outcome is Outcome.PASSED
+        and node.suspicion
+        and not (found.lacks_peers or found.split)
+    ):
         latest = (
             each.outcome
             for name, each in node.checks.items()
@@ -127,6 +132,7 @@ def _blame(
         action = f"Repair the node, and then reboot it or run `nvlctl node clear {node.name}`."
         finding = Finding("check_failed", Verdict.FATAL, what, "", evidence, action)
         health.fail(cluster, node, finding, node.boot_id)
+        run.suspects[node.name] += ". It is now out of service"
         return
     if check.name in cluster.policy.checks and not has_hung:
         # Another time it may have peers, or the brakes may be off.

@@ -13,8 +13,8 @@ from nvl.core.state.policy import STRAGGLER_LOOKS
 from nvl.core.state.progress import Load
 from nvl.core.state.transient import Pace
 
-#: At most one node in this many can be apart.
-_NODES_FOR_EACH = 8
+#: At most one node in this many can be apart. No design lowers clocks, so more can be by those.
+_NODES_FOR_EACH, _NODES_FOR_EACH_BY_CLOCK = 8, 4
 #: By signal, the share of the nearest other node's figure that a node's must be below.
 _SPEED, _CLOCK, _USE, _POWER, _TRAFFIC = 0.9, 0.9, 0.88, 0.8, 0.6
 #: The share of the median below which a clock counts if the power is too, or the GPU is throttled.
@@ -72,13 +72,18 @@ def look(pace: Pace, readings: Mapping[str, Reading], first: str) -> dict[str, s
     }
 
 
-def _apart(figures: Mapping[str, float], share: float, first: str = "") -> list[str]:
+def _apart(
+    figures: Mapping[str, float],
+    share: float,
+    first: str = "",
+    nodes_for_each: int = _NODES_FOR_EACH,
+) -> list[str]:
     """The few with the lowest figures, if a gap lies between them and all the rest."""
     if first in figures:
         allowed = min(figures[first] * _RANK_0_EXTRA, max(figures.values()))
         figures = {**figures, first: allowed}
     order = sorted(figures, key=figures.__getitem__)
-    most = min(max(1, len(order) // _NODES_FOR_EACH), len(order) - 1)
+    most = min(max(1, len(order) // nodes_for_each), len(order) - 1)
     gaps = (n for n in range(most, 0, -1) if figures[order[n - 1]] < share * figures[order[n]])
     return order[: next(gaps, 0)]
 
@@ -108,11 +113,12 @@ def _clocks(loads: Mapping[str, Load]) -> Iterator[_Sign]:
     usual = median_high(clocks.values())
     watts = median(loads[name].power_watts or 0 for name in clocks)
     throttled = {name for name in clocks if loads[name].is_throttled}
-    slow = {name for name in _apart(clocks, _CLOCK) if (loads[name].power_watts or 0) <= watts}
+    apart = _apart(clocks, _CLOCK, nodes_for_each=_NODES_FOR_EACH_BY_CLOCK)
+    slow = {name for name in apart if (loads[name].power_watts or 0) <= watts}
     # No part of a job lowers both, so these need no gap to the rest.
     starved = (name for name in clocks if (loads[name].power_watts or watts) < _BOTH * watts)
     held_back = {name for name in (*throttled, *starved) if clocks[name] < _BOTH * usual}
-    if len(held_back) <= max(1, len(clocks) // _NODES_FOR_EACH):
+    if len(held_back) <= max(1, len(clocks) // _NODES_FOR_EACH_BY_CLOCK):
         slow |= held_back
     for name in sorted(slow):
         phrase = f"runs a GPU at {clocks[name]:,.0f} MHz, against {usual:,.0f} MHz"

@@ -55,6 +55,14 @@ def name(
     return named
 
 
+def acquit(cluster: Cluster, job: Job | OutsideJob) -> None:
+    """A job that had shown no work has gone on by itself, so it was only slow to show any."""
+    for suspect in job.suspects:
+        if suspect.kind is SuspectKind.HANG:
+            _withdraw(cluster, job, suspect.node)
+    job.suspects = [suspect for suspect in job.suspects if suspect.kind is not SuspectKind.HANG]
+
+
 def _withdraw(cluster: Cluster, job: Job | OutsideJob, name: str) -> None:
     node = cluster.nodes.get(name)
     if node and node.suspicion and node.suspicion.job_id == job.id:
@@ -102,12 +110,17 @@ def take_stacks(cluster: Cluster, news: StacksGathered) -> None:
         agenda_of(cluster, job).add(job.id)
 
 
-def notes_on_stall(cluster: Cluster, job: Job | OutsideJob) -> dict[str, str]:
+def notes_on_stall(cluster: Cluster, job: Job | OutsideJob, summary: str) -> dict[str, str]:
     """For `JobStalled`."""
     stacks = cluster.stacks.get(job.id)
     see = f"`nvlctl job stacks {job.name} --saved` shows where each process was."
     if named := [suspect for suspect in job.suspects if suspect.kind is SuspectKind.HANG]:
         nodes = ", ".join(suspect.node for suspect in named)
-        return {"suspects": nodes, "evidence": describe(named), "action": see}
+        return {
+            "summary": f"{summary}. Suspected: {nodes}",
+            "suspects": nodes,
+            "evidence": describe(named),
+            "action": see,
+        }
     remark = f": {stacks.diagnosis.remark}" if stacks and stacks.diagnosis.remark else ""
-    return {"action": f"No node stands out{remark}. {see}"}
+    return {"summary": summary, "action": f"No node stands out{remark}. {see}"}

@@ -49,6 +49,8 @@ def review(cluster: Cluster, job: OutsideJob) -> None:
     is_known = activity.idle_seconds is not None or activity.quiet_members == len(nodes)
     if job.is_stalled and (is_known or not is_watched):
         job.is_stalled = False
+        if is_watched and activity.idle_seconds is None:
+            suspects.acquit(cluster, job)
         cluster.save(job)
         if job.has_nodes:
             cluster.log(EventKind.JOB_UNSTALLED, f"{job.name} is working again", job=job)
@@ -66,8 +68,7 @@ def _take_stall(cluster: Cluster, job: OutsideJob, stall: Stall) -> None:
     job.is_stalled, summary = True, f"{job.name} has stalled: {stall.symptom}"
     cluster.log(EventKind.JOB_STALLED, summary, job=job, nodes=diagnosis.suspects)
     suspects.name(cluster, job, job.facts.nodes, SuspectKind.HANG, diagnosis.suspects)
-    notes = suspects.notes_on_stall(cluster, job) | {
-        "summary": summary,
+    notes = suspects.notes_on_stall(cluster, job, summary) | {
         "user": job.facts.user,
         "impact": "It holds its nodes, and is idle. Tell its user.",
     }

@@ -30,6 +30,8 @@ def review(cluster: Cluster, job: Job) -> None:
     if job.stalled_generation and _works_again(cluster, job, activity):
         if job.stalled_generation == job.generation:
             job.goodput.resume(cluster.now.unix, is_undone=False)
+            if activity.idle_seconds is None:
+                suspects.acquit(cluster, job)
         job.stalled_generation = 0
         cluster.save(job)
         cluster.log(EventKind.JOB_UNSTALLED, f"{job.name} is working again", job=job)
@@ -83,8 +85,7 @@ def _take_stall(cluster: Cluster, job: Job, stall: Stall) -> None:
     allowed = cluster.policy.stall_restarts
     restarts = is_hung and job.stall_restarts < allowed and not brakes.why_stopped(cluster)
     if is_news or restarts:
-        notes = suspects.notes_on_stall(cluster, job) | {
-            "summary": summary,
+        notes = suspects.notes_on_stall(cluster, job, summary) | {
             "user": job.spec.user,
             "impact": "It has been restarted." if restarts else "It holds its nodes, and is idle.",
         }

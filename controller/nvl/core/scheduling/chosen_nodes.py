@@ -1,10 +1,12 @@
 """What a job's `--rack`, `--nodelist` and `--exclude` come to, when it is submitted."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from nvl.core.scheduling.placement import DEFAULT_SLICE, by_rack, default_slice, slices_among
 from nvl.core.state.inputs import Invalid
 from nvl.core.state.job import Choice
+from nvl.core.state.node import Node
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import counted
 from nvl.options.spec import JobSpec
@@ -28,12 +30,18 @@ def choice_of(cluster: ClusterView, spec: JobSpec, *, is_by_operator: bool) -> C
             f"the job needs {counted(spec.nodes, 'node')}, and --rack, --nodelist and --exclude "
             f"leave it {len(nodes):,}"
         )
-    # One drained node in a rack was drained for a fault of its own, and is not meant.
-    whole = (rack for rack in racks if all(node.holds for node in rack))
-    meant = named or [node for rack in whole for node in rack]
+    meant = named or [node for rack in racks for node in _drained_together(rack)]
     drained = (node.name for node in meant if node.holds and is_by_operator)
     only = frozenset(node.name for node in nodes)
     return Choice(only, drained=only.intersection(drained))
+
+
+def _drained_together(rack: list[Node]) -> list[Node]:
+    """A drain that few of the rack's nodes have is for a fault of their own, and is not meant."""
+    reasons = {node.name: {hold.reason for _, hold in node.owned_holds} for node in rack}
+    counts = Counter(reason for own in reasons.values() for reason in own)
+    shared = {reason for reason, count in counts.items() if 2 * count > len(rack)}
+    return [node for node in rack if reasons[node.name] <= shared] if all(reasons.values()) else []
 
 
 def slice_size(cluster: ClusterView, spec: JobSpec, choice: Choice | None) -> int:

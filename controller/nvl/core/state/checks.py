@@ -56,7 +56,9 @@ class Check:
 
     def signature(self, size: int) -> int:
         """Values can be compared only if this is the same. `size` is the trial's nodes."""
-        return zlib.crc32(repr((self.command, sorted(self.environment.items()), size)).encode())
+        # A person's environment is never the same twice.
+        setting = sorted(self.environment.items()) if self.is_sites else self.directory
+        return zlib.crc32(repr((self.command, setting, size)).encode())
 
 
 class Ending(StrEnum):
@@ -112,6 +114,8 @@ class CheckRun:
     #: Why the check is broken, or what it found that is no one node's fault.
     problem: str = ""
     is_broken: bool = False
+    #: It gave a number, and there was nothing to compare that with.
+    lacks_peers: bool = False
 
     @property
     def testing(self) -> list[str]:

@@ -252,6 +252,7 @@ class CheckRun(_message.Message):
     UNTESTED_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     BROKEN_FIELD_NUMBER: _builtins.int
+    LACKS_PEERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     check: _builtins.str
     """"command" for a command."""
@@ -262,6 +263,8 @@ class CheckRun(_message.Message):
     problem: _builtins.str
     """Why the check is broken, or what it found that is no one node's fault."""
     broken: _builtins.bool
+    lacks_peers: _builtins.bool
+    """It gave a number, and there was nothing to compare that with."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___TrialResult]:
         """The rest are set once it has finished."""
@@ -290,10 +293,11 @@ class CheckRun(_message.Message):
         untested: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         problem: _builtins.str = ...,
         broken: _builtins.bool = ...,
+        lacks_peers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "check", b"check", "evidence", b"evidence", "finished", b"finished", "id", b"id", "problem", b"problem", "results", b"results", "rounds", b"rounds", "suspects", b"suspects", "unit", b"unit", "untested", b"untested"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "check", b"check", "evidence", b"evidence", "finished", b"finished", "id", b"id", "lacks_peers", b"lacks_peers", "problem", b"problem", "results", b"results", "rounds", b"rounds", "suspects", b"suspects", "unit", b"unit", "untested", b"untested"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -311,6 +315,7 @@ class TrialResult(_message.Message):
     ROUND_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     LAST_LINES_FIELD_NUMBER: _builtins.int
+    INCONCLUSIVE_FIELD_NUMBER: _builtins.int
     passed: _builtins.bool
     value: _builtins.float
     """The last line of its rank 0, if that was a number."""
@@ -318,6 +323,8 @@ class TrialResult(_message.Message):
     detail: _builtins.str
     """Why it did not pass, and the end of its output if it did not complete."""
     last_lines: _builtins.str
+    inconclusive: _builtins.bool
+    """It says nothing of its nodes."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """In rank order."""
@@ -331,10 +338,11 @@ class TrialResult(_message.Message):
         round: _builtins.int = ...,
         detail: _builtins.str = ...,
         last_lines: _builtins.str = ...,
+        inconclusive: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "value", b"value"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "detail", b"detail", "last_lines", b"last_lines", "nodes", b"nodes", "passed", b"passed", "round", b"round", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_value", b"_value", "detail", b"detail", "inconclusive", b"inconclusive", "last_lines", b"last_lines", "nodes", b"nodes", "passed", b"passed", "round", b"round", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__value: _TypeAlias = _typing.Literal["value"]  # noqa: Y015
     _WhichOneofArgType__value: _TypeAlias = _typing.Literal["_value", b"_value"]  # noqa: Y015
