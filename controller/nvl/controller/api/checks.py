@@ -10,7 +10,7 @@ from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.checks import runs
 from nvl.core.state import inputs
-from nvl.core.state.checks import COMMAND, Check, CheckRun, CheckScope, Ending
+from nvl.core.state.checks import COMMAND, Check, CheckRun, CheckScope
 from nvl.core.state.view import ClusterView
 from nvl.options.spec import BadOption, JobSpec, check_spec
 from nvl.proto.v1 import checks_pb2 as pb
@@ -125,7 +125,7 @@ def run_view(run: CheckRun) -> pb.CheckRun:
         view.results.add(
             nodes=trial.nodes,
             passed=not detail,
-            inconclusive=trial.ending in (Ending.BROKEN, Ending.INTERRUPTED),
+            inconclusive=not trial.is_conclusive,
             value=trial.value,
             round=trial.round,
             detail=detail,

@@ -17,7 +17,6 @@ from nvl.core.state.words import counted
 _ENOUGH_PEERS = 3
 #: A node's own past counts once it has this many values.
 _ENOUGH_PAST = 3
-_CONCLUSIVE = (Ending.COMPLETED, Ending.FAILED, Ending.HUNG)
 
 
 @dataclass
@@ -43,7 +42,7 @@ def judge(cluster: ClusterView, run: CheckRun) -> Judgement:
     trials = [
         trial
         for trial in run.trials
-        if trial.ending in _CONCLUSIVE and all(name in cluster.nodes for name in trial.nodes)
+        if trial.is_conclusive and all(name in cluster.nodes for name in trial.nodes)
     ]
     alike: dict[tuple[int, str, int], list[Trial]] = {}
     for trial in trials:

@@ -65,8 +65,9 @@ def _why_unjudged(trials: list[Trial]) -> str:
     if not trials:
         return "had no partner"
     last = trials[-1]
-    is_shared = last.ending not in (Ending.BROKEN, Ending.INTERRUPTED)
-    return "had no proved partner" if is_shared else f"has no result: the check {last.cause}"
+    return (
+        "had no proved partner" if last.is_conclusive else f"has no result: the check {last.cause}"
+    )
 
 
 def _apply(

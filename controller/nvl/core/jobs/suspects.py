@@ -55,11 +55,14 @@ def name(
     return named
 
 
+def of_hang(job: Job | OutsideJob) -> list[Suspect]:
+    return [suspect for suspect in job.suspects if suspect.kind is SuspectKind.HANG]
+
+
 def acquit(cluster: Cluster, job: Job | OutsideJob) -> None:
     """A job that had shown no work has gone on by itself, so it was only slow to show any."""
-    for suspect in job.suspects:
-        if suspect.kind is SuspectKind.HANG:
-            _withdraw(cluster, job, suspect.node)
+    for suspect in of_hang(job):
+        _withdraw(cluster, job, suspect.node)
     job.suspects = [suspect for suspect in job.suspects if suspect.kind is not SuspectKind.HANG]
 
 
@@ -114,7 +117,7 @@ def notes_on_stall(cluster: Cluster, job: Job | OutsideJob, summary: str) -> dic
     """For `JobStalled`."""
     stacks = cluster.stacks.get(job.id)
     see = f"`nvlctl job stacks {job.name} --saved` shows where each process was."
-    if named := [suspect for suspect in job.suspects if suspect.kind is SuspectKind.HANG]:
+    if named := of_hang(job):
         nodes = ", ".join(suspect.node for suspect in named)
         return {
             "summary": f"{summary}. Suspected: {nodes}",

@@ -76,7 +76,7 @@ def _take_stall(cluster: Cluster, job: Job, stall: Stall) -> None:
         job.goodput.stop(Cause.STALLS, cluster.now.unix - stall.seconds)
         cluster.log(EventKind.JOB_STALLED, summary, job=job, nodes=diagnosis.suspects)
         suspects.name(cluster, job, job.ranks, SuspectKind.HANG, diagnosis.suspects)
-    named = [suspect for suspect in job.suspects if suspect.kind is SuspectKind.HANG]
+    named = suspects.of_hang(job)
     # Work that has finished is not done again on so little evidence.
     has_exits = any(cluster.exit_of(job, rank) for rank in range(len(job.ranks)))
     # A rank that spins looks like one that prepares the job's data.

@@ -36,8 +36,8 @@ def slices_the_fleet_could_hold(cluster: ClusterView, size: int) -> int:
 
 def could_fit(cluster: ClusterView, job: Job) -> bool:
     """If every other job left, and no node were repaired."""
-    if job.choice and job.choice.only:
-        chosen = cluster.known_nodes(job.choice.only)
+    if job.pinned_to:
+        chosen = cluster.known_nodes(job.pinned_to)
         names = (node.name for node in chosen if cluster.may_have(job, node))
         return job.slice_count <= slices_among(cluster, names, job.slice_size)
     barred = cluster.barred(job)
@@ -157,7 +157,7 @@ def _no_room(cluster: ClusterView, job: Job) -> Reason:
         rack_id: count % size
         for rack_id, names in cluster.rack_nodes.items()
         if len(names) >= size
-        and not (job.choice and job.choice.only and job.choice.only.isdisjoint(names))
+        and not (job.pinned_to and job.pinned_to.isdisjoint(names))
         and (count := len(free_nodes(cluster, job, rack_id)) + len(reserved.get(rack_id, ())))
         < len(names)
     }

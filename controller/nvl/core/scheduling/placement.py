@@ -303,9 +303,9 @@ def slices_among(cluster: ClusterView, names: Iterable[str], size: int) -> int:
 
 def free_slices(cluster: ClusterView, job: Job, size: int) -> int:
     """How many slices of this size fit on the free nodes that the job may have."""
-    if not (job.choice and job.choice.only):
+    if not job.pinned_to:
         return cluster.capacity.slices_that_fit(size, cluster.barred(job))
-    free = (node for node in cluster.known_nodes(job.choice.only) if node.name in cluster.capacity)
+    free = (node for node in cluster.known_nodes(job.pinned_to) if node.name in cluster.capacity)
     names = [node.name for node in free if not cluster.is_barred(job, node)]
     return slices_among(cluster, [*names, *idle_drained_nodes(cluster, job)], size)
 
@@ -353,8 +353,8 @@ def _place(cluster: ClusterView, job: Job, *, borrows: bool) -> dict[int, Slice]
         *pods.nodes_not_yet_left(cluster, job),
         *idle_drained_nodes(cluster, job),
     ]
-    if job.choice and job.choice.only:
-        idle = [*own, *filter(pool.__contains__, job.choice.only)]
+    if job.pinned_to:
+        idle = [*own, *filter(pool.__contains__, job.pinned_to)]
         if slices_among(cluster, idle, job.slice_size) < len(missing):
             return None
     elif not own and pool.slices_that_fit(job.slice_size) < len(missing):

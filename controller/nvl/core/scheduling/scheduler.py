@@ -109,13 +109,9 @@ def _is_blocked(cluster: Cluster, job: Job) -> bool:
     return True
 
 
-def _is_pinned(job: Job) -> bool:
-    return bool(job.choice and job.choice.only)
-
-
 def _may_reserve(job: Job, ahead: list[Job]) -> bool:
     """A job that waits for nodes of its own choice must not leave the rest with no reservation."""
-    return not ahead or (all(map(_is_pinned, ahead)) and not _is_pinned(job))
+    return not ahead or (all(other.pinned_to for other in ahead) and not job.pinned_to)
 
 
 def _find_room(cluster: Cluster, job: Job, ahead: list[Job]) -> dict[int, Slice] | None:

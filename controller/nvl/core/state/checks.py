@@ -92,6 +92,11 @@ class Trial:
     #: Once its run is over: why it did not pass. Empty if it did.
     flaw: str = ""
 
+    @property
+    def is_conclusive(self) -> bool:
+        """It has ended, and says something of its nodes."""
+        return self.ending in (Ending.COMPLETED, Ending.FAILED, Ending.HUNG)
+
 
 @dataclass(slots=True)
 class CheckRun:

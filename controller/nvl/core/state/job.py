@@ -316,6 +316,11 @@ class Job:
         limit, since = self.spec.time_limit_seconds, self.running_since
         return math.inf if limit is None or since is None else since + limit - self.ran_seconds
 
+    @property
+    def pinned_to(self) -> frozenset[str]:
+        """The only nodes that it may have. Empty if it may have any."""
+        return self.choice.only if self.choice else frozenset()
+
     def set_reason(self, code: JobReason, reason: str) -> None:
         self.reason_code, self.reason = code, reason
 
