@@ -131,14 +131,16 @@ class Agent:
 
     def report(self) -> pb.Report:
         """Without `hello` and `hardware`, which a stream need not repeat."""
-        health, repairs = self.monitor.gpus.health, self._repairs
+        health, host, repairs = self.monitor.gpus.health, self.monitor.host, self._repairs
         repairing = "a repair command is running" if repairs.is_running else ""
         problem = self.runner.problem or self._pod.problem or self._imex.problem
         reports_gpu_use = repairs.commands or self.config.imex.nodes_file
         return pb.Report(
             boot_id=self._boot_id,
             not_ready=repairing or health.not_ready or problem,
-            conditions=[finding.to_proto() for finding in health.conditions],
+            conditions=[finding.to_proto() for finding in (*health.conditions, *host.conditions)],
+            host_faults=host.faults(),
+            unchecked_parts=host.unchecked,
             logged=[
                 pb.LoggedFinding(boot_id=boot_id, sequence=sequence, finding=finding.to_proto())
                 for boot_id, sequence, finding in self.monitor.journal.waiting

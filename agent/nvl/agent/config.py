@@ -1,5 +1,6 @@
 """The agent's config file. docs/configuration.md is made from it."""
 
+import os
 import re
 import shlex
 import shutil
@@ -10,7 +11,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from nvl.agent.port_config import PortsConfig
-from nvl.common.config import Addresses, ConfigPath, Number, Seconds, Section
+from nvl.common.config import Addresses, ConfigPath, Number, Seconds, Section, as_list
 from nvl.common.identity import NAME, NAME_RULE
 from nvl.common.logs import LogLevel
 from nvl.common.tls import TlsConfig
@@ -92,6 +93,43 @@ Command = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_ru
 Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:%-]{1,253}$")]
 
 
+def _whole_path(text: str) -> str:
+    """It is never looked at here, since a dead mount would hang the agent's start."""
+    path = text.strip()
+    if not path.startswith("/") or not path.isprintable() or len(path) > 128:
+        raise ValueError(f"{text[:80]!r} is not a whole path of up to 128 characters, like /home")
+    return os.path.normpath("/" + path.lstrip("/"))
+
+
+Paths = Annotated[
+    tuple[Annotated[str, AfterValidator(_whole_path)], ...],
+    BeforeValidator(as_list),
+    Field(max_length=32),
+]
+
+
+class HostConfig(Section):
+    #: Folders on local disks. Each disk must have room, and must not turn read-only.
+    disks: Paths = ("/", "/tmp", "/var")
+    #: Mount points that jobs need. Each must be mounted, answer, be writable and have room.
+    mounts: Paths = ()
+    #: Mount points that need only be mounted and answer.
+    read_only_mounts: Paths = ()
+    #: How often disks, mounts, memory and the NICs' PCIe links are checked.
+    poll_seconds: Annotated[Seconds, Field(ge=0.1, le=3600)] = 15
+    #: A mount that takes longer than this to answer is dead.
+    timeout_seconds: Annotated[Seconds, Field(gt=0, le=300)] = 5
+    #: The host's memory is degraded with this many corrected errors in a day.
+    corrected_errors_per_day: Annotated[int, Field(gt=0)] = 1000
+    #: The site's [own health check](host.md#a-command-on-each-node), such as `nhc`. While it fails,
+    #: the node takes no new work.
+    check_command: Command = ()
+    #: The time between two runs of that command.
+    check_seconds: Annotated[Seconds, Field(ge=0.1, le=86400)] = 60
+    #: A run that takes longer than this is killed, and has failed.
+    check_timeout_seconds: Annotated[Seconds, Field(gt=0, le=3600)] = 30
+
+
 class RepairConfig(Section):
     #: The command that resets a failed node's GPUs, or reboots the node.
     remediation_command: Command = ()
@@ -164,7 +202,7 @@ class AgentConfig(Section):
     controller: Addresses
     #: The name in the agent's certificate. By default, the short host name.
     node: Annotated[str, AfterValidator(_node_name)] = Field(default_factory=short_host_name)
-    #: The folder for runs and their output, the position in the kernel log, and the NVLinks'
+    #: The folder for runs and their output, the position in the kernel log, and the GPUs'
     #: history. Jobs need search permission on it.
     state_dir: ConfigPath = Path("/var/lib/nvl-agent")
     #: `debug`, `info`, `warning` or `error`.
@@ -179,6 +217,8 @@ class AgentConfig(Section):
     gpus: GpusConfig = Field(default_factory=GpusConfig)
     #: Which scale-out ports are [read](fabric.md#what-is-read), and how.
     ports: PortsConfig = Field(default_factory=PortsConfig)
+    #: Which [disks and mounts](host.md) are checked, and the site's own check.
+    host: HostConfig = Field(default_factory=HostConfig)
     #: How jobs run on this node.
     jobs: JobsConfig = Field(default_factory=JobsConfig)
     #: How the agent checks and configures [IMEX](health.md#imex).

@@ -6,12 +6,14 @@ import getpass
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 from nvl.agent import probe
 from nvl.agent.agent import Agent
 from nvl.agent.config import AgentConfig, GpusConfig, short_host_name
 from nvl.agent.connection.uplink import Uplink
+from nvl.agent.gpus.nvml_lock import NvmlLock, run_without_nvml
 from nvl.agent.gpus.source import NvmlProcess, read_once
 from nvl.agent.health.monitor import Machine
 from nvl.agent.nics.sysfs import SysfsFolder
@@ -51,6 +53,10 @@ def _parser() -> argparse.ArgumentParser:
     trust.add_argument("--authority", type=Path, metavar="FILE", help="or its certificate")
     join.add_argument("--token", default="-", help="default: read it from standard input")
     join.add_argument("--node", default=short_host_name(), help="default: %(default)s")
+    closed = commands.add_parser(
+        "without-nvml", help="run a command, such as a reload of the driver, with NVML closed"
+    )
+    closed.add_argument("words", nargs="+", metavar="COMMAND", help="put -- before it")
     return parser
 
 
@@ -68,13 +74,13 @@ def _enrol(arguments: argparse.Namespace) -> None:
 
 
 async def _serve(config: AgentConfig) -> None:
-    machine = Machine(
-        _BOOT_ID.read_text().strip(),
-        NvmlProcess(config.gpus.nvml_timeout_seconds),
-        SysfsFolder(config.ports.sysfs),
-    )
     # Jobs must be able to pass through to their membership files, but not to list or read the rest.
     with service.own_state_dir(config.state_dir, 0o711):
+        machine = Machine(
+            _BOOT_ID.read_text().strip(),
+            NvmlProcess(config.gpus.nvml_timeout_seconds, NvmlLock(config.state_dir)),
+            SysfsFolder(config.ports.sysfs),
+        )
         agent = Agent(config, machine)
         await service.run_together(service.until_stopped(), agent.run(), Uplink(agent).run())
 
@@ -93,6 +99,10 @@ def main() -> None:
     with service.exit_on_error("nvl-agent"):
         if arguments.command == "probe":
             asyncio.run(_probe(arguments.sysfs, arguments.output))
+        elif arguments.command == "without-nvml":
+            config = load_config(arguments.config, AgentConfig)
+            patience = config.sample_seconds + config.gpus.nvml_timeout_seconds + 5
+            sys.exit(run_without_nvml(config.state_dir, arguments.words, patience))
         elif arguments.command:
             _enrol(arguments)
         else:

@@ -22,7 +22,7 @@ from nvl.agent.gpus.nvml_power import apply_limits
 from nvl.agent.gpus.readings import FabricState, Limit, NvmlCode, NvmlReading
 from nvl.common.nvl72 import GPU_ADDRESSES, LINKS_PER_GPU, Place
 from nvl.sim.hardware import Hardware
-from nvl.sim.layout import NvmlTrouble
+from nvl.sim.layout import HostTrouble, NvmlTrouble
 
 _CLIQUE = 32766
 _LINK_BYTES_PER_SECOND = 21e9
@@ -63,7 +63,8 @@ class SimulatedNvml:
         pass
 
     def nvmlSystemGetDriverVersion(self) -> str:
-        return "580.173.02"
+        is_old = HostTrouble.OLD_DRIVER in self._hardware.host_troubles
+        return "580.95.05" if is_old else "580.173.02"
 
     def nvmlDeviceGetCount(self) -> int:
         return len(GPU_ADDRESSES)
@@ -78,8 +79,25 @@ class SimulatedNvml:
         return f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self._place.name}/{gpu}')}"
 
     def nvmlDeviceGetSerial(self, gpu: int) -> str:
-        """Two GPUs share a board."""
-        return f"156{self._place.rack:06}{self._place.tray:02}{gpu // 2:02}"
+        return self._place.board_serial(gpu)
+
+    def nvmlDeviceGetVbiosVersion(self, _gpu: int) -> str:
+        return "97.00.B9.00.69"
+
+    def nvmlDeviceGetMemoryInfo(self, gpu: int) -> SimpleNamespace:
+        self._require_present(gpu)
+        return SimpleNamespace(total=186 << 30, used=(160 + gpu) << 30)
+
+    def nvmlDeviceGetCurrPcieLinkWidth(self, gpu: int) -> int:
+        return 4 if gpu == 0 and HostTrouble.GPU_PCIE in self._hardware.host_troubles else 16
+
+    def nvmlDeviceGetMaxPcieLinkWidth(self, _gpu: int) -> int:
+        return 16
+
+    def nvmlDeviceGetMaxPcieLinkGeneration(self, _gpu: int) -> int:
+        return 5
+
+    nvmlDeviceGetCurrPcieLinkGeneration = nvmlDeviceGetMaxPcieLinkGeneration
 
     def nvmlDeviceGetPciInfo(self, gpu: int) -> SimpleNamespace:
         domain, bus, device = (int(part, 16) for part in GPU_ADDRESSES[gpu].split(":"))

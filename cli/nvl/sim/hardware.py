@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from nvl.agent.findings import Verdict
 from nvl.common.files import replace_file
 from nvl.common.nvl72 import GPU_ADDRESSES
-from nvl.sim.layout import NIC_NAMES, NvmlTrouble, SwitchTrouble
+from nvl.sim.layout import NIC_NAMES, BmcTrouble, HostTrouble, NvmlTrouble, SwitchTrouble
 
 TRAINING_SECONDS = 2.0
 POWER_LIMIT_WATTS = 1200
@@ -47,6 +47,9 @@ class Fault:
     #: The share of their speed that the GPUs lose.
     slow: float | None = None
     hot: bool = False
+    host: HostTrouble | None = None
+    bmc_trouble: BmcTrouble | None = None
+    leak: bool = False
     silence: bool = False
     power_off: bool = False
     reboot: bool = False
@@ -120,9 +123,12 @@ class Hardware:
     most_power_watts: float = MOST_POWER_WATTS
     #: For how long, in all, it has had no traffic.
     idle: Ramp = field(default_factory=Ramp)
-    #: These two outlast a reboot.
+    #: These five outlast a reboot.
     slowness: float = 0
     is_hot: bool = False
+    host_troubles: set[HostTrouble] = field(default_factory=set)
+    bmc_trouble: BmcTrouble | None = None
+    has_leak: bool = False
     #: Its rack's, of which each tray has a copy.
     dead_chips: set[int] = field(default_factory=set)
     switch_trouble: SwitchTrouble | None = None
@@ -167,6 +173,7 @@ class Hardware:
 
     def clear(self) -> None:
         self.is_cut_off, self.slowness, self.is_hot = False, 0, False
+        self.host_troubles, self.bmc_trouble, self.has_leak = set(), None, False
         self.idle.set_rate(0)
         for gpu in self.gpus:
             gpu.has_access_timeout, gpu.nvml_troubles = False, set()

@@ -12,6 +12,8 @@ from nvl.common.files import replace_file
 
 MAX_RACKS = 256
 NIC_NAMES = ("mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3")
+#: The file system that every simulated node mounts.
+SHARED_MOUNT = "/shared"
 #: In each node's folder.
 AGENT_CONFIG = "agent.toml"
 
@@ -33,6 +35,25 @@ class SwitchTrouble(StrEnum):
     FAN = "fan"
 
 
+class HostTrouble(StrEnum):
+    DISK_FULL = "disk-full"
+    DISK_READ_ONLY = "disk-read-only"
+    MOUNT_DEAD = "mount-dead"
+    MOUNT_MISSING = "mount-missing"
+    MEMORY_ERRORS = "memory-errors"
+    GPU_PCIE = "gpu-pcie"
+    NIC_PCIE = "nic-pcie"
+    OLD_DRIVER = "old-driver"
+
+
+class BmcTrouble(StrEnum):
+    TIMEOUT = "timeout"
+    LOGIN = "login"
+    GARBAGE = "garbage"
+    #: It answers as another tray's BMC would, of a tray that is off.
+    WRONG_TRAY = "wrong-tray"
+
+
 class SimDir:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
@@ -44,6 +65,8 @@ class SimDir:
         self.nodes = self.root / "nodes"
         #: The switch trays' certificate, login and port, if they are served.
         self.switches = self.root / "switches"
+        #: The same, of the BMCs.
+        self.bmcs = self.root / "bmcs"
 
     @property
     def racks(self) -> int:

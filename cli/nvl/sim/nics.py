@@ -1,4 +1,4 @@
-"""A tray's four 400 Gb/s InfiniBand ports, as files under /sys that are worked out when read."""
+"""A tray's /sys, worked out when it is read: four 400 Gb/s InfiniBand ports, and its memory."""
 
 import errno
 import functools
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from nvl.agent.nics import rdma
 from nvl.common.nvl72 import Place
 from nvl.sim.hardware import Hardware, NicState
-from nvl.sim.layout import NIC_NAMES
+from nvl.sim.layout import NIC_NAMES, HostTrouble
 
 _LINE_BYTES_PER_SECOND = 50e9
 _BYTES_PER_SECOND = 0.55 * _LINE_BYTES_PER_SECOND
@@ -48,6 +48,9 @@ def _damaged(_uptime: float, nic: NicState) -> int:
 
 _DEVICE_FILES: dict[str, _File] = {
     "hca_type": _fixed("MT4129"),
+    "fw_ver": _fixed("28.43.2026"),
+    **{f"device/{name}_link_width": _fixed(16) for name in ("current", "max")},
+    **{f"device/{name}_link_speed": _fixed("32.0 GT/s PCIe") for name in ("current", "max")},
     "ports/1/link_layer": _fixed("InfiniBand"),
     "ports/1/state": _fixed("4: ACTIVE"),
     "ports/1/phys_state": _fixed("5: LinkUp"),
@@ -68,6 +71,14 @@ _FILES = {
     for path, content in _DEVICE_FILES.items()
 }
 
+_UNCORRECTED = "devices/system/edac/mc/mc0/ue_count"
+#: By path, the trouble that changes a file, and what the file then holds.
+_TROUBLED = {
+    _UNCORRECTED: (HostTrouble.MEMORY_ERRORS, 1),
+    f"{rdma.CLASS}/{NIC_NAMES[0]}/device/current_link_width": (HostTrouble.NIC_PCIE, 4),
+}
+_FILES[_UNCORRECTED] = NIC_NAMES[0], _fixed(0)
+
 
 @functools.cache
 def _entries(folder: str) -> list[str]:
@@ -86,7 +97,10 @@ class SimulatedSysfs:
         }
 
     def read(self, path: str) -> bytes:
-        if path in _FILES:
+        value: object
+        if path in _TROUBLED and _TROUBLED[path][0] in self._hardware.host_troubles:
+            value = _TROUBLED[path][1]
+        elif path in _FILES:
             device, content = _FILES[path]
             value = content(self._hardware.busy_seconds, self._hardware.nics[device])
         elif path in self._guids:

@@ -25,7 +25,7 @@ from nvl.controller.config.controller import ControllerConfig
 from nvl.pki.authority import Authority, tls_table
 from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf
 from nvl.sim.hardware import Hardware, save_hardware
-from nvl.sim.layout import AGENT_CONFIG, NIC_NAMES, SimDir
+from nvl.sim.layout import AGENT_CONFIG, NIC_NAMES, SHARED_MOUNT, SimDir
 
 #: Up to this many racks, agents sample as often as real ones.
 FULL_RATE_RACKS = 8
@@ -171,6 +171,7 @@ def _write_node(
         "send_seconds": max(5, seconds),
         "tls": tls_table("tls"),
         "gpus": {"expected": len(GPU_ADDRESSES), "kernel_log": "kmsg"},
+        "host": {"mounts": [SHARED_MOUNT], "poll_seconds": 2 * seconds},
         # All the nodes share one machine, which could not run a process for each GPU.
         "jobs": {"allow_root": True, "address": "127.0.0.1", "processes_per_node": 1},
     }

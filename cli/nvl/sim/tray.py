@@ -17,8 +17,9 @@ from nvl.common.nvl72 import Place
 from nvl.sim import gpu_faults, kernel
 from nvl.sim.gpus import SimulatedGpus, SimulatedPower
 from nvl.sim.hardware import Fault, load_hardware, save_hardware
-from nvl.sim.layout import AGENT_CONFIG
+from nvl.sim.layout import AGENT_CONFIG, HostTrouble
 from nvl.sim.nics import SimulatedSysfs
+from nvl.sim.system import SimulatedSystem
 
 
 class Tray:
@@ -36,6 +37,7 @@ class Tray:
         """Returns whether it lost power. The caller then kills its jobs, and calls `resume`."""
         hardware = self.hardware
         reboot = fault.reboot or (fault.clear and self._needs_reboot())
+        had_old_driver = HostTrouble.OLD_DRIVER in hardware.host_troubles
         if fault.clear:
             hardware.clear()
         lines = [*fault.kmsg, *gpu_faults.apply_to_gpus(hardware, fault)]
@@ -54,11 +56,16 @@ class Tray:
             hardware.idle.set_rate(1)
         hardware.slowness = hardware.slowness if fault.slow is None else fault.slow
         hardware.is_hot |= fault.hot
+        hardware.host_troubles.update([fault.host] if fault.host else [])
+        hardware.bmc_trouble = fault.bmc_trouble or hardware.bmc_trouble
+        hardware.has_leak |= fault.leak
         hardware.is_cut_off |= fault.silence
         loses_power = reboot or fault.power_off
         if loses_power:
             await self.stop()
             hardware.is_on = False
+        elif had_old_driver != (HostTrouble.OLD_DRIVER in hardware.host_troubles):
+            await self.stop()
         elif hardware.is_cut_off:
             await _stop(self._connected)
             self._connected = None
@@ -105,7 +112,8 @@ class Tray:
             gpus = SimulatedGpus(self.place, hardware)
             sysfs = SimulatedSysfs(self.place, hardware)
             power = SimulatedPower(self.place, hardware, self.save)
-            self.agent = Agent(self.config, Machine(hardware.boot_id, gpus, sysfs, power))
+            machine = Machine(hardware.boot_id, gpus, sysfs, power, SimulatedSystem(hardware))
+            self.agent = Agent(self.config, machine)
             kernel.preload(self.config.gpus.kernel_log, hardware.records)
             self._running = await self._start(self.agent.run())
 

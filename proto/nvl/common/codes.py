@@ -43,11 +43,20 @@ class Code(StrEnum):
     HOST_CORRECTED = "host_corrected"
     HOST_UNCORRECTED = "host_uncorrected"
     MEMORY_UNCORRECTED = "memory_uncorrected"
+    MEMORY_ERRORS = "memory_errors"
+    PCIE_LINK_SLOW = "pcie_link_slow"
+    DISK_FULL = "disk_full"
+    DISK_READ_ONLY = "disk_read_only"
+    MOUNT_MISSING = "mount_missing"
+    MOUNT_DEAD = "mount_dead"
+    SITE_CHECK = "site_check"
 
 
 #: Not a fault, and so not to be overruled: the news that a GPU has been reset.
 GPU_RESET = "gpu_reset"
 
+#: `site_CODE` stands for a code that is given to `nvlctl node report`.
+_SITES = re.compile(r"site_[a-z0-9_.]{1,63}")
 _NUMBERED = re.compile(r"(s?xid)[ _-]?([0-9]{1,6})")
 
 
@@ -57,7 +66,7 @@ def canonical_code(text: str) -> str:
     if found := _NUMBERED.fullmatch(code):
         return f"{found[1]}_{int(found[2])}"
     code = re.sub("[ -]", "_", code)
-    if code in list(Code):
+    if code in list(Code) or _SITES.fullmatch(code):
         return code
     close = difflib.get_close_matches(code[:100], list(Code), n=1)
     hint = f"did you mean {close[0]}?" if close else "write it like xid_109 or link_down"

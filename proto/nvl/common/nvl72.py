@@ -36,6 +36,10 @@ class Place:
     def switch_names(self) -> list[str]:
         return [f"{self.rack_name}-sw{number + 1}" for number in range(SWITCH_TRAYS)]
 
+    def board_serial(self, gpu: int) -> str:
+        """Two GPUs share a board."""
+        return f"156{self.rack:06}{self.tray:02}{gpu // 2:02}"
+
     def nic_guid(self, rail: int) -> str:
         return f"a088c2{self.rack:04x}{self.tray:02x}{rail:04x}"
 

@@ -20,6 +20,10 @@ SLOWDOWNS = {
 #: The values of a link's `state` in which it works: active, and asleep.
 LINK_UP = (1, 2)
 
+#: Of the GPUs' history that a node keeps.
+HISTORY_STEP_SECONDS = 30
+MAX_HISTORY_SAMPLES = 2048
+
 MAX_ROWS = 1024
 MAX_COLUMNS = 64
 _MAX_NAME_LENGTH = 64

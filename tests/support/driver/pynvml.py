@@ -87,6 +87,24 @@ class RecordedLibrary:
     def nvmlDeviceGetSerial(self, _gpu, buffer, _size):
         return self._text("nvmlDeviceGetSerial", buffer)
 
+    def nvmlDeviceGetVbiosVersion(self, _gpu, buffer, _size):
+        return self._text("nvmlDeviceGetVbiosVersion", buffer)
+
+    def nvmlDeviceGetMemoryInfo(self, _gpu, memory):
+        return self._struct("nvmlDeviceGetMemoryInfo", memory._obj)
+
+    def nvmlDeviceGetCurrPcieLinkWidth(self, _gpu, lanes):
+        return self._scalar("nvmlDeviceGetCurrPcieLinkWidth", lanes._obj)
+
+    def nvmlDeviceGetMaxPcieLinkWidth(self, _gpu, lanes):
+        return self._scalar("nvmlDeviceGetMaxPcieLinkWidth", lanes._obj)
+
+    def nvmlDeviceGetCurrPcieLinkGeneration(self, _gpu, generation):
+        return self._scalar("nvmlDeviceGetCurrPcieLinkGeneration", generation._obj)
+
+    def nvmlDeviceGetMaxPcieLinkGeneration(self, _gpu, generation):
+        return self._scalar("nvmlDeviceGetMaxPcieLinkGeneration", generation._obj)
+
     def nvmlDeviceGetPciInfo_v3(self, _gpu, info):
         return self._struct("nvmlDeviceGetPciInfo", info._obj)
 

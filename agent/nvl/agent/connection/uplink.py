@@ -79,6 +79,7 @@ class Uplink:
             version=self._version,
             address=await member_address(config, self._address),
             wants_rack=bool(config.imex.nodes_file),
+            has_history=True,
         )
         call = ControlStub(channel).Attach()
         self._agent.local.channel = channel
@@ -151,5 +152,9 @@ class Uplink:
             elif message.HasField("log_request"):
                 chunk = self._agent.runner.read_log(message.log_request)
                 await self._send(call, pb.AgentMessage(log_chunk=chunk))
+            elif message.HasField("history_request"):
+                samples = self._agent.monitor.last_hour.samples()
+                history = pb.History(id=message.history_request.id, samples=samples)
+                await self._send(call, pb.AgentMessage(history=history))
             elif message.HasField("stacks_request") and not requests.full():
                 requests.put_nowait(message.stacks_request)

@@ -86,16 +86,16 @@ class GpuJudge:
         certain += self._unreadable_faults(answering, certain)
         starting = [*_driver_faults(reading)]
         shown = [*starting, *self._symptoms(reading, answering)]
-        if self._is_settled and (starting or any(map(symptoms.is_joining, answering))):
+        is_starting = starting or any(map(symptoms.is_joining, answering))
+        if (self._is_settled and is_starting) or reading.problem_code == NvmlCode.CLOSED:
             self.unsettle()
         if self._unsettled_at is None:
             self._unsettled_at = now
         if not shown and not any(finding.verdict is Verdict.FATAL for finding in certain):
             self._settle(answering)
 
-        self._is_overdue |= (
-            now - self._unsettled_at >= self._config.training_seconds and not is_busy
-        )
+        is_late = now - self._unsettled_at >= self._config.training_seconds
+        self._is_overdue |= is_late and not is_busy and reading.problem_code != NvmlCode.CLOSED
         counted = (
             shown
             if self._is_settled or self._is_overdue
@@ -109,6 +109,7 @@ class GpuJudge:
             certain += self._lasting_limitations(answering, now)
             for gpu in answering:
                 certain += symptoms.unreadable_parts(gpu, needs_links=self._needs_links(gpu))
+                certain += symptoms.slow_pcie(gpu)
         hung = self._hung(reading)
         self._conditions = (*certain, *(hung or counted))
 

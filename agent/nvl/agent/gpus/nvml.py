@@ -25,6 +25,7 @@ from nvl.agent.gpus.readings import (
     GpuReading,
     NvmlCode,
     NvmlReading,
+    PcieLink,
 )
 
 LINK_COUNT_FIELD = 91
@@ -65,6 +66,14 @@ _CALLS = dict.fromkeys(GPU_FIELDS, MEMORY_CALL) | {
 }
 _FIELDS_IN_KIB = {138, 139}
 _MAX_LINKS = 64
+_PCIE_SECONDS = 10
+_PCIE_CALLS = (
+    "nvmlDeviceGetCurrPcieLinkWidth",
+    "nvmlDeviceGetMaxPcieLinkWidth",
+    "nvmlDeviceGetCurrPcieLinkGeneration",
+    "nvmlDeviceGetMaxPcieLinkGeneration",
+)
+_BUSY_PERCENT = 50
 
 _UNSUPPORTED = {
     NvmlCode.INVALID_ARGUMENT,
@@ -144,6 +153,8 @@ class NvmlReader:
         self._devices: dict[int, _Device] = {}
         self._probed_at = 0.0
         self._count = 0
+        #: By GPU's UUID, with when it was read.
+        self._pcie: dict[str, tuple[PcieLink, float]] = {}
 
     def read(self) -> NvmlReading:
         now = time.monotonic()
@@ -182,15 +193,18 @@ class NvmlReader:
         found: dict[str, list[int]] = {}
         for call, group in device.groups.items():
             found |= self._read_group(errors, call, handle, group)
-        # These two say nothing of its health, so their errors do not count.
+        # These say nothing of its health, so their errors do not count.
         clock = self._call({}, "nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM)
         use = self._call({}, "nvmlDeviceGetUtilizationRates", handle)
+        memory = self._call({}, "nvmlDeviceGetMemoryInfo", handle)
         values = {column: found[column][0] for column in GPU_FIELDS} | {
             "temperature_celsius": self._call(errors, "nvmlDeviceGetTemperature", handle, 0),
             "power_milliwatts": self._call(errors, "nvmlDeviceGetPowerUsage", handle),
             "clock_events": self._call(errors, "nvmlDeviceGetCurrentClocksEventReasons", handle),
             "clock_mhz": clock,
             "utilization_percent": use and use.gpu,
+            "memory_used_bytes": memory and memory.used,
+            "memory_total_bytes": memory and memory.total,
         }
         links = self._links(errors, device, found)
         states = links.get("state", [MISSING])
@@ -208,7 +222,19 @@ class NvmlReader:
             are_links_counted=device.are_links_counted,
             is_repair_pending=device.is_repair_pending,
             is_past_sram_threshold=device.is_past_sram_threshold,
+            pcie=self._pcie_link(device, is_busy=bool(use and use.gpu >= _BUSY_PERCENT)),
         )
+
+    def _pcie_link(self, device: _Device, *, is_busy: bool) -> PcieLink:
+        key, now = device.identity.uuid, time.monotonic()
+        last, read_at = self._pcie.get(key, (PcieLink(), float("-inf")))
+        if now - read_at < _PCIE_SECONDS:
+            return last
+        link = PcieLink(*(self._call({}, call, device.handle) or 0 for call in _PCIE_CALLS))
+        if link.generation < link.most_generation and not is_busy:
+            link = link._replace(generation=last.generation)
+        self._pcie[key] = link, now
+        return link
 
     def _probe(self, index: int, known: _Device | None, errors: dict[str, int]) -> _Device | None:
         handle = self._call(errors, "nvmlDeviceGetHandleByIndex", index)
@@ -223,6 +249,7 @@ class NvmlReader:
             pci=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}" if pci else "",
             serial=self._call({}, "nvmlDeviceGetSerial", handle) or "",
             link_count=link_count,
+            vbios=self._call({}, "nvmlDeviceGetVbiosVersion", handle) or "",
         )
         device = _Device(handle, self._locate(handle, identity), are_links_counted)
         links = range(identity.link_count)

@@ -21,6 +21,8 @@ GPU_COLUMNS = (
     "recovery_action",
     "clock_mhz",
     "utilization_percent",
+    "memory_used_bytes",
+    "memory_total_bytes",
 )
 
 #: Keys of `GpuReading.errors`: the calls that ask for each group of fields.
@@ -44,6 +46,8 @@ class NvmlCode(IntEnum):
     RESET_REQUIRED = 16
     DRIVER_MISMATCH = 18
     STRUCT_VERSION_MISMATCH = 25
+    #: The agent's own: it has closed NVML for `nvl-agent without-nvml`.
+    CLOSED = -1
 
 
 class FabricState(IntEnum):
@@ -75,6 +79,17 @@ class GpuIdentity:
     chassis_serial: str = ""
     tray: int | None = None
     slot: int | None = None
+    vbios: str = ""
+
+
+class PcieLink(NamedTuple):
+    """The most is what the GPU and its slot can do together. 0 is unknown."""
+
+    lanes: int = 0
+    most_lanes: int = 0
+    #: As of the last time that the GPU was busy or at full speed. An idle one slows its link.
+    generation: int = 0
+    most_generation: int = 0
 
 
 @dataclass(slots=True)
@@ -98,6 +113,7 @@ class GpuReading:
     is_repair_pending: bool = False
     #: It has had more uncorrectable SRAM errors than NVIDIA's field diagnostic allows.
     is_past_sram_threshold: bool = False
+    pcie: PcieLink = field(default_factory=PcieLink)
 
     @property
     def key(self) -> str:

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import pickle
 import sys
 import time
 from typing import Protocol
 
+from nvl.agent.gpus.nvml_lock import NvmlLock
 from nvl.agent.gpus.readings import NvmlCode, NvmlReading
 
 
@@ -21,8 +23,8 @@ class GpuSource(Protocol):
 class NvmlProcess:
     """Runs NVML in a child, which is killed and replaced if a call hangs."""
 
-    def __init__(self, timeout_seconds: float) -> None:
-        self._timeout_seconds = timeout_seconds
+    def __init__(self, timeout_seconds: float, lock: NvmlLock | None = None) -> None:
+        self._timeout_seconds, self._lock = timeout_seconds, lock
         self._child: asyncio.subprocess.Process | None = None
         self._problem, self._problem_code = "", 0
 
@@ -39,6 +41,9 @@ class NvmlProcess:
                 # A process keeps the library that it first loaded, whatever is installed later.
                 await self.close()
             return reading
+        except BlockingIOError:
+            self._problem = "NVML is closed while `nvl-agent without-nvml` runs"
+            self._problem_code = NvmlCode.CLOSED
         except TimeoutError:
             self._problem = f"an NVML call did not return within {self._timeout_seconds:g} s"
             self._problem_code = NvmlCode.TIMEOUT
@@ -54,19 +59,30 @@ class NvmlProcess:
                 await asyncio.wait_for(self._child.wait(), 1)
 
     async def _ask(self) -> NvmlReading:
+        if self._lock and self._lock.is_wanted():
+            raise BlockingIOError
         if self._child is None or self._child.returncode is not None:
             self._problem = ""
-            self._child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "nvl.agent.gpus.nvml_child"),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-            )
+            self._child = await self._start()
         assert self._child.stdin
         assert self._child.stdout
         self._child.stdin.write(b"?")
         size = int.from_bytes(await self._child.stdout.readexactly(4))
         reading: NvmlReading = pickle.loads(await self._child.stdout.readexactly(size))
         return reading
+
+    async def _start(self) -> asyncio.subprocess.Process:
+        locks = [self._lock.for_child()] if self._lock else []
+        try:
+            return await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "nvl.agent.gpus.nvml_child"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                pass_fds=locks,
+            )
+        finally:
+            for descriptor in locks:
+                os.close(descriptor)
 
 
 async def read_once(timeout_seconds: float) -> NvmlReading:

@@ -12,6 +12,7 @@ from nvl.agent.gpus.readings import (
     NvmlCode,
 )
 from nvl.agent.kernel.xid import recovery_action
+from nvl.agent.pcie import pcie_findings
 from nvl.common.codes import Code
 
 # Clock event bits. The software power cap, 0x4, is how every healthy GPU runs under load.
@@ -106,6 +107,12 @@ def faults(gpu: GpuReading) -> Iterator[Finding]:
             links=(),
             drains=True,
         )
+
+
+def slow_pcie(gpu: GpuReading) -> Iterator[Finding]:
+    link, name = gpu.pcie, f"GPU {gpu.identity.index}"
+    lanes, generations = (link.lanes, link.most_lanes), (link.generation, link.most_generation)
+    yield from pcie_findings(name, gpu.identity.pci, lanes, generations, "generation {:g}")
 
 
 def _request(gpu: GpuReading, code: Code, number: int, evidence: str) -> Finding:

@@ -1,4 +1,4 @@
-"""Watching the node's hardware: NVML, the kernel log and RDMA ports."""
+"""Watching the node's hardware: NVML, the kernel log, RDMA ports and the host."""
 
 import asyncio
 import contextlib
@@ -11,18 +11,23 @@ from dataclasses import dataclass, field
 import structlog
 
 from nvl.agent.config import AgentConfig
+from nvl.agent.findings import Finding
 from nvl.agent.gpus import symptoms
+from nvl.agent.gpus.last_hour import LastHour
 from nvl.agent.gpus.power import NvmlPower, PowerSource
-from nvl.agent.gpus.readings import GPU_COLUMNS, GpuIdentity, NvmlReading
+from nvl.agent.gpus.readings import GpuIdentity, NvmlReading
 from nvl.agent.gpus.source import GpuSource
+from nvl.agent.gpus.tables import GpuTable, link_table
 from nvl.agent.gpus.watch import GpuWatch
 from nvl.agent.health.journal import Journal
+from nvl.agent.host.system import LocalSystem, System
+from nvl.agent.host.watch import HostWatch
 from nvl.agent.kernel.kmsg import KernelLog
-from nvl.agent.nics.sysfs import Sysfs
+from nvl.agent.nics.sysfs import Sysfs, read_line
 from nvl.agent.nics.watch import PortWatch
 from nvl.common.errors import NvlError
 from nvl.common.service import run_together
-from nvl.common.tables import MISSING, Table
+from nvl.common.tables import Table
 from nvl.proto.v1 import hardware_pb2
 
 log = structlog.get_logger()
@@ -44,6 +49,7 @@ class Machine:
     gpus: GpuSource
     sysfs: Sysfs
     power: PowerSource = field(default_factory=NvmlPower)
+    system: System = field(default_factory=LocalSystem)
 
 
 class Monitor:
@@ -55,7 +61,14 @@ class Monitor:
         self._on_change = on_change
         self.gpus = GpuWatch(config.gpus, config.state_dir / "gpus.json", machine.boot_id)
         journal = config.state_dir / JOURNAL_FILE
-        self.journal = Journal(journal, machine.boot_id, self.gpus.take_line)
+        self.journal = Journal(journal, machine.boot_id, self._take_line)
+        self._gpu_table, self.last_hour = GpuTable(), LastHour(config.state_dir / "last-hour.json")
+        self.host = HostWatch(config.host, machine.system, machine.sysfs, on_change)
+        self._host_facts = hardware_pb2.Hardware(
+            kernel=machine.system.kernel(),
+            host_serial=read_line(machine.sysfs, "class/dmi/id/product_serial"),
+            host_uuid=read_line(machine.sysfs, "class/dmi/id/product_uuid"),
+        )
         #: The journal's counts, copied seldom so that a flood of lines does not flood the reports.
         self.line_counts: dict[str, int] = {}
         #: Whether a job has a run here.
@@ -81,12 +94,16 @@ class Monitor:
         try:
             await self._read_backlog()
             loop.add_reader(self._kernel_log, self._read_kernel_log, _READS_PER_TURN)
-            await run_together(self._watch_gpus(), self._ports.run(self._interval))
+            await run_together(
+                self._watch_gpus(), self._ports.run(self._interval), self._watch_host()
+            )
         finally:
             loop.remove_reader(self._kernel_log)
             self._kernel_log.close()
             self._save_journal()
             self.gpus.save()
+            self.last_hour.save()
+            self.host.close()
             await self._machine.gpus.close()
 
     async def refresh(self) -> None:
@@ -132,6 +149,7 @@ class Monitor:
             driver_version=self.gpus.reading.driver_version,
             nics=self._ports.nics(),
         )
+        view.MergeFrom(self._host_facts)
         for gpu in gpus:
             view.gpus.add(
                 index=gpu.index,
@@ -140,17 +158,15 @@ class Monitor:
                 pci=gpu.pci,
                 serial=gpu.serial,
                 link_count=gpu.link_count,
+                vbios=gpu.vbios,
             )
         return view
 
     def tables(self) -> dict[str, Table]:
         """The latest of each table in telemetry.proto."""
         tables = {"ports": self._ports.table} if self._ports.table else {}
-        if self.gpus.reading.gpus:
-            tables |= {
-                "gpus": _gpu_table(self.gpus.reading),
-                "links": _link_table(self.gpus),
-            }
+        if gpus := self._gpu_table.latest:
+            tables |= {"gpus": gpus, "links": link_table(self.gpus)}
         return tables
 
     def save_journal_soon(self) -> None:
@@ -181,6 +197,14 @@ class Monitor:
                 self._on_change()
             self.save_journal_soon()
 
+    def _take_line(self, finding: Finding) -> None:
+        self.gpus.take_line(finding)
+        self._gpu_table.take_line(finding)
+
+    async def _watch_host(self) -> None:
+        await self._ports.is_read.wait()
+        await self.host.run(self._config.node, self._ports.devices)
+
     def _interval(self) -> float:
         """Uneven, so that neither a fleet nor a wrapping counter falls into step with it."""
         return self._config.sample_seconds * random.uniform(0.9, 1.1)
@@ -210,6 +234,9 @@ class Monitor:
             self.journal.add(finding)
             self.save_journal_soon()
             self._on_change()
+        self._gpu_table.take(reading, self.journal.counts)
+        if self._gpu_table.latest:
+            self.last_hour.add(self._gpu_table.latest)
         health = self.gpus.health
         is_starting = reading.problem or any(map(symptoms.is_joining, reading.gpus))
         if not (is_starting and health.not_ready) and self.journal.check_old_lines(reading):
@@ -226,7 +253,7 @@ class Monitor:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_seconds):
                 await self._gpus_read.wait()
-                await self._ports.is_read.wait()
+                await self.host.is_read.wait()
 
 
 def _identities_and_use(reading: NvmlReading) -> list[tuple[GpuIdentity, bool]]:
@@ -240,25 +267,3 @@ def _link_errors(reading: NvmlReading) -> list["array[int]"]:
         for column, values in gpu.links.items()
         if column.endswith(_LINK_ERRORS)
     ]
-
-
-def _gpu_table(reading: NvmlReading) -> Table:
-    rows = tuple(str(gpu.identity.index) for gpu in reading.gpus)
-    values = (gpu.values.get(column, MISSING) for gpu in reading.gpus for column in GPU_COLUMNS)
-    return Table(rows, GPU_COLUMNS, array("Q", values), reading.read_at_seconds)
-
-
-def _link_table(watch: GpuWatch) -> Table:
-    reading = watch.reading
-    links = [gpu.links | watch.last_day(gpu) for gpu in reading.gpus]
-    columns = tuple(dict.fromkeys(column for own in links for column in own))
-    rows: list[str] = []
-    values = array("Q")
-    for gpu, own in zip(reading.gpus, links, strict=True):
-        count = gpu.identity.link_count
-        rows += [f"{gpu.identity.index}/{link}" for link in range(count)]
-        block = array("Q", [MISSING]) * (count * len(columns))
-        for column, per_link in own.items():
-            block[columns.index(column) :: len(columns)] = per_link
-        values += block
-    return Table(tuple(rows), columns, values, reading.read_at_seconds)

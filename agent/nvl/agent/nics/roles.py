@@ -39,6 +39,7 @@ class Device:
     ports: tuple[Port, ...]
     #: The best that an Ethernet port of it has had while it was up, in bytes a second.
     rate: int
+    firmware: str
 
     @property
     def is_bluefield(self) -> bool:
@@ -77,6 +78,7 @@ def inspect(sysfs: Sysfs, name: str) -> Device:
         read_line(sysfs, f"{folder}/hca_type"),
         tuple(ports),
         max((rate or 0 for state, rate, _ in links if state == rdma.ACTIVE), default=0),
+        read_line(sysfs, f"{folder}/fw_ver"),
     )
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from nvl.agent.deadlines import Reader
 from nvl.agent.nics import counters, rdma, roles
-from nvl.agent.nics.deadlines import Reader
 from nvl.agent.nics.sysfs import Sysfs
 from nvl.agent.port_config import PortsConfig
 from nvl.common.tables import Table
@@ -45,10 +45,17 @@ class PortWatch:
     def nics(self) -> list[hardware_pb2.Nic]:
         return [
             hardware_pb2.Nic(
-                name=p.name, guid=p.guid, link_layer=p.link_layer, interface=p.interface
+                name=p.name,
+                guid=p.guid,
+                link_layer=p.link_layer,
+                interface=p.interface,
+                firmware=self._devices[p.device].firmware,
             )
             for p in (totals.port for totals in self._watched.values())
         ]
+
+    def devices(self) -> list[str]:
+        return [*dict.fromkeys(totals.port.device for totals in self._watched.values())]
 
     async def run(self, interval: Callable[[], float]) -> None:
         try:

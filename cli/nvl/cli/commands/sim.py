@@ -14,7 +14,7 @@ from nvl.common.client import CONFIG_VARIABLE, find_config
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
 from nvl.common.nvl72 import GPU_ADDRESSES, LINKS_PER_GPU, TRAYS_PER_RACK
-from nvl.sim.layout import MAX_RACKS, NIC_NAMES, NvmlTrouble, SwitchTrouble
+from nvl.sim.layout import MAX_RACKS, NIC_NAMES, BmcTrouble, HostTrouble, NvmlTrouble, SwitchTrouble
 
 if TYPE_CHECKING:
     from nvl.sim.cluster import LocalCluster
@@ -207,6 +207,17 @@ def inject(
     hot: Annotated[
         bool, typer.Option("--hot", help="Overheat the GPUs, which then slow down by 30%.")
     ] = False,
+    host: Annotated[
+        HostTrouble | None,
+        typer.Option(case_sensitive=False, help="Give this problem to the node's host."),
+    ] = None,
+    bmc_trouble: Annotated[
+        BmcTrouble | None,
+        typer.Option(case_sensitive=False, help="Give this problem to the node's BMC."),
+    ] = None,
+    leak: Annotated[
+        bool, typer.Option("--leak", help="Make one of the tray's leak detectors wet.")
+    ] = False,
     silence: Annotated[
         bool,
         typer.Option(
@@ -256,6 +267,9 @@ def inject(
         idle=idle,
         slow=slow,
         hot=hot,
+        host=host,
+        bmc_trouble=bmc_trouble,
+        leak=leak,
         silence=silence,
         power_off=power_off,
         reboot=reboot,

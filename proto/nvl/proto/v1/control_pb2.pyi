@@ -48,6 +48,7 @@ class AgentMessage(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     LOG_CHUNK_FIELD_NUMBER: _builtins.int
     STACKS_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     SENT_AT_FIELD_NUMBER: _builtins.int
     sent_at: _builtins.float
@@ -59,6 +60,8 @@ class AgentMessage(_message.Message):
     @_builtins.property
     def stacks(self) -> _stacks_pb2.NodeStacks: ...
     @_builtins.property
+    def history(self) -> Global___History: ...
+    @_builtins.property
     def progress(self) -> Global___Progress:
         """Sent with reports and heartbeats while the node has a run."""
 
@@ -68,14 +71,15 @@ class AgentMessage(_message.Message):
         report: Global___Report | None = ...,
         log_chunk: Global___LogChunk | None = ...,
         stacks: _stacks_pb2.NodeStacks | None = ...,
+        history: Global___History | None = ...,
         progress: Global___Progress | None = ...,
         sent_at: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "log_chunk", b"log_chunk", "progress", b"progress", "report", b"report", "stacks", b"stacks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "kind", b"kind", "log_chunk", b"log_chunk", "progress", b"progress", "report", b"report", "stacks", b"stacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "log_chunk", b"log_chunk", "progress", b"progress", "report", b"report", "sent_at", b"sent_at", "stacks", b"stacks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "kind", b"kind", "log_chunk", b"log_chunk", "progress", b"progress", "report", b"report", "sent_at", b"sent_at", "stacks", b"stacks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["report", "log_chunk", "stacks"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["report", "log_chunk", "stacks", "history"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -91,6 +95,7 @@ class ControllerMessage(_message.Message):
     LOG_REQUEST_FIELD_NUMBER: _builtins.int
     TELEMETRY_ADDRESS_FIELD_NUMBER: _builtins.int
     STACKS_REQUEST_FIELD_NUMBER: _builtins.int
+    HISTORY_REQUEST_FIELD_NUMBER: _builtins.int
     telemetry_address: _builtins.str
     """The HOST:PORT of the worker to publish telemetry to, or empty for this controller."""
     @_builtins.property
@@ -99,6 +104,8 @@ class ControllerMessage(_message.Message):
     def log_request(self) -> Global___LogRequest: ...
     @_builtins.property
     def stacks_request(self) -> _stacks_pb2.StacksRequest: ...
+    @_builtins.property
+    def history_request(self) -> Global___HistoryRequest: ...
     def __init__(
         self,
         *,
@@ -106,12 +113,13 @@ class ControllerMessage(_message.Message):
         log_request: Global___LogRequest | None = ...,
         telemetry_address: _builtins.str = ...,
         stacks_request: _stacks_pb2.StacksRequest | None = ...,
+        history_request: Global___HistoryRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "log_request", b"log_request", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "history_request", b"history_request", "kind", b"kind", "log_request", b"log_request", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "kind", b"kind", "log_request", b"log_request", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "history_request", b"history_request", "kind", b"kind", "log_request", b"log_request", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assignment", "log_request", "telemetry_address", "stacks_request"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assignment", "log_request", "telemetry_address", "stacks_request", "history_request"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -127,6 +135,7 @@ class Hello(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     WANTS_RACK_FIELD_NUMBER: _builtins.int
+    HAS_HISTORY_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     version: _builtins.str
     """The agent's release."""
@@ -134,6 +143,8 @@ class Hello(_message.Message):
     """The address at which other members reach this node; MASTER_ADDR when it has rank 0."""
     wants_rack: _builtins.bool
     """The agent writes IMEX's list of nodes, and so needs Assignment.rack."""
+    has_history: _builtins.bool
+    """The agent answers a HistoryRequest."""
     def __init__(
         self,
         *,
@@ -141,10 +152,11 @@ class Hello(_message.Message):
         version: _builtins.str = ...,
         address: _builtins.str = ...,
         wants_rack: _builtins.bool = ...,
+        has_history: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "node", b"node", "version", b"version", "wants_rack", b"wants_rack"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "has_history", b"has_history", "node", b"node", "version", b"version", "wants_rack", b"wants_rack"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -446,6 +458,8 @@ class Report(_message.Message):
     POD_RUN_FIELD_NUMBER: _builtins.int
     CAN_CHECK_FIELD_NUMBER: _builtins.int
     CHECK_RUN_FIELD_NUMBER: _builtins.int
+    HOST_FAULTS_FIELD_NUMBER: _builtins.int
+    UNCHECKED_PARTS_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """The kernel's boot id. A new one means that the node's members died."""
     not_ready: _builtins.str
@@ -516,6 +530,14 @@ class Report(_message.Message):
 
     @_builtins.property
     def check_run(self) -> Global___Run: ...
+    @_builtins.property
+    def host_faults(self) -> _containers.RepeatedCompositeFieldContainer[Global___HostFault]:
+        """Those that are active now, one for each part at most."""
+
+    @_builtins.property
+    def unchecked_parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The parts that the agent has yet to check since it started. What was known of them stands."""
+
     def __init__(
         self,
         *,
@@ -540,10 +562,12 @@ class Report(_message.Message):
         pod_run: Global___Run | None = ...,
         can_check: _builtins.bool = ...,
         check_run: Global___Run | None = ...,
+        host_faults: _abc.Iterable[Global___HostFault] | None = ...,
+        unchecked_parts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "hardware", b"hardware", "hello", b"hello", "imex_running", b"imex_running", "pod_run", b"pod_run", "port_taken", b"port_taken", "task_end", b"task_end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "answered_inquiry", b"answered_inquiry", "boot_id", b"boot_id", "can_check", b"can_check", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "conditions", b"conditions", "gpus_in_use", b"gpus_in_use", "hardware", b"hardware", "has_failed_hook", b"has_failed_hook", "hello", b"hello", "hosts", b"hosts", "imex_running", b"imex_running", "line_counts", b"line_counts", "logged", b"logged", "not_ready", b"not_ready", "pod_run", b"pod_run", "port_taken", b"port_taken", "runs", b"runs", "task_end", b"task_end", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "answered_inquiry", b"answered_inquiry", "boot_id", b"boot_id", "can_check", b"can_check", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "conditions", b"conditions", "gpus_in_use", b"gpus_in_use", "hardware", b"hardware", "has_failed_hook", b"has_failed_hook", "hello", b"hello", "host_faults", b"host_faults", "hosts", b"hosts", "imex_running", b"imex_running", "line_counts", b"line_counts", "logged", b"logged", "not_ready", b"not_ready", "pod_run", b"pod_run", "port_taken", b"port_taken", "runs", b"runs", "task_end", b"task_end", "tasks", b"tasks", "unchecked_parts", b"unchecked_parts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cleared: _TypeAlias = _typing.Literal["cleared"]  # noqa: Y015
     _WhichOneofArgType__cleared: _TypeAlias = _typing.Literal["_cleared", b"_cleared"]  # noqa: Y015
@@ -555,6 +579,36 @@ class Report(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__imex_running) -> _WhichOneofReturnType__imex_running | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class HostFault(_message.Message):
+    """A fault that many nodes may have for one cause, as they have when a file server is down."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PART_FIELD_NUMBER: _builtins.int
+    FINDING_FIELD_NUMBER: _builtins.int
+    SETTLE_SECONDS_FIELD_NUMBER: _builtins.int
+    part: _builtins.str
+    """A disk's or a mount's path, or "check_command"."""
+    settle_seconds: _builtins.float
+    """Within this time, any other node that has it for the same cause will have said so."""
+    @_builtins.property
+    def finding(self) -> _hardware_pb2.Finding: ...
+    def __init__(
+        self,
+        *,
+        part: _builtins.str = ...,
+        finding: _hardware_pb2.Finding | None = ...,
+        settle_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["finding", b"finding"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finding", b"finding", "part", b"part", "settle_seconds", b"settle_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HostFault: _TypeAlias = HostFault  # noqa: Y015
 
 @_typing.final
 class RunHost(_message.Message):
@@ -1413,6 +1467,53 @@ class Peer(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Peer: _TypeAlias = Peer  # noqa: Y015
+
+@_typing.final
+class HistoryRequest(_message.Message):
+    """Asks for what the node has kept of its GPUs' last hour."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Echoed in the History."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HistoryRequest: _TypeAlias = HistoryRequest  # noqa: Y015
+
+@_typing.final
+class History(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[_hardware_pb2.GpuSample]:
+        """Oldest first, with times by the node's clock. At most 2,048."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        samples: _abc.Iterable[_hardware_pb2.GpuSample] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___History: _TypeAlias = History  # noqa: Y015
 
 @_typing.final
 class LogRequest(_message.Message):

@@ -6,6 +6,7 @@ What a node is made of, and what can be wrong with it."""
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
@@ -91,6 +92,9 @@ class Hardware(_message.Message):
     DRIVER_VERSION_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
     NICS_FIELD_NUMBER: _builtins.int
+    KERNEL_FIELD_NUMBER: _builtins.int
+    HOST_SERIAL_FIELD_NUMBER: _builtins.int
+    HOST_UUID_FIELD_NUMBER: _builtins.int
     domain: _builtins.str
     """The node's NVLink domain, as "CLUSTER_UUID.CLIQUE_ID". Empty while it cannot be read, and on
     a standalone host.
@@ -104,6 +108,11 @@ class Hardware(_message.Message):
     slot: _builtins.int
     """The position among all of the rack's trays, switch trays included."""
     driver_version: _builtins.str
+    kernel: _builtins.str
+    """The kernel's release."""
+    host_serial: _builtins.str
+    """The host's serial number and UUID, as its firmware gives them."""
+    host_uuid: _builtins.str
     @_builtins.property
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]: ...
     @_builtins.property
@@ -121,10 +130,13 @@ class Hardware(_message.Message):
         driver_version: _builtins.str = ...,
         gpus: _abc.Iterable[Global___Gpu] | None = ...,
         nics: _abc.Iterable[Global___Nic] | None = ...,
+        kernel: _builtins.str = ...,
+        host_serial: _builtins.str = ...,
+        host_uuid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_slot", b"_slot", "_tray", b"_tray", "slot", b"slot", "tray", b"tray"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slot", b"_slot", "_tray", b"_tray", "chassis_serial", b"chassis_serial", "domain", b"domain", "driver_version", b"driver_version", "gpus", b"gpus", "nics", b"nics", "slot", b"slot", "standalone", b"standalone", "tray", b"tray"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slot", b"_slot", "_tray", b"_tray", "chassis_serial", b"chassis_serial", "domain", b"domain", "driver_version", b"driver_version", "gpus", b"gpus", "host_serial", b"host_serial", "host_uuid", b"host_uuid", "kernel", b"kernel", "nics", b"nics", "slot", b"slot", "standalone", b"standalone", "tray", b"tray"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__slot: _TypeAlias = _typing.Literal["slot"]  # noqa: Y015
     _WhichOneofArgType__slot: _TypeAlias = _typing.Literal["_slot", b"_slot"]  # noqa: Y015
@@ -149,6 +161,7 @@ class Gpu(_message.Message):
     PCI_FIELD_NUMBER: _builtins.int
     SERIAL_FIELD_NUMBER: _builtins.int
     LINK_COUNT_FIELD_NUMBER: _builtins.int
+    VBIOS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """NVML's index."""
     uuid: _builtins.str
@@ -159,6 +172,7 @@ class Gpu(_message.Message):
     """The board's serial number. Two GPUs may share a board."""
     link_count: _builtins.int
     """How many NVLinks the GPU has; 0 where NVLink is unsupported."""
+    vbios: _builtins.str
     def __init__(
         self,
         *,
@@ -168,14 +182,94 @@ class Gpu(_message.Message):
         pci: _builtins.str = ...,
         serial: _builtins.str = ...,
         link_count: _builtins.int = ...,
+        vbios: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "link_count", b"link_count", "name", b"name", "pci", b"pci", "serial", b"serial", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "link_count", b"link_count", "name", b"name", "pci", b"pci", "serial", b"serial", "uuid", b"uuid", "vbios", b"vbios"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Gpu: _TypeAlias = Gpu  # noqa: Y015
+
+@_typing.final
+class GpuSample(_message.Message):
+    """Half a minute of one GPU's life. What could not be read is unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    UTILIZATION_PERCENT_FIELD_NUMBER: _builtins.int
+    POWER_WATTS_FIELD_NUMBER: _builtins.int
+    NVLINK_SENT_MEGABYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_MIB_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_CELSIUS_FIELD_NUMBER: _builtins.int
+    CLOCK_MHZ_FIELD_NUMBER: _builtins.int
+    THROTTLED_PERCENT_FIELD_NUMBER: _builtins.int
+    gpu: _builtins.int
+    """NVML's index."""
+    utilization_percent: _builtins.int
+    """These three are means."""
+    power_watts: _builtins.int
+    nvlink_sent_megabytes_per_second: _builtins.int
+    memory_used_mib: _builtins.int
+    """These two are the highest readings, and the clock is the lowest."""
+    temperature_celsius: _builtins.int
+    clock_mhz: _builtins.int
+    throttled_percent: _builtins.int
+    """The share of the readings at which heat or the hardware slowed it. Its power cap does not count."""
+    @_builtins.property
+    def at(self) -> _timestamp_pb2.Timestamp:
+        """When that time began."""
+
+    def __init__(
+        self,
+        *,
+        at: _timestamp_pb2.Timestamp | None = ...,
+        gpu: _builtins.int = ...,
+        utilization_percent: _builtins.int | None = ...,
+        power_watts: _builtins.int | None = ...,
+        nvlink_sent_megabytes_per_second: _builtins.int | None = ...,
+        memory_used_mib: _builtins.int | None = ...,
+        temperature_celsius: _builtins.int | None = ...,
+        clock_mhz: _builtins.int | None = ...,
+        throttled_percent: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_clock_mhz", b"_clock_mhz", "_memory_used_mib", b"_memory_used_mib", "_nvlink_sent_megabytes_per_second", b"_nvlink_sent_megabytes_per_second", "_power_watts", b"_power_watts", "_temperature_celsius", b"_temperature_celsius", "_throttled_percent", b"_throttled_percent", "_utilization_percent", b"_utilization_percent", "at", b"at", "clock_mhz", b"clock_mhz", "memory_used_mib", b"memory_used_mib", "nvlink_sent_megabytes_per_second", b"nvlink_sent_megabytes_per_second", "power_watts", b"power_watts", "temperature_celsius", b"temperature_celsius", "throttled_percent", b"throttled_percent", "utilization_percent", b"utilization_percent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clock_mhz", b"_clock_mhz", "_memory_used_mib", b"_memory_used_mib", "_nvlink_sent_megabytes_per_second", b"_nvlink_sent_megabytes_per_second", "_power_watts", b"_power_watts", "_temperature_celsius", b"_temperature_celsius", "_throttled_percent", b"_throttled_percent", "_utilization_percent", b"_utilization_percent", "at", b"at", "clock_mhz", b"clock_mhz", "gpu", b"gpu", "memory_used_mib", b"memory_used_mib", "nvlink_sent_megabytes_per_second", b"nvlink_sent_megabytes_per_second", "power_watts", b"power_watts", "temperature_celsius", b"temperature_celsius", "throttled_percent", b"throttled_percent", "utilization_percent", b"utilization_percent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__clock_mhz: _TypeAlias = _typing.Literal["clock_mhz"]  # noqa: Y015
+    _WhichOneofArgType__clock_mhz: _TypeAlias = _typing.Literal["_clock_mhz", b"_clock_mhz"]  # noqa: Y015
+    _WhichOneofReturnType__memory_used_mib: _TypeAlias = _typing.Literal["memory_used_mib"]  # noqa: Y015
+    _WhichOneofArgType__memory_used_mib: _TypeAlias = _typing.Literal["_memory_used_mib", b"_memory_used_mib"]  # noqa: Y015
+    _WhichOneofReturnType__nvlink_sent_megabytes_per_second: _TypeAlias = _typing.Literal["nvlink_sent_megabytes_per_second"]  # noqa: Y015
+    _WhichOneofArgType__nvlink_sent_megabytes_per_second: _TypeAlias = _typing.Literal["_nvlink_sent_megabytes_per_second", b"_nvlink_sent_megabytes_per_second"]  # noqa: Y015
+    _WhichOneofReturnType__power_watts: _TypeAlias = _typing.Literal["power_watts"]  # noqa: Y015
+    _WhichOneofArgType__power_watts: _TypeAlias = _typing.Literal["_power_watts", b"_power_watts"]  # noqa: Y015
+    _WhichOneofReturnType__temperature_celsius: _TypeAlias = _typing.Literal["temperature_celsius"]  # noqa: Y015
+    _WhichOneofArgType__temperature_celsius: _TypeAlias = _typing.Literal["_temperature_celsius", b"_temperature_celsius"]  # noqa: Y015
+    _WhichOneofReturnType__throttled_percent: _TypeAlias = _typing.Literal["throttled_percent"]  # noqa: Y015
+    _WhichOneofArgType__throttled_percent: _TypeAlias = _typing.Literal["_throttled_percent", b"_throttled_percent"]  # noqa: Y015
+    _WhichOneofReturnType__utilization_percent: _TypeAlias = _typing.Literal["utilization_percent"]  # noqa: Y015
+    _WhichOneofArgType__utilization_percent: _TypeAlias = _typing.Literal["_utilization_percent", b"_utilization_percent"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__clock_mhz) -> _WhichOneofReturnType__clock_mhz | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_used_mib) -> _WhichOneofReturnType__memory_used_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__nvlink_sent_megabytes_per_second) -> _WhichOneofReturnType__nvlink_sent_megabytes_per_second | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__power_watts) -> _WhichOneofReturnType__power_watts | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature_celsius) -> _WhichOneofReturnType__temperature_celsius | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__throttled_percent) -> _WhichOneofReturnType__throttled_percent | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__utilization_percent) -> _WhichOneofReturnType__utilization_percent | None: ...
+
+Global___GpuSample: _TypeAlias = GpuSample  # noqa: Y015
 
 @_typing.final
 class Nic(_message.Message):
@@ -187,6 +281,7 @@ class Nic(_message.Message):
     GUID_FIELD_NUMBER: _builtins.int
     LINK_LAYER_FIELD_NUMBER: _builtins.int
     INTERFACE_FIELD_NUMBER: _builtins.int
+    FIRMWARE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The device's name, followed by "/PORT" for any port but the first: "mlx5_0", "mlx4_0/2"."""
     guid: _builtins.str
@@ -195,6 +290,7 @@ class Nic(_message.Message):
     """"InfiniBand", "Ethernet" or "Unknown"."""
     interface: _builtins.str
     """A RoCE port's network interface, which is how LLDP names it."""
+    firmware: _builtins.str
     def __init__(
         self,
         *,
@@ -202,10 +298,11 @@ class Nic(_message.Message):
         guid: _builtins.str = ...,
         link_layer: _builtins.str = ...,
         interface: _builtins.str = ...,
+        firmware: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["guid", b"guid", "interface", b"interface", "link_layer", b"link_layer", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["firmware", b"firmware", "guid", b"guid", "interface", b"interface", "link_layer", b"link_layer", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -506,6 +506,7 @@ class Job(_message.Message):
     NODELIST_FIELD_NUMBER: _builtins.int
     EXCLUDE_FIELD_NUMBER: _builtins.int
     SUSPECTS_FIELD_NUMBER: _builtins.int
+    IDLE_GPUS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___JobState.ValueType
     reason: _builtins.str
@@ -621,6 +622,12 @@ class Job(_message.Message):
     def suspects(self) -> _containers.RepeatedCompositeFieldContainer[Global___Suspect]:
         """The nodes that seemed to hang it at its latest stall, or to slow it."""
 
+    @_builtins.property
+    def idle_gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___IdleGpus]:
+        """The GPUs that it has had, and has not used, for the site's idle_gpu_seconds. Left out of
+        ListJobs.
+        """
+
     def __init__(
         self,
         *,
@@ -675,10 +682,11 @@ class Job(_message.Message):
         nodelist: _abc.Iterable[_builtins.str] | None = ...,
         exclude: _abc.Iterable[_builtins.str] | None = ...,
         suspects: _abc.Iterable[Global___Suspect] | None = ...,
+        idle_gpus: _abc.Iterable[Global___IdleGpus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "failure", b"failure", "finished_at", b"finished_at", "goodput", b"goodput", "idle_seconds", b"idle_seconds", "queue_position", b"queue_position", "saved_at", b"saved_at", "shard_map", b"shard_map", "started_at", b"started_at", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "exclude", b"exclude", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodelist", b"nodelist", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "racks", b"racks", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "requeues", b"requeues", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "scheduler", b"scheduler", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "suspects", b"suspects", "time_limit_seconds", b"time_limit_seconds", "title", b"title", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "verdict", b"verdict", "warm_spares", b"warm_spares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "exclude", b"exclude", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_gpus", b"idle_gpus", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodelist", b"nodelist", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "racks", b"racks", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "requeues", b"requeues", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "scheduler", b"scheduler", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "suspects", b"suspects", "time_limit_seconds", b"time_limit_seconds", "title", b"title", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "verdict", b"verdict", "warm_spares", b"warm_spares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
@@ -694,6 +702,31 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_seconds) -> _WhichOneofReturnType__time_limit_seconds | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class IdleGpus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """NVML's indices."""
+
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        gpus: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IdleGpus: _TypeAlias = IdleGpus  # noqa: Y015
 
 @_typing.final
 class Suspect(_message.Message):
@@ -1856,15 +1889,19 @@ class GetNodeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    WITH_HISTORY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    with_history: _builtins.bool
+    """Also ask its agent for its GPUs' last hour, which takes up to 2 s."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        with_history: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "with_history", b"with_history"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1908,6 +1945,10 @@ class GetNodeResponse(_message.Message):
     LINE_COUNTS_FIELD_NUMBER: _builtins.int
     FAILURE_WINDOW_SECONDS_FIELD_NUMBER: _builtins.int
     CHECKS_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    HISTORY_PROBLEM_FIELD_NUMBER: _builtins.int
+    IDLE_GPUS_FIELD_NUMBER: _builtins.int
+    BMC_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     boot_id: _builtins.str
     agent_version: _builtins.str
@@ -1916,6 +1957,7 @@ class GetNodeResponse(_message.Message):
     recent_failures: _builtins.int
     """How often that tray has failed within `failure_window_seconds`."""
     failure_window_seconds: _builtins.float
+    history_problem: _builtins.str
     @_builtins.property
     def node(self) -> Global___Node: ...
     @_builtins.property
@@ -1940,6 +1982,18 @@ class GetNodeResponse(_message.Message):
     def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckResult]:
         """Its latest result of each check, oldest first."""
 
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[_hardware_pb2.GpuSample]:
+        """Oldest first, by the controller's clock. If it was asked for and is empty, the next says why."""
+
+    @_builtins.property
+    def idle_gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in Job."""
+
+    @_builtins.property
+    def bmc(self) -> Global___Bmc:
+        """Unset unless the controller asks this node's BMC."""
+
     def __init__(
         self,
         *,
@@ -1957,14 +2011,70 @@ class GetNodeResponse(_message.Message):
         line_counts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         failure_window_seconds: _builtins.float = ...,
         checks: _abc.Iterable[Global___CheckResult] | None = ...,
+        history: _abc.Iterable[_hardware_pb2.GpuSample] | None = ...,
+        history_problem: _builtins.str = ...,
+        idle_gpus: _abc.Iterable[_builtins.int] | None = ...,
+        bmc: Global___Bmc | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware", "node", b"node"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bmc", b"bmc", "hardware", b"hardware", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_version", b"agent_version", "boot_id", b"boot_id", "checks", b"checks", "failure_window_seconds", b"failure_window_seconds", "findings", b"findings", "gpu_readings", b"gpu_readings", "hardware", b"hardware", "line_counts", b"line_counts", "link_readings", b"link_readings", "node", b"node", "port_readings", b"port_readings", "recent_failures", b"recent_failures", "serial", b"serial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_version", b"agent_version", "bmc", b"bmc", "boot_id", b"boot_id", "checks", b"checks", "failure_window_seconds", b"failure_window_seconds", "findings", b"findings", "gpu_readings", b"gpu_readings", "hardware", b"hardware", "history", b"history", "history_problem", b"history_problem", "idle_gpus", b"idle_gpus", "line_counts", b"line_counts", "link_readings", b"link_readings", "node", b"node", "port_readings", b"port_readings", "recent_failures", b"recent_failures", "serial", b"serial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetNodeResponse: _TypeAlias = GetNodeResponse  # noqa: Y015
+
+@_typing.final
+class Bmc(_message.Message):
+    """What a node's BMC last said."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LeakDetectorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    POWER_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    LEAK_DETECTORS_FIELD_NUMBER: _builtins.int
+    power: _builtins.str
+    """"on", "off" or "unknown"."""
+    problem: _builtins.str
+    """What could not be read, and why."""
+    @_builtins.property
+    def leak_detectors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By leak detector: "ok", "leak" or "unknown"."""
+
+    def __init__(
+        self,
+        *,
+        power: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        leak_detectors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leak_detectors", b"leak_detectors", "power", b"power", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Bmc: _TypeAlias = Bmc  # noqa: Y015
 
 @_typing.final
 class CheckResult(_message.Message):
@@ -2171,6 +2281,44 @@ class MarkNodesDownRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MarkNodesDownRequest: _TypeAlias = MarkNodesDownRequest  # noqa: Y015
+
+@_typing.final
+class ReportFindingRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
+    DRAINS_FIELD_NUMBER: _builtins.int
+    CLEAR_FIELD_NUMBER: _builtins.int
+    code: _builtins.str
+    """Up to 63 letters, digits, '_', '.' and '-'. A node has one report of each code."""
+    verdict: _hardware_pb2.Verdict.ValueType
+    """VERDICT_DEGRADED or VERDICT_FATAL. Unset with `clear`."""
+    evidence: _builtins.str
+    drains: _builtins.bool
+    """As in Finding. Only with VERDICT_DEGRADED."""
+    clear: _builtins.bool
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
+        code: _builtins.str = ...,
+        verdict: _hardware_pb2.Verdict.ValueType = ...,
+        evidence: _builtins.str = ...,
+        drains: _builtins.bool = ...,
+        clear: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clear", b"clear", "code", b"code", "drains", b"drains", "evidence", b"evidence", "nodes", b"nodes", "verdict", b"verdict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportFindingRequest: _TypeAlias = ReportFindingRequest  # noqa: Y015
 
 @_typing.final
 class ChangedNodes(_message.Message):
@@ -2545,6 +2693,35 @@ class GetIncidentRequest(_message.Message):
 Global___GetIncidentRequest: _TypeAlias = GetIncidentRequest  # noqa: Y015
 
 @_typing.final
+class NoteIncidentRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As in GetIncidentRequest, but not empty."""
+    text: _builtins.str
+    ticket: _builtins.str
+    """It replaces the last. An empty one removes it."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        text: _builtins.str = ...,
+        ticket: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ticket", b"_ticket", "ticket", b"ticket"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ticket", b"_ticket", "name", b"name", "text", b"text", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ticket: _TypeAlias = _typing.Literal["ticket"]  # noqa: Y015
+    _WhichOneofArgType__ticket: _TypeAlias = _typing.Literal["_ticket", b"_ticket"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ticket) -> _WhichOneofReturnType__ticket | None: ...
+
+Global___NoteIncidentRequest: _TypeAlias = NoteIncidentRequest  # noqa: Y015
+
+@_typing.final
 class Incident(_message.Message):
     """Findings with one cause, and the one alert that they raised."""
 
@@ -2600,9 +2777,13 @@ class Incident(_message.Message):
     LEFT_OUT_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     left_out: _builtins.int
     """How many entries the timeline has left out, as repeats or for its bound."""
+    ticket: _builtins.str
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The alert's latest labels and annotations."""
@@ -2629,6 +2810,14 @@ class Incident(_message.Message):
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___HurtJob]:
         """As in Alert."""
 
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedCompositeFieldContainer[Global___IncidentNote]:
+        """These two are left out of ListIncidents."""
+
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[_hardware_pb2.GpuSample]:
+        """Of the node that it blames: its GPUs in the ten minutes before it began."""
+
     def __init__(
         self,
         *,
@@ -2642,14 +2831,43 @@ class Incident(_message.Message):
         left_out: _builtins.int = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         jobs: _abc.Iterable[Global___HurtJob] | None = ...,
+        ticket: _builtins.str = ...,
+        notes: _abc.Iterable[Global___IncidentNote] | None = ...,
+        history: _abc.Iterable[_hardware_pb2.GpuSample] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["closed_at", b"closed_at", "opened_at", b"opened_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "closed_at", b"closed_at", "jobs", b"jobs", "labels", b"labels", "left_out", b"left_out", "nodes", b"nodes", "number", b"number", "opened_at", b"opened_at", "parts", b"parts", "timeline", b"timeline"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "closed_at", b"closed_at", "history", b"history", "jobs", b"jobs", "labels", b"labels", "left_out", b"left_out", "nodes", b"nodes", "notes", b"notes", "number", b"number", "opened_at", b"opened_at", "parts", b"parts", "ticket", b"ticket", "timeline", b"timeline"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Incident: _TypeAlias = Incident  # noqa: Y015
+
+@_typing.final
+class IncidentNote(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    AUTHOR_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    author: _builtins.str
+    text: _builtins.str
+    @_builtins.property
+    def at(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        at: _timestamp_pb2.Timestamp | None = ...,
+        author: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["at", b"at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "author", b"author", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IncidentNote: _TypeAlias = IncidentNote  # noqa: Y015
 
 @_typing.final
 class Part(_message.Message):
@@ -2803,6 +3021,26 @@ class Status(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class IdleGpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     RACKS_FIELD_NUMBER: _builtins.int
@@ -2822,6 +3060,7 @@ class Status(_message.Message):
     TELEMETRY_WORKERS_FIELD_NUMBER: _builtins.int
     TELEMETRY_SHED_FIELD_NUMBER: _builtins.int
     SCHEDULER_SETTINGS_FIELD_NUMBER: _builtins.int
+    IDLE_GPUS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The controller's release."""
     mode: _builtins.str
@@ -2878,6 +3117,10 @@ class Status(_message.Message):
     def scheduler_settings(self) -> _containers.RepeatedCompositeFieldContainer[Global___SettingCheck]:
         """How well an outside scheduler's settings suit nvlctl."""
 
+    @_builtins.property
+    def idle_gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By the name of each job that has any, how many idle GPUs it has. See Job.idle_gpus."""
+
     def __init__(
         self,
         *,
@@ -2900,10 +3143,11 @@ class Status(_message.Message):
         telemetry_workers: _abc.Iterable[_builtins.str] | None = ...,
         telemetry_shed: _builtins.int = ...,
         scheduler_settings: _abc.Iterable[Global___SettingCheck] | None = ...,
+        idle_gpus: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["now", b"now"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alerts_firing", b"alerts_firing", "budget", b"budget", "budget_spent", b"budget_spent", "halted", b"halted", "jobs", b"jobs", "mode", b"mode", "nodes", b"nodes", "now", b"now", "paused", b"paused", "problems", b"problems", "racks", b"racks", "receivers", b"receivers", "scheduler_settings", b"scheduler_settings", "telemetry_shed", b"telemetry_shed", "telemetry_workers", b"telemetry_workers", "undelivered", b"undelivered", "version", b"version", "withheld", b"withheld", "without_spares", b"without_spares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alerts_firing", b"alerts_firing", "budget", b"budget", "budget_spent", b"budget_spent", "halted", b"halted", "idle_gpus", b"idle_gpus", "jobs", b"jobs", "mode", b"mode", "nodes", b"nodes", "now", b"now", "paused", b"paused", "problems", b"problems", "racks", b"racks", "receivers", b"receivers", "scheduler_settings", b"scheduler_settings", "telemetry_shed", b"telemetry_shed", "telemetry_workers", b"telemetry_workers", "undelivered", b"undelivered", "version", b"version", "withheld", b"withheld", "without_spares", b"without_spares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3175,6 +3419,7 @@ class Rack(_message.Message):
     LINKS_FIELD_NUMBER: _builtins.int
     NICS_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
+    MISSING_TRAYS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     id: _builtins.str
     gpus: _builtins.int
@@ -3186,6 +3431,10 @@ class Rack(_message.Message):
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Node]:
         """In tray order."""
 
+    @_builtins.property
+    def missing_trays(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The indices, from 0, of the compute trays that it has room for and that have not joined."""
+
     def __init__(
         self,
         *,
@@ -3196,10 +3445,11 @@ class Rack(_message.Message):
         links: _builtins.int = ...,
         nics: _builtins.int = ...,
         fault: _builtins.str = ...,
+        missing_trays: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "gpus", b"gpus", "id", b"id", "links", b"links", "name", b"name", "nics", b"nics", "nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "gpus", b"gpus", "id", b"id", "links", b"links", "missing_trays", b"missing_trays", "name", b"name", "nics", b"nics", "nodes", b"nodes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -124,6 +124,11 @@ class OperatorStub:
                 request_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.MarkNodesDownRequest.SerializeToString,
                 response_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ChangedNodes.FromString,
                 _registered_method=True)
+        self.ReportFinding = channel.unary_unary(
+                '/nvl.proto.v1.Operator/ReportFinding',
+                request_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ReportFindingRequest.SerializeToString,
+                response_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ChangedNodes.FromString,
+                _registered_method=True)
         self.ClearNodes = channel.unary_unary(
                 '/nvl.proto.v1.Operator/ClearNodes',
                 request_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ClearNodesRequest.SerializeToString,
@@ -157,6 +162,11 @@ class OperatorStub:
         self.GetIncident = channel.unary_unary(
                 '/nvl.proto.v1.Operator/GetIncident',
                 request_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.GetIncidentRequest.SerializeToString,
+                response_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.Incident.FromString,
+                _registered_method=True)
+        self.NoteIncident = channel.unary_unary(
+                '/nvl.proto.v1.Operator/NoteIncident',
+                request_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.NoteIncidentRequest.SerializeToString,
                 response_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.Incident.FromString,
                 _registered_method=True)
         self.Pause = channel.unary_unary(
@@ -323,6 +333,14 @@ class OperatorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportFinding(self, request, context):
+        """Gives nodes a finding from one of the site's own tools, or withdraws it. For operators, and for
+        an agent's certificate about its own node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ClearNodes(self, request, context):
         """Forgets nodes' failures, findings and history. They return once their hardware reads clean,
         and their burn-in has passed.
@@ -368,6 +386,13 @@ class OperatorServicer:
 
     def GetIncident(self, request, context):
         """Returns one incident in full.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def NoteIncident(self, request, context):
+        """Adds a note to an incident, or gives it a ticket's number.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -505,6 +530,11 @@ def add_OperatorServicer_to_server(servicer, server):
                     request_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.MarkNodesDownRequest.FromString,
                     response_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ChangedNodes.SerializeToString,
             ),
+            'ReportFinding': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportFinding,
+                    request_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ReportFindingRequest.FromString,
+                    response_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ChangedNodes.SerializeToString,
+            ),
             'ClearNodes': grpc.unary_unary_rpc_method_handler(
                     servicer.ClearNodes,
                     request_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.ClearNodesRequest.FromString,
@@ -538,6 +568,11 @@ def add_OperatorServicer_to_server(servicer, server):
             'GetIncident': grpc.unary_unary_rpc_method_handler(
                     servicer.GetIncident,
                     request_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.GetIncidentRequest.FromString,
+                    response_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.Incident.SerializeToString,
+            ),
+            'NoteIncident': grpc.unary_unary_rpc_method_handler(
+                    servicer.NoteIncident,
+                    request_deserializer=nvl_dot_proto_dot_v1_dot_operator__pb2.NoteIncidentRequest.FromString,
                     response_serializer=nvl_dot_proto_dot_v1_dot_operator__pb2.Incident.SerializeToString,
             ),
             'Pause': grpc.unary_unary_rpc_method_handler(
@@ -1029,6 +1064,33 @@ class Operator:
             _registered_method=True)
 
     @staticmethod
+    def ReportFinding(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nvl.proto.v1.Operator/ReportFinding',
+            nvl_dot_proto_dot_v1_dot_operator__pb2.ReportFindingRequest.SerializeToString,
+            nvl_dot_proto_dot_v1_dot_operator__pb2.ChangedNodes.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ClearNodes(request,
             target,
             options=(),
@@ -1206,6 +1268,33 @@ class Operator:
             target,
             '/nvl.proto.v1.Operator/GetIncident',
             nvl_dot_proto_dot_v1_dot_operator__pb2.GetIncidentRequest.SerializeToString,
+            nvl_dot_proto_dot_v1_dot_operator__pb2.Incident.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NoteIncident(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nvl.proto.v1.Operator/NoteIncident',
+            nvl_dot_proto_dot_v1_dot_operator__pb2.NoteIncidentRequest.SerializeToString,
             nvl_dot_proto_dot_v1_dot_operator__pb2.Incident.FromString,
             options,
             channel_credentials,

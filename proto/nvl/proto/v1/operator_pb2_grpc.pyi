@@ -79,6 +79,10 @@ class OperatorStub:
     """Lifts one of an owner's holds, or all of them."""
     MarkNodesDown: _grpc.UnaryUnaryMultiCallable[_operator_pb2.MarkNodesDownRequest, _operator_pb2.ChangedNodes]
     """Records a person's statement that silent nodes are off, so that their jobs may start elsewhere."""
+    ReportFinding: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ReportFindingRequest, _operator_pb2.ChangedNodes]
+    """Gives nodes a finding from one of the site's own tools, or withdraws it. For operators, and for
+    an agent's certificate about its own node.
+    """
     ClearNodes: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ClearNodesRequest, _operator_pb2.ChangedNodes]
     """Forgets nodes' failures, findings and history. They return once their hardware reads clean,
     and their burn-in has passed.
@@ -95,6 +99,8 @@ class OperatorStub:
     """Returns open incidents and recently closed ones, oldest first."""
     GetIncident: _grpc.UnaryUnaryMultiCallable[_operator_pb2.GetIncidentRequest, _operator_pb2.Incident]
     """Returns one incident in full."""
+    NoteIncident: _grpc.UnaryUnaryMultiCallable[_operator_pb2.NoteIncidentRequest, _operator_pb2.Incident]
+    """Adds a note to an incident, or gives it a ticket's number."""
     Pause: _grpc.UnaryUnaryMultiCallable[_operator_pb2.PauseRequest, _operator_pb2.Status]
     """Stops automatic recovery until Resume."""
     Resume: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ResumeRequest, _operator_pb2.Status]
@@ -161,6 +167,10 @@ class OperatorAsyncStub(OperatorStub):
     """Lifts one of an owner's holds, or all of them."""
     MarkNodesDown: _aio.UnaryUnaryMultiCallable[_operator_pb2.MarkNodesDownRequest, _operator_pb2.ChangedNodes]  # type: ignore[assignment]
     """Records a person's statement that silent nodes are off, so that their jobs may start elsewhere."""
+    ReportFinding: _aio.UnaryUnaryMultiCallable[_operator_pb2.ReportFindingRequest, _operator_pb2.ChangedNodes]  # type: ignore[assignment]
+    """Gives nodes a finding from one of the site's own tools, or withdraws it. For operators, and for
+    an agent's certificate about its own node.
+    """
     ClearNodes: _aio.UnaryUnaryMultiCallable[_operator_pb2.ClearNodesRequest, _operator_pb2.ChangedNodes]  # type: ignore[assignment]
     """Forgets nodes' failures, findings and history. They return once their hardware reads clean,
     and their burn-in has passed.
@@ -177,6 +187,8 @@ class OperatorAsyncStub(OperatorStub):
     """Returns open incidents and recently closed ones, oldest first."""
     GetIncident: _aio.UnaryUnaryMultiCallable[_operator_pb2.GetIncidentRequest, _operator_pb2.Incident]  # type: ignore[assignment]
     """Returns one incident in full."""
+    NoteIncident: _aio.UnaryUnaryMultiCallable[_operator_pb2.NoteIncidentRequest, _operator_pb2.Incident]  # type: ignore[assignment]
+    """Adds a note to an incident, or gives it a ticket's number."""
     Pause: _aio.UnaryUnaryMultiCallable[_operator_pb2.PauseRequest, _operator_pb2.Status]  # type: ignore[assignment]
     """Stops automatic recovery until Resume."""
     Resume: _aio.UnaryUnaryMultiCallable[_operator_pb2.ResumeRequest, _operator_pb2.Status]  # type: ignore[assignment]
@@ -338,6 +350,16 @@ class OperatorServicer(metaclass=_abc_1.ABCMeta):
         """Records a person's statement that silent nodes are off, so that their jobs may start elsewhere."""
 
     @_abc_1.abstractmethod
+    def ReportFinding(
+        self,
+        request: _operator_pb2.ReportFindingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.ChangedNodes, _abc.Awaitable[_operator_pb2.ChangedNodes]]:
+        """Gives nodes a finding from one of the site's own tools, or withdraws it. For operators, and for
+        an agent's certificate about its own node.
+        """
+
+    @_abc_1.abstractmethod
     def ClearNodes(
         self,
         request: _operator_pb2.ClearNodesRequest,
@@ -394,6 +416,14 @@ class OperatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.Incident, _abc.Awaitable[_operator_pb2.Incident]]:
         """Returns one incident in full."""
+
+    @_abc_1.abstractmethod
+    def NoteIncident(
+        self,
+        request: _operator_pb2.NoteIncidentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.Incident, _abc.Awaitable[_operator_pb2.Incident]]:
+        """Adds a note to an incident, or gives it a ticket's number."""
 
     @_abc_1.abstractmethod
     def Pause(

@@ -264,7 +264,7 @@ class _NodeReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeReason
     NODE_REASON_AWAITING_REPAIR: _NodeReason.ValueType  # 4
     """Its remediation or burn-in command is due, and has yet to start."""
     NODE_REASON_REPAIRING: _NodeReason.ValueType  # 5
-    """It is running its remediation or burn-in command."""
+    """It is running its remediation or burn-in command, or has been power-cycled."""
     NODE_REASON_PROBATION: _NodeReason.ValueType  # 6
     """It reads clean after a reboot or reset, and must go on doing so for a while."""
     NODE_REASON_BLAME_PENDING: _NodeReason.ValueType  # 7
@@ -299,6 +299,8 @@ class _NodeReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeReason
     """An earlier job's processes are still stopping."""
     NODE_REASON_AWAITING_CHECKS: _NodeReason.ValueType  # 22
     """It is new or has been repaired, and takes no work until it has had the site's checks."""
+    NODE_REASON_POWERED_OFF: _NodeReason.ValueType  # 23
+    """Its BMC says that it is off."""
 
 class NodeReason(_NodeReason, metaclass=_NodeReasonEnumTypeWrapper):
     """Why a node is not healthy, or takes no work."""
@@ -313,7 +315,7 @@ NODE_REASON_FAILED_TOO_OFTEN: NodeReason.ValueType  # 3
 NODE_REASON_AWAITING_REPAIR: NodeReason.ValueType  # 4
 """Its remediation or burn-in command is due, and has yet to start."""
 NODE_REASON_REPAIRING: NodeReason.ValueType  # 5
-"""It is running its remediation or burn-in command."""
+"""It is running its remediation or burn-in command, or has been power-cycled."""
 NODE_REASON_PROBATION: NodeReason.ValueType  # 6
 """It reads clean after a reboot or reset, and must go on doing so for a while."""
 NODE_REASON_BLAME_PENDING: NodeReason.ValueType  # 7
@@ -348,4 +350,6 @@ NODE_REASON_STOPPING: NodeReason.ValueType  # 21
 """An earlier job's processes are still stopping."""
 NODE_REASON_AWAITING_CHECKS: NodeReason.ValueType  # 22
 """It is new or has been repaired, and takes no work until it has had the site's checks."""
+NODE_REASON_POWERED_OFF: NodeReason.ValueType  # 23
+"""Its BMC says that it is off."""
 Global___NodeReason: _TypeAlias = NodeReason  # noqa: Y015

@@ -108,7 +108,9 @@ class Sample(_message.Message):
         """A row for each GPU, named by its index. Columns: temperature_celsius, power_milliwatts,
         clock_events (NVML's bits), ecc_corrected, ecc_uncorrected, remapped_corrected,
         remapped_uncorrected, remap_pending, remap_failed, recovery_action, clock_mhz (of its SMs),
-        utilization_percent.
+        utilization_percent, memory_used_bytes, memory_total_bytes, idle_seconds (since it last did any
+        work), xids (in this boot), last_xid, and nvlink_tx_bytes and nvlink_rx_bytes (of all its links,
+        since the agent started).
         """
 
     @_builtins.property

@@ -1,4 +1,4 @@
-"""Running reads that may hang in firmware: off the event loop, and each with a deadline."""
+"""Running reads that may hang in firmware or a file system, off the loop and with deadlines."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ class _Round:
 
 
 class Reader:
-    """One thread does all the reading, because a thread for each port costs more than the reads.
+    """One thread does all the reading, because a thread for each device costs more than the reads.
 
     A read that times out blocks that thread, and a new one takes over. The device is then left
     alone until its read returns, so there is never more than one stuck thread for each device.
@@ -70,7 +70,7 @@ class Reader:
             remaining = began + self._timeout_seconds - time.monotonic()
             if remaining <= 0 and position < len(reads):
                 device = reads[position][0]
-                log.warning("port_read_hangs", device=device, seconds=self._timeout_seconds)
+                log.warning("read_hangs", device=device, seconds=self._timeout_seconds)
                 attempt.is_abandoned, self._stuck[device] = True, thread
                 self.close()
                 return None

@@ -1,0 +1,1 @@
+"""Checking the host around the GPUs: its disks, mounts, memory and NICs' PCIe links."""
