@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.node import Finding, Gpu, Hardware, Verdict
+from nvl.core.state.findings import Finding, Verdict
+from nvl.core.state.hardware import Gpu, Hardware
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.step import step, step_to_rest
 from nvl.options.spec import JobSpec

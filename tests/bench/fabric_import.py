@@ -15,8 +15,8 @@ from nvl.controller.api.fabric import ScaleOutApi
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.controller.store.writer import Writer
+from nvl.core.state.hardware import Hardware, Nic
 from nvl.core.state.inputs import Pause, Report
-from nvl.core.state.node import Hardware, Nic
 from nvl.core.state.policy import Policy
 from nvl.formats.cabling_stream import pieces
 from nvl.scaleout.detection.thresholds import Thresholds

@@ -46,7 +46,7 @@ def fill(client, racks):
 def loaded(folder, *flags, racks=RACKS):
     """Yields a lab that has no agents of its own, and a client, once all stand-ins are there."""
     lab = Lab(folder)
-    config = site.write(lab.cluster.folder, 1, None, ["failure_limit=99"], switches=False)
+    config = site.write(lab.cluster.folder, 1, None, ["failure_limit=99"])
     lab.cluster.controller.start()
     try:
         with stand_ins(folder, config.listen, racks, *flags), Client(lab.config) as client:

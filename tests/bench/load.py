@@ -39,7 +39,7 @@ class Model:
 
     async def learn(self):
         with tempfile.TemporaryDirectory() as name:
-            site.write(folder := SimDir(Path(name)), 1, None, [], switches=False)
+            site.write(folder := SimDir(Path(name)), 1, None, [])
             async with asyncio.TaskGroup() as tasks:
                 place = places(1)[0]
                 tray = Tray(place, folder.nodes / place.name, tasks)

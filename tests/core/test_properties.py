@@ -12,8 +12,9 @@ from nvl.core.state import inputs
 from nvl.core.state.alert import AlertName
 from nvl.core.state.checks import COMMAND, Check, CheckScope, Occasion
 from nvl.core.state.events import CONTROLLER, EventKind
+from nvl.core.state.findings import Finding, Scope, Verdict
 from nvl.core.state.job import JobState, members_of
-from nvl.core.state.node import Finding, Health, Scope, Verdict
+from nvl.core.state.node import Health
 from nvl.options.spec import JobSpec, Recovery
 from tests.support import depth
 from tests.support.fleet import Fleet

@@ -19,7 +19,8 @@ from nvl.common.identity import Identity, Role
 from nvl.controller.agents import assignments
 from nvl.controller.api import views
 from nvl.core.state import inputs
-from nvl.core.state.node import Finding, Remedy, Scope, TaskKind, Verdict
+from nvl.core.state.findings import Finding, Remedy, Scope, Verdict
+from nvl.core.state.node import TaskKind
 from nvl.core.state.policy import Mode, Quota
 from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1.control_pb2 import Assignment

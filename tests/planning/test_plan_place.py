@@ -7,7 +7,7 @@ import pytest
 from nvl.cli.commands.overview import as_sketch
 from nvl.controller.api.snapshot import snapshot as take_snapshot
 from nvl.core.scheduling.explain import reason_of
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.core.state.outside import OutsideScheduler
 from nvl.options.spec import JobSpec
 from nvl.proto.v1.operator_pb2 import Snapshot

@@ -12,7 +12,7 @@ from nvl.controller.store import codec
 from nvl.controller.store.restore import restored
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.node import Hardware
+from nvl.core.state.hardware import Hardware
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.step import step
 from nvl.proto.v1 import control_pb2 as pb

@@ -88,7 +88,7 @@ class Quorum(Lab):
     def __init__(self, folder, hosts, etcd, racks=1, webhook=None):
         super().__init__(folder)
         files = self.cluster.folder
-        site.write(files, racks, webhook, [], switches=False)
+        site.write(files, racks, webhook, [])
         names = [host.address for host in hosts]
         identity = Identity(Role.CONTROLLER, "sim")
         Authority.load(files.pki).issue(identity, files.pki / "controller", days=1, hosts=names)

@@ -11,18 +11,10 @@ from nvl.controller.store import codec
 from nvl.controller.store.restore import restored
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.findings import Finding, Scope, Verdict
+from nvl.core.state.hardware import Gpu, Hardware
 from nvl.core.state.job import JobState
-from nvl.core.state.node import (
-    Exit,
-    Finding,
-    Gpu,
-    Hardware,
-    PastRun,
-    RunHistory,
-    Scope,
-    Verdict,
-    natural,
-)
+from nvl.core.state.node import Exit, PastRun, RunHistory, natural
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
 from nvl.core.state.suspects import Diagnosis

@@ -10,7 +10,8 @@ from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
-from nvl.core.state.node import Finding, Hardware, Verdict
+from nvl.core.state.findings import Finding, Verdict
+from nvl.core.state.hardware import Hardware
 from nvl.options.spec import JobSpec
 from nvl.pki.authority import tls_table
 from tests.support.fleet import Node

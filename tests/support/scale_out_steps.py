@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nvl.common.hostlist import expand
 from nvl.controller.agents.scale_out import ScaleOut
-from nvl.core.state.node import Nic
+from nvl.core.state.hardware import Nic
 from nvl.scaleout.cabling.leaves import Adapter, Cable, Cabling, Leaf
 from nvl.scaleout.detection.thresholds import Thresholds
 from tests.support.scale_out_detector import AT, RATE, Network

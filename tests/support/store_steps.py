@@ -2,7 +2,7 @@
 
 from nvl.common.hostlist import expand
 from nvl.core.state import inputs
-from nvl.core.state.node import Finding, Verdict
+from nvl.core.state.findings import Finding, Verdict
 
 
 class StoreSteps:

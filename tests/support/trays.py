@@ -14,7 +14,7 @@ from nvl.agent.health.journal import Journal
 from nvl.common.nvl72 import Place
 from nvl.controller.agents.intake import read_report
 from nvl.core.state import inputs
-from nvl.core.state.node import Gpu, Hardware
+from nvl.core.state.hardware import Gpu, Hardware
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.sim import gpu_faults
 from nvl.sim.gpus import SimulatedNvml

@@ -13,6 +13,11 @@ Nodes = Annotated[
     str, typer.Argument(metavar="NODES", help="A Slurm hostlist, such as r001-n[01-04,07].")
 ]
 
+OnlyRacks = Annotated[
+    list[str] | None,
+    typer.Option("--rack", metavar="RACK", help="Only this rack. You can repeat this flag."),
+]
+
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Print what would happen, and change nothing.")
 ]

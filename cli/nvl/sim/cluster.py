@@ -39,13 +39,14 @@ class LocalCluster:
         settings: Sequence[str] = (),
         *,
         switches: bool = False,
+        bmc: bool = False,
     ) -> None:
         """In a folder that held a cluster before, its nodes boot and its records carry on."""
         if self.controller.process() or self.agents.process():
             raise NvlError(
                 f"a cluster is already running in {self.folder.root}; `nvlctl sim down` stops it"
             )
-        config = site.write(self.folder, racks, webhook, settings, switches=switches)
+        config = site.write(self.folder, racks, webhook, settings, switches=switches, bmc=bmc)
 
         def is_ready(node: pb.Node) -> bool:
             codes = node.reason_codes

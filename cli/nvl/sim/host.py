@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from nvl.common import service
@@ -25,12 +26,15 @@ class Host:
         """An `Injection` comes in, and the Unix time at which it took effect goes back."""
         try:
             injection = INJECTION.validate_json(await reader.read())
-            async with self._one_at_a_time:
-                injected_at = time.time()
-                await self._inject([self._trays[name] for name in injection.nodes], injection.fault)
-            writer.write(json.dumps(injected_at).encode())
+            writer.write(json.dumps(await self.inject(injection.nodes, injection.fault)).encode())
         finally:
             writer.close()
+
+    async def inject(self, nodes: Sequence[str], fault: Fault) -> float:
+        async with self._one_at_a_time:
+            injected_at = time.time()
+            await self._inject([self._trays[name] for name in nodes], fault)
+        return injected_at
 
     async def _inject(self, trays: list[Tray], fault: Fault) -> None:
         racks = {tray.place.rack for tray in trays}
@@ -59,11 +63,16 @@ async def serve(folder: SimDir) -> None:
                 await tray.resume()
                 # gRPC keeps up only while the loop has idle turns.
                 await asyncio.sleep(0.005)
+            host, hardware = Host(trays), {tray.place: tray.hardware for tray in trays}
             if folder.switches.exists():
                 from nvl.sim import switches
 
-                await switches.serve(folder, {tray.place: tray.hardware for tray in trays})
-            server = await asyncio.start_unix_server(Host(trays).answer, path)
+                await switches.serve(folder, hardware)
+            if folder.bmcs.exists():
+                from nvl.sim import bmcs
+
+                await bmcs.serve(folder, hardware, host.inject)
+            server = await asyncio.start_unix_server(host.answer, path)
             await server.serve_forever()
 
 

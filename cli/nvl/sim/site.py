@@ -58,7 +58,13 @@ def cabling(racks: int) -> Cabling:
 
 
 def write(
-    folder: SimDir, racks: int, webhook: str | None, settings: Sequence[str], *, switches: bool
+    folder: SimDir,
+    racks: int,
+    webhook: str | None,
+    settings: Sequence[str],
+    *,
+    switches: bool = False,
+    bmc: bool = False,
 ) -> ControllerConfig:
     """The controller's store, and its authority, are kept if the folder already has them."""
     overrides = [_parse_setting(setting) for setting in settings]
@@ -75,9 +81,12 @@ def write(
     )
 
     table = _controller_table(folder, racks, webhook)
-    shutil.rmtree(folder.switches, ignore_errors=True)
+    for home in (folder.switches, folder.bmcs):
+        shutil.rmtree(home, ignore_errors=True)
     if switches:
         table["switches"] = _write_switches(folder, racks)
+    if bmc:
+        table["bmc"] = _write_bmcs(folder, racks)
     for path, value in overrides:
         _override(table, path, value)
     config = check_config(table, ControllerConfig, source="--set", folder=folder.root)
@@ -103,6 +112,7 @@ def _claim_folder(folder: SimDir, racks: int) -> None:
             folder.pki,
             folder.nodes,
             folder.switches,
+            folder.bmcs,
         )
         if taken := next((path for path in ours if path.exists()), None):
             raise BadInput(f"{taken} exists and is not the simulator's; choose another --dir")
@@ -137,20 +147,30 @@ def _controller_table(folder: SimDir, racks: int, webhook: str | None) -> dict[s
     return table
 
 
-def _write_switches(folder: SimDir, racks: int) -> dict[str, Any]:
-    """Returns the controller's table for them. They have an authority of their own."""
-    home, port = folder.switches, free_port()
-    identity = Identity(Role.CONTROLLER, "switches")
+def _write_devices(home: Path) -> tuple[str, dict[str, str]]:
+    """Returns their URL, and the controller's keys for their login and their own authority."""
+    port, identity = free_port(), Identity(Role.CONTROLLER, home.name)
     Authority.create(home).issue(identity, home, days=_CERTIFICATE_DAYS, hosts=["127.0.0.1"])
     replace_file(home / "login", f"monitor:{secrets.token_urlsafe()}\n".encode())
     replace_file(home / "port", f"{port}\n".encode())
-    url = f"https://127.0.0.1:{port}/{{host}}"
+    keys = {"credentials_file": f"{home.name}/login", "ca_file": f"{home.name}/ca.crt"}
+    return f"https://127.0.0.1:{port}", keys
+
+
+def _write_bmcs(folder: SimDir, racks: int) -> dict[str, Any]:
+    """Returns the controller's table for them."""
+    url, keys = _write_devices(folder.bmcs)
+    times = {"poll_seconds": max(3, racks), "power_cycle_after_seconds": 20}
+    return {"url": f"{url}/{{node}}", **keys, **times}
+
+
+def _write_switches(folder: SimDir, racks: int) -> dict[str, Any]:
+    """Returns the controller's table for them."""
+    url, keys = _write_devices(folder.switches)
     return {
         "racks": {place.rack_name: compress(place.switch_names) for place in places(racks)},
-        "credentials_file": "switches/login",
-        "ca_file": "switches/ca.crt",
-        "nvue_url": url,
-        "nmxt_url": url,
+        **keys,
+        **dict.fromkeys(("nvue_url", "nmxt_url"), f"{url}/{{host}}"),
         "poll_seconds": max(5, racks),
     }
 

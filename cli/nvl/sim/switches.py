@@ -1,14 +1,13 @@
 """Each rack's nine NVSwitch trays, behind NVUE's REST API and NMX-T on one loopback port."""
 
 import asyncio
-import base64
-import ssl
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiohttp import web
 
 from nvl.common.nvl72 import GPU_ADDRESSES, TRAYS_PER_RACK, Place
+from nvl.sim import https
 from nvl.sim.hardware import Hardware
 from nvl.sim.layout import SimDir, SwitchTrouble
 
@@ -21,7 +20,7 @@ _DOWN = {"state": {"down": {}}, "diagnostics": {"2": {"status": "Negotiation fai
 class _Switch:
     def __init__(self, name: str, rack: int, number: int, trays: list[Hardware]) -> None:
         self._name = name
-        self.rack = rack
+        self.rack, self._number = rack, number
         self.is_primary = number == 0
         self._trays = trays
         self._chips = range(number * _CHIPS_PER_TRAY, (number + 1) * _CHIPS_PER_TRAY)
@@ -33,6 +32,16 @@ class _Switch:
 
     def system(self) -> Any:
         return {"hostname": self._name}
+
+    def platform(self) -> Any:
+        return {
+            "product-name": "N5400_LD",
+            "serial-number": f"MT25{self.rack:04}X{self._number:03}",
+        }
+
+    def firmware(self) -> Any:
+        versions = {"ASIC": "35.2014.1652", "BIOS": "0ACTV_00.01.012", "transceiver": "N/A"}
+        return {part: {"actual-firmware": version} for part, version in versions.items()}
 
     def health(self) -> Any:
         dead = self._trays[0].dead_chips
@@ -89,6 +98,8 @@ class _Switch:
 
 _NVUE: Mapping[str, Callable[[_Switch], Any]] = {
     "nvue_v1/system": _Switch.system,
+    "nvue_v1/platform": _Switch.platform,
+    "nvue_v1/platform/firmware": _Switch.firmware,
     "nvue_v1/system/health": _Switch.health,
     "nvue_v1/cluster/apps": _Switch.apps,
     "nvue_v1/sdn/partition": _Switch.partitions,
@@ -106,7 +117,7 @@ async def serve(folder: SimDir, trays: Mapping[Place, Hardware]) -> web.AppRunne
         if first.tray == 0
         for number, name in enumerate(first.switch_names)
     }
-    login = f"Basic {base64.b64encode((folder.switches / 'login').read_bytes().strip()).decode()}"
+    login = https.authorization(folder.switches)
 
     async def answer(request: web.Request) -> web.Response:
         switch, path = switches.get(request.match_info["host"]), request.match_info["path"]
@@ -115,7 +126,7 @@ async def serve(folder: SimDir, trays: Mapping[Place, Hardware]) -> web.AppRunne
         while switch.trouble is SwitchTrouble.TIMEOUT and request.transport:
             await asyncio.sleep(0.2)
         if switch.trouble is SwitchTrouble.GARBAGE:
-            return web.Response(body=b"\x1b[2J<html>\xff\x00")
+            return web.Response(body=https.GARBAGE)
         if path not in _NVUE:
             if not switch.is_primary:
                 raise web.HTTPNotFound
@@ -126,12 +137,4 @@ async def serve(folder: SimDir, trays: Mapping[Place, Hardware]) -> web.AppRunne
         is_operational = request.query.get("rev") == "operational"
         return web.json_response(_NVUE[path](switch) if is_operational else {})
 
-    app = web.Application()
-    app.router.add_get("/{host}/{path:.+}", answer)
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder.switches / "tls.crt", folder.switches / "tls.key")
-    port = int((folder.switches / "port").read_text())
-    await web.TCPSite(runner, "127.0.0.1", port, ssl_context=context).start()
-    return runner
+    return await https.listen(folder.switches, answer)

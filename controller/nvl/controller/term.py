@@ -5,6 +5,7 @@ from typing import Any, Self, cast
 
 from nvl.common.service import run_together
 from nvl.controller.agents.control import Control
+from nvl.controller.agents.history import HistoryReader
 from nvl.controller.agents.relay import Relay, TelemetryWorkers
 from nvl.controller.agents.scale_out import ScaleOut
 from nvl.controller.agents.stacks import StackReader
@@ -16,9 +17,11 @@ from nvl.controller.api.backups import Backups
 from nvl.controller.api.checks import Checks
 from nvl.controller.api.enrolment import Enrolment
 from nvl.controller.api.fabric import ScaleOutApi
+from nvl.controller.api.inventory import Inventory
 from nvl.controller.api.operator import Operator
 from nvl.controller.api.runs import Runs
 from nvl.controller.config.settings import Settings
+from nvl.controller.integrations.redfish.collector import Bmcs
 from nvl.controller.integrations.switches.collector import Switches
 from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.rpc.term_services import TermServices
@@ -34,6 +37,7 @@ from nvl.proto.v1 import (
     checks_pb2_grpc,
     control_pb2_grpc,
     fabric_pb2_grpc,
+    inventory_pb2_grpc,
     operator_pb2_grpc,
     runs_pb2_grpc,
     telemetry_pb2_grpc,
@@ -41,7 +45,7 @@ from nvl.proto.v1 import (
 
 #: Changing one of these settings starts a new term. Their effects are spread over the records, or
 #: need every agent's report again.
-_TAKE_A_NEW_TERM = ("rack_names", "verdicts", "scale_out", "switches")
+_TAKE_A_NEW_TERM = ("rack_names", "verdicts", "scale_out", "switches", "bmc")
 
 
 class Term:
@@ -58,15 +62,17 @@ class Term:
         self._scale_out = ScaleOut(writer, config.scale_out.thresholds(), cabling.cabling)
         self._telemetry = telemetry = Telemetry(self._scale_out.observe)
         scale_out_api = ScaleOutApi(writer, cabling, self._scale_out, telemetry)
-        self._switches = Switches(config.switches, writer)
+        self._switches = switches = Switches(config.switches, writer)
+        self._bmcs = bmcs = Bmcs(config.bmc, writer)
         self._integrations = integrations = Integrations(
             config, writer, telemetry.table, lambda: telemetry.shed
         )
         self._access = Access(writer, self.term_services, notes, settings)
         self._backups = Backups(writer, store)
-        self._stacks = StackReader(writer, control)
+        self._stacks = stacks = StackReader(writer, control)
+        self._history = history = HistoryReader(writer, control)
         operator = Operator(
-            writer, control, telemetry, self._stacks, self._switches, integrations, settings
+            writer, control, telemetry, stacks, history, switches, bmcs, integrations, settings
         )
         operator.troubled += store, notes
 
@@ -80,6 +86,9 @@ class Term:
         alerting_pb2_grpc.add_AlertingServicer_to_server(Alerting(writer, integrations), server)
         runs_pb2_grpc.add_RunsServicer_to_server(Runs(writer, integrations), server)
         checks_pb2_grpc.add_ChecksServicer_to_server(Checks(writer), server)
+        inventory_pb2_grpc.add_InventoryServicer_to_server(
+            Inventory(writer, switches, bmcs), server
+        )
         access_pb2_grpc.add_AccessServicer_to_server(self._access, server)
         backups_pb2_grpc.add_BackupsServicer_to_server(self._backups, server)
 
@@ -114,6 +123,8 @@ class Term:
             self._event_log.run(),
             self._telemetry.run(),
             self._switches.run(),
+            self._bmcs.run(),
+            self._history.run(),
             self._scale_out.run(),
             self._backups.run(),
             self._stacks.run(),

@@ -10,6 +10,7 @@ from nvl.core.handlers import (
     access,
     agent_reports,
     facility,
+    incident_notes,
     job_commands,
     node_commands,
     repeated_calls,
@@ -19,10 +20,12 @@ from nvl.core.nodes import (
     chosen_last,
     deferred_faults,
     health,
+    host_findings,
     imex,
     node_alerts,
     nvlink_blame,
     outside_scheduler,
+    power,
     rack_alerts,
     racks,
     return_to_service,
@@ -53,6 +56,9 @@ _HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     Progress: progress.take_progress,
     inputs.Disconnected: lambda cluster, item: agent_reports.disconnected(cluster, item.node),
     inputs.SwitchReport: nvlink_blame.take_switch_report,
+    inputs.PowerReading: power.take_reading,
+    inputs.PowerOrderFailed: return_to_service.take_failed_order,
+    inputs.HistoryRead: incident_notes.take_history,
     inputs.ScaleOutFault: scale_out.take_fault,
     inputs.ScaleOutFaultEnded: scale_out.take_end,
     inputs.CablingImported: scale_out.take_import,
@@ -64,6 +70,8 @@ _HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.Drain: drains.drain,
     inputs.Undrain: drains.undrain,
     inputs.MarkDown: node_commands.mark_down,
+    inputs.ReportFinding: node_commands.report_finding,
+    inputs.NoteIncident: incident_notes.take_note,
     inputs.ClearNodes: node_commands.clear_nodes,
     inputs.RemoveNodes: node_commands.remove_nodes,
     inputs.RenameRack: node_commands.rename_rack,
@@ -158,7 +166,8 @@ def next_step_at(cluster: Cluster) -> float:
 
 
 def _agendas(cluster: Cluster) -> tuple[Agenda, ...]:
-    return cluster.work.racks, cluster.work.nodes, cluster.work.outside_jobs, cluster.work.jobs
+    work = cluster.work
+    return work.parts, work.racks, work.nodes, work.outside_jobs, work.jobs
 
 
 def _settle(cluster: Cluster) -> None:
@@ -186,6 +195,8 @@ def _settle(cluster: Cluster) -> None:
 
 def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None]) -> None:
     """Notes in `nodes` and `rack_ids` what it has looked at."""
+    for part in cluster.work.parts.take():
+        host_findings.review(cluster, part)
     for rack in filter(None, map(cluster.racks.get, cluster.work.racks.take())):
         rack_ids[rack.id] = None
         imex.review(cluster, rack)

@@ -23,7 +23,9 @@ from nvl.common.client import ClientConfig, find_config
 from nvl.common.config import load_config
 from nvl.common.errors import BadInput, Denied, NvlError, Unreachable
 from nvl.common.leader_channel import LeaderChannel
+from nvl.proto.v1 import inventory_pb2
 from nvl.proto.v1 import operator_pb2 as pb
+from nvl.proto.v1.inventory_pb2_grpc import InventoryStub
 from nvl.proto.v1.operator_pb2_grpc import OperatorStub
 
 __all__ = [
@@ -158,6 +160,17 @@ class Client:
     def incidents(self) -> Sequence[pb.Incident]:
         pages = _pages(self.operator.ListIncidents, pb.ListIncidentsRequest())
         return [incident for page in pages for incident in page.incidents]
+
+    def inventory(self, racks: Sequence[str] = ()) -> inventory_pb2.ListInventoryResponse:
+        """Of these racks, or of all."""
+        whole, call = (
+            inventory_pb2.ListInventoryResponse(),
+            InventoryStub(self.channel).ListInventory,
+        )
+        for page in _pages(call, inventory_pb2.ListInventoryRequest(racks=racks)):
+            whole.MergeFrom(page)
+        whole.ClearField("next_page_token")
+        return whole
 
     def events(self, *, follow: bool = False, **filters: Any) -> Iterator[pb.Event]:
         """`filters` are fields of `ListEventsRequest`. With `follow`, it never ends."""

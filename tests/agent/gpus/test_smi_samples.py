@@ -12,7 +12,7 @@ import pytest
 from nvl.agent.gpus.health import judge
 from nvl.agent.gpus.nvml import NvmlReader
 from nvl.common.nvl72 import Place
-from nvl.core.state.node import Gpu, Hardware
+from nvl.core.state.hardware import Gpu, Hardware
 from nvl.sim.gpus import SimulatedNvml
 from nvl.sim.hardware import Hardware as TrayHardware
 from tests.support.fleet import Fleet

@@ -16,7 +16,7 @@ from nvl.controller.store.etcd import EtcdStore
 from nvl.controller.store.interface import Deposed
 from nvl.controller.store.restore import restored
 from nvl.controller.telemetry_worker import Digester
-from nvl.core.state.node import Hardware
+from nvl.core.state.hardware import Hardware
 from nvl.formats import backup_file
 from nvl.proto.v1 import control_pb2, telemetry_pb2
 

@@ -11,8 +11,8 @@ from nvl.controller.agents.intake import read_report
 from nvl.controller.agents.scale_out import ScaleOut
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.controller.store.writer import Writer
+from nvl.core.state.hardware import Hardware, Nic
 from nvl.core.state.inputs import Report
-from nvl.core.state.node import Hardware, Nic
 from nvl.core.state.policy import Policy
 from nvl.proto.v1 import control_pb2
 from nvl.scaleout.cabling.formats import parse

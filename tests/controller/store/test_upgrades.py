@@ -4,7 +4,7 @@ import json
 
 from nvl.controller.store import codec
 from nvl.core.state.alert import Detection, HurtJob
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 
 
 def opened(name, **annotations):

@@ -7,7 +7,9 @@ import pytest
 
 from nvl.core.nodes import failure_history
 from nvl.core.state import inputs
-from nvl.core.state.node import Finding, Gpu, Remedy, Scope, TaskKind, Verdict
+from nvl.core.state.findings import Finding, Remedy, Scope, Verdict
+from nvl.core.state.hardware import Gpu
+from nvl.core.state.node import TaskKind
 from nvl.options.spec import JobSpec
 from tests.bench import incidents
 from tests.support import depth

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from nvl.controller.integrations.slurm import orders
 from nvl.controller.integrations.slurm.orders import Order, SlurmNode, Verb
 from nvl.core.state import inputs
+from nvl.core.state.findings import Remedy
 from nvl.core.state.job import JobState
-from nvl.core.state.node import Remedy, TaskKind
+from nvl.core.state.node import TaskKind
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Mode
 from nvl.options.spec import JobSpec

@@ -13,8 +13,8 @@ from nvl.core.outside import explain, requeues
 from nvl.core.outside.verdicts import Blame, verdict_of
 from nvl.core.state import inputs
 from nvl.core.state.alert import AlertName, Detection, Severity
+from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.job import JobState
-from nvl.core.state.node import Finding, Verdict
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.outside_job import JobFacts, OutsideState
 from nvl.core.state.policy import MAX_FINISHED_OUTSIDE_JOBS, Mode, Quota

@@ -7,8 +7,10 @@ import pytest
 
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.state import inputs
+from nvl.core.state.findings import Finding, Verdict
+from nvl.core.state.hardware import Hardware
 from nvl.core.state.job import JobState
-from nvl.core.state.node import Exit, Finding, Hardware, Verdict
+from nvl.core.state.node import Exit
 from nvl.core.state.reasons import JobReason
 from nvl.core.step import step, step_to_rest
 from nvl.options.spec import JobSpec

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from nvl.core.handlers import agent_reports
+from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.inputs import Logged
 from nvl.core.state.job import JobPhase
-from nvl.core.state.node import Finding, Hold, Node, Verdict
+from nvl.core.state.node import Hold, Node
 from nvl.options.spec import JobSpec
 from tests.support.fleet import Fleet
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.scaleout.cabling.leaves import Cabling
 from tests.support import depth
 from tests.support.scale_out_detector import (

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nvl.agent.nics.counters import COLUMNS
 from nvl.common.tables import BLIND, MISSING, Table
 from nvl.core.state.alert import Alert, AlertName, Severity
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.scaleout.cabling.leaves import Adapter
 from nvl.scaleout.detection.detector import Detector
 from nvl.scaleout.detection.thresholds import Thresholds

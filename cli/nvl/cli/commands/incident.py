@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from nvl.cli.arguments import connect, examples, group
+from nvl.cli.render import gpu_history
 from nvl.cli.render.output import (
     Data,
     Format,
@@ -19,6 +20,7 @@ from nvl.cli.render.output import (
     state,
     table,
 )
+from nvl.common.errors import BadInput
 from nvl.common.hostlist import compress
 from nvl.proto.v1 import operator_pb2 as pb
 
@@ -63,13 +65,42 @@ def show(
     emit(output, plain(incident), _in_full)
 
 
+@app.command(
+    epilog=examples(
+        "nvlctl incident note 17 'the tray is on its way to the vendor' --ticket RMA-4411",
+    )
+)
+def note(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NUMBER|NODE|RACK",
+            help="An incident's number, or a node or rack for its latest incident.",
+        ),
+    ],
+    text: Annotated[str, typer.Argument(metavar="[TEXT]", help="The note.")] = "",
+    ticket: Annotated[
+        str | None,
+        typer.Option(help="Its ticket's number or URL, in place of any other. '' removes it."),
+    ] = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Add a note or a ticket's number to an incident, open or closed."""
+    if not text.strip() and ticket is None:
+        raise BadInput("give a note, or --ticket")
+    request = pb.NoteIncidentRequest(name=name, text=text, ticket=ticket)
+    with connect() as client:
+        incident = client.operator.NoteIncident(request)
+    emit(output, plain(incident), lambda _: line(f"Added to incident {incident.number}."))
+
+
 def _state(incident: Data) -> object:
     return state("resolved" if incident["closed_at"] else incident["labels"]["severity"])
 
 
 def _listing(incidents: list[Data]) -> None:
     table(
-        ["INCIDENT", "ALERT", "STATE", "OPENED", "LASTED", "SUMMARY"],
+        ["INCIDENT", "ALERT", "STATE", "OPENED", "LASTED", "TICKET", "SUMMARY"],
         [
             (
                 incident["number"],
@@ -77,6 +108,7 @@ def _listing(incidents: list[Data]) -> None:
                 _state(incident),
                 moment(incident["opened_at"]),
                 age(incident["opened_at"], incident["closed_at"]),
+                incident["ticket"],
                 incident["annotations"].get("summary"),
             )
             for incident in incidents
@@ -88,6 +120,7 @@ def _in_full(incident: Data) -> None:
     fields(
         ("Incident", f"{incident['number']}, {incident['labels']['alertname']}"),
         ("State", _state(incident)),
+        ("Ticket", incident["ticket"]),
         ("Opened", moment(incident["opened_at"])),
         ("Closed", moment(incident["closed_at"])),
         *((label, incident["annotations"].get(name)) for name, label in _NOTES.items()),
@@ -107,6 +140,11 @@ def _in_full(incident: Data) -> None:
     for gpu in filter(None, (part["gpu"] for part in incident["parts"])):
         where = f"at PCI {gpu['pci']}, on board {gpu['serial'] or 'unknown'}"
         line(f"  GPU {gpu['index']}: {gpu['name']} {where}, {gpu['uuid']}")
+    if incident["history"]:
+        gpu_history.draw("Its GPUs beforehand", incident["history"])
+    if incident["notes"]:
+        heading("Notes")
+        table([], [(moment(n["at"]), n["author"], n["text"]) for n in incident["notes"]], "  ")
     heading("Timeline")
     entries: list[tuple[object, ...]] = []
     for event in incident["timeline"]:

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import DryRun, Nodes, connect, duration, examples, group
+from nvl.cli.arguments import DryRun, Nodes, OnlyRacks, connect, duration, examples, group
 from nvl.cli.render import job_views, node_views
 from nvl.cli.render.output import Data, Format, Output, emit, line, note, plain
 from nvl.client import POLL_SECONDS, Client
@@ -14,6 +15,7 @@ from nvl.common.errors import BadInput, NvlError
 from nvl.common.hostlist import compress, expand
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1 import reasons_pb2 as reasons
+from nvl.proto.v1.hardware_pb2 import Verdict
 from nvl.proto.v1.reasons_pb2 import JOB_REASON_EVICTION_REFUSED
 
 app = group("See nodes, and take them out of service and back.")
@@ -32,11 +34,18 @@ Racks = Annotated[
 _REREAD_SECONDS = 30
 
 
-@app.command("list", epilog=examples("nvlctl node list"))
-def list_nodes(output: Output = Format.TABLE) -> None:
+class Severity(StrEnum):
+    DEGRADED = "degraded"
+    FATAL = "fatal"
+
+
+@app.command("list", epilog=examples("nvlctl node list", "nvlctl node list --rack r001"))
+def list_nodes(rack: OnlyRacks = None, output: Output = Format.TABLE) -> None:
     """List every node, in rack and tray order."""
     with connect() as client:
-        nodes = client.nodes()
+        nodes = [node for node in client.nodes() if not rack or node.rack in rack]
+    if unknown := {*(rack or ())} - {node.rack for node in nodes}:
+        raise NvlError(f"no rack is named {min(unknown)[:80]!r}; `nvlctl rack list` shows them")
     emit(output, [plain(node) for node in nodes], node_views.listing)
 
 
@@ -44,9 +53,9 @@ def list_nodes(output: Output = Format.TABLE) -> None:
 def show(
     name: Annotated[str, typer.Argument(metavar="NODE")], output: Output = Format.TABLE
 ) -> None:
-    """Show a node: its findings, GPUs, NVLinks and NICs."""
+    """Show a node: its findings, GPUs, NVLinks and NICs, and its GPUs' last hour."""
     with connect() as client:
-        details = plain(client.operator.GetNode(pb.GetNodeRequest(name=name)))
+        details = plain(client.operator.GetNode(pb.GetNodeRequest(name=name, with_history=True)))
     emit(output, details.pop("node") | details, node_views.in_full)
 
 
@@ -202,6 +211,47 @@ def down(
     request = pb.MarkNodesDownRequest(nodes=_names(nodes, rack), racks=rack, reason=reason)
     with connect() as client:
         changed = client.operator.MarkNodesDown(request).nodes
+    emit(output, [plain(node) for node in changed], node_views.listing)
+
+
+@app.command(
+    epilog=examples(
+        "nvlctl node report r001-n07 --code psu_fault --verdict fatal --evidence 'PSU 2 is dead'",
+        "nvlctl node report r001-n07 --code psu_fault --clear",
+    )
+)
+def report(
+    nodes: Nodes,
+    code: Annotated[str, typer.Option(help="Your own name for this kind of fault.")],
+    verdict: Annotated[
+        Severity | None,
+        typer.Option(
+            case_sensitive=False,
+            help="A degraded node is chosen last. A fatal fault fails it, and moves its job.",
+        ),
+    ] = None,
+    evidence: Annotated[str, typer.Option(help="What was seen.")] = "",
+    drains: Annotated[
+        bool, typer.Option("--drain", help="With `degraded`, keep all new work off the nodes.")
+    ] = False,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Withdraw the report that has this code.")
+    ] = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Report a fault that one of your own tools has found, or withdraw such a report."""
+    if bool(verdict) == clear or (clear and drains):
+        raise BadInput("give either --verdict and --evidence, or --clear")
+    request = pb.ReportFindingRequest(
+        nodes=expand(nodes),
+        code=code,
+        verdict=Verdict.Value(f"VERDICT_{verdict.name if verdict else 'UNSPECIFIED'}"),
+        evidence=evidence,
+        drains=drains,
+        clear=clear,
+    )
+    with connect() as client:
+        changed = client.operator.ReportFinding(request).nodes
     emit(output, [plain(node) for node in changed], node_views.listing)
 
 

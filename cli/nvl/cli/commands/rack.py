@@ -1,17 +1,54 @@
-"""`nvlctl rack`: show a rack's NVLink fabric, and rename or remove a rack."""
+"""`nvlctl rack`: list racks, show one's NVLink fabric, and rename or remove one."""
 
+from collections import Counter
 from typing import Annotated
 
 import typer
 
 from nvl.cli.arguments import connect, examples, group
 from nvl.cli.render import link_matrix, node_views
-from nvl.cli.render.output import Format, Output, emit, line, plain
+from nvl.cli.render.output import Data, Format, Output, Styled, emit, line, plain, table
+from nvl.cli.render.rack_map import lacking
 from nvl.proto.v1 import operator_pb2 as pb
 
-app = group("See a rack's NVLinks and switches, or rename or remove it.")
+app = group("List racks, see one's NVLinks and switches, or rename or remove it.")
 
 Name = Annotated[str, typer.Argument(metavar="RACK")]
+_HEALTHS = ("healthy", "degraded", "failed", "unknown")
+
+
+@app.command("list", epilog=examples("nvlctl rack list"))
+def list_racks(output: Output = Format.TABLE) -> None:
+    """List every rack: its nodes by health, its free nodes, its jobs and what it lacks."""
+    with connect() as client:
+        racks = plain(client.topology())["racks"]
+    emit(output, [*map(_summary, racks)], _listing)
+
+
+def _summary(rack: Data) -> Data:
+    nodes = rack["nodes"]
+    healths = Counter(node["health"] for node in nodes)
+    return rack | {
+        "nodes": len(nodes),
+        **{health: healths[health] for health in _HEALTHS},
+        "drained": sum(bool(node["holds"]) for node in nodes),
+        "free": sum(n["schedulable"] and not (n["job"] or n["kept_for"]) for n in nodes),
+        "jobs": [*dict.fromkeys(job for node in nodes for job in node["jobs"])],
+    }
+
+
+def _listing(racks: list[Data]) -> None:
+    counts = ("nodes", "gpus", *_HEALTHS, "drained", "free")
+    table(
+        ["RACK", *map(str.upper, counts), "JOBS", "REMARK"],
+        [(r["name"], *(r[name] for name in counts), len(r["jobs"]), _remark(r)) for r in racks],
+    )
+
+
+def _remark(rack: Data) -> object:
+    remarks = [f"out of service: {rack['fault']}"] * bool(rack["fault"])
+    remarks += [f"lacks {lacking(rack['missing_trays'])}"] * bool(rack["missing_trays"])
+    return Styled("; ".join(remarks), "red" if rack["fault"] else "yellow") if remarks else None
 
 
 @app.command(epilog=examples("nvlctl rack show r001"))

@@ -70,6 +70,12 @@ def up(
             "--switches", help="Also simulate the switch trays, and have the controller poll them."
         ),
     ] = False,
+    bmc: Annotated[
+        bool,
+        typer.Option(
+            "--bmc", help="Also simulate each tray's BMC, and have the controller ask it."
+        ),
+    ] = False,
     output: Output = Format.TABLE,
 ) -> None:
     """Start a cluster in the background, and wait until its nodes are ready."""
@@ -82,7 +88,7 @@ def up(
         raise BadInput(f"--webhook: {error}") from None
     cluster = _cluster(folder)
     had_cluster = bool(cluster.folder.stored_racks())
-    cluster.up(racks, webhook, settings or [], switches=switches)
+    cluster.up(racks, webhook, settings or [], switches=switches, bmc=bmc)
     if had_cluster:
         note(f"{folder} held a cluster before. Its jobs, holds and events carry on.")
     if racks > site.FULL_RATE_RACKS:

@@ -167,6 +167,7 @@ def _cluster() -> Data:
         return {
             "status": plain(client.status()),
             "topology": plain(client.topology()),
+            "inventory": plain(client.inventory()),
             "agents": plain(api.ListAgents(pb.ListAgentsRequest()))["agents"],
             "jobs": [*map(plain, client.jobs(brief=True))],
             "alerts": [*map(plain, client.alerts())],

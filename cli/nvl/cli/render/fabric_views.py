@@ -1,6 +1,7 @@
 """Printing the scale-out network for people. A dash is a value that was not measured."""
 
 from nvl.cli.render.output import (
+    BARS,
     Data,
     Styled,
     age,
@@ -14,7 +15,6 @@ from nvl.cli.render.output import (
 )
 from nvl.common.hostlist import compress
 
-_BARS = "▁▂▃▄▅▆▇█"
 _WINDOWS_LISTED = 12
 
 
@@ -132,7 +132,7 @@ def _trend(history: list[Data], metric: str) -> str | None:
     worst = max(known, key=lambda window: window[metric])
     top = max(worst[metric], 1e-4) if metric == "loss" else 1
     values = [window[metric] for window in history]
-    bars = "".join("-" if v is None else _BARS[round(v / top * (len(_BARS) - 1))] for v in values)
+    bars = "".join("-" if v is None else BARS[round(v / top * (len(BARS) - 1))] for v in values)
     return f"{bars}  last {_share(history[-1], metric)}, most {_share(worst, metric)}"
 
 

@@ -78,6 +78,13 @@ def _reason_in_list(job: Data) -> str:
     return ". ".join([job["reason"], *remarks])
 
 
+def _idle(nodes: list[Data]) -> str:
+    by_gpus: dict[str, list[str]] = {}
+    for each in nodes:
+        by_gpus.setdefault(", ".join(map(str, each["gpus"])), []).append(each["node"])
+    return "; ".join(f"GPU {gpus} of {compress(names)}" for gpus, names in by_gpus.items())
+
+
 def in_full(job: Data) -> None:
     if job["state"] == "failed" and job["failure"]:
         _failure(job["failure"])
@@ -105,6 +112,7 @@ def in_full(job: Data) -> None:
         ("Not nodes", compress(job["exclude"])),
         ("Priority", job["priority"] if is_own else None),
         ("GPUs", job["gpus"] or None),
+        ("Idle GPUs", _idle(job["idle_gpus"])),
         ("Recovery", recovery if is_placed_by_nvlctl else None),
         (
             "Gives way",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from nvl.cli.render import check_views
+from nvl.cli.render import check_views, gpu_history
 from nvl.cli.render.output import Data, fields, heading, line, state, table
 from nvl.cli.render.rack_map import is_spare
 from nvl.common.hostlist import compress
@@ -67,7 +67,10 @@ def in_full(node: Data) -> None:
         ("Failures", f"{failures}{window}" if failures else None),
         ("Address", node["address"]),
         ("Driver", hardware["driver_version"]),
+        ("Kernel", hardware["kernel"]),
         ("Agent", node["agent_version"]),
+        ("BMC", node["bmc"] and _bmc(node["bmc"])),
+        ("Idle GPUs", ", ".join(map(str, node["idle_gpus"]))),
     )
     if node["findings"]:
         heading("Findings")
@@ -86,6 +89,20 @@ def in_full(node: Data) -> None:
     if hardware["nics"]:
         line()
         _nics(node)
+    if node["history"]:
+        gpu_history.draw("The last hour", node["history"])
+    elif node["history_problem"]:
+        line()
+        line(f"There is no history of its GPUs: {node['history_problem']}.")
+
+
+def _bmc(bmc: Data) -> str:
+    detectors = bmc["leak_detectors"]
+    parts = [f"power {bmc['power']}"]
+    parts += [f"a leak at {name}" for name, word in detectors.items() if word == "leak"]
+    if words := [*detectors.values()]:
+        parts.append(f"{words.count('ok')} of {len(words)} leak detectors dry")
+    return "; ".join(filter(None, [*parts, bmc["problem"]]))
 
 
 def _links_up(links: list[Data], link_count: int) -> str:
@@ -107,6 +124,8 @@ def _gpus(node: Data) -> None:
                 gpu["name"],
                 gpu["pci"],
                 gpu["serial"],
+                _scaled(values.get("utilization_percent"), 1, "%"),
+                _scaled(values.get("memory_used_bytes"), 2**30, "GiB"),
                 _scaled(values.get("temperature_celsius"), 1, "C"),
                 _scaled(values.get("clock_mhz"), 1, "MHz"),
                 _scaled(values.get("power_milliwatts"), 1e3, "W"),
@@ -116,8 +135,8 @@ def _gpus(node: Data) -> None:
                 _scaled(_total(links, "errors_last_day"), 1, ""),
             )
         )
-    headers = ["GPU", "NAME", "PCI", "SERIAL", "TEMP", "CLOCK", "POWER", "NVLINKS", "SENDING"]
-    table([*headers, "RECOVERIES/DAY", "ERRORS/DAY"], rows)
+    headers = ["GPU", "NAME", "PCI", "SERIAL", "USE", "MEMORY", "TEMP", "CLOCK", "POWER"]
+    table([*headers, "NVLINKS", "SENDING", "RECOVERIES/DAY", "ERRORS/DAY"], rows)
 
 
 def _nics(node: Data) -> None:

@@ -29,6 +29,7 @@ Output = Annotated[
     Format, typer.Option("--output", "-o", case_sensitive=False, help="How to print the result.")
 ]
 
+BARS = "▁▂▃▄▅▆▇█"
 _COLOURS = {
     **dict.fromkeys(("healthy", "running", "succeeded", "resolved", "ok", "passed"), "green"),
     **dict.fromkeys(("degraded", "pending", "warning", "unknown"), "yellow"),

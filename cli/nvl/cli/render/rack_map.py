@@ -131,3 +131,9 @@ def is_spare(node: Data) -> bool:
     # An outside scheduler's job keeps a node that it cannot use.
     is_out = node["scheduler"] != "nvlctl" and (node["holds"] or node["health"] in _UNUSABLE)
     return bool(node["job"]) and node["rank"] is None and not (runs_own_job or is_out)
+
+
+def lacking(missing_trays: list[int]) -> str:
+    """They are numbered from 1, as the map's columns are."""
+    numbers = ", ".join(str(tray + 1) for tray in missing_trays)
+    return f"tray{'s' * (len(missing_trays) > 1)} {numbers}"

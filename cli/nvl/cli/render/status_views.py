@@ -50,6 +50,7 @@ def draw_status(view: Data) -> None:
             ),
         ),
         ("Jobs", tally(view["jobs"], *states) or "none"),
+        ("Idle GPUs", _idle(view["idle_gpus"])),
         ("Alerts", f"{view['alerts_firing']:,} firing{waiting}"),
         ("Workers", ", ".join(view["telemetry_workers"])),
         (
@@ -59,6 +60,12 @@ def draw_status(view: Data) -> None:
         *(("Withheld", Styled(text, "yellow")) for text in view["withheld"]),
         *(("Problem", Styled(text, "red")) for text in view["problems"]),
     )
+
+
+def _idle(by_job: dict[str, int]) -> str:
+    worst = sorted(by_job, key=lambda job: -by_job[job])
+    more = [f"more in {count(len(worst) - 3, 'other job')}"] * (len(worst) > 3)
+    return ", ".join([*(f"{by_job[job]:,} in {job}" for job in worst[:3]), *more])
 
 
 def _automation(view: Data) -> object:

@@ -4,10 +4,11 @@ from collections import Counter
 from itertools import count, islice
 
 from nvl.core.scheduling.explain import reason_of
+from nvl.core.state.findings import Finding, Noted, Verdict
 from nvl.core.state.indexes import Indexes
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job, JobState, Seat
-from nvl.core.state.node import Failure, Finding, Hold, Node, Noted, Verdict
+from nvl.core.state.node import Failure, Hold, Node
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Records

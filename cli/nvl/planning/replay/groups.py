@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from nvl.common.nvl72 import GPU_ADDRESSES, TRAYS_PER_RACK
 from nvl.core.jobs import shards
 from nvl.core.state import inputs
+from nvl.core.state.findings import Finding, Verdict
+from nvl.core.state.hardware import Gpu
 from nvl.core.state.job import Job
-from nvl.core.state.node import Finding, Gpu, Verdict
 from nvl.core.state.progress import Progress
 from nvl.options.spec import JobSpec, Recovery
 from nvl.planning.replay.player import Replay, Totals

@@ -16,8 +16,10 @@ from nvl.core.scheduling.explain import slices_the_fleet_could_hold
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event, EventKind
+from nvl.core.state.findings import Finding, Verdict
+from nvl.core.state.hardware import Hardware
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.node import Exit, Finding, Hardware, Verdict
+from nvl.core.state.node import Exit
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, Mode, Policy
 from nvl.core.step import next_step_at, step_to_rest
 from nvl.options.spec import JobSpec

@@ -7,7 +7,7 @@ from nvl.core.nodes import imex, outside_scheduler
 from nvl.core.outside import stalls
 from nvl.core.state.checks import BURN_IN, CheckRun, Trial
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.node import Node
+from nvl.core.state.node import Node, TaskKind
 from nvl.core.state.view import ClusterView
 from nvl.options import messages
 from nvl.proto.v1 import control_pb2 as pb
@@ -35,7 +35,7 @@ def describe(
     assignment.wants_census = bool(cluster.unconfirmed)
     live = filter(None, map(cluster.jobs.get, cluster.contacts[name].live_jobs))
     assignment.known_jobs.extend(job.id for job in live if _is_answered_for(job))
-    if task := node.task:
+    if (task := node.task) and task.kind is not TaskKind.POWER_CYCLE:
         assignment.task.id = task.id
         assignment.task.kind = pb.TaskKind.Value(f"TASK_KIND_{task.kind.name}")
         assignment.task.seconds = task.deadline - cluster.now.unix

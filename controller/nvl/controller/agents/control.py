@@ -20,7 +20,8 @@ from nvl.controller.rpc.rate_limits import allowances
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
-from nvl.core.state.node import Hardware, natural
+from nvl.core.state.hardware import Hardware
+from nvl.core.state.node import natural
 from nvl.core.state.records import Changes
 from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import control_pb2 as pb
@@ -31,7 +32,7 @@ from nvl.proto.v1.stacks_pb2 import NodeStacks, StacksRequest
 log = structlog.get_logger()
 
 _MAX_REQUESTS = 32
-_LOG_SECONDS = 10
+_LOG_SECONDS, _HISTORY_SECONDS = 10, 2
 #: From one agent. Past these its messages wait their turn, and none is dropped.
 _MESSAGES_A_SECOND, _BURST = 20, 200
 
@@ -45,13 +46,14 @@ class _Session:
 
     def __init__(self, hello: pb.Hello) -> None:
         self.wants_rack, self.version = hello.wants_rack, hello.version
+        self.has_history = hello.has_history
         self.clock_ahead_seconds: float | None = None
         #: As last sent.
         self.rack: pb.RackPeers | None = None
         self.assignment: pb.ControllerMessage | None = None
         #: Its NVLink domain, and where its telemetry should go and was last sent.
         self.domain = self.route = self._told_route = ""
-        #: For output and stacks.
+        #: For output, stacks and history.
         self.requests: deque[pb.ControllerMessage] = deque(maxlen=_MAX_REQUESTS)
         self.answers: dict[int, asyncio.Future[pb.AgentMessage]] = {}
         self.superseded = False
@@ -139,7 +141,9 @@ class Control(ControlServicer):
 
         async for message in messages:
             session.read_clock(message)
-            answer = session.answers.get(message.log_chunk.id or message.stacks.id)
+            answer = session.answers.get(
+                message.log_chunk.id or message.stacks.id or message.history.id
+            )
             if answer and not answer.done():
                 answer.set_result(message)
                 continue
@@ -245,6 +249,16 @@ class Control(ControlServicer):
         message = pb.ControllerMessage(stacks_request=request)
         message.stacks_request.id = number = next(self._request_ids)
         return (await self._ask(node, number, message, seconds)).stacks
+
+    async def read_history(self, node: str) -> tuple[pb.History, float]:
+        """With how far the node's clock is ahead. Raises `Unanswered`."""
+        session = self._sessions.get(node)
+        if session and not session.has_history:
+            raise Unanswered("is of an older release, which keeps no history")
+        message = pb.ControllerMessage()
+        message.history_request.id = number = next(self._request_ids)
+        answer = await self._ask(node, number, message, _HISTORY_SECONDS)
+        return answer.history, (session and session.clock_ahead_seconds) or 0
 
     async def _ask(
         self, node: str, number: int, message: pb.ControllerMessage, seconds: float

@@ -6,20 +6,11 @@ import re
 from collections.abc import Sized
 
 from nvl.common.text import shorten
+from nvl.core.nodes.host_findings import REPORT_PREFIX
 from nvl.core.state import inputs
-from nvl.core.state.node import (
-    Exit,
-    Finding,
-    Gpu,
-    Hardware,
-    Nic,
-    PastRun,
-    Remedy,
-    RunHistory,
-    Scope,
-    TaskKind,
-    Verdict,
-)
+from nvl.core.state.findings import Finding, Remedy, Scope, Verdict
+from nvl.core.state.hardware import Gpu, Hardware, Nic
+from nvl.core.state.node import Exit, PastRun, RunHistory, TaskKind
 from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
 from nvl.options.spec import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
@@ -66,6 +57,7 @@ def read_report(
     )
     _count("counts of lines", message.line_counts)
     _count("hosts", message.hosts)
+    _count("parts", message.host_faults, message.unchecked_parts)
     return inputs.Report(
         node=hello.node,
         boot_id=_name(message.boot_id),
@@ -98,7 +90,16 @@ def read_report(
         can_check=message.can_check,
         is_checking=message.HasField("check_run") and _is_live(message.check_run),
         check_exit=_exit(message.check_run) if message.check_run.HasField("end") else None,
+        host_faults=dict.fromkeys(map(_name, message.unchecked_parts))
+        | {_name(fault.part): _host_fault(fault) for fault in message.host_faults},
     )
+
+
+def _host_fault(message: control_pb2.HostFault) -> inputs.HostFault:
+    if message.part.startswith(REPORT_PREFIX):
+        raise inputs.Invalid(f"{message.part[:80]!r} is no part of a host")
+    finding = dataclasses.replace(_finding(message.finding), scope=Scope.LOCAL)
+    return inputs.HostFault(finding, max(1, _amount(message.settle_seconds)))
 
 
 def _is_live(run: control_pb2.Run) -> bool:
@@ -202,6 +203,10 @@ def _amount(value: float) -> float:
     return min(value, MAX_SECONDS) if value > 0 else 0
 
 
+def verdict_of(number: hardware_pb2.Verdict.ValueType) -> Verdict | None:
+    return _VERDICTS.get(number)
+
+
 def finding_to_proto(finding: Finding) -> hardware_pb2.Finding:
     fields = dataclasses.asdict(finding)
     del fields["is_deferred"]
@@ -229,14 +234,19 @@ def _hardware(message: hardware_pb2.Hardware) -> Hardware:
         driver_version=_name(message.driver_version),
         gpus=tuple(map(_gpu, message.gpus)),
         nics=tuple(
-            Nic(*map(_name, (n.name, n.guid, n.link_layer, n.interface))) for n in message.nics
+            Nic(*map(_name, (n.name, n.guid, n.link_layer, n.interface, n.firmware)))
+            for n in message.nics
         ),
+        kernel=_name(message.kernel),
+        host_serial=_name(message.host_serial),
+        host_uuid=_name(message.host_uuid),
     )
 
 
 def _gpu(message: hardware_pb2.Gpu) -> Gpu:
     uuid, name, pci, serial = map(_name, (message.uuid, message.name, message.pci, message.serial))
-    return Gpu(message.index, uuid, name, pci, serial, min(message.link_count, _MAX_ITEMS))
+    links = min(message.link_count, _MAX_ITEMS)
+    return Gpu(message.index, uuid, name, pci, serial, links, _name(message.vbios))
 
 
 def _finding(message: hardware_pb2.Finding) -> Finding:

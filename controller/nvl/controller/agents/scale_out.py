@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
+from nvl.core.state.hardware import Hardware
 from nvl.core.state.inputs import ScaleOutFault, ScaleOutFaultEnded
-from nvl.core.state.node import Hardware
 from nvl.core.state.view import ClusterView
 from nvl.scaleout.cabling.leaves import Adapter, Cabling
 from nvl.scaleout.detection.causes import Cause

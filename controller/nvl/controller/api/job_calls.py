@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from nvl.common import output_files
 from nvl.controller.agents.control import Control
+from nvl.controller.agents.idle_gpus import idle_gpus
 from nvl.controller.agents.stacks import StackReader, has_stopped
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import outside_views, training_views, views
@@ -67,6 +68,10 @@ class JobCalls:
                 view = outside_views.job_view(cluster, outside, caller(context), in_full=True)
             else:
                 view = views.job_in_full(cluster, cluster.job(request.name), caller(context))
+            for node in cluster.known_nodes(name for part in view.slices for name in part.nodes):
+                job, idle = idle_gpus(cluster, node, self._telemetry.table(node.name, "gpus"))
+                if idle and job == view.name and view.state == pb.JOB_STATE_RUNNING:
+                    view.idle_gpus.add(node=node.name, gpus=idle)
         if view.steps.HasField("slowest"):
             slowest = view.steps.slowest
             gpus = self._telemetry.readings(slowest.node, "gpus")

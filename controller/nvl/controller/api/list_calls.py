@@ -1,14 +1,13 @@
 """The Operator service's lists, which come in pages."""
 
-import asyncio
-import bisect
-from collections.abc import Callable, MutableSequence
+from collections.abc import MutableSequence
 from itertools import islice, takewhile
 from typing import Final, TypeVar
 
 from google.protobuf.message import Message
 
 from nvl.controller.api import outside_views, views
+from nvl.controller.api.pages import fill_page
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.writer import Writer
 from nvl.core.state.events import EventKind
@@ -19,22 +18,11 @@ from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb
 
-T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
-_PAGE_BYTES = 1 << 20
 #: Half of what a client accepts.
 _UNPAGED_DETAIL_BYTES = 32 << 20
 _LAUNCH_FIELDS: Final = ("command", "directory", "image", "output_pattern")
-
-_Request = (
-    pb.ListJobsRequest
-    | pb.ListNodesRequest
-    | pb.GetTopologyRequest
-    | pb.ListAlertsRequest
-    | pb.ListIncidentsRequest
-    | pb.ListEventsRequest
-)
 
 
 class ListCalls:
@@ -66,7 +54,7 @@ class ListCalls:
             size += (own := view.ByteSize())
             return own
 
-        answer.next_page_token = await self._page(request, placed, add)
+        answer.next_page_token = await fill_page(self._writer, request, placed, add)
         return answer
 
     async def ListNodes(
@@ -88,7 +76,7 @@ class ListCalls:
             rack = cluster.racks.get(rack_id)
             return _append(answer.racks, views.rack_summary(cluster, rack)) if rack else 0
 
-        answer.next_page_token = await self._page(request, racks, add, per_turn=1)
+        answer.next_page_token = await fill_page(self._writer, request, racks, add, per_turn=1)
         if not answer.next_page_token:
             async with self._writer.reading() as cluster:
                 answer.unplaced.extend(views.unplaced(cluster))
@@ -100,8 +88,11 @@ class ListCalls:
         answer = pb.ListIncidentsResponse()
         async with self._writer.reading() as cluster:
             placed = {f"{number:020}": each for number, each in cluster.incidents.all.items()}
-        answer.next_page_token = await self._page(
-            request, placed, lambda _, each: _append(answer.incidents, views.incident_summary(each))
+        answer.next_page_token = await fill_page(
+            self._writer,
+            request,
+            placed,
+            lambda _, each: _append(answer.incidents, views.incident_summary(each)),
         )
         return answer
 
@@ -111,8 +102,8 @@ class ListCalls:
             placed = {
                 f"{each.starts_at:020.6f} {key}": each for key, each in cluster.alerts.items()
             }
-        answer.next_page_token = await self._page(
-            request, placed, lambda _, each: _append(answer.alerts, views.alert(each))
+        answer.next_page_token = await fill_page(
+            self._writer, request, placed, lambda _, each: _append(answer.alerts, views.alert(each))
         )
         return answer
 
@@ -139,32 +130,14 @@ class ListCalls:
         limit = None if request.page_token else request.limit or None
         placed = {f"{event.sequence:020}": event for event in islice(chosen, limit)}
         answer = pb.ListEventsResponse(latest=self._writer.last_event)
-        answer.next_page_token = await self._page(
-            request, placed, lambda _, each: _append(answer.events, views.event(each)), per_turn=100
+        answer.next_page_token = await fill_page(
+            self._writer,
+            request,
+            placed,
+            lambda _, each: _append(answer.events, views.event(each)),
+            per_turn=100,
         )
         return answer
-
-    async def _page(
-        self,
-        request: _Request,
-        placed: dict[str, T],
-        add: Callable[[ClusterView, T], int],
-        per_turn: int = 18,
-    ) -> str:
-        """Add a page's items, in the order of their keys. `add` returns the bytes that one took.
-
-        A token is the last key that was sent, so a change between pages repeats and skips nothing.
-        """
-        keys, size = sorted(placed), 0
-        for start in range(bisect.bisect_right(keys, request.page_token), len(keys), per_turn):
-            async with self._writer.reading() as cluster:
-                for key in keys[start : start + per_turn]:
-                    size += add(cluster, placed[key])
-                    if size >= _PAGE_BYTES and request.HasField("page_token"):
-                        return "" if key == keys[-1] else key
-            # A swap may be waiting.
-            await asyncio.sleep(0)
-        return ""
 
 
 def _append(items: MutableSequence[M], item: M) -> int:

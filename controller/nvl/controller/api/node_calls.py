@@ -4,11 +4,16 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nvl.controller.agents.control import Control
+from nvl.common.identity import Role
+from nvl.controller.agents.control import Control, Unanswered
+from nvl.controller.agents.history import HistoryReader, sample_to_proto
+from nvl.controller.agents.idle_gpus import idle_gpus
+from nvl.controller.agents.intake import verdict_of
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import views
+from nvl.controller.integrations.redfish.collector import Bmcs
 from nvl.controller.integrations.switches.collector import Switches
-from nvl.controller.rpc.interceptor import Context, caller
+from nvl.controller.rpc.interceptor import Context, Forbidden, caller
 from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
 from nvl.core.recovery.drains import named_nodes
@@ -21,11 +26,22 @@ class NodeCalls:
     _writer: Writer
     _control: Control
     _telemetry: Telemetry
+    _history: HistoryReader
     _switches: Switches
+    _bmcs: Bmcs
 
     async def GetNode(self, request: pb.GetNodeRequest, _: Context) -> pb.GetNodeResponse:
         async with self._writer.reading() as cluster:
-            view = views.node_in_full(cluster, cluster.node(request.name))
+            view = views.node_in_full(cluster, node := cluster.node(request.name))
+            gpus = self._telemetry.table(node.name, "gpus")
+            view.idle_gpus.extend(idle_gpus(cluster, node, gpus)[1])
+        if bmc := self._bmcs.of(request.name):
+            view.bmc.CopyFrom(bmc.view())
+        try:
+            if request.with_history:
+                view.history.extend(map(sample_to_proto, await self._history.read(request.name)))
+        except Unanswered as error:
+            view.history_problem = f"its agent {error}"
         view.gpu_readings.extend(self._telemetry.readings(request.name, "gpus"))
         view.link_readings.extend(self._telemetry.readings(request.name, "links"))
         view.port_readings.extend(self._telemetry.readings(request.name, "ports"))
@@ -58,6 +74,20 @@ class NodeCalls:
             inputs.MarkDown(nodes, request.reason, caller(context).name, racks)
         )
         return await self._changed(nodes, racks)
+
+    async def ReportFinding(
+        self, request: pb.ReportFindingRequest, context: Context
+    ) -> pb.ChangedNodes:
+        who, nodes, verdict = caller(context), tuple(request.nodes), verdict_of(request.verdict)
+        if who.role is Role.AGENT and {*nodes} != {who.name}:
+            raise Forbidden(f"the certificate of {who.name} can report only on that node")
+        if request.clear == (verdict is not None):
+            raise inputs.Invalid("either give a verdict, or clear the report")
+        evidence, drains = request.evidence, request.drains
+        await self._writer.apply(
+            inputs.ReportFinding(nodes, request.code, who.name, verdict, evidence, drains)
+        )
+        return await self._changed(nodes)
 
     async def ClearNodes(self, request: pb.ClearNodesRequest, context: Context) -> pb.ChangedNodes:
         nodes, actor = tuple(request.nodes), caller(context).name

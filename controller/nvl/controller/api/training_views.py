@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from nvl.common.tables import SLOWDOWNS
 from nvl.core.jobs import progress, shards
 from nvl.core.jobs.shards import Replica
+from nvl.core.state.findings import Verdict
 from nvl.core.state.job import Job, JobState, Sharding
-from nvl.core.state.node import Verdict
 from nvl.core.state.progress import Training, TrainingPhase
 from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2 as pb

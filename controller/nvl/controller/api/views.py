@@ -9,21 +9,30 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from nvl.common.hostlist import compress
 from nvl.common.identity import Identity, Role
 from nvl.common.tables import LINK_UP
+from nvl.controller.agents.history import sample_to_proto
 from nvl.controller.agents.intake import finding_to_proto
 from nvl.controller.api import training_views
 from nvl.controller.integrations.receivers.payload import fingerprint
 from nvl.core.alerts import brakes
 from nvl.core.handlers import facility
 from nvl.core.jobs import pods
-from nvl.core.nodes import explain, failure_history, nvlink_blame, outside_scheduler, unreachable
+from nvl.core.nodes import (
+    explain,
+    failure_history,
+    nvlink_blame,
+    outside_scheduler,
+    racks,
+    unreachable,
+)
 from nvl.core.outside import explain as outside_explain
 from nvl.core.scheduling import spares
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.scheduling.placement import by_rack
 from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.events import Event
+from nvl.core.state.findings import Verdict
 from nvl.core.state.job import Job, JobState, Slice
-from nvl.core.state.node import Health, Node, Rack, Verdict, natural
+from nvl.core.state.node import Health, Node, Rack, TaskKind, natural
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.outside_job import OutsideState
 from nvl.core.state.reasons import JobReason
@@ -215,6 +224,7 @@ def rack_summary(cluster: ClusterView, rack: Rack) -> pb.Rack:
         links=sum(gpu.link_count for node in nodes for gpu in node.hardware.gpus),
         nics=sum(len(node.hardware.nics) for node in nodes),
         fault=nvlink_blame.describe(rack.fault.links) if rack.fault else "",
+        missing_trays=racks.missing_trays(nodes),
     )
 
 
@@ -297,9 +307,10 @@ def _withheld(cluster: ClusterView) -> Iterator[str]:
     yield from (each.verdict for each in cluster.defrag_searches.values() if each.is_withheld)
     asking = map(cluster.jobs.__getitem__, cluster.eviction_inquiries)
     yield from filter(None, (pods.eviction_refusal(cluster, job) for job in asking))
-    waiting = [name for name in cluster.awaiting_repair if cluster.nodes[name].awaits_reset]
-    if waiting and (stopped := brakes.why_stopped(cluster)):
-        yield f"remediation of {compress(sorted(waiting, key=natural))} is withheld {stopped}"
+    for kind in (TaskKind.REMEDIATION, TaskKind.POWER_CYCLE):
+        waiting = [name for name, awaited in cluster.awaiting_repair.items() if awaited is kind]
+        if waiting and (stopped := brakes.why_stopped(cluster)):
+            yield f"{kind} of {compress(sorted(waiting, key=natural))} is withheld {stopped}"
 
 
 def incident_summary(incident: Incident) -> pb.Incident:
@@ -308,7 +319,8 @@ def incident_summary(incident: Incident) -> pb.Incident:
         number=incident.number,
         labels=alert.labels,
         annotations=alert.annotations,
-        opened_at=timestamp(alert.warned_at or alert.starts_at),
+        opened_at=timestamp(incident.opened_at),
+        ticket=incident.ticket,
         closed_at=timestamp(alert.ends_at),
         jobs=[pb.HurtJob(name=job.name, id=job.id) for job in alert.jobs],
     )
@@ -320,6 +332,9 @@ def incident_in_full(incident: Incident) -> pb.Incident:
     view.timeline.extend(map(event, incident.timeline))
     view.nodes.extend(incident.nodes)
     view.left_out = incident.left_out
+    for note in incident.notes:
+        view.notes.add(at=timestamp(note.at), author=note.author, text=note.text)
+    view.history.extend(map(sample_to_proto, incident.history or ()))
     return view
 
 

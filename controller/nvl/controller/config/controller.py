@@ -21,6 +21,7 @@ from nvl.common.identity import NAME, NAME_RULE
 from nvl.common.logs import LogLevel
 from nvl.common.tls import TlsConfig
 from nvl.controller.config.access import EnrolmentConfig, UserConfig
+from nvl.controller.config.bmc import LEAK_SIGNAL, BmcConfig
 from nvl.controller.config.checks import Checks
 from nvl.controller.config.etcd import EtcdConfig
 from nvl.controller.config.kubernetes import KubernetesConfig
@@ -30,9 +31,10 @@ from nvl.controller.config.receivers import Receivers, WebhookConfig
 from nvl.controller.config.scale_out import ScaleOutConfig
 from nvl.controller.config.slurm import SlurmConfig
 from nvl.controller.config.switches import SwitchesConfig
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.policy import Mode, Policy, Quota
+from nvl.core.state.site import Response
 from nvl.options.spec import BadOption, warning_signal
 
 
@@ -112,7 +114,7 @@ class ControllerConfig(Section):
     remediation_seconds: Annotated[Seconds, Field(ge=1)] = Policy.remediation_seconds
     #: How long the burn-in command may run.
     burn_in_seconds: Annotated[Seconds, Field(ge=1)] = Policy.burn_in_seconds
-    #: How many remediation and burn-in commands may run at a time in the whole cluster.
+    #: How many remediations, power cycles and burn-ins may run at a time in the whole cluster.
     repairs_at_once: Positive = Policy.repairs_at_once
     #: When a preemptible job is stopped, the time between SIGTERM and SIGKILL. If
     #: `stop_grace_seconds` is shorter, that applies instead.
@@ -139,6 +141,8 @@ class ControllerConfig(Section):
     straggler_seconds: Annotated[Seconds, Field(ge=1)] = Policy.straggler_seconds
     #: Whether a straggler is swapped for a spare at its job's next checkpoint.
     swap_stragglers: bool = Policy.swap_stragglers
+    #: A GPU that a job has had for this long without using it is [idle](gpus.md#idle-gpus).
+    idle_gpu_seconds: Annotated[Seconds, Field(ge=1)] = Policy.idle_gpu_seconds
     #: In how many racks at a time [checks](checks.md) may run by themselves.
     checks_at_once: Positive = Policy.checks_at_once
     #: How long an in-place recovery may take before all the job's members are restarted.
@@ -192,6 +196,8 @@ class ControllerConfig(Section):
     kubernetes: KubernetesConfig | None = None
     #: With this table, the controller polls the racks' [switch trays](health.md#switch-trays).
     switches: SwitchesConfig | None = None
+    #: With this table, the controller asks [nodes' BMCs](bmc.md) about their power and leaks.
+    bmc: BmcConfig | None = None
     #: This table sets what counts as a [fault of the scale-out
     #: network](fabric.md#what-is-detected).
     scale_out: ScaleOutConfig = Field(default_factory=ScaleOutConfig)
@@ -211,6 +217,12 @@ class ControllerConfig(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _one_leak_signal(self) -> Self:
+        if self.bmc and self.mqtt and LEAK_SIGNAL in self.mqtt.signals:
+            raise ValueError(f"mqtt.signals.{LEAK_SIGNAL}: the BMCs' signal has that name")
+        return self
+
     def policy(self) -> Policy:
         settings = self.model_dump(include={f.name for f in dataclasses.fields(Policy)})
         settings["users"] = {user: Quota(**limits) for user, limits in settings["users"].items()}
@@ -223,4 +235,10 @@ class ControllerConfig(Section):
             for namespace, limits in kubernetes.namespaces.items():
                 user = scheduler.owner_prefix + namespace.strip().lower()
                 settings["users"][user] = Quota(limits.nodes, limits.priority)
-        return Policy(**settings, signals=self.mqtt.responses() if self.mqtt else {})
+        signals = self.mqtt.responses() if self.mqtt else {}
+        if bmc := self.bmc:
+            signals[LEAK_SIGNAL] = Response(evacuates=bmc.leak_action == "evacuate")
+            settings["switches_off"] = bmc.switch_off
+            if bmc.power_cycle:
+                settings["power_cycle_seconds"] = bmc.power_cycle_after_seconds
+        return Policy(**settings, signals=signals)

@@ -55,6 +55,24 @@ def load_certificate(context: ssl.SSLContext, cert: Path | None, key: Path | Non
         raise ValueError(f"key_file {key} is not the unencrypted PEM key of {cert}") from None
 
 
+def read_login(path: Path) -> str:
+    """As USER:PASSWORD. Raises ValueError."""
+    try:
+        login = read_text(path, 4096).strip()
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+    if not all(login.partition(":")) or "\n" in login:
+        raise ValueError(f"credentials_file {path} must hold one line, USER:PASSWORD")
+    return login
+
+
+def check_encrypted(url: str) -> str:
+    """For a URL that a login is sent to."""
+    if not url.lower().startswith("https://"):
+        raise ValueError("it must start with https://, since the login is sent to it")
+    return url
+
+
 def read_secret(key: str, path: Path) -> str:
     """The one line of the file that the config's `key` names. Raises ValueError."""
     try:

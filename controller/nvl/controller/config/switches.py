@@ -7,9 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from nvl.common.config import ReadableFile, Seconds, Section
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
-from nvl.common.text import read_text
 from nvl.common.urls import check_url
-from nvl.controller.config.http import verifying_context
+from nvl.controller.config.http import check_encrypted, read_login, verifying_context
 
 HOST = "{host}"
 _MAX_TRAYS = 64
@@ -20,12 +19,6 @@ def _template(url: str) -> str:
         raise ValueError(f"write {HOST} where a tray's name belongs, as in https://{HOST}.example")
     check_url(url.replace(HOST, "host"))
     return url.strip().rstrip("/")
-
-
-def _encrypted(url: str) -> str:
-    if not url.lower().startswith("https://"):
-        raise ValueError("it must start with https://, since the login is sent to it")
-    return url
 
 
 def hosts(hostlist: object) -> object:
@@ -51,7 +44,7 @@ class SwitchesConfig(Section):
     #: be turned off.
     ca_file: ReadableFile | None = None
     #: The URL at which a tray serves NVUE. `{host}` stands for the tray's name.
-    nvue_url: Annotated[Template, AfterValidator(_encrypted)] = f"https://{HOST}"
+    nvue_url: Annotated[Template, AfterValidator(check_encrypted)] = f"https://{HOST}"
     #: The URL at which a tray serves NMX-T. Without it, NMX-T is not read. Only one tray of each
     #: rack is asked.
     nmxt_url: Template | None = None
@@ -66,18 +59,6 @@ class SwitchesConfig(Section):
 
     @model_validator(mode="after")
     def _usable(self) -> Self:
-        self.login()
+        read_login(self.credentials_file)
         verifying_context(self.ca_file)
         return self
-
-    def login(self) -> str:
-        """As USER:PASSWORD. Raises ValueError."""
-        try:
-            login = read_text(self.credentials_file, 4096).strip()
-        except BadInput as error:
-            raise ValueError(str(error)) from None
-        if not all(login.partition(":")) or "\n" in login:
-            raise ValueError(
-                f"credentials_file {self.credentials_file} must hold one line, USER:PASSWORD"
-            )
-        return login

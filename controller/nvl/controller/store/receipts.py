@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from contextvars import ContextVar
 
-from nvl.core.state.inputs import CallersSeen, Input, Once, Submit
+from nvl.core.state.inputs import CallersSeen, Input, Once, ReportFinding, Submit
 
 #: Of the call that this task serves: its caller, and the id that is the same in each attempt.
 call = ContextVar("call", default="")
@@ -21,5 +21,5 @@ def receipt(kind: type[Input]) -> str:
 
 def once(item: Input) -> Input:
     """A call has one input of each kind, but for those that are harmless to repeat."""
-    is_harmless = isinstance(item, Submit | CallersSeen)
+    is_harmless = isinstance(item, Submit | CallersSeen | ReportFinding)
     return Once(receipt(type(item)), item) if call.get() and not is_harmless else item

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nvl.core.state.alert import Alert, Detection, HurtJob, Incident
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.core.state.records import Record
 
 _SPORADIC = "sporadic_"

@@ -21,7 +21,19 @@ MAX_VALUES = 2304
 MAX_DAYS = 30
 #: The same request again within this time is a retry, even from a caller that does not say so.
 _REPEAT_SECONDS = 60
-_LABELS = ("alertname", "severity", "node", "rack", "job", "nic", "leaf", "rail", "plane", "signal")
+_LABELS = (
+    "alertname",
+    "severity",
+    "node",
+    "rack",
+    "job",
+    "nic",
+    "leaf",
+    "rail",
+    "plane",
+    "signal",
+    "part",
+)
 
 
 def add(cluster: Cluster, command: AddSilence) -> None:

@@ -8,7 +8,8 @@ from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.checks import COMMAND, CheckResult, CheckRun, Ending, Outcome, Trial
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, EventKind
-from nvl.core.state.node import Finding, Node, Verdict
+from nvl.core.state.findings import Finding, Verdict
+from nvl.core.state.node import Node
 from nvl.core.state.words import counted
 
 _PAST_VALUES = 8

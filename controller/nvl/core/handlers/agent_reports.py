@@ -8,9 +8,11 @@ from nvl.core.nodes import (
     deferred_faults,
     failure_history,
     health,
+    host_findings,
     imex,
     nvlink_blame,
     owed_checks,
+    power,
     racks,
     return_to_service,
 )
@@ -19,8 +21,9 @@ from nvl.core.scheduling import allocations
 from nvl.core.state.checks import Occasion
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
+from nvl.core.state.findings import Finding, Noted, Scope, Verdict
 from nvl.core.state.inputs import Logged, Refused, Report
-from nvl.core.state.node import Exit, Failure, Finding, Node, Noted, Scope, Verdict
+from nvl.core.state.node import Exit, Failure, Node
 from nvl.core.state.policy import MAX_FINDINGS, MAX_LOG_CURSORS
 from nvl.core.state.reasons import NodeReason
 from nvl.core.state.view import ClusterView
@@ -65,6 +68,7 @@ def _take_news(cluster: Cluster, node: Node, report: Report, last_heard: float) 
         chosen_last.note_reboot(cluster, node, last_heard)
         _take_reboot(cluster, node)
     _take_facts(cluster, node, report)
+    host_findings.take_faults(cluster, node, report.host_faults)
     imex.set_readiness(cluster, node, not_ready, report.not_ready)
     racks.locate(cluster, node)
     _take_serial(cluster, node)
@@ -89,9 +93,10 @@ def heard(cluster: Cluster, name: str) -> None:
         return
     cluster.contacts[name].heard_at = cluster.now.serving
     cluster.transient.unheard.discard(name)
+    power.forget(cluster, name)
     if node.silent:
         node.silent = node.is_counted_lost = False
-        node.silent_with, node.marked_down = [], ""
+        node.silent_with, node.marked_down, node.is_off = [], "", False
         cluster.contacts[name].returned_at = cluster.now.serving
         cluster.save(node)
         cluster.log(EventKind.NODE_HEARD, f"{name} is in contact again", nodes=[name])
@@ -120,6 +125,7 @@ def _join(cluster: Cluster, report: Report) -> Node:
 def _take_reboot(cluster: Cluster, node: Node) -> None:
     node.logged, node.suspect_since, node.failed_jobs = [], None, {}
     cluster.log(EventKind.NODE_REBOOTED, f"{node.name} rebooted", nodes=[node.name])
+    host_findings.take_reboot(cluster, node)
     return_to_service.take_reboot(cluster, node)
 
 
@@ -127,7 +133,7 @@ def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
     hardware = report.hardware
     if not hardware.gpus and report.not_ready:
         # The driver cannot be read just now: what it last said is still the best description.
-        hardware = replace(node.hardware, nics=hardware.nics)
+        hardware = replace(node.hardware, nics=hardware.nics, kernel=hardware.kernel)
     conditions = tuple(_as_it_counts(cluster, node, finding) for finding in report.conditions)
     known = {finding.key for finding in node.conditions}
     for finding in conditions:
@@ -151,14 +157,8 @@ def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:
         cluster.save_bookkeeping(node)
 
 
-def _overridden(cluster: ClusterView, finding: Finding) -> Finding:
-    """A verdict in the config replaces all that the finding would do, draining included."""
-    verdict = cluster.policy.verdicts.get(finding.code)
-    return replace(finding, verdict=verdict, drains=False) if verdict else finding
-
-
 def _as_it_counts(cluster: ClusterView, node: Node, finding: Finding) -> Finding:
-    return deferred_faults.defer_if_busy(cluster, node, _overridden(cluster, finding))
+    return deferred_faults.defer_if_busy(cluster, node, health.overridden(cluster, finding))
 
 
 def _take_serial(cluster: Cluster, node: Node) -> None:
@@ -213,7 +213,7 @@ def _take_logged(cluster: Cluster, node: Node, logged: Logged) -> None:
     while len(node.log_cursors) > MAX_LOG_CURSORS:
         del node.log_cursors[next(iter(node.log_cursors))]
 
-    given, finding = logged.finding, _overridden(cluster, logged.finding)
+    given, finding = logged.finding, health.overridden(cluster, logged.finding)
     if logged.boot_id != node.boot_id:
         # The reboot has mended it. A link may have fallen only because the rack was going down.
         if finding.verdict is Verdict.FATAL and finding.scope is Scope.LOCAL:

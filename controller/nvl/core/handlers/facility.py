@@ -20,9 +20,14 @@ def take_signal(cluster: Cluster, signal: FacilitySignal) -> None:
     response = cluster.policy.signals.get(signal.signal)
     if response is None:
         raise NotFound(f"no signal is named {signal.signal}")
-    if key in alarms:
-        if not signal.is_on:
+    if alarm := alarms.get(key):
+        sources = {signal.source} - {""}
+        sources = alarm.sources | sources if signal.is_on else alarm.sources - sources
+        if not (signal.is_on or sources):
             _end(cluster, key, "has cleared", lifts=not response.latches)
+        elif sources != alarm.sources:
+            alarm.sources = sources
+            cluster.save(cluster.site)
         return
     nodes = cluster.nodes_in(signal.rack)
     if not signal.is_on:
@@ -30,6 +35,7 @@ def take_signal(cluster: Cluster, signal: FacilitySignal) -> None:
     if len(alarms) >= MAX_ALARMS:
         raise Refused(f"{MAX_ALARMS:,} alarms are on already")
     alarm = alarms[key] = Alarm(signal.signal, signal.rack, signal.evidence)
+    alarm.sources = {signal.source} - {""}
     cluster.save(cluster.site)
     message = f"{alarm.signal} in {alarm.rack}"
     cluster.log(EventKind.FACILITY_ALARM, message, actor=_owner(alarm), evidence=alarm.evidence)
@@ -42,9 +48,16 @@ def review(cluster: Cluster) -> None:
     for key, alarm in list(cluster.site.alarms.items()):
         if alarm.signal not in cluster.policy.signals:
             _end(cluster, key, "is no longer in the config", lifts=False)
+        elif alarm.sources and not any(_is_in(cluster, name, alarm.rack) for name in alarm.sources):
+            _end(cluster, key, "came from a node that is no longer there", lifts=False)
     if not brakes.why_stopped(cluster):
         for alarm in _unanswered(cluster):
             _respond(cluster, alarm, cluster.policy.signals[alarm.signal])
+
+
+def _is_in(cluster: ClusterView, name: str, rack: str) -> bool:
+    node = cluster.nodes.get(name)
+    return node is not None and cluster.rack_name(node.rack_id or "") == rack
 
 
 def withheld(cluster: ClusterView) -> Iterator[str]:
@@ -73,7 +86,8 @@ def _withholding(alarm: Alarm, response: Response, stopped: str) -> str:
 
 
 def _respond(cluster: Cluster, alarm: Alarm, response: Response) -> None:
-    action = "Find the cause in the facility's own system."
+    where = ", ".join(sorted(alarm.sources)) or "the facility's own system"
+    action = f"Find the cause in {where}."
     if stopped := brakes.why_stopped(cluster):
         impact = _withholding(alarm, response, stopped)
         action += f" `nvlctl node drain --rack {alarm.rack} --deadline 0` empties the rack."

@@ -1,15 +1,24 @@
-"""Commands on nodes and racks: clear, mark down, remove and rename."""
+"""Commands on nodes and racks: clear, report on, mark down, remove and rename."""
 
 import re
 from collections.abc import Collection
 
 from nvl.core.alerts import alerts
-from nvl.core.nodes import failure_history, health, owed_checks, racks, return_to_service
+from nvl.core.nodes import (
+    failure_history,
+    health,
+    host_findings,
+    nvlink_blame,
+    owed_checks,
+    racks,
+    return_to_service,
+)
 from nvl.core.recovery import drains
 from nvl.core.scheduling import moves, spares
 from nvl.core.state.checks import Occasion
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
+from nvl.core.state.findings import Finding, HostFinding, Verdict
 from nvl.core.state.inputs import (
     ClearNodes,
     Invalid,
@@ -18,14 +27,17 @@ from nvl.core.state.inputs import (
     RemoveNodes,
     RemoveRack,
     RenameRack,
+    ReportFinding,
 )
-from nvl.core.state.node import Chassis, Node, TaskKind, Verdict
-from nvl.core.state.policy import MAX_REASON_LENGTH
+from nvl.core.state.node import Chassis, Node, TaskKind
+from nvl.core.state.policy import MAX_REASON_LENGTH, MAX_REPORTS
 from nvl.core.state.reasons import NodeReason
 
 REREADING = "it was cleared, and its hardware has yet to be read again"
 
 _RACK_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,62}")
+_CODE = re.compile(r"[a-z0-9][a-z0-9_.]{0,62}")
+_MAX_EVIDENCE, _MAX_SUMMARY = 1024, 200
 
 
 def clear_nodes(cluster: Cluster, command: ClearNodes) -> None:
@@ -59,7 +71,56 @@ def forget_faults(cluster: Cluster, node: Node) -> None:
     node.failure = node.suspect_since = node.suspicion = None
     node.owed_checks, node.awaits_checks = [], False
     node.logged, node.port_findings, node.failed_jobs = [], {}, {}
+    for key in _reports_on(node):
+        del node.host_findings[key]
     cluster.save(node)
+
+
+def _reports_on(node: Node) -> list[str]:
+    return [key for key in node.host_findings if key.startswith(host_findings.REPORT_PREFIX)]
+
+
+def report_finding(cluster: Cluster, command: ReportFinding) -> None:
+    """A tool may say the same thing every minute, and only a change counts."""
+    code = command.code.strip().lower().replace("-", "_")
+    if not _CODE.fullmatch(code):
+        raise Invalid(
+            f"{command.code[:80]!r} cannot be a code; use up to 63 letters, digits, '_', '.' and "
+            "'-', such as psu_fault"
+        )
+    key = host_findings.REPORT_PREFIX + code
+    finding = _reported(cluster, command, code, command.verdict) if command.verdict else None
+    nodes = drains.named_nodes(cluster, command.nodes, ()).values()
+    for node in nodes if finding else ():
+        if len({*_reports_on(node), key}) > MAX_REPORTS:
+            raise Refused(f"{node.name} has {MAX_REPORTS} reports already. Nothing was changed")
+    for node in nodes:
+        known = node.host_findings.get(key)
+        if finding == (known.finding if known else None):
+            continue
+        new = HostFinding(finding, finding, cluster.now.unix) if finding else None
+        host_findings.put(cluster, node, key, new)
+        kind = EventKind.REPORT_MADE if finding else EventKind.REPORT_CLEARED
+        what = f"is reported as {finding.verdict} for" if finding else "is no longer reported for"
+        if not (known and finding and known.finding.verdict is finding.verdict):
+            message, evidence = f"{node.name} {what} {code}", command.evidence
+            cluster.log(kind, message, actor=command.actor, evidence=evidence, nodes=[node.name])
+        nvlink_blame.judge_node(cluster, node)
+
+
+def _reported(cluster: Cluster, command: ReportFinding, code: str, verdict: Verdict) -> Finding:
+    evidence = command.evidence.strip()
+    if not 0 < len(evidence) <= _MAX_EVIDENCE:
+        raise Invalid(f"say what was seen, in evidence of at most {_MAX_EVIDENCE:,} characters")
+    if verdict is not Verdict.DEGRADED and (verdict is not Verdict.FATAL or command.drains):
+        raise Invalid("a report is degraded or fatal, and only a degraded one can drain")
+    summary = f"{code}: {evidence.splitlines()[0]}"[:_MAX_SUMMARY]
+    action = (
+        f"{command.actor} reported it. Once it is mended, run "
+        f"`nvlctl node report NODE --code {code} --clear`."
+    )
+    finding = Finding(code, verdict, summary, "", evidence, action, drains=command.drains)
+    return health.overridden(cluster, health.overridden(cluster, finding), f"site_{code}")
 
 
 def mark_down(cluster: Cluster, command: MarkDown) -> None:
@@ -74,7 +135,7 @@ def mark_down(cluster: Cluster, command: MarkDown) -> None:
     for node in nodes.values():
         health.fall_silent(cluster, node)
         node.marked_down, node.is_counted_lost = f"by {command.actor}: {command.reason}", True
-        node.marked_down_at = cluster.now.unix
+        node.marked_down_at, node.is_off = cluster.now.unix, False
         cluster.save(node)
         message = f"{node.name} is down: {command.reason}"
         cluster.log(EventKind.NODE_DOWN, message, actor=command.actor, nodes=[node.name])

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from nvl.core.nodes import nvlink_blame, outside_scheduler
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.node import Finding, Node, Verdict
+from nvl.core.state.findings import Finding, Verdict
+from nvl.core.state.node import Node
 from nvl.core.state.view import ClusterView
 
 _LOOK_SECONDS = 1

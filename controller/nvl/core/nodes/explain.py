@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from nvl.core.nodes import failure_history, outside_scheduler, owed_checks, return_to_service
 from nvl.core.nodes.nvlink_blame import describe
-from nvl.core.state.node import Node, Verdict
+from nvl.core.state.findings import Verdict
+from nvl.core.state.node import Node
 from nvl.core.state.reasons import NodeReason
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import in_words
@@ -48,9 +49,8 @@ def _way_back(cluster: ClusterView, node: Node) -> _Reason | None:
         return NodeReason.FAILED_TOO_OFTEN, why_barred(cluster, node)
     if node.task:
         return NodeReason.REPAIRING, f"running its {node.task.kind} command"
-    if node.name in cluster.awaiting_repair:
-        kind = "remediation" if node.awaits_reset else "burn-in"
-        why = return_to_service.why_not_now(cluster, node)
+    if kind := cluster.awaiting_repair.get(node.name):
+        why = return_to_service.why_not_now(cluster, node, kind)
         return NodeReason.AWAITING_REPAIR, f"its {kind} command {why}"
     if node.failure and node.failure.clean_since is not None:
         return NodeReason.PROBATION, "on probation"
@@ -70,7 +70,8 @@ def _holds(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
 def _not_ready(cluster: ClusterView, node: Node) -> Iterator[_Reason]:
     """At most one."""
     if node.marked_down:
-        yield NodeReason.MARKED_DOWN, f"marked down {node.marked_down}"
+        code = NodeReason.POWERED_OFF if node.is_off else NodeReason.MARKED_DOWN
+        yield code, f"marked down {node.marked_down}"
     elif node.silent:
         yield NodeReason.SILENT, "its agent is silent"
     elif not cluster.contacts[node.name].connected:

@@ -1,7 +1,9 @@
 """A tray's record of failures and reboots, which follows its serial number across host names."""
 
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.node import Finding, Hardware, Node, Tray
+from nvl.core.state.findings import Finding
+from nvl.core.state.hardware import Hardware
+from nvl.core.state.node import Node, Tray
 from nvl.core.state.view import ClusterView
 
 _MAX_REBOOTS = 32

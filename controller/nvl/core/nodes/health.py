@@ -1,10 +1,14 @@
 """Taking a node out of service because it has failed or is silent."""
 
+from dataclasses import replace
+
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
-from nvl.core.state.node import Failure, Finding, Node, Noted, Scope, Verdict
+from nvl.core.state.findings import Finding, Noted, Scope, Verdict
+from nvl.core.state.node import Failure, Node
+from nvl.core.state.view import ClusterView
 from nvl.core.state.words import in_words
 
 _KINDS = {
@@ -14,6 +18,12 @@ _KINDS = {
 }
 
 _RECONNECT_SECONDS_EACH = 0.02
+
+
+def overridden(cluster: ClusterView, finding: Finding, key: str = "") -> Finding:
+    """A verdict in the config replaces all that the finding would do, draining included."""
+    verdict = cluster.policy.verdicts.get(key or finding.code)
+    return replace(finding, verdict=verdict, drains=False) if verdict else finding
 
 
 def fail(cluster: Cluster, node: Node, finding: Finding, boot_id: str) -> None:

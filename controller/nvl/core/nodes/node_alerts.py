@@ -4,11 +4,12 @@ They are reviewed after recovery, so that they can say what was done.
 """
 
 from nvl.core.alerts import alerts
-from nvl.core.nodes import explain, failure_history, outside_scheduler, unreachable
+from nvl.core.nodes import explain, failure_history, host_findings, outside_scheduler, unreachable
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.findings import Scope, Verdict
 from nvl.core.state.job import Job, JobState
-from nvl.core.state.node import Failure, Node, Scope, Verdict
+from nvl.core.state.node import Failure, Node
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_HURT_JOBS
 from nvl.core.state.view import ClusterView
@@ -23,19 +24,25 @@ def review(cluster: Cluster, node: Node) -> None:
         _fire(cluster, AlertName.NODE_FAILED, node, _failure_notes(cluster, node, failure))
     else:
         alerts.resolve(cluster, AlertName.NODE_FAILED, subject)
-    if (finding := node.draining_for) and not (failure or node.is_fenced):
+    finding = node.draining_for and host_findings.own_drain(node)
+    if finding and not (failure or node.is_fenced):
         summary = f"{node.name} takes no new work: {finding}"
         notes = {"summary": summary, "evidence": finding.evidence, "action": finding.action}
         _fire(cluster, AlertName.NODE_DRAINING, node, notes)
     else:
         alerts.resolve(cluster, AlertName.NODE_DRAINING, subject)
-    if not node.silent or node.marked_down:
+    if not node.silent or node.is_down_by_hand:
         alerts.resolve(cluster, AlertName.NODE_SILENT, subject)
     elif is_expected(cluster, node) and not _is_in_silent_rack(cluster, node):
         annotations = {
             "summary": f"{node.name} has stopped reporting",
             "action": "Check the node's power and network, and `systemctl status nvl-agent`.",
         }
+        if node.is_off:
+            annotations = {
+                "summary": f"{node.name} was marked down {node.marked_down}",
+                "action": "Find out why in `nvlctl events` and its BMC's log, then switch it on.",
+            }
         _fire(cluster, AlertName.NODE_SILENT, node, annotations)
 
 
@@ -49,7 +56,7 @@ def update_impact(cluster: Cluster, job: Job) -> None:
 
 def is_expected(cluster: ClusterView, node: Node) -> bool:
     """Whether it should be reporting. A node under repair, or drained and empty, need not be."""
-    if node.marked_down or (node.failure and not node.failure.is_shared):
+    if node.is_down_by_hand or (node.failure and not node.failure.is_shared):
         return False
     is_empty = not (cluster.running_rank(node.name) or cluster.contacts[node.name].live_jobs)
     is_empty = is_empty and not outside_scheduler.plain_jobs_on(cluster, node)

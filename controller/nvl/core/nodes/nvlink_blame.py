@@ -13,8 +13,9 @@ from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
+from nvl.core.state.findings import Finding, Noted, Scope, Verdict
 from nvl.core.state.inputs import SwitchReport
-from nvl.core.state.node import Failure, Finding, Node, Noted, Rack, RackFault, Scope, Verdict
+from nvl.core.state.node import Failure, Node, Rack, RackFault
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import in_words
 
@@ -53,7 +54,7 @@ def awaits_blame(node: Node) -> bool:
 
 def _own_and_shareable(node: Node) -> tuple[list[Finding], list[Finding]]:
     """Those that are plainly the node's own, and those that need not be. Log lines come first."""
-    findings = [*(noted.finding for noted in node.logged), *node.conditions]
+    findings = [*(noted.finding for noted in node.logged), *node.lasting_findings]
     on_nvlink = [finding for finding in findings if finding.scope is Scope.FABRIC]
     local: list[Finding] = []
     shareable: list[Finding] = []

@@ -10,8 +10,9 @@ from nvl.core.alerts import alerts
 from nvl.core.nodes import node_alerts, nvlink_blame
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
+from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.job import Job
-from nvl.core.state.node import Finding, Node, Rack, RackFault, Verdict
+from nvl.core.state.node import Node, Rack, RackFault
 from nvl.core.state.outside_job import OutsideJob
 
 _DEGRADING = "link_degrading"
@@ -80,6 +81,10 @@ def _is_rack_silent(
         return was_silent
     contacts = [cluster.contacts[node.name] for node in nodes if not node.silent]
     if all(now - contact.heard_at > policy.silence_seconds / 2 for contact in contacts):
+        return was_silent or len(expected) > 1
+    # A BMC tells of the first node early, when the others have each missed just one heartbeat.
+    are_late = (not c.connected or now - c.heard_at > policy.silence_seconds / 4 for c in contacts)
+    if any(node.is_off for node in expected) and all(are_late):
         return was_silent or len(expected) > 1
     # Its nodes come back one by one, and those that are a little slower have no fault.
     returned = max((contact.returned_at for contact in contacts), default=-math.inf)

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nvl.core.nodes import imex, rack_alerts
@@ -10,6 +11,9 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job, Slice
 from nvl.core.state.node import Node, Rack
 from nvl.core.state.view import ClusterView
+
+#: Of an NVL36 and an NVL72.
+_TRAYS_PER_RACK = 9, 18
 
 
 def locate(cluster: Cluster, node: Node) -> None:
@@ -139,3 +143,11 @@ def give_name(cluster: Cluster, rack: Rack) -> None:
         number += 1
         rack.name = f"{rack.label}.{number}"
     cluster.save(rack)
+
+
+def missing_trays(nodes: Sequence[Node]) -> list[int]:
+    """Of one rack's nodes. No tray says how many its rack holds, so NVIDIA's sizes are assumed."""
+    present = {node.hardware.tray for node in nodes if node.hardware.chassis_serial} - {None}
+    last = max(filter(None, present), default=0)
+    size = next((size for size in _TRAYS_PER_RACK if last < size), 0) if present else 0
+    return [tray for tray in range(size) if tray not in present]

@@ -1,12 +1,13 @@
-"""A failed node's return to service: a reboot or reset, probation, and a burn-in."""
+"""A failed node's return to service: a reboot, reset or power cycle, probation, and a burn-in."""
 
 from nvl.core.alerts import brakes
-from nvl.core.nodes import failure_history, health, outside_scheduler, owed_checks
+from nvl.core.nodes import failure_history, health, outside_scheduler, owed_checks, power
 from nvl.core.state.checks import BURN_IN, CheckResult, Occasion, Outcome
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
-from nvl.core.state.inputs import TaskEnd
-from nvl.core.state.node import Failure, Finding, Node, Remedy, Task, TaskKind, Verdict
+from nvl.core.state.findings import Finding, Remedy, Verdict
+from nvl.core.state.inputs import PowerOrderFailed, TaskEnd
+from nvl.core.state.node import Failure, Node, Task, TaskKind
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import in_words
 
@@ -16,6 +17,8 @@ _REPORT_SECONDS = 30
 
 def review(cluster: Cluster, node: Node) -> None:
     cluster.transient.awaiting_repair.pop(node.name, None)
+    if node.task and node.task.kind is TaskKind.POWER_CYCLE and not node.silent:
+        drop_task(cluster, node)
     if node.task and node.name in cluster.unheard:
         # It may have ended in good time, while no controller was there to hear of it.
         return
@@ -37,7 +40,19 @@ def review(cluster: Cluster, node: Node) -> None:
         cluster.save(node)
     if clean:
         _serve_probation(cluster, node, failure)
-    elif node.awaits_reset and failure.cause.finding.remedy and not (is_barred or node.is_fenced):
+    elif not (is_barred or node.is_fenced):
+        _mend(cluster, node, failure)
+
+
+def _mend(cluster: Cluster, node: Node, failure: Failure) -> None:
+    seconds = cluster.policy.power_cycle_seconds
+    # One that has been off may be in a technician's hands.
+    if seconds is not None and node.silent and power.is_on(cluster, node.name):
+        remaining = cluster.contacts[node.name].heard_at + seconds - cluster.now.serving
+        is_due = not node.marked_down and cluster.work.nodes.has_elapsed(node.name, remaining)
+        if is_due and _take_turn(cluster, node, TaskKind.POWER_CYCLE):
+            return
+    if node.awaits_reset and failure.cause.finding.remedy:
         _take_turn(cluster, node, TaskKind.REMEDIATION)
 
 
@@ -69,34 +84,38 @@ def _serve_burn_in(cluster: Cluster, node: Node) -> None:
 
 def _take_turn(cluster: Cluster, node: Node, kind: TaskKind) -> bool:
     """Start the command, or queue for it. Returns False if there is none left to run."""
-    if (node.failure and kind in node.failure.tried) or kind not in cluster.contacts[
-        node.name
-    ].tasks:
+    is_cycle, failure = kind is TaskKind.POWER_CYCLE, node.failure
+    is_known = is_cycle or kind in cluster.contacts[node.name].tasks
+    if not is_known or (failure and kind in failure.tried):
         return False
-    if why_not_now(cluster, node):
-        cluster.transient.awaiting_repair[node.name] = None
+    if why_not_now(cluster, node, kind):
+        cluster.transient.awaiting_repair[node.name] = kind
         return True
     policy = cluster.policy
     seconds = policy.burn_in_seconds if kind is TaskKind.BURN_IN else policy.remediation_seconds
     cluster.counters.task += 1
     node.task = Task(cluster.counters.task, kind, cluster.now.unix + seconds)
-    health.note(
-        cluster, node, EventKind.REPAIR_STARTED, f"{node.name} is running its {kind} command"
-    )
+    what = f"is running its {kind} command"
+    if is_cycle and failure:
+        failure.tried.append(kind)
+        power.order(cluster, node.name, is_cycle=True)
+        what = "does not answer, and is being power-cycled"
+    health.note(cluster, node, EventKind.REPAIR_STARTED, f"{node.name} {what}")
     return True
 
 
-def why_not_now(cluster: ClusterView, node: Node) -> str:
+def why_not_now(cluster: ClusterView, node: Node, kind: TaskKind) -> str:
     """Why a command that is due does not start."""
-    contact = cluster.contacts[node.name]
-    if node.awaits_reset and (stopped := brakes.why_stopped(cluster)):
+    contact, is_cycle = cluster.contacts[node.name], kind is TaskKind.POWER_CYCLE
+    if kind is not TaskKind.BURN_IN and (stopped := brakes.why_stopped(cluster)):
         return f"is withheld {stopped}"
     if node.holds:
         return "waits for its holds to be lifted"
-    if not contact.connected:
+    if not (contact.connected or is_cycle):
         return "waits for its agent"
     is_in_use = contact.gpus_in_use or contact.is_checking or node.name in cluster.testing
-    if cluster.running_rank(node.name) or contact.live_jobs or is_in_use:
+    # What a silent node last said that it was running is what a power cycle is meant to end.
+    if cluster.running_rank(node.name) or ((contact.live_jobs or is_in_use) and not is_cycle):
         return "waits for the node to be empty"
     if (scheduler := cluster.scheduler_of(node)) and not outside_scheduler.has_emptied(
         cluster, node
@@ -124,6 +143,9 @@ def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:
         return
     drop_task(cluster, node)
     what = f"its {task.kind} command {end.problem or 'succeeded'}"
+    if task.kind is TaskKind.POWER_CYCLE:
+        health.note(cluster, node, EventKind.REPAIR_ENDED, f"{node.name}: {what}")
+        return
     node.owes_burn_in = False
     if not is_remediation:
         outcome = Outcome.FAILED if end.problem else Outcome.PASSED
@@ -140,6 +162,17 @@ def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:
     # A burn-in that provoked a fault has made a new failure, which is owed one of its own.
     if failure and (is_remediation or not node.awaits_reset):
         failure.tried.append(task.kind)
+
+
+def take_failed_order(cluster: Cluster, failed: PowerOrderFailed) -> None:
+    if (order := cluster.power_orders.get(failed.node)) is None:
+        return
+    node, order.has_failed = cluster.nodes[failed.node], True
+    if not order.is_cycle:
+        message = f"{node.name} could not be switched off: {failed.cause}"
+        health.note(cluster, node, EventKind.POWER_OFF_FAILED, message)
+    elif node.task:
+        end_task(cluster, node, TaskEnd(node.task.id, f"failed: {failed.cause}"))
 
 
 def take_reboot(cluster: Cluster, node: Node) -> None:

@@ -12,9 +12,10 @@ from nvl.core.nodes import failure_history, health, outside_scheduler
 from nvl.core.state.alert import AlertName, alert_key
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
+from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.inputs import CablingImported, ScaleOutFault, ScaleOutFaultEnded
 from nvl.core.state.job import Job
-from nvl.core.state.node import Finding, Node, Verdict, natural
+from nvl.core.state.node import Node, natural
 from nvl.core.state.outside_job import Harm, HarmKind, OutsideJob
 from nvl.core.state.policy import MAX_HURT_JOBS
 from nvl.core.state.view import ClusterView

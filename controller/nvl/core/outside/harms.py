@@ -11,7 +11,8 @@ from nvl.core.alerts import alerts
 from nvl.core.nodes.nvlink_blame import LONGEST_WAIT, describe
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
-from nvl.core.state.node import Node, Scope, Verdict
+from nvl.core.state.findings import Scope, Verdict
+from nvl.core.state.node import Node
 from nvl.core.state.outside_job import GRACE_SECONDS, ROUNDING_SECONDS, Harm, HarmKind, OutsideJob
 from nvl.core.state.view import ClusterView
 
@@ -102,7 +103,7 @@ def _seen_on(cluster: ClusterView, job: OutsideJob, node: Node) -> Iterator[Harm
         yield Harm(HarmKind.FATAL, node.name, "failed", summary, node.marked_down_at, attempt)
     kinds = {Verdict.APP_FAULT: HarmKind.APPLICATION, Verdict.DEGRADED: HarmKind.LESSER}
     logged = [(n.finding, n.at) for n in node.logged if n.at >= job.facts.started_at]
-    for finding, at in [*logged, *((finding, now) for finding in node.conditions)]:
+    for finding, at in [*logged, *((finding, now) for finding in node.lasting_findings)]:
         if kind := kinds.get(finding.verdict):
             yield Harm(kind, node.name, finding.code, f"{node.name}: {finding}", at, attempt, lag)
 

@@ -8,9 +8,10 @@ from nvl.core.recovery import ladder
 from nvl.core.state.alert import AlertName, Severity, alert_key
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
+from nvl.core.state.findings import Verdict
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job
-from nvl.core.state.node import Exit, Verdict
+from nvl.core.state.node import Exit
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
 from nvl.core.state.view import ClusterView

@@ -7,7 +7,7 @@ from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import pods, progress, shards
 from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
 from nvl.core.jobs.progress import Activity
-from nvl.core.nodes import chosen_last, unreachable
+from nvl.core.nodes import chosen_last, power, unreachable
 from nvl.core.nodes.nvlink_blame import awaits_blame, describe
 from nvl.core.recovery import crashes, failed_starts, ladder
 from nvl.core.scheduling import allocations
@@ -232,7 +232,7 @@ def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> N
             brakes.charge_lost(cluster, node)
         elif is_lost and not (node.failure or node.is_fenced):
             brakes.charge(cluster, [node])
-    if not _may_recover(cluster, job, trouble, damage):
+    if _awaits_power_off(cluster, job, damage) or not _may_recover(cluster, job, trouble, damage):
         return
     if not leaving:
         reason = f"restarted: {ladder.describe(cluster, died)}, and is ready again"
@@ -248,6 +248,25 @@ def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> N
         unreachable.look_again(cluster, job)
     elif not _worth_waiting(cluster, replacement, trouble):
         ladder.carry_out(cluster, replacement)
+
+
+def _awaits_power_off(cluster: Cluster, job: Job, damage: _Damage) -> bool:
+    """A silent member may be working well. It is switched off only if that lets its job go on."""
+    leaving = damage.leaving | damage.quiet
+    if not cluster.policy.switches_off or brakes.why_stopped(cluster):
+        return False
+    if names := unreachable.cut_off(cluster, job):
+        is_reachable = (power.is_on(cluster, n) or n in cluster.power_orders for n in names)
+        if not (leaving.keys() >= {*names} and cluster.silent >= {*names} and all(is_reachable)):
+            return False
+    else:
+        nodes = cluster.known_nodes(leaving)
+        names = [n.name for n in nodes if n.silent and not (n.marked_down or n.failure)]
+    if not names or not (
+        damage.leaving or damage.died or _plan(cluster, job, leaving, {}).is_whole
+    ):
+        return False
+    return power.switch_off(cluster, job, names)
 
 
 def _plan(
@@ -274,13 +293,13 @@ def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) 
             _withhold(cluster, job, trouble, causes, f"because {unreachable.explain(unheard)}")
         return False
     if not stopped or all(
-        cluster.nodes[name].marked_down or pods.is_drained_off(cluster, job, name)
+        cluster.nodes[name].is_down_by_hand or pods.is_drained_off(cluster, job, name)
         for name in causes
     ):
         return True
     ends = (
-        cluster.exit_of(job, rank) or (cluster.nodes[name].failure and name in cluster.silent)
-        for rank, name in enumerate(job.ranks)
+        cluster.exit_of(job, rank) or node.is_off or (node.failure and node.silent)
+        for rank, node in enumerate(cluster.known_nodes(job.ranks))
     )
     if cluster.policy.mode is Mode.OBSERVE and all(ends) and not job.group:
         for name in causes:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from nvl.core.state.events import Event
+from nvl.core.state.findings import Verdict
+from nvl.core.state.hardware import Gpu, GpuSample
 from nvl.core.state.job import Job
-from nvl.core.state.node import Gpu, Verdict
 from nvl.core.state.outside_job import OutsideJob
 
 
@@ -17,6 +18,7 @@ class AlertName(StrEnum):
     NODE_FAILED = "NodeFailed"
     NODE_SILENT = "NodeSilent"
     NODE_DRAINING = "NodeDraining"
+    SHARED_HOST_FAULT = "SharedHostFault"
     RACK_FABRIC_FAULT = "RackFabricFault"
     NVLINK_DEGRADING = "NVLinkDegrading"
     AUTOMATION_HALTED = "AutomationHalted"
@@ -117,6 +119,13 @@ class Part:
     name: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Note:
+    at: float
+    author: str
+    text: str
+
+
 @dataclass(slots=True)
 class Incident:
     """The history of one alert about hardware. It outlasts the alert."""
@@ -129,6 +138,14 @@ class Incident:
     left_out: int = 0
     #: The nodes that share the blamed part.
     sharers: list[str] = field(default_factory=list)
+    ticket: str = ""
+    notes: list[Note] = field(default_factory=list)
+    #: Of the node that it blames, from before it began. None until that node has been asked.
+    history: tuple[GpuSample, ...] | None = None
+
+    @property
+    def opened_at(self) -> float:
+        return self.alert.warned_at or self.alert.starts_at
 
     @property
     def nodes(self) -> list[str]:

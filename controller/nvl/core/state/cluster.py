@@ -96,6 +96,8 @@ class Cluster(ClusterView):
             if name not in contacts and not node.silent:
                 self.transient.unheard.add(name)
             self._follow_node(node)
+        for part in self.faulty_parts:
+            self.work.parts.add(part)
         self.changes = Changes()
 
     def set_time(self, now: Instant) -> None:
@@ -143,7 +145,7 @@ class Cluster(ClusterView):
         if isinstance(record, Job | OutsideJob) and name in self.stacks:
             self.delete(self.stacks[name])
         if isinstance(record, Node):
-            self._forget_node(name)
+            self._forget_node(record)
         elif isinstance(record, Job):
             self._indexes.remove_job(record)
             del self._saved_jobs[name]
@@ -326,6 +328,7 @@ class Cluster(ClusterView):
             contact.connected,
             contact.answered_inquiry,
             contact.port_taken,
+            contact.power,
             self.has_groups and (contact.outside, contact.generations),
             contact.hosts,
             contact.hosts and contact.live_jobs <= {job_id for job_id, _ in contact.hosts},
@@ -348,7 +351,11 @@ class Cluster(ClusterView):
         for name in self.awaiting_repair:
             self.work.nodes.add(name)
 
-    def _forget_node(self, name: str) -> None:
+    def _forget_node(self, node: Node) -> None:
+        name = node.name
+        for part in node.host_findings:
+            self.work.parts.add(part)
+        self.transient.power_orders.pop(name, None)
         self._indexes.remove_node(name)
         self.incidents.forget_node(name)
         del self.transient.contacts[name]

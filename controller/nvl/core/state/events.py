@@ -17,6 +17,8 @@ class EventKind(StrEnum):
     NODE_HEARD = auto()
     NODE_SILENT = auto()
     NODE_DOWN = auto()
+    POWER_OFF_ORDERED = auto()
+    POWER_OFF_FAILED = auto()
     NODE_REBOOTED = auto()
     NODE_RELOCATED = auto()
     NODE_REMOVED = auto()
@@ -24,6 +26,8 @@ class EventKind(StrEnum):
 
     # Their health
     FAULT_REPORTED = auto()
+    REPORT_MADE = auto()
+    REPORT_CLEARED = auto()
     APPLICATION_FAULT = auto()
     NODE_DEGRADED = auto()
     NODE_SUSPECTED = auto()
@@ -95,6 +99,7 @@ class EventKind(StrEnum):
     # Alerts and automation
     ALERT_FIRED = auto()
     ALERT_RESOLVED = auto()
+    INCIDENT_NOTED = auto()
     SILENCE_ADDED = auto()
     SILENCE_ENDED = auto()
     AUTOMATION_PAUSED = auto()

@@ -40,8 +40,11 @@ class Indexes:
         #: The nodes of an outside scheduler's racks, and the rest.
         self.outside_nodes: set[str] = set()
         self.own_nodes: set[str] = set()
-        #: The nodes that are running a remediation or burn-in command.
+        #: The nodes that have a task.
         self.repairing: set[str] = set()
+        #: By part, such as a mount, the nodes that have a fault of it which others may share.
+        self.faulty_parts: dict[str, set[str]] = {}
+        self._parts_of: dict[str, list[str]] = {}
 
         #: By node. One is in both only while a preemptible member has borrowed it.
         self.members: dict[str, Seat] = {}
@@ -178,8 +181,20 @@ class Indexes:
                 self.rack_nodes[node.rack_id].add(name)
         for index, belongs in ((self.silent, node.silent), (self.repairing, node.task)):
             index.add(name) if belongs else index.discard(name)
+        if node.host_findings or name in self._parts_of:
+            self._put_parts(name, [p for p, f in node.host_findings.items() if f.settle_seconds])
+
+    def _put_parts(self, name: str, parts: list[str]) -> None:
+        for part in self._parts_of.pop(name, ()):
+            self.faulty_parts[part].remove(name)
+            if not self.faulty_parts[part]:
+                del self.faulty_parts[part]
+        for part in parts:
+            self.faulty_parts.setdefault(part, set()).add(name)
+            self._parts_of[name] = parts
 
     def remove_node(self, name: str) -> None:
+        self._put_parts(name, [])
         self._leave_rack(name)
         del self.positions[name]
         for index in (self.silent, self.outside_nodes, self.own_nodes):

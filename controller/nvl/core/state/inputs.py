@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from nvl.core.state.alert import AlertName, Detection, Severity
 from nvl.core.state.checks import Check
 from nvl.core.state.events import EventKind
+from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.group import GroupFacts
-from nvl.core.state.node import Exit, Finding, Hardware, RunHistory, TaskKind
+from nvl.core.state.hardware import GpuSample, Hardware
+from nvl.core.state.node import Exit, Power, RunHistory, TaskKind
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.outside_job import JobFacts
 from nvl.core.state.progress import Progress
@@ -71,6 +73,13 @@ class Run:
 
 
 @dataclass(frozen=True, slots=True)
+class HostFault:
+    finding: Finding
+    #: As in `HostFinding`.
+    settle_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     """An agent's full report of its node's state."""
 
@@ -103,6 +112,30 @@ class Report:
     can_check: bool = False
     is_checking: bool = False
     check_exit: Exit | None = None
+    #: By part. None for one that the agent has yet to check.
+    host_faults: Mapping[str, HostFault | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class PowerReading:
+    """The BMC's answer about a node that is not heard."""
+
+    node: str
+    power: Power
+    #: On the serving clock.
+    asked_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class PowerOrderFailed:
+    node: str
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryRead:
+    incident: int
+    samples: tuple[GpuSample, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +225,25 @@ class MarkDown:
     reason: str
     actor: str
     racks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ReportFinding:
+    nodes: tuple[str, ...]
+    code: str
+    actor: str
+    #: None withdraws the report.
+    verdict: Verdict | None = None
+    evidence: str = ""
+    drains: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class NoteIncident:
+    name: str
+    actor: str
+    text: str = ""
+    ticket: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -347,6 +399,8 @@ class FacilitySignal:
     rack: str
     is_on: bool
     evidence: str = ""
+    #: The node whose own sensors say so, if it is not about the whole rack.
+    source: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -430,6 +484,9 @@ Input = (
     | Progress
     | Disconnected
     | SwitchReport
+    | PowerReading
+    | PowerOrderFailed
+    | HistoryRead
     | ScaleOutFault
     | ScaleOutFaultEnded
     | CablingImported
@@ -441,6 +498,8 @@ Input = (
     | Drain
     | Undrain
     | MarkDown
+    | ReportFinding
+    | NoteIncident
     | ClearNodes
     | RemoveNodes
     | RenameRack

@@ -11,17 +11,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from nvl.core.state.checks import CheckResult
+from nvl.core.state.findings import Finding, HostFinding, Noted, Verdict
+from nvl.core.state.hardware import Hardware
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.progress import Progress
 from nvl.core.state.reasons import NodeReason
 from nvl.core.state.suspects import Suspicion
-
-
-class Verdict(StrEnum):
-    IGNORE = "ignore"
-    APP_FAULT = "app_fault"
-    DEGRADED = "degraded"
-    FATAL = "fatal"
 
 
 class Health(StrEnum):
@@ -29,87 +24,6 @@ class Health(StrEnum):
     DEGRADED = "degraded"
     FAILED = "failed"
     UNKNOWN = "unknown"
-
-
-class Scope(StrEnum):
-    """Where the cause of a finding can lie."""
-
-    LOCAL = "local"
-    #: In this node, or in the NVLink fabric that its rack shares.
-    FABRIC = "fabric"
-    #: The GPU asks to be reset or rebooted. Whatever came before says why.
-    RECOVERY = "recovery"
-
-
-class Remedy(StrEnum):
-    #: No command would help.
-    NONE = ""
-    RESET = "reset"
-    REBOOT = "reboot"
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    code: str
-    verdict: Verdict
-    summary: str
-    pci: str = ""
-    evidence: str = ""
-    action: str = ""
-    scope: Scope = Scope.LOCAL
-    #: The NVLinks concerned.
-    links: tuple[int, ...] = ()
-    remedy: Remedy = Remedy.NONE
-    #: Its node takes no new work, and what runs there stays.
-    drains: bool = False
-    #: It is fatal, and counts as degraded only until its node is empty.
-    is_deferred: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.summary} on {self.pci}" if self.pci else self.summary
-
-    @property
-    def key(self) -> tuple[str, str, Verdict, tuple[int, ...]]:
-        """Findings with one key say the same thing again."""
-        return self.code, self.pci, self.verdict, self.links
-
-
-@dataclass(frozen=True, slots=True)
-class Noted:
-    """A finding, and when the controller learnt of it."""
-
-    finding: Finding
-    at: float
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    index: int
-    uuid: str = ""
-    name: str = ""
-    pci: str = ""
-    serial: str = ""
-    link_count: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Nic:
-    name: str
-    guid: str = ""
-    link_layer: str = ""
-    interface: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Hardware:
-    domain: str = ""
-    standalone: bool = False
-    chassis_serial: str = ""
-    tray: int | None = None
-    slot: int | None = None
-    driver_version: str = ""
-    gpus: tuple[Gpu, ...] = ()
-    nics: tuple[Nic, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,11 +93,21 @@ class RunHistory:
 class TaskKind(StrEnum):
     REMEDIATION = "remediation"
     BURN_IN = "burn-in"
+    #: The node's BMC does this one, and its agent the others.
+    POWER_CYCLE = "power-cycle"
+
+
+class Power(StrEnum):
+    """What a BMC says of its node."""
+
+    ON = "on"
+    OFF = "off"
+    UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """A command from the agent's own config, which a failed node has been told to run."""
+    """A command that is meant to bring a failed node back."""
 
     id: int
     kind: TaskKind
@@ -209,7 +133,7 @@ class Failure:
 class Node:
     name: str
     rack_id: str | None = None
-    hardware: Hardware = Hardware()
+    hardware: Hardware = field(default_factory=Hardware)
     address: str = ""
     agent_version: str = ""
     boot_id: str = ""
@@ -251,6 +175,8 @@ class Node:
     #: Who has said that it is off, and why. That holds until it is heard again.
     marked_down: str = ""
     marked_down_at: float = 0
+    #: That was its BMC, and not a person.
+    is_off: bool = False
     #: It has been cleared, and takes no work until its burn-in has passed.
     owes_burn_in: bool = False
     #: By id, when each of the latest jobs in a row failed here first.
@@ -263,6 +189,8 @@ class Node:
     #: The checks that it is to have when it is next idle, and whether it takes no work until then.
     owed_checks: list[str] = field(default_factory=list)
     awaits_checks: bool = False
+    #: By the part that the agent names, or for a tool's report, by "report/CODE".
+    host_findings: dict[str, HostFinding] = field(default_factory=dict)
 
     @property
     def is_outside(self) -> bool:
@@ -285,25 +213,37 @@ class Node:
         return self.hardware.tray or 0, natural(self.name)
 
     @property
+    def is_down_by_hand(self) -> bool:
+        """A person has marked it down, and so needs no alert, and has asked for what follows."""
+        return bool(self.marked_down) and not self.is_off
+
+    @property
+    def lasting_findings(self) -> tuple[Finding, ...]:
+        """Those that hold until whoever reported them says otherwise."""
+        if not self.host_findings:
+            return self.conditions
+        return (*self.conditions, *(each.counts_as for each in self.host_findings.values()))
+
+    @property
     def findings(self) -> list[Finding]:
         logged = (noted.finding for noted in self.logged)
-        return [*self.conditions, *logged, *self.port_findings.values()]
+        return [*self.lasting_findings, *logged, *self.port_findings.values()]
 
     @property
     def fatal_findings(self) -> list[Finding]:
-        """Of its GPUs and NVLinks. Log lines come first."""
-        found = [*(noted.finding for noted in self.logged), *self.conditions]
+        """All but its ports'. Log lines come first."""
+        found = [*(noted.finding for noted in self.logged), *self.lasting_findings]
         return [finding for finding in found if finding.verdict is Verdict.FATAL]
 
     def first(self, verdict: Verdict) -> Finding | None:
-        if not (self.conditions or self.logged or self.port_findings):
+        if not (self.conditions or self.logged or self.port_findings or self.host_findings):
             return None
         return next((finding for finding in self.findings if finding.verdict is verdict), None)
 
     @property
     def draining_for(self) -> Finding | None:
         """What keeps new work off it, although running work may stay."""
-        if not (self.conditions or self.logged):
+        if not (self.conditions or self.logged or self.host_findings):
             return None
         return next((f for f in self.findings if f.drains and f.verdict is Verdict.DEGRADED), None)
 
@@ -393,6 +333,8 @@ class Contact:
     can_check: bool = False
     is_checking: bool = False
     check_exit: Exit | None = None
+    #: What its BMC has said since its agent was last heard.
+    power: Power = Power.UNKNOWN
 
 
 @dataclass(slots=True)

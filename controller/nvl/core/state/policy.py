@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from nvl.core.state.checks import Check
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.site import Response
 
@@ -32,6 +32,9 @@ STRAGGLER_LOOKS = 6
 MAX_EVENTS = 10_000
 MAX_GENERATIONS = 32
 MAX_FINDINGS = 32
+#: Of one node, from the site's tools; and of one incident.
+MAX_REPORTS = 16
+MAX_NOTES = 50
 MAX_LOG_CURSORS = 8
 MAX_CLOSED_INCIDENTS = 1000
 
@@ -76,6 +79,11 @@ class Policy:
     remediation_seconds: float = 1200
     burn_in_seconds: float = 1800
     repairs_at_once: int = 4
+    #: How long a failed node must be silent before it is power-cycled. With None it never is.
+    power_cycle_seconds: float | None = None
+    #: Whether a silent member is switched off before it is replaced.
+    switches_off: bool = False
+    idle_gpu_seconds: float = 600
     yield_seconds: float = 3
     warning_signal: str = "SIGUSR1"
     warning_seconds: float = 30

@@ -89,3 +89,4 @@ class NodeReason(StrEnum):
     UNKNOWN_JOB = auto()
     STOPPING = auto()
     AWAITING_CHECKS = auto()
+    POWERED_OFF = auto()

@@ -36,6 +36,8 @@ class Alarm:
     evidence: str
     #: The nodes that it has held. A person may have lifted those holds since.
     held: set[str] = field(default_factory=set)
+    #: The nodes whose own sensors raise it, if they do. It lasts while any of them does.
+    sources: set[str] = field(default_factory=set)
 
 
 @dataclass(slots=True)

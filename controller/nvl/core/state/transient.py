@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from nvl.core.scheduling.packing.search import Search
 from nvl.core.state.group import EvictionInquiry, GroupContact
-from nvl.core.state.node import Contact
+from nvl.core.state.node import Contact, TaskKind
 from nvl.core.state.suspects import Diagnosis
 
 _MAX_OUTAGES = 64
@@ -87,14 +87,27 @@ class Pace:
 
 
 @dataclass(slots=True)
+class PowerOrder:
+    """A command for a node's BMC, which the controller's shell sends at most once."""
+
+    #: Otherwise it is to be switched off.
+    is_cycle: bool
+    #: On the serving clock. It is not sent after this.
+    deadline: float
+    has_failed: bool = False
+
+
+@dataclass(slots=True)
 class Transient:
     start: Start
     #: By node.
     contacts: dict[str, Contact] = field(default_factory=dict)
     #: Stored nodes whose agents have not called this controller yet.
     unheard: set[str] = field(default_factory=set)
-    #: The nodes that wait for their turn to run a remediation or burn-in command.
-    awaiting_repair: dict[str, None] = field(default_factory=dict)
+    #: By node, the command for which it waits its turn.
+    awaiting_repair: dict[str, TaskKind] = field(default_factory=dict)
+    #: By node, until it is heard again.
+    power_orders: dict[str, PowerOrder] = field(default_factory=dict)
     outages: deque[Outage] = field(default_factory=lambda: deque(maxlen=_MAX_OUTAGES))
     #: By job id.
     troubles: dict[str, Trouble] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 `records`, `indexes` and `transient` say what each attribute holds.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from nvl.core.state.alert import Alert
 from nvl.core.state.checks import CheckRun
@@ -11,13 +11,13 @@ from nvl.core.state.group import EvictionInquiry, GroupContact
 from nvl.core.state.indexes import Indexes, Usage
 from nvl.core.state.inputs import Instant, NotFound
 from nvl.core.state.job import Job, JobState, Seat
-from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, Tray
+from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, TaskKind, Tray
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Holder, Records, Token
 from nvl.core.state.suspects import Stacks
-from nvl.core.state.transient import DefragSearch, Gathering, Transient, Trouble
+from nvl.core.state.transient import DefragSearch, Gathering, PowerOrder, Transient, Trouble
 
 _NONE = frozenset[str]()
 
@@ -50,6 +50,7 @@ class ClusterView:
         self.tray_order = indexes.positions.__getitem__
         self.silent: Set[str] = indexes.silent
         self.repairing: Set[str] = indexes.repairing
+        self.faulty_parts: Mapping[str, Set[str]] = indexes.faulty_parts
         self.members: Mapping[str, Seat] = indexes.members
         self.spares: Mapping[str, Seat] = indexes.spares
         self.reserved: Mapping[str, Job] = indexes.reserved
@@ -70,7 +71,8 @@ class ClusterView:
         self.start = transient.start
         self.contacts: Mapping[str, Contact] = transient.contacts
         self.unheard: Set[str] = transient.unheard
-        self.awaiting_repair: Collection[str] = transient.awaiting_repair
+        self.awaiting_repair: Mapping[str, TaskKind] = transient.awaiting_repair
+        self.power_orders: Mapping[str, PowerOrder] = transient.power_orders
         self.troubles: Mapping[str, Trouble] = transient.troubles
         self.defrag_searches: Mapping[str, DefragSearch] = transient.defrag_searches
         self.groups: Mapping[str, GroupContact] = transient.groups

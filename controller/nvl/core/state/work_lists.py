@@ -70,6 +70,8 @@ class WorkLists:
     #: By id, racks whose NVLink faults are to be judged.
     racks: Agenda = field(default_factory=Agenda)
     nodes: Agenda = field(default_factory=Agenda)
+    #: Of hosts, such as mounts, whose faults nodes may share.
+    parts: Agenda = field(default_factory=Agenda)
     #: By id.
     jobs: Agenda = field(default_factory=Agenda)
     outside_jobs: Agenda = field(default_factory=Agenda)
@@ -99,7 +101,7 @@ class WorkLists:
 
     def set_time(self, serving: float) -> None:
         jobs = self.jobs, self.outside_jobs, self.check_runs, self.checks
-        for agenda in (self.racks, self.nodes, *jobs, self.spares, self.queue_timers):
+        for agenda in (self.racks, self.nodes, self.parts, *jobs, self.spares, self.queue_timers):
             agenda.now = serving
 
     def offer_spares(self) -> None:

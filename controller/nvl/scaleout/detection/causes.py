@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nvl.core.state.alert import AlertName, Detection, Severity, alert_key
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.scaleout.detection.layout import Part
 from nvl.scaleout.detection.localise import Culprit, is_shared
 from nvl.scaleout.detection.persistence import Rules

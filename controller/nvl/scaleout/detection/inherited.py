@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nvl.core.state.alert import Alert, AlertName, Detection
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.scaleout.detection.persistence import Rules
 from nvl.scaleout.detection.ports import Ports
 from nvl.scaleout.detection.symptoms import Mask, Symptom

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nvl.core.state.alert import AlertName
-from nvl.core.state.node import Verdict
+from nvl.core.state.findings import Verdict
 from nvl.scaleout.detection import echoes
 from nvl.scaleout.detection.blame import SEVERAL, Blame, BlameSearch, PortVotes
 from nvl.scaleout.detection.layout import Part

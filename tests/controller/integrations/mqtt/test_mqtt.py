@@ -13,7 +13,7 @@ from nvl.common.errors import BadInput
 from nvl.controller.config.mqtt import SignalConfig
 from nvl.controller.integrations.mqtt.signals import is_on
 from nvl.core.state import inputs
-from nvl.core.state.node import Hardware
+from nvl.core.state.hardware import Hardware
 from nvl.core.state.policy import MAX_EVENTS
 from tests.support.free_ports import free_port
 from tests.support.in_process_controller import NASTY

@@ -10,7 +10,8 @@ from nvl.core.alerts import brakes
 from nvl.core.nodes import outside_scheduler
 from nvl.core.nodes.nvlink_blame import describe
 from nvl.core.outside import pod_orders
-from nvl.core.state.node import Health, Node, Verdict
+from nvl.core.state.findings import Verdict
+from nvl.core.state.node import Health, Node
 from nvl.core.state.view import ClusterView
 from nvl.kubernetes import names
 from nvl.kubernetes.marks import Marks

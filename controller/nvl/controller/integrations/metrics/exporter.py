@@ -11,6 +11,7 @@ from aiohttp import web
 
 from nvl.controller.config.metrics import MetricsConfig
 from nvl.controller.integrations.metrics import state
+from nvl.controller.integrations.metrics.gpus import Gpus
 from nvl.controller.integrations.metrics.links import Links, Tables
 from nvl.controller.integrations.metrics.page import Metric, Page
 from nvl.controller.integrations.metrics.timings import Timings
@@ -76,19 +77,21 @@ class Exporter:
         if self._scrapes.locked():
             raise web.HTTPServiceUnavailable(text=f"{_MAX_SCRAPES} scrapes are under way\n")
         async with self._scrapes:
-            page, links = Page(), Links()
+            page, links, gpus = Page(), Links(), Gpus()
             page.add(INBOX, self._writer.backlog)
             page.add(STORE, not self._writer.problem)
             self._more(page)
             await state.describe(self._writer, page)
             await links.gather(self._writer, self._tables, page)
+            await gpus.gather(self._writer, self._tables, page)
             timings = prometheus_client.generate_latest(self._timings.registry).decode()
             per_link = links.pieces() if self._config.per_link else ()
             response = web.StreamResponse(headers={"Content-Type": _CONTENT_TYPE})
             try:
                 async with asyncio.timeout(_SCRAPE_SECONDS):
                     await response.prepare(request)
-                    await _send(response, itertools.chain([timings], page.pieces(), per_link))
+                    pieces = itertools.chain([timings], page.pieces(), gpus.pieces(), per_link)
+                    await _send(response, pieces)
             except OSError:
                 # Half a page must not pass for a whole one.
                 if request.transport:

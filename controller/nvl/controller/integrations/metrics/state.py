@@ -7,6 +7,7 @@ from nvl.controller.integrations.metrics.page import Metric, Page, labels
 from nvl.controller.store.paced_reads import read_in_turns
 from nvl.controller.store.writer import Writer
 from nvl.core.alerts import brakes
+from nvl.core.nodes import outside_scheduler
 from nvl.core.scheduling import spares
 from nvl.core.state.alert import Alert
 from nvl.core.state.job import Job, JobState
@@ -25,6 +26,7 @@ SILENCES = Metric("nvl_silences", "The silences in force.")
 HEALTH = Metric("nvl_node_health", "1 for the node's health, and 0 for the others.")
 SCHEDULABLE = Metric("nvl_node_schedulable", "1 if only its present job keeps new work off it.")
 HOLDS = Metric("nvl_node_holds", "The holds on the node.")
+NODE_JOB = Metric("nvl_node_job_info", "1 for each job that runs on the node. A spare has none.")
 
 RACK_IN_SERVICE = Metric(
     "nvl_rack_in_service", "0 while the rack's NVLink fabric is out of service."
@@ -85,6 +87,11 @@ def _node(cluster: ClusterView, node: Node, page: Page) -> None:
         page.add(HEALTH, each is health, where, label)
     page.add(SCHEDULABLE, cluster.is_schedulable(node), where)
     page.add(HOLDS, len(node.holds), where)
+    running = cluster.running_rank(node.name)
+    own = running[0] if running else cluster.unseated_job(node.name)
+    users = {job.name: job.facts.user for job in outside_scheduler.plain_jobs_on(cluster, node)}
+    for name, user in (users | ({own.name: own.spec.user} if own else {})).items():
+        page.add(NODE_JOB, 1, where, labels(job_name=name, user=user))
 
 
 def _rack(cluster: ClusterView, rack: Rack, page: Page) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import aiohttp
 import structlog
 
-from nvl.controller.config.http import verifying_context
 from nvl.controller.config.switches import SwitchesConfig
+from nvl.controller.integrations.devices import new_session
 from nvl.controller.integrations.switches.nvue import Unknown
 from nvl.controller.integrations.switches.rack import Findings, SwitchRack
+from nvl.controller.integrations.switches.tray import SwitchTray
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import SwitchReport
@@ -49,9 +50,15 @@ class Switches:
         first, *rest = [p for chassis in self._chassis for p in chassis.problems.values()] or [""]
         return f"{first}; and {len(rest)} more" if rest else first
 
-    def view(self, cluster: ClusterView, rack: Rack) -> Iterator[pb.SwitchTray]:
+    def _of(self, cluster: ClusterView, rack: Rack) -> Iterator[SwitchRack]:
         own = (c for c in self._chassis if any(d is rack for d in _domains(cluster, c.names)))
-        for switches in (chassis.switches for chassis in own):
+        return (chassis.switches for chassis in own)
+
+    def trays(self, cluster: ClusterView, rack: Rack) -> list[SwitchTray]:
+        return [tray for switches in self._of(cluster, rack) for tray in switches.trays.values()]
+
+    def view(self, cluster: ClusterView, rack: Rack) -> Iterator[pb.SwitchTray]:
+        for switches in self._of(cluster, rack):
             for name, readings in switches.readings().items():
                 tray = switches.trays.get(name)
                 view = pb.SwitchTray(name=name, chips=tray.chips if tray else ())
@@ -66,10 +73,7 @@ class Switches:
     async def run(self) -> None:
         await self._withdraw()
         if config := self._config:
-            async with aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(ssl=verifying_context(config.ca_file), limit=0),
-                timeout=aiohttp.ClientTimeout(total=config.timeout_seconds),
-            ) as session:
+            async with new_session(config.ca_file, config.timeout_seconds) as session:
                 spacing = config.poll_seconds / max(1, len(self._chassis))
                 await asyncio.gather(
                     *(

@@ -3,18 +3,17 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter
 
-from nvl.common.text import printable, shorten
-
-T = TypeVar("T")
+from nvl.controller.integrations.devices import parse, quote
 
 _ACCESS_PORT = re.compile(r"acp([0-9]{1,4})")
 #: The diagnoses that a port can have while it is up: a bad signal, a lower speed, "troubleshooting
 #: in process" and "information not available".
 _INCONCLUSIVE = frozenset(map(str, (0, 15, 17, 42, 48, 49, 52, 34, 35, 128, 1023)))
+_MAX_PARTS = 64
 _NO_WORD = ("", "unknown", "n/a")
 
 
@@ -30,6 +29,14 @@ class Unknown:
 
 class _System(BaseModel):
     hostname: str
+
+
+class _Platform(BaseModel):
+    serial: str = Field(alias="serial-number")
+
+
+class _Firmware(BaseModel):
+    version: str | None = Field(None, alias="actual-firmware")
 
 
 class _Issue(BaseModel):
@@ -75,37 +82,40 @@ class _Interface(BaseModel):
 _HEALTH = TypeAdapter(_Health)
 _APPS: TypeAdapter[dict[str, _App] | None] = TypeAdapter(dict[str, _App] | None)
 _PARTITIONS: TypeAdapter[dict[str, _Partition] | None] = TypeAdapter(dict[str, _Partition] | None)
+_PLATFORM = TypeAdapter(_Platform)
+_FIRMWARE = TypeAdapter(dict[str, _Firmware])
 _SYSTEM = TypeAdapter(_System)
 _INTERFACES = TypeAdapter(dict[str, _Interface])
 
 
-def _parse(shape: TypeAdapter[T], body: bytes) -> T:
-    try:
-        return shape.validate_json(body)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise ValueError(_quote(f"{where}: {first['msg']}" if where else first["msg"])) from None
-
-
-def _quote(text: str) -> str:
-    return shorten(printable(text), 200)
-
-
 def _verdict(faults: list[str], otherwise: str) -> Answer:
-    return Answer(bool(faults), _quote("; ".join(faults)) or otherwise)
+    return Answer(bool(faults), quote("; ".join(faults)) or otherwise)
 
 
 def health(body: bytes) -> Answer:
-    told = _parse(_HEALTH, body)
+    told = parse(_HEALTH, body)
     if told.status.lower() not in ("ok", "not ok"):
-        raise ValueError(_quote(f"its status is {told.status!r}"))
+        raise ValueError(quote(f"its status is {told.status!r}"))
     issues = [f"{name}: {entry.issue}" for name, entry in (told.issues or {}).items()]
     return _verdict([] if told.status.lower() == "ok" else issues or [told.status], "OK")
 
 
 def host_name(body: bytes) -> str:
-    return _parse(_SYSTEM, body).hostname
+    return parse(_SYSTEM, body).hostname
+
+
+def serial(body: bytes) -> str:
+    return quote(parse(_PLATFORM, body).serial)
+
+
+def firmware(body: bytes) -> dict[str, str]:
+    """By part."""
+    parts = [*parse(_FIRMWARE, body).items()][:_MAX_PARTS]
+    return {
+        quote(name): quote(part.version)
+        for name, part in parts
+        if part.version and part.version.lower() not in _NO_WORD
+    }
 
 
 class Apps(NamedTuple):
@@ -115,7 +125,7 @@ class Apps(NamedTuple):
 
 
 def apps(body: bytes) -> Apps:
-    told = _parse(_APPS, body) or {}
+    told = parse(_APPS, body) or {}
     states = [(n, app.status, f"{n}: {app.reason or app.status}") for n, app in told.items()]
     telemetry = told.get("nmx-telemetry", _App()).status or ""
     return Apps(_listed(states, "ok", "running"), telemetry.lower() == "ok")
@@ -123,7 +133,7 @@ def apps(body: bytes) -> Apps:
 
 def partitions(body: bytes) -> Answer | Unknown | None:
     """None if it lists none."""
-    told = _parse(_PARTITIONS, body) or {}
+    told = parse(_PARTITIONS, body) or {}
     states = [(p.name or n, p.health, f"{p.name or n} is {p.health}") for n, p in told.items()]
     return _listed(states, "healthy", "healthy")
 
@@ -135,7 +145,7 @@ def _listed(
     faults = [fault for _, state, fault in states if (state or "").lower() not in (good, *_NO_WORD)]
     unsaid = [name for name, state, _ in states if (state or "").lower() in _NO_WORD]
     if unsaid and not faults:
-        return Unknown(_quote(f"it does not know the state of {', '.join(unsaid)}"))
+        return Unknown(quote(f"it does not know the state of {', '.join(unsaid)}"))
     return _verdict(faults, f"{len(states)} {summary}") if states else None
 
 
@@ -150,7 +160,7 @@ class Ports:
 
 def ports(body: bytes, ports_per_chip: int) -> Ports:
     found = Ports()
-    for name, interface in _parse(_INTERFACES, body).items():
+    for name, interface in parse(_INTERFACES, body).items():
         if port := _ACCESS_PORT.fullmatch(name):
             chip, is_up = (int(port[1]) - 1) // ports_per_chip, interface.link.is_up
             found.listed[chip] += 1

@@ -10,7 +10,7 @@ from nvl.controller.config.switches import SwitchesConfig
 from nvl.controller.integrations.switches.nmx import Chip, Errors, ErrorWatch
 from nvl.controller.integrations.switches.nvue import Answer, Ports, Unknown
 from nvl.controller.integrations.switches.tray import NOT_ASKED, SwitchTray
-from nvl.core.state.node import Finding, Scope, Verdict
+from nvl.core.state.findings import Finding, Scope, Verdict
 
 _COMPLAINTS = {
     "health": "is not healthy",

@@ -1,0 +1,1 @@
+"""Nodes' BMCs, over Redfish."""

@@ -1,0 +1,132 @@
+"""Asking one BMC about its tray, and switching that tray off or power-cycling it."""
+
+from collections.abc import Set
+from http import HTTPStatus
+from typing import TypeVar
+
+import aiohttp
+from pydantic import TypeAdapter
+
+from nvl.controller.integrations.devices import Device, DeviceError, bad_answer, parse, quote
+from nvl.controller.integrations.redfish import resources
+from nvl.controller.integrations.redfish.resources import ROOT, System
+from nvl.core.state.node import Power
+
+T = TypeVar("T")
+
+_DETECTORS = "ThermalSubsystem/LeakDetection/LeakDetectors"
+#: A host that is on its way up or down may be running anything.
+_POWER = {"Off": Power.OFF} | dict.fromkeys(("On", "PoweringOn", "PoweringOff", "Paused"), Power.ON)
+
+#: By a model of tray, as its list of chassis, the chassis that have leak detectors.
+KnownModels = dict[tuple[str, ...], list[str]]
+
+
+class Bmc:
+    """Its methods raise DeviceError. `ids` are the node's serials and UUID, in lower case."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, device: Device) -> None:
+        self._session, self._url, self._device = session, url, device
+        #: The paths of the host's system, and of the one that has the node's serial number.
+        self._paths: tuple[str, str] | None = None
+        self._detectors: list[str] | None = None
+
+    async def power(self, ids: Set[str]) -> Power:
+        state = (await self._host(ids)).power_state
+        if state not in _POWER:
+            raise DeviceError("it does not say whether the node is on")
+        return _POWER[state]
+
+    async def prepare_reset(self, ids: Set[str], *, is_cycle: bool) -> tuple[str, str]:
+        """What `reset` needs. A node that is off is never switched on."""
+        host = await self._host(ids)
+        if (action := host.actions.reset) is None:
+            raise DeviceError("it offers no way to reset the node")
+        if not is_cycle:
+            return action.target, "ForceOff"
+        if host.power_state != "On":
+            raise DeviceError("it does not say that the node is on")
+        kinds = action.kinds or []
+        if not kinds and action.info:
+            listed = (await self._get(action.info, resources.ACTION_INFO)).parameters
+            kinds = [kind for p in listed if p.name == "ResetType" for kind in p.allowable_values]
+        return action.target, "PowerCycle" if "PowerCycle" in kinds else "ForceRestart"
+
+    async def reset(self, target: str, kind: str) -> None:
+        await self._device.ask(self._session, self._url + target, {"ResetType": kind})
+
+    async def leaks(self, models: KnownModels) -> dict[str, bool | None]:
+        """By detector, whether it is wet. None if it cannot tell."""
+        if self._detectors is None:
+            self._detectors = await self._find_detectors(models)
+        try:
+            return {
+                _name(path): (await self._get(path, resources.LEAK_DETECTOR)).is_wet
+                for path in self._detectors
+            }
+        except DeviceError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                self.forget_detectors()
+            raise
+
+    def forget_detectors(self) -> None:
+        self._detectors = None
+
+    async def firmware(self) -> dict[str, str]:
+        """By part."""
+        paths = await self._members(f"{ROOT}/UpdateService/FirmwareInventory", may_lack=True)
+        found = {path: (await self._get(path, resources.SOFTWARE)).version for path in paths}
+        return {_name(path): quote(version) for path, version in found.items() if version}
+
+    async def _host(self, ids: Set[str]) -> System:
+        """Each time, the BMC must show that it is this node's: addresses get mixed up."""
+        if not ids:
+            raise DeviceError("the node has no serial number of its own to tell its BMC by")
+        if paths := self._paths:
+            try:
+                systems = {path: await self._get(path, resources.SYSTEM) for path in {*paths}}
+                if systems[paths[1]].ids & ids:
+                    return systems[paths[0]]
+            except DeviceError as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+        self._paths = None
+        listed = await self._members(f"{ROOT}/Systems")
+        systems = {path: await self._get(path, resources.SYSTEM) for path in listed}
+        own = [path for path, system in systems.items() if system.ids & ids]
+        if not own:
+            raise DeviceError("it does not report this node's serial number")
+        hosts = [path for path, system in systems.items() if system.is_host] or listed
+        if len(hosts := [path for path in hosts if path in own] or hosts) != 1:
+            raise DeviceError("it does not say which of its systems is the node")
+        self._paths = hosts[0], hosts[0] if hosts[0] in own else own[0]
+        return systems[hosts[0]]
+
+    async def _find_detectors(self, models: KnownModels) -> list[str]:
+        """A tray has some 40 chassis, so those of a known model are not all asked again."""
+        model = (*await self._members(f"{ROOT}/Chassis", may_lack=True),)
+        for chassis in filter(None, (models.get(model), model)):
+            found = {c: await self._members(f"{c}/{_DETECTORS}", may_lack=True) for c in chassis}
+            if detectors := [path for paths in found.values() for path in paths]:
+                models[model] = [each for each, paths in found.items() if paths]
+                return detectors
+        return []
+
+    async def _members(self, path: str, *, may_lack: bool = False) -> list[str]:
+        try:
+            return [link.path for link in (await self._get(path, resources.COLLECTION)).members]
+        except DeviceError as error:
+            if may_lack and error.status == HTTPStatus.NOT_FOUND:
+                return []
+            raise
+
+    async def _get(self, path: str, shape: TypeAdapter[T]) -> T:
+        body = await self._device.ask(self._session, self._url + path)
+        try:
+            return parse(shape, body)
+        except ValueError as error:
+            raise bad_answer(error) from None
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]
