@@ -14,10 +14,11 @@ from nvl.core.state.checks import COMMAND, Check, CheckScope, Occasion
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.findings import Finding, Scope, Verdict
 from nvl.core.state.job import JobState, members_of
-from nvl.core.state.node import Health
+from nvl.core.state.node import Health, Power
 from nvl.options.spec import JobSpec, Recovery
 from tests.support import depth
 from tests.support.fleet import Fleet
+from tests.support.tray_steps import dead_mount
 
 picks = st.lists(st.integers(0, 99), min_size=1, max_size=3)
 
@@ -26,8 +27,10 @@ class Operations(RuleBasedStateMachine):
     @initialize(
         sizes=st.lists(st.integers(2, 6), min_size=1, max_size=3),
         scope=st.sampled_from([None, *CheckScope]),
+        bmc=st.sampled_from([{}, {"switches_off": True, "power_cycle_seconds": 20}]),
+        verdicts=st.sampled_from([{}, {"mount_dead": Verdict.FATAL}]),
     )
-    def build(self, sizes, scope):
+    def build(self, sizes, scope, bmc, verdicts):
         checks = {"burn": Check("burn", ("x",), scope, when=(*Occasion,), every_seconds=30)}
         self.fleet = Fleet(
             sizes,
@@ -35,8 +38,12 @@ class Operations(RuleBasedStateMachine):
             keep_slices_seconds=20,
             budget_nodes=6,
             warning_seconds=5,
+            **bmc,
+            verdicts=verdicts,
             checks=checks if scope else {},
         )
+        for node in self.fleet.nodes.values():
+            node.power = Power.ON if bmc else None
         self.submitted = 0
         self.crashed = set()
         self.is_braked = False
@@ -103,6 +110,22 @@ class Operations(RuleBasedStateMachine):
         down = Finding("link_down", Verdict.FATAL, "down", scope=Scope.FABRIC, links=(0,))
         self.fleet.show(self.some(picks), *[down] * is_down)
 
+    @rule(picks=st.lists(st.integers(0, 99), min_size=1, max_size=9), is_dead=st.booleans())
+    def read_mount(self, picks, is_dead):
+        for name in self.some(picks):
+            self.fleet.nodes[name].host_faults = {"/home": dead_mount("/home")} if is_dead else {}
+        self.fleet.report(self.some(picks))
+
+    @rule(picks=picks, verdict=st.sampled_from([None, Verdict.DEGRADED, Verdict.FATAL]))
+    def report(self, picks, verdict):
+        self.fleet.put(inputs.ReportFinding((*self.some(picks),), "fan", "nhc", verdict, "stuck"))
+
+    @rule(picks=picks)
+    def cut_power(self, picks):
+        for name in self.some(picks):
+            if self.fleet.nodes[name].power:
+                self.fleet.power_off(name)
+
     @rule(picks=picks)
     def clear(self, picks):
         self.fleet.put(inputs.ClearNodes((*self.some(picks),), "sam"))
@@ -124,7 +147,8 @@ class Operations(RuleBasedStateMachine):
 
     @rule(picks=picks, action=st.sampled_from(["cut_off", "reconnect", "reboot", "ready"]))
     def disturb(self, picks, action):
-        getattr(self.fleet, action)(self.some(picks))
+        is_on = (self.fleet.nodes[name].power is not Power.OFF for name in self.some(picks))
+        getattr(self.fleet, action if all(is_on) else "reboot")(self.some(picks))
 
     @rule(picks=picks, evict=st.booleans())
     def drain(self, picks, evict):
@@ -155,6 +179,7 @@ class Operations(RuleBasedStateMachine):
             if job.state is JobState.RUNNING
             and not (job.id in cluster.troubles or job.is_warned or job.checkpoint_request)
             and all(self.fleet.nodes[name].is_reachable for name in job.ranks)
+            and not any(cluster.nodes[name].host_findings for name in job.ranks)
         }
         self.fleet.restart(down_seconds=1000)
         self.fleet.report(self.fleet.nodes)
@@ -163,6 +188,11 @@ class Operations(RuleBasedStateMachine):
     @invariant()
     def rules_hold(self):
         self.fleet.check()
+
+    @invariant()
+    def a_bmc_is_sent_commands_only_for_nodes_that_do_not_answer(self):
+        for name in self.fleet.cluster.power_orders:
+            assert self.fleet.cluster.nodes[name].silent
 
     @invariant()
     def a_job_keeps_to_its_chosen_nodes(self):
@@ -197,6 +227,7 @@ class Operations(RuleBasedStateMachine):
                 EventKind.MEMBER_SWAPPED,
                 EventKind.SLICE_MOVED,
                 EventKind.JOB_REQUEUED,
+                EventKind.POWER_OFF_ORDERED,
             }
 
     def teardown(self):
@@ -205,8 +236,10 @@ class Operations(RuleBasedStateMachine):
             return
         fleet, names = self.fleet, list(self.fleet.nodes)
         for node in fleet.nodes.values():
-            node.speed, node.check_status = 100, 0
+            node.speed, node.check_status, node.host_faults = 100, 0, {}
+        fleet.reboot([name for name in names if fleet.nodes[name].power is Power.OFF])
         fleet.reconnect(names)
+        fleet.put(inputs.ReportFinding((*names,), "fan", "nhc"))
         fleet.tick(5)
         fleet.put(inputs.Undrain((*names,), "sam", "sam", is_all=True))
         fleet.reboot([n for n in names if fleet.cluster.nodes[n].health is not Health.HEALTHY])

@@ -29,13 +29,14 @@ from tests.support.scale_out_steps import PortSteps
 from tests.support.store_steps import StoreSteps
 from tests.support.suspect_steps import SuspectSteps
 from tests.support.training_steps import TrainingSteps
+from tests.support.tray_steps import TraySteps
 
 STORIES = sorted((Path(__file__).parents[1] / "scenarios").glob("*.txt"))
 PCI = "0008:01:00"
 UNREMARKABLE = {"node_joined", "job_submitted", "alert_fired", "alert_resolved"}
 
 
-class Story(PortSteps, StoreSteps, SuspectSteps, TrainingSteps):
+class Story(PortSteps, StoreSteps, SuspectSteps, TrainingSteps, TraySteps):
     def take(self, line):
         verb, *words = shlex.split(line)
         getattr(self, f"do_{verb.replace('-', '_')}")(*words)

@@ -27,13 +27,14 @@ READS |= {"ListAlerts", "ListEvents", "GetRack", "ListIncidents", "GetIncident",
 READS |= {"GetFabricStatus", "GetHeatmap", "GetPorts", "GetJobTraffic"}
 CHANGES = {"DrainNodes", "UndrainNodes", "ClearNodes", "RemoveNodes", "RenameRack", "RemoveRack"}
 CHANGES |= {"MarkNodesDown", "Pause", "Resume", "PreviewDrain", "ImportCabling"}
-READS |= {"ListSilences", "Renew", "ListAgents", "ListChecks"}
+READS |= {"ListSilences", "Renew", "ListAgents", "ListChecks", "ListInventory"}
+CHANGES |= {"ReportFinding", "NoteIncident"}
 CHANGES |= {"AddSilence", "EndSilence", "TestReceivers", "CreateToken", "Revoke", "ListHolders"}
 OWN_JOBS = {"SubmitJob", "PreviewSubmit", "UpdateJob", "CancelJob", "ReleaseJob", "ReadLog"}
 RUNS = {"StartRun", "FollowRun", "StopRun"}
 OWN_JOBS |= RUNS | {"GetStacks", "StartCheck", "GetCheckRun", "StopCheck"}
 MAY_CALL = {
-    Role.AGENT: {"Attach", "Publish", "Renew"} | RUNS,
+    Role.AGENT: {"Attach", "Publish", "Renew", "ReportFinding"} | RUNS,
     Role.CONTROLLER: {"Forward", "Renew"},
     Role.VIEWER: READS,
     Role.USER: READS | OWN_JOBS,

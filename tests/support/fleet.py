@@ -9,12 +9,13 @@ from nvl.controller.agents import assignments
 from nvl.controller.api import views
 from nvl.controller.store import codec
 from nvl.controller.store.restore import restored
+from nvl.core.nodes import power
 from nvl.core.state import inputs
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.findings import Finding, Scope, Verdict
 from nvl.core.state.hardware import Gpu, Hardware
 from nvl.core.state.job import JobState
-from nvl.core.state.node import Exit, PastRun, RunHistory, natural
+from nvl.core.state.node import Exit, PastRun, Power, RunHistory, natural
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
 from nvl.core.state.suspects import Diagnosis
@@ -73,6 +74,10 @@ class Node:
     speed: float = 100
     check_status: int = 0
     check_prints: str | None = None
+    host_faults: dict = field(default_factory=dict)
+    #: What its BMC says, and whether that obeys. With None it has no BMC.
+    power: Power | None = None
+    bmc_obeys: bool = True
 
     @property
     def is_live(self):
@@ -108,6 +113,7 @@ class Node:
             hosts=self.hosts,
             gpus_in_use=self.gpus_in_use,
             can_check=True,
+            host_faults=self.host_faults,
             is_checking=self.check is not None,
             check_exit=self.check_exit,
             runs=(self.latest,) if self.latest else (),
@@ -197,6 +203,8 @@ class Fleet:
                 name = f"r{rack}-n{tray + 1:02}"
                 self.nodes[name] = self.make_node(name, rack, tray)
         self._submitted = self._lines = 0
+        #: What BMCs have been told to do, and the orders behind that.
+        self.commands, self._sent = [], []
         self.report(self.nodes)
 
     def make_node(self, name, rack, tray):
@@ -301,6 +309,31 @@ class Fleet:
                 if (job := self.cluster.jobs.get(job_id)) and job.state is JobState.RUNNING:
                     work.advance(job, self.unix)
             self.put(*self._end_checks(), *self.progress_reports(), *map(inputs.Heartbeat, talking))
+            if answers := [*self._bmc_answers()]:
+                self.put(*answers)
+
+    def _bmc_answers(self):
+        for name in self.cluster.nodes:
+            node, order = self.nodes.get(name), self.cluster.power_orders.get(name)
+            if node is None or node.power is None:
+                continue
+            is_new = order and not any(order is sent for sent in self._sent)
+            if is_new and power.is_due(self.cluster, name, order):
+                self._sent.append(order)
+                self.commands.append((name, "cycle" if order.is_cycle else "off"))
+                if not node.bmc_obeys:
+                    yield inputs.PowerOrderFailed(name, "it answered HTTP 500")
+                elif not order.is_cycle:
+                    self.power_off(name)
+            if not self.cluster.is_heard(name):
+                yield inputs.PowerReading(name, node.power, self.serving)
+
+    def power_off(self, name):
+        """No stream closes, as when the power is cut."""
+        node = self.nodes[name]
+        node.is_reachable, node.power = False, node.power and Power.OFF
+        if node.is_live:
+            node.finish(Exit(*node.run, None, self.unix, "rebooted"))
 
     def progress_reports(self):
         contacts = self.cluster.contacts
@@ -371,6 +404,7 @@ class Fleet:
         for node in map(self.nodes.get, names):
             node.boots, node.not_ready = node.boots + 1, not_ready
             node.conditions, node.told, node.check = (), (), None
+            node.power = node.power and Power.ON
             if node.is_live:
                 node.finish(Exit(*node.run, None, self.unix, "rebooted"))
         self.reconnect(names)
@@ -435,6 +469,7 @@ class Fleet:
             "reduced",
             "silent",
             "repairing",
+            "faulty_parts",
             "unconfirmed",
             "unrecorded",
             "finished",

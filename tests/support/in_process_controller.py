@@ -55,12 +55,15 @@ class Rig:
             config, self.writer, lambda *key: self.tables.get(key), int
         )
         for part in (self.writer.run(nobody), self.integrations.run()):
-            self._running.push_async_callback(_cancel, asyncio.create_task(part))
+            self.run_beside(part)
         for rack, size in enumerate(racks, 1):
             for tray in range(size):
                 name = f"r{rack}-n{tray + 1:02}"
                 self.nodes[name] = Node(name, Hardware(f"u{rack}.7", False, f"serial-{rack}", tray))
         await self.report(*self.nodes)
+
+    def run_beside(self, part):
+        self._running.push_async_callback(_cancel, asyncio.create_task(part))
 
     async def stop(self):
         await self._running.aclose()

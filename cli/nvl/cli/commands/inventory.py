@@ -27,20 +27,25 @@ def inventory(
         bool, typer.Option("--odd", help="List only the trays that differ from their racks.")
     ] = False,
     switches: Annotated[
-        bool, typer.Option("--switches", help="List the switch trays in place of the nodes.")
+        bool, typer.Option("--switches", help="List only the switch trays.")
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
     """List drivers, firmware and serial numbers, and point out what differs within a rack."""
     with connect() as client:
         whole = plain(client.inventory(rack or ()))
-    rows = [row for row in whole["switches" if switches else "nodes"] if row["odd"] or not odd]
+    nodes, trays = ([r for r in whole[key] if r["odd"] or not odd] for key in ("nodes", "switches"))
 
     def draw(_: object) -> None:
-        (_switches if switches else _nodes)(rows)
+        if not switches:
+            _nodes(nodes)
+        if trays and not switches:
+            line()
+        if trays or switches:
+            _switches(trays)
         _remarks(whole)
 
-    emit(output, rows, draw)
+    emit(output, trays if switches else nodes, draw)
 
 
 def _version(row: Data, of: str, version: str) -> object:

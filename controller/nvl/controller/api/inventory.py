@@ -48,10 +48,13 @@ class Inventory(InventoryServicer):
             _versions(node) | _each(view.firmware)
             for node, view in zip(nodes, answer.nodes, strict=True)
         ]
+        shared = pb.NodeInventory(rack=name, missing_trays=racks.missing_trays(nodes))
+        for part in {part for tray in trays for part in tray.firmware}:
+            listed = _distinct(tray.firmware.get(part, "") for tray in trays)
+            shared.switch_firmware[part] = ", ".join(listed)
         for view, odd in zip(answer.nodes, odd_ones(versions), strict=True):
-            view.MergeFrom(
-                pb.NodeInventory(rack=name, odd=odd, missing_trays=racks.missing_trays(nodes))
-            )
+            view.MergeFrom(shared)
+            view.odd.extend(odd)
         for tray, odd in zip(trays, odd_ones([_each(t.firmware) for t in trays]), strict=True):
             answer.switches.add(
                 switch=tray.name, rack=name, serial=tray.serial, firmware=tray.firmware, odd=odd

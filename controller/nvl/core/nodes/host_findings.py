@@ -23,6 +23,7 @@ REPORT_PREFIX = "report/"
 _CROWD = 3
 #: Past this many nodes, a part's faults are not logged one by one, and are reviewed each second.
 _FLOOD = 36
+_LOOK_SECONDS = 5
 
 
 def take_faults(cluster: Cluster, node: Node, faults: Mapping[str, HostFault | None]) -> None:
@@ -83,8 +84,8 @@ def _end_failure(node: Node, ended: Finding) -> None:
 def review(cluster: Cluster, part: str) -> None:
     nodes = [cluster.nodes[name] for name in sorted(cluster.faulty_parts.get(part, ()))]
     before = [node.host_findings[part] for node in nodes]
-    spread = _spread(cluster, nodes)
-    after = [_settled(cluster, part, known, spread) for known in before]
+    spread = _spread(cluster, [node for node in nodes if not node.silent])
+    after = [_settled(cluster, part, node, spread) for node in nodes]
     is_crowded = sum(not each.is_settled for each in after) >= _CROWD
     for node, known, new in zip(nodes, before, after, strict=True):
         new.counts_as = _as_it_counts(new, is_crowded=is_crowded)
@@ -109,15 +110,18 @@ def _spread(cluster: ClusterView, nodes: Sequence[Node]) -> Spread:
     return Spread.OWN
 
 
-def _settled(cluster: Cluster, part: str, known: HostFinding, spread: Spread) -> HostFinding:
+def _settled(cluster: Cluster, part: str, node: Node, spread: Spread) -> HostFinding:
+    known = node.host_findings[part]
     new, now = replace(known, spread=spread), cluster.now.unix
     if spread < known.spread:
         # The shared cause may have ended, and this node have yet to look again.
         new.since, new.is_settled = now, False
     if not new.is_settled:
         remaining = new.since + new.settle_seconds - now
-        # Agents that have yet to find a new controller may have the same to say.
-        remaining = max(remaining, 1) if cluster.unheard else remaining
+        # Agents that have yet to find a new controller may have the same to say, and a silent
+        # node's fault may have ended.
+        if cluster.unheard or node.silent:
+            remaining = max(remaining, _LOOK_SECONDS)
         new.is_settled = cluster.work.parts.has_elapsed(part, remaining)
     return new
 

@@ -65,7 +65,9 @@ def _serve_probation(cluster: Cluster, node: Node, failure: Failure) -> None:
     if not cluster.work.nodes.has_elapsed(node.name, remaining):
         return
     if not _take_turn(cluster, node, TaskKind.BURN_IN):
-        how = "was reset" if failure.boot_id == node.boot_id else "rebooted"
+        how, cause = "rebooted", failure.cause.finding
+        if failure.boot_id == node.boot_id:
+            how = "was reset" if cause.pci or cause.remedy else "was mended"
         node.failure = None
         owed_checks.owe(cluster, node, Occasion.REPAIR)
         why = f"it {how} and showed no fault for {in_words(seconds)}"

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cnvl/proto/v1/inventory.proto\x12\x0cnvl.proto.v1\"M\n\x14ListInventoryRequest\x12\x17\n\npage_token\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05racks\x18\x02 \x03(\tB\r\n\x0b_page_token\"\x8d\x01\n\x15ListInventoryResponse\x12*\n\x05nodes\x18\x01 \x03(\x0b\x32\x1b.nvl.proto.v1.NodeInventory\x12/\n\x08switches\x18\x02 \x03(\x0b\x32\x1d.nvl.proto.v1.SwitchInventory\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"\xc4\x03\n\rNodeInventory\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04rack\x18\x02 \x01(\t\x12\x11\n\x04tray\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x64river\x18\x04 \x01(\t\x12\x0e\n\x06kernel\x18\x05 \x01(\t\x12\r\n\x05vbios\x18\x06 \x01(\t\x12\x14\n\x0cnic_firmware\x18\x07 \x01(\t\x12;\n\x08\x66irmware\x18\x08 \x03(\x0b\x32).nvl.proto.v1.NodeInventory.FirmwareEntry\x12\r\n\x05\x61gent\x18\t \x01(\t\x12\x11\n\tgpu_model\x18\n \x01(\t\x12\x16\n\x0e\x63hassis_serial\x18\x0b \x01(\t\x12\x13\n\x0bhost_serial\x18\x0c \x01(\t\x12\x15\n\rboard_serials\x18\r \x03(\t\x12\x11\n\tgpu_uuids\x18\x0e \x03(\t\x12\x11\n\tnic_guids\x18\x0f \x03(\t\x12%\n\x03odd\x18\x10 \x03(\x0b\x32\x18.nvl.proto.v1.OddVersion\x12\x15\n\rmissing_trays\x18\x11 \x03(\r\x1a/\n\rFirmwareEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_tray\"\xd6\x01\n\x0fSwitchInventory\x12\x0e\n\x06switch\x18\x01 \x01(\t\x12\x0c\n\x04rack\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x03 \x01(\t\x12=\n\x08\x66irmware\x18\x04 \x03(\x0b\x32+.nvl.proto.v1.SwitchInventory.FirmwareEntry\x12%\n\x03odd\x18\x05 \x03(\x0b\x32\x18.nvl.proto.v1.OddVersion\x1a/\n\rFirmwareEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"8\n\nOddVersion\x12\n\n\x02of\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05usual\x18\x03 \x01(\t2e\n\tInventory\x12X\n\rListInventory\x12\".nvl.proto.v1.ListInventoryRequest\x1a#.nvl.proto.v1.ListInventoryResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cnvl/proto/v1/inventory.proto\x12\x0cnvl.proto.v1\"M\n\x14ListInventoryRequest\x12\x17\n\npage_token\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05racks\x18\x02 \x03(\tB\r\n\x0b_page_token\"\x8d\x01\n\x15ListInventoryResponse\x12*\n\x05nodes\x18\x01 \x03(\x0b\x32\x1b.nvl.proto.v1.NodeInventory\x12/\n\x08switches\x18\x02 \x03(\x0b\x32\x1d.nvl.proto.v1.SwitchInventory\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"\xc5\x04\n\rNodeInventory\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04rack\x18\x02 \x01(\t\x12\x11\n\x04tray\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x64river\x18\x04 \x01(\t\x12\x0e\n\x06kernel\x18\x05 \x01(\t\x12\r\n\x05vbios\x18\x06 \x01(\t\x12\x14\n\x0cnic_firmware\x18\x07 \x01(\t\x12;\n\x08\x66irmware\x18\x08 \x03(\x0b\x32).nvl.proto.v1.NodeInventory.FirmwareEntry\x12\r\n\x05\x61gent\x18\t \x01(\t\x12\x11\n\tgpu_model\x18\n \x01(\t\x12\x16\n\x0e\x63hassis_serial\x18\x0b \x01(\t\x12\x13\n\x0bhost_serial\x18\x0c \x01(\t\x12\x15\n\rboard_serials\x18\r \x03(\t\x12\x11\n\tgpu_uuids\x18\x0e \x03(\t\x12\x11\n\tnic_guids\x18\x0f \x03(\t\x12%\n\x03odd\x18\x10 \x03(\x0b\x32\x18.nvl.proto.v1.OddVersion\x12\x15\n\rmissing_trays\x18\x11 \x03(\r\x12H\n\x0fswitch_firmware\x18\x12 \x03(\x0b\x32/.nvl.proto.v1.NodeInventory.SwitchFirmwareEntry\x1a/\n\rFirmwareEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x35\n\x13SwitchFirmwareEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_tray\"\xd6\x01\n\x0fSwitchInventory\x12\x0e\n\x06switch\x18\x01 \x01(\t\x12\x0c\n\x04rack\x18\x02 \x01(\t\x12\x0e\n\x06serial\x18\x03 \x01(\t\x12=\n\x08\x66irmware\x18\x04 \x03(\x0b\x32+.nvl.proto.v1.SwitchInventory.FirmwareEntry\x12%\n\x03odd\x18\x05 \x03(\x0b\x32\x18.nvl.proto.v1.OddVersion\x1a/\n\rFirmwareEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"8\n\nOddVersion\x12\n\n\x02of\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05usual\x18\x03 \x01(\t2e\n\tInventory\x12X\n\rListInventory\x12\".nvl.proto.v1.ListInventoryRequest\x1a#.nvl.proto.v1.ListInventoryResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NODEINVENTORY_FIRMWAREENTRY']._loaded_options = None
   _globals['_NODEINVENTORY_FIRMWAREENTRY']._serialized_options = b'8\001'
+  _globals['_NODEINVENTORY_SWITCHFIRMWAREENTRY']._loaded_options = None
+  _globals['_NODEINVENTORY_SWITCHFIRMWAREENTRY']._serialized_options = b'8\001'
   _globals['_SWITCHINVENTORY_FIRMWAREENTRY']._loaded_options = None
   _globals['_SWITCHINVENTORY_FIRMWAREENTRY']._serialized_options = b'8\001'
   _globals['_LISTINVENTORYREQUEST']._serialized_start=46
@@ -40,15 +42,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTINVENTORYRESPONSE']._serialized_start=126
   _globals['_LISTINVENTORYRESPONSE']._serialized_end=267
   _globals['_NODEINVENTORY']._serialized_start=270
-  _globals['_NODEINVENTORY']._serialized_end=722
-  _globals['_NODEINVENTORY_FIRMWAREENTRY']._serialized_start=666
-  _globals['_NODEINVENTORY_FIRMWAREENTRY']._serialized_end=713
-  _globals['_SWITCHINVENTORY']._serialized_start=725
-  _globals['_SWITCHINVENTORY']._serialized_end=939
-  _globals['_SWITCHINVENTORY_FIRMWAREENTRY']._serialized_start=666
-  _globals['_SWITCHINVENTORY_FIRMWAREENTRY']._serialized_end=713
-  _globals['_ODDVERSION']._serialized_start=941
-  _globals['_ODDVERSION']._serialized_end=997
-  _globals['_INVENTORY']._serialized_start=999
-  _globals['_INVENTORY']._serialized_end=1100
+  _globals['_NODEINVENTORY']._serialized_end=851
+  _globals['_NODEINVENTORY_FIRMWAREENTRY']._serialized_start=740
+  _globals['_NODEINVENTORY_FIRMWAREENTRY']._serialized_end=787
+  _globals['_NODEINVENTORY_SWITCHFIRMWAREENTRY']._serialized_start=789
+  _globals['_NODEINVENTORY_SWITCHFIRMWAREENTRY']._serialized_end=842
+  _globals['_SWITCHINVENTORY']._serialized_start=854
+  _globals['_SWITCHINVENTORY']._serialized_end=1068
+  _globals['_SWITCHINVENTORY_FIRMWAREENTRY']._serialized_start=740
+  _globals['_SWITCHINVENTORY_FIRMWAREENTRY']._serialized_end=787
+  _globals['_ODDVERSION']._serialized_start=1070
+  _globals['_ODDVERSION']._serialized_end=1126
+  _globals['_INVENTORY']._serialized_start=1128
+  _globals['_INVENTORY']._serialized_end=1229
 # @@protoc_insertion_point(module_scope)

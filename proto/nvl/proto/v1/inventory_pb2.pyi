@@ -74,12 +74,32 @@ Global___ListInventoryResponse: _TypeAlias = ListInventoryResponse  # noqa: Y015
 
 @_typing.final
 class NodeInventory(_message.Message):
-    """Where a node's GPUs or NICs differ in a version, all are given, joined by commas."""
+    """Where GPUs, NICs or switch trays differ in a version, all are given, joined by commas."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
     class FirmwareEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class SwitchFirmwareEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -115,6 +135,7 @@ class NodeInventory(_message.Message):
     NIC_GUIDS_FIELD_NUMBER: _builtins.int
     ODD_FIELD_NUMBER: _builtins.int
     MISSING_TRAYS_FIELD_NUMBER: _builtins.int
+    SWITCH_FIRMWARE_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     rack: _builtins.str
     tray: _builtins.int
@@ -143,6 +164,10 @@ class NodeInventory(_message.Message):
     def missing_trays(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Of its rack, as in Rack."""
 
+    @_builtins.property
+    def switch_firmware(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Of its rack's switch trays, by part."""
+
     def __init__(
         self,
         *,
@@ -163,10 +188,11 @@ class NodeInventory(_message.Message):
         nic_guids: _abc.Iterable[_builtins.str] | None = ...,
         odd: _abc.Iterable[Global___OddVersion] | None = ...,
         missing_trays: _abc.Iterable[_builtins.int] | None = ...,
+        switch_firmware: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tray", b"_tray", "tray", b"tray"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tray", b"_tray", "agent", b"agent", "board_serials", b"board_serials", "chassis_serial", b"chassis_serial", "driver", b"driver", "firmware", b"firmware", "gpu_model", b"gpu_model", "gpu_uuids", b"gpu_uuids", "host_serial", b"host_serial", "kernel", b"kernel", "missing_trays", b"missing_trays", "nic_firmware", b"nic_firmware", "nic_guids", b"nic_guids", "node", b"node", "odd", b"odd", "rack", b"rack", "tray", b"tray", "vbios", b"vbios"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tray", b"_tray", "agent", b"agent", "board_serials", b"board_serials", "chassis_serial", b"chassis_serial", "driver", b"driver", "firmware", b"firmware", "gpu_model", b"gpu_model", "gpu_uuids", b"gpu_uuids", "host_serial", b"host_serial", "kernel", b"kernel", "missing_trays", b"missing_trays", "nic_firmware", b"nic_firmware", "nic_guids", b"nic_guids", "node", b"node", "odd", b"odd", "rack", b"rack", "switch_firmware", b"switch_firmware", "tray", b"tray", "vbios", b"vbios"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tray: _TypeAlias = _typing.Literal["tray"]  # noqa: Y015
     _WhichOneofArgType__tray: _TypeAlias = _typing.Literal["_tray", b"_tray"]  # noqa: Y015

@@ -3,6 +3,7 @@ import re
 import shutil
 import socket
 import ssl
+import string
 from array import array
 
 import aiohttp
@@ -52,9 +53,11 @@ def test_prometheus_scrapes_all_that_the_dashboard_and_rules_name(start_lab, pro
     lab.inject(lab.job("train")["slices"][0]["nodes"][0], "--kmsg", XID_79)
     until(lambda: prometheus.query('nvl_recovery_duration_seconds_count{rung="swap"} == 1'))
 
-    queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
-    for query in queries:
-        until(lambda query=query: prometheus.query(query.replace("$rack", "r001")))
+    chosen = {"rack": "r001", "node": "r001-n01", "job_name": "train"}
+    assert [each["name"] for each in DASHBOARD["templating"]["list"]] == ["source", *chosen]
+    for target in (target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())):
+        query = string.Template(target["expr"]).substitute(chosen)
+        until(lambda query=query: prometheus.query(query))
     manual = (ROOT / "docs/alerts.md").read_text()
     named = set(re.findall(r"\bnvl_\w+", json.dumps(DASHBOARD) + RULES.read_text()))
     assert [name for name in named if not prometheus.query(f"count_over_time({name}[5m])")] == []
@@ -63,6 +66,11 @@ def test_prometheus_scrapes_all_that_the_dashboard_and_rules_name(start_lab, pro
     assert [name for name in re.findall(r"# TYPE (nvl_\w+)", page) if name not in manual] == []
     assert values(page, "nvl_job_generation", job_name="train") == [2]
     assert sum(values(page, "nvl_node_health", health="failed")) == 1
+    joined = {sample.labels["node"] for sample in series(page, "nvl_node_job_info")}
+    assert joined == {*lab.job("train")["slices"][0]["nodes"]}
+    until(lambda: prometheus.query('nvl_gpu_last_xid{node="r001-n01",gpu="0"} == 79'))
+    until(lambda: prometheus.query("count(nvl_gpu_power_watts) == 72"))
+    until(lambda: prometheus.query("sum(nvl_gpu_xids_total) == 1"))
 
     until(lambda: prometheus.query("count(nvl_nvlink_up) == 18 * 72"))
     lab.inject("r001-n18", "--power-off")
@@ -121,6 +129,22 @@ async def test_what_is_not_known_is_absent_and_labels_stay_text(rig, per_link):
     assert counted == {("r1-n01", "up", 1), ("r1-n01", "down", 1)}
     downs = [(s.labels["nic"], s.value) for s in series(page, "nvl_port_link_downs_total")]
     assert downs == [(NASTY, 0)] * per_link
+
+
+async def test_gpu_series_are_in_base_units_and_leave_out_what_is_unknown(rig):
+    address = f"127.0.0.1:{free_port()}"
+    await rig.start([2], metrics={"listen": address})
+    columns = "utilization_percent", "power_milliwatts", "clock_events", "idle_seconds"
+    readings = array("Q", [25, 130_500, 0x24, 0, MISSING, MISSING, MISSING, MISSING])
+    rig.tables["r1-n01", "gpus"] = Table(("0", "1"), columns, readings, 0)
+    await rig.submit("train", 1)
+    page = await scrape(address)
+    assert values(page, "nvl_gpu_utilization_ratio") == [0.25]
+    assert values(page, "nvl_gpu_power_watts", node="r1-n01", rack="r1", gpu="0") == [130.5]
+    slowed = {each.labels["reason"]: each.value for each in series(page, "nvl_gpu_throttled")}
+    assert slowed == {"power_cap": 1, "heat": 1, "hardware": 0}
+    assert values(page, "nvl_gpu_temperature_celsius") == []
+    assert values(page, "nvl_job_idle_gpus", job_name="train") == [0]
 
 
 async def test_after_a_restart_a_node_is_not_healthy_until_it_has_called(rig):
