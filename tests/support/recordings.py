@@ -1,6 +1,7 @@
 """NVML recordings, and the environment in which the agent's programs read them."""
 
 import json
+import os
 from pathlib import Path
 
 from nvl.common.files import replace_file
@@ -43,4 +44,5 @@ def play(recorded, folder):
     """Returns the variables that make a program see it. Playing another takes effect at once."""
     replace_file(folder / "recording.json", json.dumps(recorded).encode())
     driver = Path(__file__).with_name("driver")
-    return {"PYTHONPATH": str(driver), "NVML_RECORDING": str(folder / "recording.json")}
+    path = os.pathsep.join(filter(None, [str(driver), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "NVML_RECORDING": str(folder / "recording.json")}

@@ -15,6 +15,12 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 
+_this_thread = threading.local()
+
+
+class Hung(Exception):
+    """A source that never blocks raises this in place of hanging."""
+
 
 @dataclass
 class _Round:
@@ -43,7 +49,7 @@ class Reader:
     async def read(self, reads: Sequence[tuple[str, Callable[[], T]]]) -> list[T | None]:
         """Each read comes with its device's name, and gives None while that device hangs."""
         if not self._blocks:
-            return [read() for _, read in reads]
+            return [_unless_hung(read) for _, read in reads]
         self._stuck = {name: thread for name, thread in self._stuck.items() if thread.is_alive()}
         while True:
             # After a hang the round starts again, so that its results are of one moment.
@@ -80,12 +86,25 @@ class Reader:
         return attempt.results
 
 
+def is_overdue() -> bool:
+    """Whether the read that this thread is doing has been given up on."""
+    return hasattr(_this_thread, "attempt") and bool(_this_thread.attempt.is_abandoned)
+
+
+def _unless_hung(read: Callable[[], T]) -> T | None:
+    try:
+        return read()
+    except Hung:
+        return None
+
+
 def _nothing() -> None:
     return None
 
 
 def _work(rounds: queue.SimpleQueue[_Round | None]) -> None:
     while attempt := rounds.get():
+        _this_thread.attempt = attempt
         try:
             for position, (_, read) in enumerate(attempt.reads):
                 attempt.results.append(read())

@@ -10,7 +10,7 @@ import pytest
 from nvl.agent.config import GpusConfig
 from nvl.agent.findings import Verdict
 from nvl.agent.gpus.health import GpuJudge, SeenHardware, judge
-from nvl.agent.gpus.nvml import _Pynvml
+from nvl.agent.gpus.nvml import Pynvml
 from nvl.agent.gpus.readings import MISSING, NvmlCode
 from nvl.agent.gpus.source import NvmlProcess
 from tests.support.lab import run
@@ -266,7 +266,7 @@ def test_the_driver_is_asked_for_fields_exactly_as_pynvml_would_ask(monkeypatch)
     library = SimpleNamespace(nvmlDeviceGetFieldValues=nvmlDeviceGetFieldValues)
     monkeypatch.setattr(pynvml, "nvmlLib", library)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    for binding in (pynvml, _Pynvml()):
+    for binding in (pynvml, Pynvml()):
         binding.nvmlDeviceGetFieldValues("gpu", [(91, 0), (202, 17), (165, 35)])
     theirs, ours = asked
     assert ours == theirs

@@ -123,7 +123,7 @@ class _Device:
     is_partial: bool = False
 
 
-class _Pynvml:
+class Pynvml:
     """pynvml, with a faster batch call. Filling in its request took most of a reading's time."""
 
     def __getattr__(self, name: str) -> Any:
@@ -148,7 +148,7 @@ class _Pynvml:
 class NvmlReader:
     def __init__(self, binding: Any = None) -> None:
         """`binding` is simulated hardware, with pynvml's functions."""
-        self._nvml = binding or _Pynvml()
+        self._nvml = binding or Pynvml()
         self._driver_version: str | None = None
         self._devices: dict[int, _Device] = {}
         self._probed_at = 0.0

@@ -11,6 +11,8 @@ from typing import Protocol
 from nvl.agent.gpus.nvml_lock import NvmlLock
 from nvl.agent.gpus.readings import NvmlCode, NvmlReading
 
+_CHILD = "nvl.agent.gpus.nvml_child"
+
 
 class GpuSource(Protocol):
     async def read(self) -> NvmlReading:
@@ -23,8 +25,10 @@ class GpuSource(Protocol):
 class NvmlProcess:
     """Runs NVML in a child, which is killed and replaced if a call hangs."""
 
-    def __init__(self, timeout_seconds: float, lock: NvmlLock | None = None) -> None:
-        self._timeout_seconds, self._lock = timeout_seconds, lock
+    def __init__(
+        self, timeout_seconds: float, lock: NvmlLock | None = None, module: str = _CHILD
+    ) -> None:
+        self._timeout_seconds, self._lock, self._module = timeout_seconds, lock, module
         self._child: asyncio.subprocess.Process | None = None
         self._problem, self._problem_code = "", 0
 
@@ -75,7 +79,7 @@ class NvmlProcess:
         locks = [self._lock.for_child()] if self._lock else []
         try:
             return await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "nvl.agent.gpus.nvml_child"),
+                *(sys.executable, "-P", "-m", self._module),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 pass_fds=locks,
@@ -85,8 +89,8 @@ class NvmlProcess:
                 os.close(descriptor)
 
 
-async def read_once(timeout_seconds: float) -> NvmlReading:
-    gpus = NvmlProcess(timeout_seconds)
+async def read_once(timeout_seconds: float, module: str = _CHILD) -> NvmlReading:
+    gpus = NvmlProcess(timeout_seconds, module=module)
     try:
         return await gpus.read()
     finally:

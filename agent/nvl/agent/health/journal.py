@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,12 +93,8 @@ class Journal:
             return
         if self._has_caught_up or (self._has_caught_up is None and not xid.is_without_xid(finding)):
             self._take_line(sequence, finding)
-        elif finding.verdict >= Verdict.DEGRADED:
-            room = _MAX_OLD * (2 if finding.verdict is Verdict.FATAL else 1)
-            if len(self._old) < room:
-                self._old.setdefault(finding.key, finding)
-        elif finding.scope is Scope.RECOVERY:
-            self._old = {key: old for key, old in self._old.items() if not _ends(finding, old)}
+        else:
+            _take_old(self._old, finding)
 
     def end_backlog(self) -> None:
         """Saves at once: lines logged from now on count in full, even if the agent is killed."""
@@ -266,6 +262,24 @@ class Journal:
         self._active = {entry: at for entry, at in self._active.items() if not is_fixed(entry)}
         self._unsaved = True
         self.save()
+
+
+def first_start_findings(lines: Iterable[str], reading: NvmlReading) -> list[Finding]:
+    """What an agent that has never run here makes of the lines already in the kernel log."""
+    old: dict[Any, Finding] = {}
+    for finding in filter(None, map(xid.Scanner().take, lines)):
+        _take_old(old, finding)
+    checked = filter(None, (old_lines.check(line, reading) for line in old.values()))
+    return [*{finding.key: finding for finding in checked}.values()]
+
+
+def _take_old(old: dict[Any, Finding], finding: Finding) -> None:
+    if finding.verdict >= Verdict.DEGRADED:
+        if len(old) < _MAX_OLD * (2 if finding.verdict is Verdict.FATAL else 1):
+            old.setdefault(finding.key, finding)
+    elif finding.scope is Scope.RECOVERY:
+        for key in [key for key, earlier in old.items() if _ends(finding, earlier)]:
+            del old[key]
 
 
 def _is_an_end(finding: Finding) -> bool:

@@ -13,6 +13,8 @@ from nvl.agent.nics.rdma import CLASS, Port, Role
 from nvl.agent.nics.sysfs import Sysfs, read_bytes, read_line
 from nvl.agent.port_config import PortsConfig
 
+#: In the VPD of a function that manages NVLink.
+MANAGEMENT_MARK = b"SW_MNG"
 _BLUEFIELDS = {"MT41682", "MT41686", "MT41692"}
 _PCI = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$")
 _RAIL = re.compile(r"(?:_r|rail)([0-9]{1,3})(?![0-9])")
@@ -63,7 +65,7 @@ def inspect(sysfs: Sysfs, name: str) -> Device:
     taken = {sysfs.real_path(f"{CLASS}/{other}/device") for other in sysfs.names(CLASS)} - {path}
     ports = [_port(sysfs, name, number, guid, taken) for number in numbers]
     ports = _behind_switchdev(sysfs, ports, path, taken) or ports
-    manages_nvlink = b"SW_MNG" in read_bytes(sysfs, f"{folder}/device/vpd")
+    manages_nvlink = MANAGEMENT_MARK in read_bytes(sysfs, f"{folder}/device/vpd")
     is_virtual = "physfn" in sysfs.names(f"{folder}/device")
     links = [
         rdma.read_link(sysfs, port)
