@@ -11,14 +11,15 @@ from pathlib import Path
 
 from nvl.agent import probe
 from nvl.agent.agent import Agent
-from nvl.agent.config import AgentConfig, GpusConfig, short_host_name
+from nvl.agent.config import AgentConfig, GpusConfig, HostConfig, short_host_name
 from nvl.agent.connection.uplink import Uplink
 from nvl.agent.gpus.nvml_lock import NvmlLock, run_without_nvml
 from nvl.agent.gpus.source import NvmlProcess, read_once
 from nvl.agent.health.monitor import Machine
 from nvl.agent.nics.sysfs import SysfsFolder
+from nvl.agent.survey import local_sources, survey
 from nvl.common import service
-from nvl.common.config import as_list, load_config
+from nvl.common.config import as_list, check_config, load_config
 from nvl.common.errors import BadInput
 from nvl.common.logs import configure_logging
 from nvl.common.text import decode
@@ -36,10 +37,21 @@ def _parser() -> argparse.ArgumentParser:
     service.add_common_flags(parser, "/etc/nvlctl/agent.toml")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     look = commands.add_parser("probe", help="show what the agent sees here; needs no config")
-    look.add_argument(
-        "--sysfs", type=Path, default=Path("/sys"), metavar="DIR", help="default: /sys"
-    )
+    look.add_argument("--capture", type=Path, metavar="FILE", help="show a capture instead")
     look.add_argument("-o", "--output", type=str.lower, choices=["table", "json"], default="table")
+    record = commands.add_parser(
+        "capture", help="record what the agent reads here, with names and serial numbers replaced"
+    )
+    record.add_argument("file", type=Path, metavar="FILE", help="the JSON file to write")
+    for command in (look, record):
+        command.add_argument("--sysfs", type=Path, metavar="DIR", help="default: /sys")
+        command.add_argument(
+            "--mount",
+            action="append",
+            default=[],
+            metavar="PATH",
+            help="a mount point that jobs write to; repeat it for each",
+        )
     join = commands.add_parser("enrol", aliases=["enroll"], help="get a certificate with a token")
     join.add_argument(
         "--controller",
@@ -85,20 +97,41 @@ async def _serve(config: AgentConfig) -> None:
         await service.run_together(service.until_stopped(), agent.run(), Uplink(agent).run())
 
 
-async def _probe(sysfs: Path, output: str) -> None:
+def _what_to_read(arguments: argparse.Namespace) -> tuple[Path, HostConfig]:
+    sysfs = arguments.sysfs or Path("/sys")
     if not sysfs.is_dir():
         raise BadInput(f"--sysfs: {sysfs} is not a folder")
-    defaults = GpusConfig()
-    reading = await read_once(defaults.nvml_timeout_seconds)
-    seen = probe.describe(reading, SysfsFolder(sysfs), defaults.kernel_log)
-    print(json.dumps(seen, indent=2) if output == "json" else probe.as_tables(seen))
+    table = {"mounts": arguments.mount}
+    return sysfs, check_config(table, HostConfig, source="--mount", folder=Path("/"))
+
+
+async def _probe(arguments: argparse.Namespace) -> None:
+    if arguments.capture:
+        from nvl.agent.capture.replay import replay_file
+
+        if arguments.sysfs or arguments.mount:
+            raise BadInput("a capture has its own /sys and mounts; leave out --sysfs and --mount")
+        seen = await replay_file(arguments.capture)
+    else:
+        sysfs, config = _what_to_read(arguments)
+        nvml = await read_once(GpusConfig().nvml_timeout_seconds)
+        seen = probe.describe(await survey(local_sources(nvml, sysfs), config))
+    print(json.dumps(seen, indent=2) if arguments.output == "json" else probe.as_tables(seen))
+
+
+async def _capture(arguments: argparse.Namespace) -> None:
+    from nvl.agent.capture.record import capture_this_machine
+
+    print(await capture_this_machine(arguments.file, *_what_to_read(arguments)))
 
 
 def main() -> None:
     arguments = _parser().parse_args()
     with service.exit_on_error("nvl-agent"):
-        if arguments.command == "probe":
-            asyncio.run(_probe(arguments.sysfs, arguments.output))
+        if look := {"probe": _probe, "capture": _capture}.get(arguments.command):
+            # A read that hangs is in the output, and needs no warning beside it.
+            configure_logging("error")
+            asyncio.run(look(arguments))
         elif arguments.command == "without-nvml":
             config = load_config(arguments.config, AgentConfig)
             patience = config.sample_seconds + config.gpus.nvml_timeout_seconds + 5

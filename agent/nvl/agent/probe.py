@@ -1,60 +1,82 @@
-"""`nvl-agent probe`: printing this machine's GPUs and NICs as the agent would read them."""
+"""`nvl-agent probe`: printing a survey of a machine, as JSON or as tables."""
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nvl.agent.findings import Verdict
+from nvl.agent.findings import Finding, Verdict
 from nvl.agent.gpus.health import judge
-from nvl.agent.gpus.readings import GPU_COLUMNS, MISSING, GpuReading, NvmlReading
-from nvl.agent.kernel.kmsg import KernelLog
-from nvl.agent.nics import rdma, roles
-from nvl.agent.nics.sysfs import Sysfs
-from nvl.agent.port_config import PortsConfig
+from nvl.agent.gpus.readings import GPU_COLUMNS, MISSING, GpuReading
+from nvl.agent.nics import rdma
+from nvl.agent.survey import PortSurvey, Survey
 from nvl.common.codes import Code
 from nvl.common.tables import LINK_UP
 from nvl.common.text import printable
 
 
-def describe(nvml: NvmlReading, sysfs: Sysfs, kernel_log: Path) -> dict[str, Any]:
-    health = judge(nvml, expected_gpus=None)
-    problems = [health.not_ready] if health.not_ready else []
-    problems += [f"{finding.summary}: {finding.evidence}" for finding in health.conditions]
-    try:
-        KernelLog(kernel_log).close()
-    except OSError as error:
-        problems.append(f"cannot read {kernel_log} ({error.strerror}), so Xids would go unseen")
-    ports = [_port(sysfs, port) for port in roles.find_ports(sysfs, PortsConfig())]
-    problems += [
-        f"{port['device']} port {port['port']} is blind in {', '.join(port['saturated'])}: "
-        "stuck at all ones"
-        for port in ports
-        if port["saturated"]
-    ]
-    problems += [
-        f"{port['device']} port {port['port']} has a member down: {', '.join(port['members_down'])}"
-        for port in ports
-        if port["members_down"] and port["role"] is rdma.Role.COMPUTE
-    ]
+def describe(seen: Survey) -> dict[str, Any]:
+    ports = [_port(port) for port in seen.ports]
     return {
-        "driver_version": nvml.driver_version or None,
-        "domain": health.domain or None,
-        "gpus": [_gpu(gpu, nvml) for gpu in nvml.gpus],
+        "driver_version": seen.nvml.driver_version or None,
+        "kernel": seen.kernel or None,
+        "host_serial": seen.host_serial or None,
+        "host_uuid": seen.host_uuid or None,
+        "domain": seen.health.domain or None,
+        "gpus": [_gpu(gpu, seen) for gpu in seen.nvml.gpus],
         "ports": ports,
-        "problems": problems,
+        "findings": [_finding(finding) for finding in (*seen.findings, *seen.pending)],
+        "problems": [*_problems(seen), *(said for port in ports for said in _port_problems(port))],
     }
 
 
-def _gpu(gpu: GpuReading, nvml: NvmlReading) -> dict[str, Any]:
-    alone = judge(dataclasses.replace(nvml, gpus=[gpu]), expected_gpus=None)
-    worst = max((finding.verdict for finding in alone.conditions), default=Verdict.IGNORE)
-    if worst is Verdict.FATAL:
+def _problems(seen: Survey) -> Iterator[str]:
+    if not_ready := seen.health.not_ready:
+        yield not_ready
+    for finding in seen.findings:
+        yield f"{finding.summary}: {finding.evidence}"
+    for finding in seen.pending:
+        if not (not_ready and finding.summary.startswith(not_ready)):
+            yield f"{finding.summary}: {finding.evidence}"
+    yield from seen.unread
+
+
+def _port_problems(port: dict[str, Any]) -> Iterator[str]:
+    name = f"{port['device']} port {port['port']}"
+    if port["saturated"]:
+        yield f"{name} is blind in {', '.join(port['saturated'])}: stuck at all ones"
+    if port["role"] is rdma.Role.COMPUTE:
+        if port["members_down"]:
+            yield f"{name} has a member down: {', '.join(port['members_down'])}"
+        if port["state"] != "ACTIVE":
+            yield f"{name} is not active: its state is {port['state'] or 'unreadable'}"
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "code": finding.code,
+        "verdict": finding.verdict.name.lower(),
+        "pci": finding.pci or None,
+        "summary": finding.summary,
+        "evidence": finding.evidence,
+        "action": finding.action,
+    }
+
+
+def _gpu(gpu: GpuReading, seen: Survey) -> dict[str, Any]:
+    alone = judge(dataclasses.replace(seen.nvml, gpus=[gpu]), expected_gpus=None)
+    found, pending = (
+        {finding.verdict for finding in findings if finding.pci == gpu.identity.pci != ""}
+        for findings in (seen.findings, seen.pending)
+    )
+    found |= {finding.verdict for finding in alone.conditions}
+    if Verdict.FATAL in found:
         health = "failed"
-    elif alone.not_ready:
+    elif alone.not_ready or Verdict.FATAL in pending:
         health = "unknown"
     else:
-        health = "degraded" if worst is Verdict.DEGRADED else "healthy"
+        health = "degraded" if Verdict.DEGRADED in found | pending else "healthy"
     links = [
         {"link": link}
         | {name: None if row[link] == MISSING else row[link] for name, row in gpu.links.items()}
@@ -77,8 +99,8 @@ def _gpu(gpu: GpuReading, nvml: NvmlReading) -> dict[str, Any]:
     }
 
 
-def _port(sysfs: Sysfs, port: rdma.Port) -> dict[str, Any]:
-    reading = rdma.read_port(sysfs, port)
+def _port(seen: PortSurvey) -> dict[str, Any]:
+    port, reading = seen.port, seen.reading
     counters = Counter(reading.counters)
     for part in (*reading.functions.values(), *reading.statistics.values()):
         counters.update(part)
@@ -86,6 +108,7 @@ def _port(sysfs: Sysfs, port: rdma.Port) -> dict[str, Any]:
     return {
         "device": port.device,
         "port": port.number,
+        "firmware": seen.firmware or None,
         "role": port.role,
         "rail": port.rail,
         "plane": port.plane,
@@ -97,13 +120,13 @@ def _port(sysfs: Sysfs, port: rdma.Port) -> dict[str, Any]:
         "rate_bytes_per_second": reading.rate_bytes_per_second,
         "tx_bytes": counters.get("tx_bytes"),
         "rx_bytes": counters.get("rx_bytes"),
-        "saturated": sorted(stuck + rdma.stuck_unwatched(sysfs, port)),
+        "saturated": sorted(stuck + seen.stuck_unwatched),
         "counters": dict(counters),
     }
 
 
 def as_tables(seen: dict[str, Any]) -> str:
-    gpu_columns = ("index", "name", "pci", "health", "nvlink", "temperature_celsius")
+    gpu_columns = ("index", "name", "pci", "health", "nvlink", "temperature_celsius", "vbios")
     port_columns = (
         "device",
         "port",
@@ -113,16 +136,20 @@ def as_tables(seen: dict[str, Any]) -> str:
         "rate_bytes_per_second",
         "tx_bytes",
         "rx_bytes",
+        "firmware",
     )
+    versions = f"Kernel {seen['kernel'] or 'unknown'}"
+    if seen["gpus"]:
+        versions += f"; driver {seen['driver_version']}; NVLink domain {seen['domain'] or 'none'}"
+    findings, count = seen["findings"], len(seen["problems"])
     sections = [
+        printable(versions),
         _table(seen["gpus"], gpu_columns) if seen["gpus"] else "No GPUs.",
         _table(seen["ports"], port_columns) if seen["ports"] else "No RDMA ports.",
         "\n".join(f"Problem: {printable(problem)}" for problem in seen["problems"]),
+        _table(findings, ("verdict", "code", "pci", "action")) if findings else "",
+        f"Found {count} problem{'s' * (count > 1)}." if count else "Found nothing wrong.",
     ]
-    if seen["gpus"]:
-        sections.insert(
-            0, f"Driver {seen['driver_version']}; NVLink domain {seen['domain'] or 'none'}"
-        )
     return "\n\n".join(filter(None, sections))
 
 

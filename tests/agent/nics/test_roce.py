@@ -1,16 +1,21 @@
 """Which Ethernet ports are the rails, and what they carry: front ends, bonds and switchdev NICs."""
 
+import asyncio
 import shutil
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from nvl.agent import probe
+from nvl.agent.config import HostConfig
 from nvl.agent.gpus.readings import NvmlReading
+from nvl.agent.host.system import LocalSystem
 from nvl.agent.nics import rdma, roles
 from nvl.agent.nics.sysfs import SysfsFolder
 from nvl.agent.nics.watch import PortWatch
 from nvl.agent.port_config import PortsConfig
+from nvl.agent.survey import KernelLines, Sources, survey
 from tests.support.sysfs import plug_in, write_files, write_port, write_roce_port
 
 GIGABIT = 125_000_000
@@ -55,8 +60,11 @@ class Host(SysfsFolder):
         return {port.name: port.rail for port in ports if port.role == "compute"}
 
     def probe(self):
-        (log := self.root / "kmsg").touch()
-        return probe.describe(NvmlReading(0), self, log)
+        sources = Sources(NvmlReading(0), KernelLines([]), self, LocalSystem())
+        # Some callers are already in an event loop.
+        with ThreadPoolExecutor() as pool:
+            seen = pool.submit(asyncio.run, survey(sources, HostConfig())).result()
+        return probe.describe(seen)
 
     async def rows(self):
         table = await self.watch.sample(rediscover=True)
