@@ -305,3 +305,21 @@ def restart(
     else:
         cluster.restart_agents()
     emit(output, {"restarted": part}, lambda _: note(f"Restarted the {part}."))
+
+
+@app.command(
+    epilog=examples("nvlctl sim capture r001-n01 tray.json && nvl-agent probe --capture tray.json")
+)
+def capture(
+    node: Annotated[str, typer.Argument(metavar="NODE")],
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    output: Output = Format.TABLE,
+) -> None:
+    """Record what the agent reads on a simulated node, as `nvl-agent capture` does on a real one.
+
+    The cluster need not be running.
+    """
+    from nvl.sim.capture import capture_node
+
+    capture_node(_cluster().folder, node, file)
+    emit(output, {"captured": node, "file": str(file)}, lambda _: note(f"Wrote {file}."))
