@@ -6,6 +6,7 @@ import platform
 import time
 
 from tests.bench import (
+    bmc,
     core_scale,
     fabric_accuracy,
     fabric_cost,
@@ -69,6 +70,8 @@ REPEATED = {
     "kubernetes": kubernetes.report,
     "swap": swap.report,
     "swap-under-test": swap.report_under_test,
+    "bmc": bmc.report,
+    "scrape": scrape.report,
     "cp-sat": planning.against_cp_sat,
     "core": core_scale.report,
     "footprint": footprint.report,
@@ -90,7 +93,6 @@ REPORTS = REPEATED | {
     "planning": planning.report,
     "replays": replays.report,
     "replay-groups": replay_groups.report,
-    "scrape": scrape.report,
 }
 
 
@@ -119,4 +121,5 @@ def main():
         print(f"\n{name} took {time.monotonic() - began:.0f} s", flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -70,7 +70,7 @@ def whole_run(size):
         agent = psutil.Process(process.pid)
         (child,) = agent.children()
         began, used = time.monotonic(), cpu_seconds(agent, child)
-        time.sleep(size.scaled(15))
+        time.sleep(size.scaled(60))
         share = (cpu_seconds(agent, child) - used) / (time.monotonic() - began)
         resident = agent.memory_info().rss + child.memory_info().rss
     return {

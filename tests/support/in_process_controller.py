@@ -5,6 +5,7 @@ import contextlib
 import uuid
 
 from nvl.common.config import check_config
+from nvl.common.identity import Identity, Role
 from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.store.sqlite import SqliteStore
@@ -13,7 +14,7 @@ from nvl.core.state import inputs
 from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.hardware import Hardware
 from nvl.options.spec import JobSpec
-from nvl.pki.authority import tls_table
+from nvl.pki.authority import Authority, tls_table
 from tests.support.fleet import Node
 
 #: All that must stay text.
@@ -103,3 +104,9 @@ async def _cancel(task):
     task.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await task
+
+
+def certified_rig(folder):
+    controller = Identity(Role.CONTROLLER, "c")
+    Authority.create(folder / "pki").issue(controller, folder / "controller", days=1)
+    return Rig(folder)

@@ -58,7 +58,7 @@ def test_prometheus_scrapes_all_that_the_dashboard_and_rules_name(start_lab, pro
     for target in (target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())):
         query = string.Template(target["expr"]).substitute(chosen)
         until(lambda query=query: prometheus.query(query))
-    manual = (ROOT / "docs/alerts.md").read_text()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("alerts", "gpus"))
     named = set(re.findall(r"\bnvl_\w+", json.dumps(DASHBOARD) + RULES.read_text()))
     assert [name for name in named if not prometheus.query(f"count_over_time({name}[5m])")] == []
     (tmp_path / "page").write_text(page := get(f"http://{address}/metrics"))

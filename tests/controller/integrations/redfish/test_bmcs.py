@@ -29,7 +29,7 @@ from tests.support.waiting import eventually
 
 HOST, BOARD = "/redfish/v1/Systems/System_0", "/redfish/v1/Systems/HGX_Baseboard_0"
 DETECTORS = "/redfish/v1/Chassis/Chassis_0/ThermalSubsystem/LeakDetection/LeakDetectors"
-MANIFOLD = f"{DETECTORS}/Chassis_0_LeakDetector_1_Manifold"
+WET = f"{DETECTORS}/Chassis_0_LeakDetector_1_ColdPlate"
 SERIAL, PASSWORD, NODE = "1643024000315", "s3cret-pa55", "r1-n01"
 
 
@@ -124,16 +124,20 @@ async def test_a_real_tray_gives_its_power_leaks_and_firmware(site, real_tray):
     bmc = await site.start()
     await eventually(lambda: bmc.firmware and bmc.view().leak_detectors)
     assert (bmc.power, bmc.problem) == (Power.ON, "")
-    assert [*bmc.view().leak_detectors.values()] == ["ok"] * 4
+    assert [word for _, word in sorted(bmc.view().leak_detectors.items())] == [
+        "ok",
+        "ok",
+        "leak",
+        "ok",
+    ]
     assert (len(bmc.firmware), bmc.firmware["HGX_FW_GPU_1"]) == (30, "97.00.72.00.00")
 
-    real_tray[MANIFOLD]["DetectorState"] = "Critical"
     (alarm,) = await eventually(lambda: site.rig.told("facility_alarm"))
-    assert "LeakDetector_1_Manifold" in alarm.evidence
-    real_tray[MANIFOLD]["DetectorState"] = "Unavailable"
+    assert "LeakDetector_1_ColdPlate" in alarm.evidence
+    real_tray[WET]["DetectorState"] = "OK"
     await eventually(lambda: "unknown" in bmc.view().leak_detectors.values())
     assert not site.rig.told("facility_cleared")
-    real_tray[MANIFOLD]["DetectorState"] = "OK"
+    real_tray[WET]["Status"]["State"] = "Enabled"
     await eventually(lambda: site.rig.told("facility_cleared"))
 
     await site.rig.submit("train", 1)

@@ -32,10 +32,7 @@ class Bmc:
         self._detectors: list[str] | None = None
 
     async def power(self, ids: Set[str]) -> Power:
-        state = (await self._host(ids)).power_state
-        if state not in _POWER:
-            raise DeviceError("it does not say whether the node is on")
-        return _POWER[state]
+        return _POWER[(await self._host(ids)).power_state or ""]
 
     async def prepare_reset(self, ids: Set[str], *, is_cycle: bool) -> tuple[str, str]:
         """What `reset` needs. A node that is off is never switched on."""
@@ -79,6 +76,12 @@ class Bmc:
         return {_name(path): quote(version) for path, version in found.items() if version}
 
     async def _host(self, ids: Set[str]) -> System:
+        host = await self._identify(ids)
+        if host.power_state not in _POWER:
+            raise DeviceError("it does not say whether the node is on")
+        return host
+
+    async def _identify(self, ids: Set[str]) -> System:
         """Each time, the BMC must show that it is this node's: addresses get mixed up."""
         if not ids:
             raise DeviceError("the node has no serial number of its own to tell its BMC by")

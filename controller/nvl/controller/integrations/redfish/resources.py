@@ -81,10 +81,11 @@ class LeakDetector(_Resource):
 
     @property
     def is_wet(self) -> bool | None:
-        """None if it cannot tell."""
-        if self.status.state not in (None, "Enabled"):
-            return None
-        return {"OK": False, "Warning": True, "Critical": True}.get(self.detector_state or "")
+        """None if it cannot tell. One that is degraded is believed only when it reports a leak."""
+        state = self.status.state
+        if self.detector_state in ("Warning", "Critical") and state not in ("Absent", "Disabled"):
+            return True
+        return False if self.detector_state == "OK" and state in (None, "Enabled") else None
 
 
 class Software(_Resource):

@@ -41,6 +41,7 @@ class TrayBmc:
         self.power = Power.UNKNOWN
         self.firmware: dict[str, str] = {}
         self._leaks: dict[str, bool | None] = {}
+        self._once_wet: set[str] = set()
         #: By what could not be read.
         self._problems: dict[str, str] = {}
         #: Since when it has said that the node is off, on the serving clock, and in which boot.
@@ -94,7 +95,9 @@ class TrayBmc:
             problem = f"its leak detectors cannot be read: {error}"
         self._note("leaks", problem)
         wet = [name for name, is_wet in self._leaks.items() if is_wet]
-        if wet or {*self._leaks.values()} == {False}:
+        self._once_wet.update(wet)
+        # A new leader does not know which were wet, and so needs them all to be dry.
+        if wet or {self._leaks.get(name) for name in self._once_wet or self._leaks} == {False}:
             await self._tell_of_leak(wet)
 
     async def _tell_of_leak(self, wet: list[str]) -> None:
