@@ -12,6 +12,7 @@ from nvl.agent.gpus.watch import GpuWatch
 from nvl.agent.nics import counters
 from nvl.common.logs import configure_logging
 from nvl.common.nvl72 import Place
+from nvl.common.service import favour_latency
 from nvl.common.tables import Table
 from nvl.sim.gpus import SimulatedNvml
 from nvl.sim.hardware import Hardware
@@ -93,5 +94,6 @@ def whole_run(size):
 
 def report(size):
     configure_logging("error")
+    favour_latency()
     title = f"Scrapes of {size.nodes:,} nodes, with made-up readings and no agents"
     compare(title, ("Under scrapes", "Without", "Ratio"), whole_run, size)

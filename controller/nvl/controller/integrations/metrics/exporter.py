@@ -91,7 +91,7 @@ class Exporter:
                 async with asyncio.timeout(_SCRAPE_SECONDS):
                     await response.prepare(request)
                     pieces = itertools.chain([timings], page.pieces(), gpus.pieces(), per_link)
-                    await _send(response, pieces)
+                    await _send(self._writer, response, pieces)
             except OSError:
                 # Half a page must not pass for a whole one.
                 if request.transport:
@@ -99,12 +99,15 @@ class Exporter:
             return response
 
 
-async def _send(response: web.StreamResponse, pieces: Iterable[str]) -> None:
+async def _send(writer: Writer, response: web.StreamResponse, pieces: Iterable[str]) -> None:
     batch, began = [], time.perf_counter()
     for piece in pieces:
         batch.append(piece)
         if time.perf_counter() - began > _TURN_SECONDS:
             await response.write("".join(batch).encode())
             await asyncio.sleep(0)
+            # The store's thread needs the interpreter to commit, and a busy loop keeps it waiting.
+            async with writer.reading():
+                pass
             batch, began = [], time.perf_counter()
     await response.write("".join(batch).encode())
