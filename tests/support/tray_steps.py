@@ -26,6 +26,11 @@ class TraySteps:
                 node.host_faults[path] = dead_mount(path) if state == "dead" else None
         self.fleet.report(expand(nodes))
 
+    def do_fill_disk(self, name):
+        finding = Finding("disk_full", Verdict.DEGRADED, "/tmp is full", drains=True)
+        self.fleet.nodes[name].host_faults = {"/tmp": inputs.HostFault(finding, 35)}
+        self.fleet.report([name])
+
     def do_verdict(self, code, verdict):
         self._set_policy(verdicts={code: Verdict(verdict)})
 

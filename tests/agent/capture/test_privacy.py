@@ -2,6 +2,7 @@
 
 import base64
 import ctypes
+import errno
 import json
 import re
 import uuid
@@ -93,6 +94,23 @@ def capture(tmp_path):
         return replayed(planted, tmp_path / "tray.json", HostConfig(mounts=("/data",)), [HOST])
 
     return capture
+
+
+async def test_a_dead_mounts_server_is_not_named(tmp_path):
+    class Dead(System):
+        def space(self, path):
+            if path.startswith("/net"):
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return super().space(path)
+
+    sources = Sources(
+        record_nvml(Nvml(PLACE, tray())), KernelLines([]), SysfsFolder(tmp_path), Dead(tray())
+    )
+    seen = await replayed(
+        sources, tmp_path / "tray.json", HostConfig(mounts=("/net/filer9/home",)), [HOST]
+    )
+    assert "mount_dead degraded" in verdicts(seen)
+    assert "filer9" not in (tmp_path / "tray.json").read_text()
 
 
 def spellings(value):

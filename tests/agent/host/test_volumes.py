@@ -1,4 +1,3 @@
-import asyncio
 import errno
 import os
 import subprocess
@@ -114,7 +113,7 @@ async def test_a_mount_that_hangs_holds_up_one_thread_and_nothing_else(tmp_path)
     class Hanging(System):
         def space(self, path):
             asked.append(path)
-            assert path != "/home" or is_back.wait(60)
+            assert path != "/home" or "91 25" in self.table or is_back.wait(60)
             return super().space(path)
 
     system = Hanging(ROOT + "90 25 0:52 / /home rw - nfs4 files:/home rw\n")
@@ -126,10 +125,10 @@ async def test_a_mount_that_hangs_holds_up_one_thread_and_nothing_else(tmp_path)
     found = {fault.part: fault.finding.code for fault in watch.faults()}
     assert found == {"/home": "mount_dead", "/scratch": "mount_missing"}
     assert asked.count("/home") == 1
+    system.table = ROOT + "91 25 0:53 / /home rw - nfs4 other:/home rw\n"
+    await watch.check([])
+    assert [fault.part for fault in watch.faults()] == ["/scratch"]
     is_back.set()
-    while len(watch.faults()) > 1:
-        await asyncio.sleep(0.01)
-        await watch.check([])
     watch.close()
 
 

@@ -14,6 +14,7 @@ from nvl.core.scheduling.explain import could_fit, reason_of
 from nvl.core.state import inputs
 from nvl.core.state.group import GroupFacts, Pod, PodState
 from nvl.core.state.job import JobState
+from nvl.core.state.node import Power
 from nvl.core.state.outside import OutsideNode, OutsideScheduler
 from nvl.core.state.policy import Mode, Quota
 from nvl.core.state.reasons import JobReason
@@ -265,6 +266,32 @@ def test_under_a_brake_only_a_persons_drain_moves_a_pod():
     site.lose_pod("a", 0)
     site.wait(10)
     assert (site.pods["a"][0].state, site.removed) == (PodState.GATED, [])
+
+
+def test_a_node_is_switched_off_only_once_its_scheduler_has_lost_it_too():
+    site = Site(switches_off=True)
+    site.add("train", 2)
+    names = site.group("train").ranks[:]
+    for name in names:
+        site.nodes[name].power = Power.ON
+    site.cut_off(names)
+    site.tick(100)
+    assert site.commands == []
+    lost = {name: replace(site.cluster.contacts[name].outside, is_lost=True) for name in names}
+    site.put(inputs.OutsideReport(lost))
+    site.tick(2)
+    assert site.commands == [(name, "off") for name in names]
+
+
+def test_an_idle_node_that_its_scheduler_may_have_switched_off_is_not_marked_down():
+    site = Site()
+    site.add("train", 1)
+    names = site.group("train").ranks[0], "r2-n06"
+    for name in names:
+        site.nodes[name].power = Power.ON
+        site.power_off(name)
+    site.tick(9)
+    assert [site.cluster.nodes[name].is_off for name in names] == [True, False]
 
 
 def test_a_namespace_has_its_own_limits():

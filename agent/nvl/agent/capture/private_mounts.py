@@ -11,6 +11,7 @@ from nvl.agent.host.volumes import mount_of
 
 #: As SMB names its server, and as NFS and Lustre do.
 _SERVERS = re.compile(r"//([^/]+)/|([^/]+):/")
+_SOURCES = re.compile(r" - \S+ (\S+)")
 _NEEDS_ESCAPE = re.compile(r"[ \t\n\\]")
 
 
@@ -21,7 +22,8 @@ def clean_mounts(
     table = calls.mount_table.get("")
     real_paths = [answer.value for answer in calls.real_path.values() if answer.value]
     needed = _needed_lines(table.value or "", real_paths) if table else []
-    for _, _, (_, source, *_) in needed:
+    # Of every mount, since where a dead one lies is not known.
+    for source in _SOURCES.findall((table and table.value) or ""):
         if found := _SERVERS.match(source):
             for name in re.findall(r"[\w.-]{3,}", found[1] or found[2]):
                 hosts |= {name, name if name[0].isdigit() else name.partition(".")[0]}

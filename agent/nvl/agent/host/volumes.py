@@ -17,6 +17,7 @@ _ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
 class Mount(NamedTuple):
+    id: str
     point: str
     kind: str
     is_read_only: bool
@@ -33,12 +34,29 @@ class Volume:
     must_be_writable: bool = False
     is_only_read: bool = False
     _is_full: bool = False
+    #: Of the mount on which a check last hung.
+    _hung_on: str | None = None
+    _remounts: int = 0
+    _real_path: str = ""
+
+    def name(self, system: System) -> str:
+        """For its reader. A read may hang for ever on a mount that has since been replaced."""
+        if self._hung_on and self._hung_on != self._mount_id(system):
+            self._hung_on, self._remounts = None, self._remounts + 1
+        return self.path + f" (mount {self._remounts + 1})" * bool(self._remounts)
+
+    def _mount_id(self, system: System) -> str:
+        try:
+            mount = mount_of(self._real_path or self.path, system.mount_table())
+        except OSError:
+            mount = None
+        return mount.id if mount else "none"
 
     def check(self, system: System) -> list[Finding]:
         """At most one. It may hang."""
         try:
             space = system.space(self.path)
-            real_path = system.real_path(self.path)
+            self._real_path = real_path = system.real_path(self.path)
             mount = mount_of(real_path, system.mount_table())
         except OSError as error:
             return [*self._unreadable(error)]
@@ -55,7 +73,8 @@ class Volume:
         action = "Look in the kernel log for errors of that file system, and mount it again."
         return [self._finding(Code.DISK_READ_ONLY, "is read-only", evidence, action)]
 
-    def hung(self, seconds: float) -> Finding:
+    def hung(self, system: System, seconds: float) -> Finding:
+        self._hung_on = self._hung_on or self._mount_id(system)
         return self._dead(f"it gave no answer in {seconds:g} s")
 
     def _unreadable(self, error: OSError) -> Iterator[Finding]:
@@ -107,5 +126,7 @@ def mount_of(path: str, table: str) -> Mount | None:
         if (point := _ESCAPE.sub(lambda found: chr(int(found[1], 8)), own[4])) in above:
             is_asked = "ro" in own[5].split(",")
             is_forced = not {"ro", "emergency_ro"}.isdisjoint(shared[2].split(","))
-            mounts[point] = Mount(point, shared[0], is_asked or is_forced, is_forced > is_asked)
+            mounts[point] = Mount(
+                own[0], point, shared[0], is_asked or is_forced, is_forced > is_asked
+            )
     return next((mounts[point] for point in above if point in mounts), None)

@@ -79,14 +79,14 @@ class HostWatch:
         system, sysfs, volumes = self._system, self._sysfs, self._volumes
         found = await self._reader.read(
             [
-                *((path, partial(volume.check, system)) for path, volume in volumes.items()),
+                *((each.name(system), partial(each.check, system)) for each in volumes.values()),
                 ("memory", partial(self._memory.check, sysfs, time.monotonic())),
                 *((nic, partial(parts.check_nic, sysfs, nic)) for nic in nics),
             ]
         )
         for volume, own in zip(volumes.values(), found, strict=False):
-            hung = [volume.hung(self._config.timeout_seconds)]
-            self._put(volume.path, hung if own is None else own)
+            seconds = self._config.timeout_seconds
+            self._put(volume.path, [volume.hung(system, seconds)] if own is None else own)
         conditions = [finding for own in found[len(volumes) :] for finding in own or ()]
         if conditions != self.conditions:
             self.conditions = conditions

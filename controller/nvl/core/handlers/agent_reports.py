@@ -66,7 +66,7 @@ def _take_news(cluster: Cluster, node: Node, report: Report, last_heard: float) 
     rebooted = report.boot_id != node.boot_id
     if rebooted:
         chosen_last.note_reboot(cluster, node, last_heard)
-        _take_reboot(cluster, node)
+        _take_reboot(cluster, node, report.boot_id)
     _take_facts(cluster, node, report)
     host_findings.take_faults(cluster, node, report.host_faults)
     imex.set_readiness(cluster, node, not_ready, report.not_ready)
@@ -122,11 +122,11 @@ def _join(cluster: Cluster, report: Report) -> Node:
     return node
 
 
-def _take_reboot(cluster: Cluster, node: Node) -> None:
+def _take_reboot(cluster: Cluster, node: Node, boot_id: str) -> None:
     node.logged, node.suspect_since, node.failed_jobs = [], None, {}
     cluster.log(EventKind.NODE_REBOOTED, f"{node.name} rebooted", nodes=[node.name])
-    host_findings.take_reboot(cluster, node)
     return_to_service.take_reboot(cluster, node)
+    host_findings.take_reboot(cluster, node, boot_id)
 
 
 def _take_facts(cluster: Cluster, node: Node, report: Report) -> None:

@@ -47,9 +47,13 @@ def take_faults(cluster: Cluster, node: Node, faults: Mapping[str, HostFault | N
             health.log_finding(cluster, node, new.counts_as)
 
 
-def take_reboot(cluster: Cluster, node: Node) -> None:
-    """A fault that has yet to be looked for again must not fail the node a second time."""
+def take_reboot(cluster: Cluster, node: Node, boot_id: str) -> None:
+    """Neither a report that stands, nor a fault not yet looked for again, is a second failure."""
     for part, known in node.host_findings.items():
+        is_fatal_report = part.startswith(REPORT_PREFIX) and known.finding.verdict is Verdict.FATAL
+        if is_fatal_report and node.failure and node.awaits_reset:
+            node.failure.boot_id = boot_id
+            node.failure.cause = Noted(known.finding, node.failure.cause.at)
         if known.settle_seconds and known.counts_as.verdict is Verdict.FATAL:
             known.since, known.is_settled = cluster.now.unix, False
             known.counts_as = _as_it_counts(known, is_crowded=False)
@@ -84,8 +88,8 @@ def _end_failure(node: Node, ended: Finding) -> None:
 def review(cluster: Cluster, part: str) -> None:
     nodes = [cluster.nodes[name] for name in sorted(cluster.faulty_parts.get(part, ()))]
     before = [node.host_findings[part] for node in nodes]
-    spread = _spread(cluster, [node for node in nodes if not node.silent])
-    after = [_settled(cluster, part, node, spread) for node in nodes]
+    spreads = _spreads(cluster, [node for node in nodes if not node.silent])
+    after = [_settled(cluster, part, n, spreads.get(n.rack_id, Spread.OWN)) for n in nodes]
     is_crowded = sum(not each.is_settled for each in after) >= _CROWD
     for node, known, new in zip(nodes, before, after, strict=True):
         new.counts_as = _as_it_counts(new, is_crowded=is_crowded)
@@ -96,18 +100,21 @@ def review(cluster: Cluster, part: str) -> None:
             else:
                 cluster.save(node)
                 nvlink_blame.judge_node(cluster, node)
-    _review_alert(cluster, part, nodes, spread)
+    _review_alert(cluster, part, [node for node in nodes if node.rack_id in spreads])
 
 
-def _spread(cluster: ClusterView, nodes: Sequence[Node]) -> Spread:
+def _spreads(cluster: ClusterView, nodes: Sequence[Node]) -> dict[str | None, Spread]:
+    """By the id of each rack in which the fault is shared."""
+    counts = Counter(node.rack_id for node in nodes)
     reporting = len(cluster.nodes) - len(cluster.silent)
     is_many = len(nodes) >= max(2, min(_CROWD, reporting))
     if is_many and len(nodes) > min(brakes.limit(cluster), reporting / 2):
-        return Spread.FLEET
-    for rack_id, count in Counter(node.rack_id for node in nodes).items():
-        if rack_id and count >= nvlink_blame.quorum(cluster, len(cluster.rack_nodes[rack_id])):
-            return Spread.RACK
-    return Spread.OWN
+        return dict.fromkeys(counts, Spread.FLEET)
+    return {
+        rack_id: Spread.RACK
+        for rack_id, count in counts.items()
+        if rack_id and count >= nvlink_blame.quorum(cluster, len(cluster.rack_nodes[rack_id]))
+    }
 
 
 def _settled(cluster: Cluster, part: str, node: Node, spread: Spread) -> HostFinding:
@@ -133,13 +140,14 @@ def _as_it_counts(fault: HostFinding, *, is_crowded: bool) -> Finding:
     return replace(fault.finding, verdict=Verdict.DEGRADED, drains=drains)
 
 
-def _review_alert(cluster: Cluster, part: str, nodes: Sequence[Node], spread: Spread) -> None:
+def _review_alert(cluster: Cluster, part: str, nodes: Sequence[Node]) -> None:
+    """`nodes` are those that share the fault."""
     name, subject = AlertName.SHARED_HOST_FAULT, {"part": part}
     faults = [node.host_findings[part] for node in nodes]
-    if spread is Spread.OWN:
+    if not nodes:
         alerts.resolve(cluster, name, subject)
     elif alerts.is_firing(cluster, name, subject) or any(fault.is_settled for fault in faults):
-        finding, is_fleets = faults[0].finding, spread is Spread.FLEET
+        finding, is_fleets = faults[0].finding, faults[0].spread is Spread.FLEET
         effect = "They are too many to keep work off, and are chosen last."
         notes = {
             "summary": f"on {len(nodes):,} nodes, {finding}",

@@ -1,13 +1,10 @@
 """What a BMC says of a node that is not heard, and the orders for it."""
 
-from collections.abc import Collection
-
 from nvl.core.alerts import brakes
 from nvl.core.nodes import health
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import PowerReading
-from nvl.core.state.job import Job
 from nvl.core.state.node import Node, Power
 from nvl.core.state.transient import PowerOrder
 from nvl.core.state.view import ClusterView
@@ -16,10 +13,15 @@ from nvl.core.state.view import ClusterView
 _ORDER_SECONDS = 60
 
 
+def is_missed(cluster: ClusterView, name: str) -> bool:
+    """Every agent is away when a controller starts. It is missed only once it counts as silent."""
+    return not (cluster.is_heard(name) or name in cluster.unheard)
+
+
 def take_reading(cluster: Cluster, reading: PowerReading) -> None:
     """A node that its agent speaks for is on, whatever its BMC says."""
     node = cluster.nodes.get(reading.node)
-    if node is None or cluster.is_heard(node.name):
+    if node is None or not is_missed(cluster, node.name):
         return
     contact = cluster.contacts[node.name]
     if contact.heard_at > reading.asked_at:
@@ -73,16 +75,7 @@ def order(cluster: Cluster, name: str, *, is_cycle: bool) -> None:
 def is_due(cluster: ClusterView, name: str, given: PowerOrder) -> bool:
     """Whether an order may still be sent."""
     is_current = cluster.power_orders.get(name) is given and cluster.now.serving < given.deadline
-    return is_current and not brakes.why_stopped(cluster)
-
-
-def switch_off(cluster: Cluster, job: Job, names: Collection[str]) -> bool:
-    """Order those of a job's silent members off that are on. Returns whether to wait for that."""
-    for name in names:
-        if name not in cluster.power_orders and is_on(cluster, name):
-            order(cluster, name, is_cycle=False)
-            message = f"{name} is silent, and is switched off before {job.name} goes on elsewhere"
-            cluster.log(EventKind.POWER_OFF_ORDERED, message, job=job, nodes=[name])
-    orders = filter(None, map(cluster.power_orders.get, names))
-    latest = max((each.deadline for each in orders if not each.has_failed), default=0)
-    return not cluster.work.jobs.has_elapsed(job.id, latest - cluster.now.serving)
+    if not is_current or brakes.why_stopped(cluster):
+        return False
+    node = cluster.nodes[name]
+    return not given.is_cycle or bool(node.task and not node.holds)

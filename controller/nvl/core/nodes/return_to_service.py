@@ -1,5 +1,7 @@
 """A failed node's return to service: a reboot, reset or power cycle, probation, and a burn-in."""
 
+import math
+
 from nvl.core.alerts import brakes
 from nvl.core.nodes import failure_history, health, outside_scheduler, owed_checks, power
 from nvl.core.state.checks import BURN_IN, CheckResult, Occasion, Outcome
@@ -46,9 +48,12 @@ def review(cluster: Cluster, node: Node) -> None:
 
 def _mend(cluster: Cluster, node: Node, failure: Failure) -> None:
     seconds = cluster.policy.power_cycle_seconds
-    # One that has been off may be in a technician's hands.
-    if seconds is not None and node.silent and power.is_on(cluster, node.name):
-        remaining = cluster.contacts[node.name].heard_at + seconds - cluster.now.serving
+    contact = cluster.contacts[node.name]
+    # Until this controller has heard the node, its failure may be a stale store's.
+    is_known = contact.first_connected_at < math.inf
+    if seconds is not None and is_known and node.silent and power.is_on(cluster, node.name):
+        remaining = contact.heard_at + seconds - cluster.now.serving
+        # One that has been off may be in a technician's hands.
         is_due = not node.marked_down and cluster.work.nodes.has_elapsed(node.name, remaining)
         if is_due and _take_turn(cluster, node, TaskKind.POWER_CYCLE):
             return

@@ -8,10 +8,10 @@ from nvl.core.recovery import ladder
 from nvl.core.state.alert import AlertName, Severity, alert_key
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
-from nvl.core.state.findings import Verdict
+from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job
-from nvl.core.state.node import Exit
+from nvl.core.state.node import Exit, Node
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
 from nvl.core.state.view import ClusterView
@@ -21,6 +21,7 @@ _QUICK_SECONDS = 300
 _LONGEST_BACK_OFF_SECONDS = 60
 #: Members that end within this time of each other did not bring each other down.
 _TOGETHER_SECONDS = 0.5
+_A_JOB_CAN_CAUSE = "disk_full", "site_check"
 
 
 def restart_after_swap(cluster: Cluster, job: Job, crash: Crash) -> bool:
@@ -38,9 +39,19 @@ def restart_after_swap(cluster: Cluster, job: Job, crash: Crash) -> bool:
     return True
 
 
+def hardware_drain(node: Node) -> Finding | None:
+    """What keeps new work off it, unless its job may have caused that, and could again."""
+    if not node.draining_for:
+        return None
+    draining = (f for f in node.findings if f.drains and f.verdict is Verdict.DEGRADED)
+    return next((finding for finding in draining if finding.code not in _A_JOB_CAN_CAUSE), None)
+
+
 def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: list[Crash]) -> None:
     crash = first(crashes)
+    draining = [node for node in cluster.known_nodes(job.ranks) if node.draining_for]
     what = _describe(crash) + _after_fault(cluster, job, crash)
+    what += "".join(f"; on {node.name}, {node.draining_for}" for node in draining[:1])
     if job.retries_used < job.spec.retries and _backs_off(cluster, job, trouble, what):
         return
     is_repeat = _count_against_node(cluster, job, crashes)
@@ -48,10 +59,9 @@ def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: lis
     if job.retries_used >= job.spec.retries:
         _fail(cluster, job, JobReason.CRASHED, what, "No hardware fault was found. ")
         return
-    reason, leaving = (
-        _spend_retry(job, what),
-        {crash.node: "kept failing first"} if is_repeat else {},
-    )
+    reason = _spend_retry(job, what)
+    leaving = {crash.node: "kept failing first"} if is_repeat else {}
+    leaving |= {node.name: f"takes no new work ({node.draining_for})" for node in draining}
     if not ladder.leave_out(cluster, job, leaving, JobReason.RETRY, reason, Cause.CRASHES):
         restart(cluster, job, JobReason.RETRY, reason, Cause.CRASHES)
 

@@ -7,9 +7,9 @@ from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import pods, progress, shards
 from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
 from nvl.core.jobs.progress import Activity
-from nvl.core.nodes import chosen_last, power, unreachable
+from nvl.core.nodes import chosen_last, unreachable
 from nvl.core.nodes.nvlink_blame import awaits_blame, describe
-from nvl.core.recovery import crashes, failed_starts, ladder
+from nvl.core.recovery import crashes, failed_starts, ladder, switch_off
 from nvl.core.scheduling import allocations
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.alert import AlertName, Severity
@@ -170,8 +170,8 @@ def _why_leaving(
         return end.last_lines
     if node.not_ready and confirmed and not remaining_gpus:
         return f"was not ready when a member crashed ({node.not_ready})"
-    if node.draining_for and confirmed and not remaining_gpus:
-        return f"{_DRAINING} ({node.draining_for})"
+    if (fault_of_node := crashes.hardware_drain(node)) and confirmed and not remaining_gpus:
+        return f"{_DRAINING} ({fault_of_node})"
     if node.silent and confirmed:
         return "was silent when a member crashed"
     return _what_others_saw(cluster, job, node, activity)
@@ -251,22 +251,13 @@ def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> N
 
 
 def _awaits_power_off(cluster: Cluster, job: Job, damage: _Damage) -> bool:
-    """A silent member may be working well. It is switched off only if that lets its job go on."""
     leaving = damage.leaving | damage.quiet
-    if not cluster.policy.switches_off or brakes.why_stopped(cluster):
-        return False
-    if names := unreachable.cut_off(cluster, job):
-        is_reachable = (power.is_on(cluster, n) or n in cluster.power_orders for n in names)
-        if not (leaving.keys() >= {*names} and cluster.silent >= {*names} and all(is_reachable)):
-            return False
-    else:
-        nodes = cluster.known_nodes(leaving)
-        names = [n.name for n in nodes if n.silent and not (n.marked_down or n.failure)]
-    if not names or not (
-        damage.leaving or damage.died or _plan(cluster, job, leaving, {}).is_whole
-    ):
-        return False
-    return power.switch_off(cluster, job, names)
+
+    def can_go_on() -> bool:
+        return _plan(cluster, job, leaving, {}).is_whole
+
+    is_broken = bool(damage.leaving or damage.died)
+    return switch_off.is_awaited(cluster, job, leaving.keys(), can_go_on, is_broken=is_broken)
 
 
 def _plan(

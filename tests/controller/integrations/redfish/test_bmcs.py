@@ -156,8 +156,20 @@ async def test_a_real_tray_is_power_cycled_by_its_host_system(site, real_tray):
     assert tray.commands == [command] * 2
     await bmc.leaks(models)
     tray.asked.clear()
-    assert len(await (await site.client()).leaks(models)) == 4
+    assert len((await (await site.client()).leaks(models)).are_wet) == 4
     assert len(tray.asked) == 6
+
+
+async def test_no_detector_hides_another(site):
+    root, under = "/redfish/v1/Chassis", "ThermalSubsystem/LeakDetection/LeakDetectors"
+    states = {"A": "Critical", "B": "OK", "C": None, "D": "Absent"}
+    resources = {root: {"Members": [{"@odata.id": f"{root}/{name}"} for name in states]}}
+    for name, state in states.items():
+        resources[f"{root}/{name}/{under}"] = {"Members": [{"@odata.id": f"{root}/{name}/0"}]}
+        resources[f"{root}/{name}/0"] = {"DetectorState": state or 500}
+    await site.serve(resources)
+    are_wet, problem = await (await site.client()).leaks({})
+    assert (are_wet, "DetectorState" in problem) == ({"A/0": True, "B/0": False, "C/0": None}, True)
 
 
 def _elsewhere(resources):

@@ -1,8 +1,9 @@
 """Asking one BMC about its tray, and switching that tray off or power-cycling it."""
 
+import time
 from collections.abc import Set
 from http import HTTPStatus
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import aiohttp
 from pydantic import TypeAdapter
@@ -15,11 +16,18 @@ from nvl.core.state.node import Power
 T = TypeVar("T")
 
 _DETECTORS = "ThermalSubsystem/LeakDetection/LeakDetectors"
+_SEARCH_SECONDS = 600
 #: A host that is on its way up or down may be running anything.
 _POWER = {"Off": Power.OFF} | dict.fromkeys(("On", "PoweringOn", "PoweringOff", "Paused"), Power.ON)
 
 #: By a model of tray, as its list of chassis, the chassis that have leak detectors.
 KnownModels = dict[tuple[str, ...], list[str]]
+
+
+class Leaks(NamedTuple):
+    #: By detector. None if it cannot tell.
+    are_wet: dict[str, bool | None]
+    problem: str
 
 
 class Bmc:
@@ -29,7 +37,8 @@ class Bmc:
         self._session, self._url, self._device = session, url, device
         #: The paths of the host's system, and of the one that has the node's serial number.
         self._paths: tuple[str, str] | None = None
-        self._detectors: list[str] | None = None
+        self._detectors: list[str] = []
+        self._search_at = 0.0
 
     async def power(self, ids: Set[str]) -> Power:
         return _POWER[(await self._host(ids)).power_state or ""]
@@ -52,22 +61,27 @@ class Bmc:
     async def reset(self, target: str, kind: str) -> None:
         await self._device.ask(self._session, self._url + target, {"ResetType": kind})
 
-    async def leaks(self, models: KnownModels) -> dict[str, bool | None]:
-        """By detector, whether it is wet. None if it cannot tell."""
-        if self._detectors is None:
+    async def leaks(self, models: KnownModels) -> Leaks:
+        """One detector that fails hides no other. Those that are not fitted are left out."""
+        if not self._detectors and time.monotonic() >= self._search_at:
             self._detectors = await self._find_detectors(models)
-        try:
-            return {
-                _name(path): (await self._get(path, resources.LEAK_DETECTOR)).is_wet
-                for path in self._detectors
-            }
-        except DeviceError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                self.forget_detectors()
-            raise
+            # A BMC that is still starting lists none.
+            self._search_at = time.monotonic() + _SEARCH_SECONDS
+        paths, found, problem = self._detectors, dict[str, bool | None](), ""
+        names = [*map(_name, paths)]
+        for path, name in zip(paths, names, strict=True):
+            name = name if names.count(name) == 1 else path.removeprefix(f"{ROOT}/Chassis/")
+            try:
+                detector = await self._get(path, resources.LEAK_DETECTOR)
+                found |= {name: detector.is_wet} if detector.is_fitted else {}
+            except DeviceError as error:
+                found[name], problem = None, str(error)
+                if error.status == HTTPStatus.NOT_FOUND:
+                    self.forget_detectors()
+        return Leaks(found, problem)
 
     def forget_detectors(self) -> None:
-        self._detectors = None
+        self._detectors, self._search_at = [], 0
 
     async def firmware(self) -> dict[str, str]:
         """By part."""

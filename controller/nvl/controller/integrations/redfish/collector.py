@@ -16,6 +16,7 @@ from nvl.controller.integrations.devices import Device, new_session
 from nvl.controller.integrations.redfish.client import Bmc
 from nvl.controller.integrations.redfish.tray import Shared, TrayBmc
 from nvl.controller.store.writer import Writer
+from nvl.core.nodes import power
 from nvl.core.state.node import Node
 from nvl.core.state.transient import PowerOrder
 from nvl.core.state.view import ClusterView
@@ -138,10 +139,7 @@ def _is_in_doubt(
 ) -> bool:
     """Whether it is time to ask if the node is still on."""
     now, heard_at = cluster.now.serving, cluster.contacts[node.name].heard_at
-    if node.marked_down or cluster.is_heard(node.name):
-        return False
-    # Every agent is away when a controller starts, until it has had time to find it.
-    if node.name in cluster.unheard and now < cluster.policy.reconnect_seconds:
+    if node.marked_down or not power.is_missed(cluster, node.name):
         return False
     is_awaited = order is not None and now < order.deadline
     pause = 1 if is_awaited else max(1, _PATIENCE_SHARE * (now - heard_at))

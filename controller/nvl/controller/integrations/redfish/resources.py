@@ -82,10 +82,14 @@ class LeakDetector(_Resource):
     @property
     def is_wet(self) -> bool | None:
         """None if it cannot tell. One that is degraded is believed only when it reports a leak."""
-        state = self.status.state
-        if self.detector_state in ("Warning", "Critical") and state not in ("Absent", "Disabled"):
+        if self.detector_state in ("Warning", "Critical"):
             return True
-        return False if self.detector_state == "OK" and state in (None, "Enabled") else None
+        is_dry = self.detector_state == "OK" and self.status.state in (None, "Enabled")
+        return False if is_dry else None
+
+    @property
+    def is_fitted(self) -> bool:
+        return {self.detector_state, self.status.state}.isdisjoint({"Absent", "Disabled"})
 
 
 class Software(_Resource):

@@ -87,13 +87,14 @@ class TrayBmc:
 
     async def poll(self) -> None:
         is_answering, problem = await self.ask_power(), ""
-        self._leaks = dict.fromkeys(self._leaks)
+        leaks: dict[str, bool | None] = dict.fromkeys(self._leaks)
         try:
             if is_answering:
-                self._leaks = await self._bmc.leaks(self._shared.models)
+                leaks, problem = await self._bmc.leaks(self._shared.models)
         except DeviceError as error:
-            problem = f"its leak detectors cannot be read: {error}"
-        self._note("leaks", problem)
+            problem = str(error)
+        self._leaks = leaks
+        self._note("leaks", problem and f"its leak detectors cannot all be read: {problem}")
         wet = [name for name, is_wet in self._leaks.items() if is_wet]
         self._once_wet.update(wet)
         # A new leader does not know which were wet, and so needs them all to be dry.
@@ -140,6 +141,8 @@ class TrayBmc:
             if is_due:
                 await self._bmc.reset(target, kind)
                 log.info("power_command_sent", node=self._node, kind=kind)
+            elif order.is_cycle:
+                await self._tell(inputs.PowerOrderFailed(self._node, "it was no longer due"))
         except DeviceError as error:
             await self._tell(inputs.PowerOrderFailed(self._node, f"its BMC was asked, but {error}"))
 
