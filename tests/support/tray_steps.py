@@ -39,6 +39,9 @@ class TraySteps:
         names = (*expand(nodes),)
         self.fleet.put(inputs.ReportFinding(names, code, "nhc", verdict, evidence, bool(drain)))
 
+    def do_withdraw_on_node(self, name, code):
+        self.fleet.put(inputs.ReportFinding((name,), code, name))
+
     def do_bmc(self, nodes, says):
         for node in map(self.fleet.nodes.get, expand(nodes)):
             node.bmc_obeys = says != "refuses"

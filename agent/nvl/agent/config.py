@@ -98,6 +98,8 @@ def _whole_path(text: str) -> str:
     path = text.strip()
     if not path.startswith("/") or not path.isprintable() or len(path) > 128:
         raise ValueError(f"{text[:80]!r} is not a whole path of up to 128 characters, like /home")
+    if ",/" in path.replace(" ", ""):
+        raise ValueError(f'{path!r} is several paths; list them like ["/home", "/scratch"]')
     return os.path.normpath("/" + path.lstrip("/"))
 
 
@@ -106,6 +108,13 @@ Paths = Annotated[
     BeforeValidator(as_list),
     Field(max_length=32),
 ]
+
+
+def _one_command(command: tuple[str, ...]) -> tuple[str, ...]:
+    """`true && false` would pass for ever."""
+    if joint := next((word for word in command if word in ("&&", "||", "|")), None):
+        raise ValueError(f"no shell runs it, so {joint} would do nothing; use sh -c '...'")
+    return command
 
 
 class HostConfig(Section):
@@ -123,7 +132,7 @@ class HostConfig(Section):
     corrected_errors_per_day: Annotated[int, Field(gt=0)] = 1000
     #: The site's [own health check](host.md#a-command-on-each-node), such as `nhc`. While it fails,
     #: the node takes no new work.
-    check_command: Command = ()
+    check_command: Annotated[Command, AfterValidator(_one_command)] = ()
     #: The time between two runs of that command.
     check_seconds: Annotated[Seconds, Field(ge=0.1, le=86400)] = 60
     #: A run that takes longer than this is killed, and has failed.

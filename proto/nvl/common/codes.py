@@ -69,5 +69,6 @@ def canonical_code(text: str) -> str:
     if code in list(Code) or _SITES.fullmatch(code):
         return code
     close = difflib.get_close_matches(code[:100], list(Code), n=1)
-    hint = f"did you mean {close[0]}?" if close else "write it like xid_109 or link_down"
+    examples = "write it like xid_109 or link_down, or site_CODE for one of your own reports"
+    hint = f"did you mean {close[0]}?" if close else examples
     raise ValueError(f"{text[:80]!r} is not the code of a finding; {hint}")

@@ -10,5 +10,5 @@ def check_url(url: str) -> str:
     except ValueError:
         usable = False
     if not usable or not url.strip().isprintable():
-        raise ValueError("not a usable URL; write it like https://alerts.example/hook")
+        raise ValueError("not a usable URL; write it like https://host.example/path")
     return url.strip()

@@ -139,3 +139,10 @@ def test_paths_are_tidied_and_never_looked_at(tmp_path):
     assert read("/no/such/, //home//x") == ("/no/such", "/home/x")
     with pytest.raises(BadInput, match="'home' is not a whole path"):
         read(["home"])
+    with pytest.raises(BadInput, match="is several paths"):
+        read(["/home, /scratch"])
+
+
+def test_a_check_that_needs_a_shell_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="no shell runs it"):
+        check_config({"check_command": "true && false"}, HostConfig, source="test", folder=tmp_path)

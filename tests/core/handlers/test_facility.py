@@ -107,3 +107,22 @@ def test_an_unknown_rack_changes_nothing():
     with pytest.raises(inputs.NotFound):
         signal(fleet, "leak", "r9")
     assert not fleet.cluster.site.alarms
+
+
+def test_under_a_brake_new_work_goes_to_an_alarmed_rack_only_if_it_fits_nowhere_else():
+    fleet = site([2, 2, 2], mode=Mode.OBSERVE)
+    signal(fleet, "leak", "r2")
+    for name, rack in ("first", "r3"), ("second", "r2"):
+        fleet.submit(JobSpec(name, "ana", 2, ("x",)))
+        assert fleet.cluster.job(name).ranks == [f"{rack}-n01", f"{rack}-n02"]
+    signal(fleet, "leak", "r2", on=False)
+    assert not any(node.chosen_last for node in fleet.cluster.nodes.values())
+
+
+def test_an_alarm_is_an_incident_that_blames_no_node():
+    fleet = site([2, 2])
+    signal(fleet, "leak", "r2")
+    fleet.put(inputs.NoteIncident("r2", "sam", ticket="DC-7"))
+    incident = fleet.cluster.incidents.find("r2")
+    assert incident.ticket == "DC-7"
+    assert [part.node for part in incident.parts] == [""]

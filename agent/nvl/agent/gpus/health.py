@@ -240,7 +240,9 @@ def _driver_faults(reading: NvmlReading) -> Iterator[Finding]:
     action = "Reboot the node. If this repeats, check the driver's installation."
     if reading.problem:
         code = _DRIVER_PROBLEMS.get(reading.problem_code, Code.DRIVER_UNUSABLE).value
-        yield Finding(code, Verdict.FATAL, reading.problem, "", "", action, remedy="reboot")
+        is_absent = reading.problem_code == NvmlCode.LIBRARY_NOT_FOUND
+        advice = "Install the NVIDIA driver." if is_absent else action
+        yield Finding(code, Verdict.FATAL, reading.problem, "", "", advice, remedy="reboot")
     for gpu in reading.gpus:
         if not gpu.values:
             codes = ", ".join(map(str, sorted(set(gpu.errors.values())))) or "none"

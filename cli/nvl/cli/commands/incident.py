@@ -91,7 +91,8 @@ def note(
     request = pb.NoteIncidentRequest(name=name, text=text, ticket=ticket)
     with connect() as client:
         incident = client.operator.NoteIncident(request)
-    emit(output, plain(incident), lambda _: line(f"Added to incident {incident.number}."))
+    said = f"Added to incident {incident.number}: {incident.annotations['summary']}"
+    emit(output, plain(incident), lambda _: line(said))
 
 
 def _state(incident: Data) -> object:

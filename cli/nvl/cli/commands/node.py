@@ -251,8 +251,10 @@ def report(
         clear=clear,
     )
     with connect() as client:
-        changed = client.operator.ReportFinding(request).nodes
-    emit(output, [plain(node) for node in changed], node_views.listing)
+        changed = client.operator.ReportFinding(request)
+    if changed.unreported:
+        note(f"There was no report of {code} on {compress(changed.unreported)}.")
+    emit(output, [plain(node) for node in changed.nodes], node_views.listing)
 
 
 @app.command(epilog=examples("nvlctl node clear r001-n07 --reason 'cable reseated'"))

@@ -100,8 +100,10 @@ def _bmc(bmc: Data) -> str:
     detectors = bmc["leak_detectors"]
     parts = [f"power {bmc['power']}"]
     parts += [f"a leak at {name}" for name, word in detectors.items() if word == "leak"]
-    if words := [*detectors.values()]:
-        parts.append(f"{words.count('ok')} of {len(words)} leak detectors dry")
+    if dry := sum(word == "ok" for word in detectors.values()):
+        parts.append(f"{dry} of {len(detectors)} leak detectors dry")
+    if unread := sum(word not in ("ok", "leak") for word in detectors.values()):
+        parts.append(f"{unread} of {len(detectors)} leak detectors unreadable")
     return "; ".join(filter(None, [*parts, bmc["problem"]]))
 
 

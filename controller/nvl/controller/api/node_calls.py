@@ -16,6 +16,7 @@ from nvl.controller.integrations.switches.collector import Switches
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller
 from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
+from nvl.core.nodes.host_findings import REPORT_PREFIX
 from nvl.core.recovery.drains import named_nodes
 from nvl.core.state import inputs
 from nvl.core.state.view import ClusterView
@@ -84,10 +85,14 @@ class NodeCalls:
         if request.clear == (verdict is not None):
             raise inputs.Invalid("either give a verdict, or clear the report")
         evidence, drains = request.evidence, request.drains
-        await self._writer.apply(
-            inputs.ReportFinding(nodes, request.code, who.name, verdict, evidence, drains)
-        )
-        return await self._changed(nodes)
+        report = inputs.ReportFinding(nodes, request.code, who.name, verdict, evidence, drains)
+        async with self._writer.reading() as cluster:
+            key, known = REPORT_PREFIX + report.plain_code, cluster.known_nodes(nodes)
+            unreported = [node.name for node in known if key not in node.host_findings]
+        await self._writer.apply(report)
+        changed = await self._changed(nodes)
+        changed.unreported.extend(unreported if request.clear else ())
+        return changed
 
     async def ClearNodes(self, request: pb.ClearNodesRequest, context: Context) -> pb.ChangedNodes:
         nodes, actor = tuple(request.nodes), caller(context).name

@@ -87,13 +87,14 @@ def _withholding(alarm: Alarm, response: Response, stopped: str) -> str:
 
 def _respond(cluster: Cluster, alarm: Alarm, response: Response) -> None:
     where = ", ".join(sorted(alarm.sources)) or "the facility's own system"
-    action = f"Find the cause in {where}."
+    action, nodes = f"Find the cause in {where}.", cluster.nodes_in(alarm.rack)
     if stopped := brakes.why_stopped(cluster):
         impact = _withholding(alarm, response, stopped)
         action += f" `nvlctl node drain --rack {alarm.rack} --deadline 0` empties the rack."
+        for node in nodes:
+            cluster.work.nodes.add(node.name)
     else:
         impact = "The rack takes no new work" + ", and is being emptied" * response.evacuates
-        nodes = cluster.nodes_in(alarm.rack)
         _hold(cluster, alarm, response, [node for node in nodes if node.name not in alarm.held])
     notes = {
         "summary": f"the facility signals {alarm.signal} in {alarm.rack}",
@@ -101,7 +102,8 @@ def _respond(cluster: Cluster, alarm: Alarm, response: Response) -> None:
         "impact": impact,
         "action": action,
     }
-    alerts.fire(cluster, AlertName.FACILITY, _subject(alarm), Severity.CRITICAL, notes)
+    name, subject, part = AlertName.FACILITY, _subject(alarm), f"the facility at {alarm.rack}"
+    alerts.fire(cluster, name, subject, Severity.CRITICAL, notes, nodes=nodes, shared_part=part)
 
 
 def _hold(cluster: Cluster, alarm: Alarm, response: Response, nodes: list[Node]) -> None:
@@ -126,6 +128,8 @@ def _end(cluster: Cluster, key: str, how: str, *, lifts: bool) -> None:
     alarm = cluster.site.alarms.pop(key)
     cluster.save(cluster.site)
     owner = _owner(alarm)
+    for name in (name for name, each in cluster.nodes.items() if each.chosen_last):
+        cluster.work.nodes.add(name)
     held = [
         node
         for name in sorted(alarm.held)

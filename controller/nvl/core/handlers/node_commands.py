@@ -82,23 +82,27 @@ def _reports_on(node: Node) -> list[str]:
 
 def report_finding(cluster: Cluster, command: ReportFinding) -> None:
     """A tool may say the same thing every minute, and only a change counts."""
-    code = command.code.strip().lower().replace("-", "_")
+    code = command.plain_code
     if not _CODE.fullmatch(code):
         raise Invalid(
             f"{command.code[:80]!r} cannot be a code; use up to 63 letters, digits, '_', '.' and "
             "'-', such as psu_fault"
         )
     key = host_findings.REPORT_PREFIX + code
-    finding = _reported(cluster, command, code, command.verdict) if command.verdict else None
+    finding = _reported(cluster, command, command.verdict) if command.verdict else None
     nodes = drains.named_nodes(cluster, command.nodes, ()).values()
-    for node in nodes if finding else ():
-        if len({*_reports_on(node), key}) > MAX_REPORTS:
+    for node in nodes:
+        known = node.host_findings.get(key)
+        if known and command.actor == node.name != known.reporter:
+            raise Refused(f"{known.reporter} reported {code}, so only an operator can change that")
+        if finding and len({*_reports_on(node), key}) > MAX_REPORTS:
             raise Refused(f"{node.name} has {MAX_REPORTS} reports already. Nothing was changed")
     for node in nodes:
         known = node.host_findings.get(key)
         if finding == (known.finding if known else None):
             continue
-        new = HostFinding(finding, finding, cluster.now.unix) if finding else None
+        now = cluster.now.unix
+        new = HostFinding(finding, finding, now, reporter=command.actor) if finding else None
         host_findings.put(cluster, node, key, new)
         kind = EventKind.REPORT_MADE if finding else EventKind.REPORT_CLEARED
         what = f"is reported as {finding.verdict} for" if finding else "is no longer reported for"
@@ -108,16 +112,16 @@ def report_finding(cluster: Cluster, command: ReportFinding) -> None:
         nvlink_blame.judge_node(cluster, node)
 
 
-def _reported(cluster: Cluster, command: ReportFinding, code: str, verdict: Verdict) -> Finding:
-    evidence = command.evidence.strip()
+def _reported(cluster: Cluster, command: ReportFinding, verdict: Verdict) -> Finding:
+    code, evidence = command.plain_code, command.evidence.strip()
     if not 0 < len(evidence) <= _MAX_EVIDENCE:
         raise Invalid(f"say what was seen, in evidence of at most {_MAX_EVIDENCE:,} characters")
     if verdict is not Verdict.DEGRADED and (verdict is not Verdict.FATAL or command.drains):
         raise Invalid("a report is degraded or fatal, and only a degraded one can drain")
     summary = f"{code}: {evidence.splitlines()[0]}"[:_MAX_SUMMARY]
     action = (
-        f"{command.actor} reported it. Once it is mended, run "
-        f"`nvlctl node report NODE --code {code} --clear`."
+        f"{command.actor} reported it. Once it is mended, withdraw the report: run "
+        f"`nvlctl node report` on the node with `--code {code} --clear`."
     )
     finding = Finding(code, verdict, summary, "", evidence, action, drains=command.drains)
     return health.overridden(cluster, health.overridden(cluster, finding), f"site_{code}")

@@ -76,8 +76,8 @@ def note_reboot(cluster: Cluster, node: Node, last_heard: float) -> None:
 
 
 def review(cluster: Cluster, node: Node) -> None:
-    causes = (cause(cluster, node) for cause in (_for_suspicion, _for_jobs, _for_reboots))
-    why = "; ".join(filter(None, causes))
+    causes = _for_suspicion, _for_jobs, _for_reboots, _for_alarm
+    why = "; ".join(filter(None, (cause(cluster, node) for cause in causes)))
     if why != node.chosen_last:
         was_last, node.chosen_last = node.chosen_last, why
         if why and was_last:
@@ -101,6 +101,14 @@ def _for_suspicion(cluster: Cluster, node: Node) -> str:
     if is_due or not cluster.work.nodes.has_elapsed(node.name, remaining):
         return suspicion.why
     node.suspicion = None
+    return ""
+
+
+def _for_alarm(cluster: Cluster, node: Node) -> str:
+    """A brake withholds the alarm's hold, but other racks are still the better choice."""
+    for alarm in cluster.site.alarms.values():
+        if node.name not in alarm.held and alarm.rack == cluster.rack_name(node.rack_id or ""):
+            return f"the facility signals {alarm.signal} in its rack"
     return ""
 
 

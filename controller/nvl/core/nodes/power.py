@@ -78,4 +78,4 @@ def is_due(cluster: ClusterView, name: str, given: PowerOrder) -> bool:
     if not is_current or brakes.why_stopped(cluster):
         return False
     node = cluster.nodes[name]
-    return not given.is_cycle or bool(node.task and not node.holds)
+    return not node.holds and (bool(node.task) or not given.is_cycle)

@@ -49,10 +49,15 @@ def review_silent_rack(cluster: Cluster, rack: Rack) -> None:
     if not _is_rack_silent(cluster, rack, nodes, was_silent=was_silent):
         alerts.resolve(cluster, name, subject)
         return
+    action = (
+        "Its BMCs say that it is off. Check the rack's power."
+        if all(node.is_off for node in nodes)
+        else "Check the rack's power and its management network. If it is off, "
+        f"`nvlctl node down --rack {rack.name}` lets its jobs start elsewhere."
+    )
     notes = {
         "summary": f"{rack.name} has stopped reporting: all {len(nodes)} of its nodes went silent",
-        "action": "Check the rack's power and its management network. If it is off, "
-        f"`nvlctl node down --rack {rack.name}` lets its jobs start elsewhere.",
+        "action": action,
     }
     impacts = _impacts(cluster, nodes)
     notes = alerts.earlier_notes(cluster, name, subject) | notes | _impact_note(impacts)

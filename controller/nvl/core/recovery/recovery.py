@@ -278,10 +278,12 @@ def _plan(
 def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
     """If not, the reason is recorded. Brakes never stop a recovery that a person asked for."""
     causes, stopped = damage.causes, brakes.why_stopped(cluster)
+    warning = switch_off.warning(cluster, job, {*damage.leaving, *damage.quiet})
     if unheard := unreachable.cut_off(cluster, job):
         unreachable.look_again(cluster, job)
         if not cluster.silent.isdisjoint(unheard):
-            _withhold(cluster, job, trouble, causes, f"because {unreachable.explain(unheard)}")
+            why = f"because {unreachable.explain(unheard)}{warning}"
+            _withhold(cluster, job, trouble, causes, why)
         return False
     if not stopped or all(
         cluster.nodes[name].is_down_by_hand or pods.is_drained_off(cluster, job, name)
@@ -297,7 +299,8 @@ def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) 
             cluster.work.displaced[name] = job
         crashes.end_unrecovered(cluster, job, damage.crashes, ladder.describe(cluster, causes))
     else:
-        _withhold(cluster, job, trouble, causes, f"{stopped}: {ladder.describe(cluster, causes)}")
+        why = f"{stopped}: {ladder.describe(cluster, causes)}{warning}"
+        _withhold(cluster, job, trouble, causes, why)
     return False
 
 

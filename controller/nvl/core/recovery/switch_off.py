@@ -40,6 +40,15 @@ def is_awaited(
     return not cluster.work.jobs.has_elapsed(job.id, latest - cluster.now.serving)
 
 
+def warning(cluster: ClusterView, job: Job, leaving: Set[str]) -> str:
+    """For whoever is about to lift a brake: words to add to why the job's recovery is withheld."""
+    is_braked = cluster.policy.switches_off and brakes.why_stopped(cluster)
+    if not (is_braked and (names := _to_switch_off(cluster, job, leaving))):
+        return ""
+    more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+    return f". Once the brake is off, {names[0]}{more} may be switched off"
+
+
 def _to_switch_off(cluster: ClusterView, job: Job, leaving: Set[str]) -> list[str]:
     """If no member is heard, all or none: with one left running, the job could not start again."""
     if names := unreachable.cut_off(cluster, job):
@@ -55,7 +64,8 @@ def _may_be_switched_off(cluster: ClusterView, name: str) -> bool:
     """If an outside scheduler still hears the node, only its agent is away."""
     node, seen = cluster.nodes[name], cluster.contacts[name].outside
     is_lost = node.silent and (not node.is_outside or bool(seen and seen.is_lost))
-    return name in cluster.power_orders or (is_lost and power.is_on(cluster, name))
+    is_due = name in cluster.power_orders or (is_lost and power.is_on(cluster, name))
+    return is_due and not node.holds
 
 
 def _is_another_ahead(cluster: ClusterView, job: Job) -> bool:

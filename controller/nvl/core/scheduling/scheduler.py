@@ -149,7 +149,7 @@ def _takes_over(cluster: Cluster, job: Job, ahead: list[Job]) -> bool:
     if not (holders and _is_stale(cluster, job) and could_fit(cluster, job)):
         return False
     if job.spec.nodes == 1 and not any(
-        _has_idle_reserved_node(cluster, other) for other in holders
+        _has_idle_node_for(cluster, other, job) for other in holders
     ):
         return False
     for other in holders:
@@ -158,8 +158,11 @@ def _takes_over(cluster: Cluster, job: Job, ahead: list[Job]) -> bool:
     return True
 
 
-def _has_idle_reserved_node(cluster: ClusterView, job: Job) -> bool:
-    return any(name not in cluster.spares for name in idle_reserved_nodes(cluster, job))
+def _has_idle_node_for(cluster: ClusterView, holder: Job, job: Job) -> bool:
+    return any(
+        name not in cluster.spares and cluster.is_usable_by(job, cluster.nodes[name])
+        for name in idle_reserved_nodes(cluster, holder)
+    )
 
 
 def _reserve_nodes(cluster: Cluster, job: Job) -> bool:

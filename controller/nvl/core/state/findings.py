@@ -87,6 +87,8 @@ class HostFinding:
     settle_seconds: float = 0
     is_settled: bool = True
     spread: Spread = Spread.OWN
+    #: Who made the report, if it is one.
+    reporter: str = ""
 
     @property
     def is_own(self) -> bool:

@@ -237,6 +237,10 @@ class ReportFinding:
     evidence: str = ""
     drains: bool = False
 
+    @property
+    def plain_code(self) -> str:
+        return self.code.strip().lower().replace("-", "_")
+
 
 @dataclass(frozen=True, slots=True)
 class NoteIncident:
