@@ -171,14 +171,18 @@ class Operations(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        """Left out are jobs warned or asked for a checkpoint: that wait runs out meanwhile."""
+        """Left out are jobs that await a checkpoint, a warning's end or blame for a fault in their
+        rack: that wait runs out meanwhile.
+        """
         cluster = self.fleet.cluster
+        suspect = {node.rack_id for node in cluster.nodes.values() if node.suspect_since}
         calm = {
             job.id: job.generation
             for job in cluster.jobs.values()
             if job.state is JobState.RUNNING
             and not (job.id in cluster.troubles or job.is_warned or job.checkpoint_request)
             and all(self.fleet.nodes[name].is_reachable for name in job.ranks)
+            and suspect.isdisjoint(part.rack_id for part in job.slices.values())
             and not any(cluster.nodes[name].host_findings for name in job.ranks)
         }
         self.fleet.restart(down_seconds=1000)
