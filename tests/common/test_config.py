@@ -24,6 +24,7 @@ def load(folder, content, model=ControllerConfig):
 def test_a_sample_loads_as_shipped_and_with_every_line_switched_on(certified, name, model):
     text = (ROOT / "systemd" / name).read_text()
     (certified / "webhook.secret").write_text("whsec_" + "A" * 43 + "=\r\n")
+    (certified / "bmc.login").write_text("monitor:secret\n")
     shipped = load(certified, text, model)
     assert shipped.tls.key == certified / name.removesuffix(".toml") / "tls.key"
     assert load(certified, re.sub(r"(?m)^#(?=\S)", "", text), model) != shipped

@@ -246,8 +246,9 @@ async def test_old_lines_wait_for_links_to_train_over_a_restart(tmp_path):
 
 
 async def test_what_was_logged_while_the_agent_was_away_counts_in_full(tmp_path):
-    assert await told_at_start(tmp_path, Hardware.running(), []) == []
-    told = await told_at_start(tmp_path, Hardware.running(), [XID_149, NIC_DEAD])
+    hardware = Hardware.running()
+    assert await told_at_start(tmp_path, hardware, []) == []
+    told = await told_at_start(tmp_path, hardware, [XID_149, NIC_DEAD])
     assert told == ["xid_149 fatal", "nic_firmware fatal"]
 
 

@@ -80,7 +80,7 @@ class NodeCalls:
         self, request: pb.ReportFindingRequest, context: Context
     ) -> pb.ChangedNodes:
         who, nodes, verdict = caller(context), tuple(request.nodes), verdict_of(request.verdict)
-        if who.role is Role.AGENT and {*nodes} != {who.name}:
+        if who.role is Role.AGENT and {*nodes} - {who.name}:
             raise Forbidden(f"the certificate of {who.name} can report only on that node")
         if request.clear == (verdict is not None):
             raise inputs.Invalid("either give a verdict, or clear the report")
