@@ -12,6 +12,7 @@ from nvl.agent.findings import Finding
 from nvl.agent.gpus.health import GpuHealth, GpuJudge, SeenHardware
 from nvl.agent.gpus.readings import NvmlReading
 from nvl.agent.health.journal import first_start_findings
+from nvl.agent.host.parts import SERIAL_FILE, UUID_FILE
 from nvl.agent.host.system import LocalSystem, System
 from nvl.agent.host.watch import HostWatch
 from nvl.agent.kernel.kmsg import KernelLog
@@ -21,7 +22,6 @@ from nvl.agent.port_config import PortsConfig
 
 # More records than a kernel holds. Only an endless flood gets this far.
 _MOST_LOG_READS = 1 << 20
-_DMI = "class/dmi/id"
 
 
 class KernelLines(NamedTuple):
@@ -78,9 +78,8 @@ async def survey(sources: Sources, config: HostConfig) -> Survey:
     nvml, sysfs, seconds = sources.nvml, sources.sysfs, config.timeout_seconds
     with contextlib.closing(Reader(seconds, blocks=sysfs.blocks)) as reader:
         ports, hung = await _read_ports(sysfs, reader)
-        names = ("product_serial", "product_uuid")
         serial, uuid = await reader.read(
-            [(_DMI, partial(read_line, sysfs, f"{_DMI}/{name}")) for name in names]
+            [("dmi", partial(read_line, sysfs, path)) for path in (SERIAL_FILE, UUID_FILE)]
         )
     nics = {seen.port.device: None for seen in ports if seen.port.role is rdma.Role.COMPUTE}
     with contextlib.closing(HostWatch(config, sources.system, sysfs, lambda: None)) as host:

@@ -8,10 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from nvl.agent import state
-from nvl.common.tables import HISTORY_STEP_SECONDS, MAX_HISTORY_SAMPLES, SLOWDOWNS, Table
+from nvl.common.tables import (
+    HISTORY_SECONDS,
+    HISTORY_STEP_SECONDS,
+    MAX_HISTORY_SAMPLES,
+    SLOWDOWNS,
+    Table,
+)
 from nvl.proto.v1.hardware_pb2 import GpuSample
 
-_KEPT_SECONDS = 3600
 _UNKNOWN = 2**32 - 1
 _SLOWED = sum(SLOWDOWNS)
 
@@ -72,7 +77,7 @@ class LastHour:
             yield sample
 
     def _all_rows(self) -> "array[int]":
-        rows, oldest = self._rows, self._clock() - _KEPT_SECONDS
+        rows, oldest = self._rows, self._clock() - HISTORY_SECONDS
         expired = next((n for n, at in enumerate(rows[::_WIDTH]) if at >= oldest), len(rows))
         rows = rows[expired * _WIDTH :]
         for gpu, readings in self._readings().items() if self._began >= oldest else ():

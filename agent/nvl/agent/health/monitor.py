@@ -20,6 +20,7 @@ from nvl.agent.gpus.source import GpuSource
 from nvl.agent.gpus.tables import GpuTable, link_table
 from nvl.agent.gpus.watch import GpuWatch
 from nvl.agent.health.journal import Journal
+from nvl.agent.host.parts import SERIAL_FILE, UUID_FILE
 from nvl.agent.host.system import LocalSystem, System
 from nvl.agent.host.watch import HostWatch
 from nvl.agent.kernel.kmsg import KernelLog
@@ -66,8 +67,8 @@ class Monitor:
         self.host = HostWatch(config.host, machine.system, machine.sysfs, on_change)
         self._host_facts = hardware_pb2.Hardware(
             kernel=machine.system.kernel(),
-            host_serial=read_line(machine.sysfs, "class/dmi/id/product_serial"),
-            host_uuid=read_line(machine.sysfs, "class/dmi/id/product_uuid"),
+            host_serial=read_line(machine.sysfs, SERIAL_FILE),
+            host_uuid=read_line(machine.sysfs, UUID_FILE),
         )
         #: The journal's counts, copied seldom so that a flood of lines does not flood the reports.
         self.line_counts: dict[str, int] = {}

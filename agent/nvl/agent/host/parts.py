@@ -9,6 +9,8 @@ from nvl.agent.nics.sysfs import Sysfs, read_line
 from nvl.agent.pcie import pcie_findings
 from nvl.common.codes import Code
 
+#: The files in /sys that name the host.
+SERIAL_FILE, UUID_FILE = "class/dmi/id/product_serial", "class/dmi/id/product_uuid"
 _EDAC = "devices/system/edac/mc"
 _HOUR, _DAY = 3600, 86400
 _NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]+)?")

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import os
-import signal
 import subprocess
 from collections.abc import Sequence
 
+from nvl.agent import commands
 from nvl.agent.config import COMMAND_PATH
 from nvl.agent.findings import Finding, Verdict
 from nvl.common.codes import Code
@@ -62,7 +62,7 @@ class SiteCheck:
         except TimeoutError:
             problem = late
         except OSError as error:
-            problem = f"cannot be run ({error.strerror})"
+            problem = str(error)
         finally:
             read()
             loop.remove_reader(ours)
@@ -71,18 +71,13 @@ class SiteCheck:
         return problem, bytes(output)
 
     async def _wait(self, output: int) -> int:
-        self._child = child = await asyncio.create_subprocess_exec(
-            *self._command,
+        async with commands.running(
+            self._command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             cwd="/",
             env=self._environment,
-            start_new_session=True,
-        )
-        try:
+        ) as child:
+            self._child = child
             return await asyncio.wait_for(child.wait(), self._seconds)
-        finally:
-            if child.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)

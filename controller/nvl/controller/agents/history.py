@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from nvl.common.tables import HISTORY_STEP_SECONDS, MAX_HISTORY_SAMPLES
+from nvl.common.tables import HISTORY_SECONDS, HISTORY_STEP_SECONDS, MAX_HISTORY_SAMPLES
 from nvl.controller.agents.control import Control, Unanswered
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
@@ -16,7 +16,7 @@ from nvl.core.state.inputs import HistoryRead
 from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import hardware_pb2
 
-_KEPT_SECONDS, _INCIDENT_SECONDS = 3600, 600
+_INCIDENT_SECONDS = 600
 _MAX_INCIDENT_SAMPLES = 256
 _LOOK_SECONDS = 1
 _AT_ONCE = 8
@@ -31,7 +31,7 @@ class HistoryReader:
         history, ahead_seconds = await self._control.read_history(node)
         now = time.time()
         samples = (_sample(each, ahead_seconds) for each in history.samples[-MAX_HISTORY_SAMPLES:])
-        return [sample for sample in samples if now - 2 * _KEPT_SECONDS < sample.at <= now + 1]
+        return [sample for sample in samples if now - 2 * HISTORY_SECONDS < sample.at <= now + 1]
 
     async def run(self) -> None:
         """A node that died is asked when it is back, if that is within the hour."""
@@ -54,7 +54,7 @@ class HistoryReader:
 
 def _lacking_history(cluster: ClusterView) -> Iterable[Incident]:
     for incident in reversed(cluster.incidents.all.values()):
-        if incident.opened_at < cluster.now.unix - _KEPT_SECONDS:
+        if incident.opened_at < cluster.now.unix - HISTORY_SECONDS:
             return
         node = incident.parts[0].node if len(incident.parts) == 1 else ""
         if incident.history is None and node in cluster.nodes and cluster.is_heard(node):

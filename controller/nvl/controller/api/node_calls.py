@@ -86,13 +86,16 @@ class NodeCalls:
             raise inputs.Invalid("either give a verdict, or clear the report")
         evidence, drains = request.evidence, request.drains
         report = inputs.ReportFinding(nodes, request.code, who.name, verdict, evidence, drains)
-        async with self._writer.reading() as cluster:
-            key, known = REPORT_PREFIX + report.plain_code, cluster.known_nodes(nodes)
-            unreported = [node.name for node in known if key not in node.host_findings]
+        unreported = await self._unreported(report) if request.clear else []
         await self._writer.apply(report)
         changed = await self._changed(nodes)
-        changed.unreported.extend(unreported if request.clear else ())
+        changed.unreported.extend(unreported)
         return changed
+
+    async def _unreported(self, report: inputs.ReportFinding) -> list[str]:
+        async with self._writer.reading() as cluster:
+            key, known = REPORT_PREFIX + report.plain_code, cluster.known_nodes(report.nodes)
+            return [node.name for node in known if key not in node.host_findings]
 
     async def ClearNodes(self, request: pb.ClearNodesRequest, context: Context) -> pb.ChangedNodes:
         nodes, actor = tuple(request.nodes), caller(context).name

@@ -162,5 +162,4 @@ def _review_alert(cluster: Cluster, part: str, nodes: Sequence[Node]) -> None:
 def own_drain(node: Node) -> Finding | None:
     """What keeps new work off the node, leaving out what is or may be others' fault too."""
     shared = [each.counts_as for each in node.host_findings.values() if not each.is_own]
-    draining = (f for f in node.findings if f.drains and f.verdict is Verdict.DEGRADED)
-    return next((finding for finding in draining if finding not in shared), None)
+    return next((finding for finding in node.draining_findings if finding not in shared), None)

@@ -3,6 +3,7 @@
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import first_and_more
 
 #: A heartbeat triggers no review, so code that waits for one checks this often.
 LOOK_SECONDS = 1
@@ -48,8 +49,7 @@ def cut_off(cluster: ClusterView, job: Job) -> list[str]:
 
 def explain(nodes: list[str]) -> str:
     """Why the job cannot be started again, in words that follow a colon."""
-    more = f" and {len(nodes) - 1:,} more" if len(nodes) > 1 else ""
     return (
-        f"none of its members is reporting, and it may still be running on {nodes[0]}{more}; "
-        "if they are off, say so with `nvlctl node down`"
+        "none of its members is reporting, and it may still be running on "
+        f"{first_and_more(nodes)}; if they are off, say so with `nvlctl node down`"
     )

@@ -43,8 +43,7 @@ def hardware_drain(node: Node) -> Finding | None:
     """What keeps new work off it, unless its job may have caused that, and could again."""
     if not node.draining_for:
         return None
-    draining = (f for f in node.findings if f.drains and f.verdict is Verdict.DEGRADED)
-    return next((finding for finding in draining if finding.code not in _A_JOB_CAN_CAUSE), None)
+    return next((f for f in node.draining_findings if f.code not in _A_JOB_CAN_CAUSE), None)
 
 
 def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: list[Crash]) -> None:

@@ -17,7 +17,7 @@ from nvl.core.state.job import Job, Slice
 from nvl.core.state.node import Hold, Node, owner_of
 from nvl.core.state.policy import MAX_HOLDS, MAX_REASON_LENGTH
 from nvl.core.state.view import ClusterView
-from nvl.core.state.words import in_words
+from nvl.core.state.words import first_and_more, in_words
 from nvl.options.spec import MAX_SECONDS
 
 #: How often work that has nowhere to go is looked at again.
@@ -260,7 +260,7 @@ def _reasons_to_lift(
     if not command.reason and len(shared) == 1 and not is_left_over:
         return shared
     listed = "; ".join(
-        f"{reason!r} on {having[0]}" + f" and {len(having) - 1:,} more" * (len(having) > 1)
+        f"{reason!r} on {first_and_more(having)}"
         for reason, having in list(names.items())[:MAX_HOLDS]
     )
     what = "it is not clear which hold you mean"

@@ -8,6 +8,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job
 from nvl.core.state.view import ClusterView
+from nvl.core.state.words import first_and_more
 
 
 def is_awaited(
@@ -45,8 +46,7 @@ def warning(cluster: ClusterView, job: Job, leaving: Set[str]) -> str:
     is_braked = cluster.policy.switches_off and brakes.why_stopped(cluster)
     if not (is_braked and (names := _to_switch_off(cluster, job, leaving))):
         return ""
-    more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-    return f". Once the brake is off, {names[0]}{more} may be switched off"
+    return f". Once the brake is off, {first_and_more(names)} may be switched off"
 
 
 def _to_switch_off(cluster: ClusterView, job: Job, leaving: Set[str]) -> list[str]:

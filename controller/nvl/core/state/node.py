@@ -6,7 +6,7 @@ The fields of all but `Contact` are the stored format: add only fields that have
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -241,11 +241,15 @@ class Node:
         return next((finding for finding in self.findings if finding.verdict is verdict), None)
 
     @property
-    def draining_for(self) -> Finding | None:
+    def draining_findings(self) -> Iterator[Finding]:
         """What keeps new work off it, although running work may stay."""
+        return (f for f in self.findings if f.drains and f.verdict is Verdict.DEGRADED)
+
+    @property
+    def draining_for(self) -> Finding | None:
         if not (self.conditions or self.logged or self.host_findings):
             return None
-        return next((f for f in self.findings if f.drains and f.verdict is Verdict.DEGRADED), None)
+        return next(self.draining_findings, None)
 
     @property
     def awaits_reset(self) -> bool:

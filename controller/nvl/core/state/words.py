@@ -1,10 +1,16 @@
 """Counts and lengths of time in words, for messages."""
 
+from collections.abc import Sequence
+
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def first_and_more(names: Sequence[str]) -> str:
+    return names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1)
 
 
 def in_words(seconds: float) -> str:
