@@ -15,7 +15,7 @@ from nvl.core.handlers import (
     node_commands,
     repeated_calls,
 )
-from nvl.core.jobs import progress, suspects
+from nvl.core.jobs import interactive, progress, suspects
 from nvl.core.nodes import (
     chosen_last,
     deferred_faults,
@@ -66,6 +66,9 @@ _HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.Cancel: job_commands.cancel,
     inputs.Update: job_commands.update,
     inputs.Release: job_commands.release,
+    inputs.Attended: interactive.take_attendance,
+    inputs.PromptEnded: interactive.take_end,
+    inputs.ShellOpened: interactive.take_shell,
     inputs.Checkpointed: job_commands.take_checkpoint,
     inputs.Drain: drains.drain,
     inputs.Undrain: drains.undrain,
@@ -217,6 +220,8 @@ def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None])
 
 
 def _review_job(cluster: Cluster, job: Job) -> None:
+    if job.spec.interactive and not job.is_finished:
+        interactive.review(cluster, job)
     if job.state is JobState.RUNNING:
         racks.follow(cluster, job)
     if not job.is_finished:

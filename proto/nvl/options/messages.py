@@ -44,6 +44,9 @@ def to_request(spec: JobSpec, job_id: str) -> pb.SubmitJobRequest:
         racks=spec.racks,
         nodelist=spec.nodelist,
         exclude=spec.exclude,
+        after=spec.after,
+        memory_bytes=spec.memory_bytes,
+        interactive=spec.interactive,
     )
 
 
@@ -77,6 +80,9 @@ def from_request(request: pb.SubmitJobRequest, user: str) -> JobSpec:
         racks=tuple(request.racks),
         nodelist=tuple(request.nodelist),
         exclude=tuple(request.exclude),
+        after=tuple(request.after),
+        memory_bytes=request.memory_bytes if has("memory_bytes") else None,
+        interactive=request.interactive,
     )
 
 
@@ -97,6 +103,9 @@ def to_public_view(spec: JobSpec) -> pb.Job:
         racks=spec.racks,
         nodelist=spec.nodelist,
         exclude=spec.exclude,
+        after=spec.after,
+        memory_bytes=spec.memory_bytes,
+        interactive=spec.interactive,
     )
 
 
@@ -121,4 +130,5 @@ def to_plan(spec: JobSpec) -> control_pb2.JobPlan:
         image=spec.image,
         output_pattern=spec.output_pattern,
         umask=spec.umask,
+        memory_bytes=spec.memory_bytes,
     )

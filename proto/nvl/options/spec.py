@@ -11,6 +11,8 @@ MAX_NODES = 65536
 MAX_SECONDS = 366 * 86400
 MAX_RETRIES = 1000
 MAX_LAUNCH_BYTES = 256 * 1024
+MAX_AFTER = 1000
+MIN_MEMORY_BYTES, MAX_MEMORY_BYTES = 16 << 20, 1 << 50
 #: The signals that a job can catch, and that mean nothing else to it.
 WARNING_SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGURG")
 
@@ -66,6 +68,12 @@ class JobSpec:
     racks: tuple[str, ...] = ()
     nodelist: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    #: By name or id, the jobs that must succeed first.
+    after: tuple[str, ...] = ()
+    #: On each node. None for the agent's limit.
+    memory_bytes: int | None = None
+    #: It holds nodes for its user's shells, and ends without them.
+    interactive: bool = False
 
 
 class BadOption(ValueError):
@@ -100,6 +108,17 @@ def check_spec(spec: JobSpec) -> None:
         raise BadOption("--tensor-parallel needs --degradable")
     if spec.warm_spares and spec.recovery is not Recovery.IN_PLACE:
         raise BadOption("--warm-spares needs --recovery in-place")
+    if (
+        spec.memory_bytes is not None
+        and not MIN_MEMORY_BYTES <= spec.memory_bytes <= MAX_MEMORY_BYTES
+    ):
+        raise BadOption("a limit on memory must be from 16M to 1,024T")
+    if len(spec.after) > MAX_AFTER:
+        raise BadOption(f"a job can wait for at most {MAX_AFTER:,} others")
+    if spec.name in spec.after:
+        raise BadOption(
+            f"{spec.name} cannot wait for itself; to wait for an earlier job of that name, give its id"
+        )
     _check_launch(spec)
 
 

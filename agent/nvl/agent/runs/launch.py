@@ -16,6 +16,7 @@ MEMBERSHIP_VARIABLE = "NVL_MEMBERSHIP"
 _MEMBERSHIP_VERSION = 1
 _USUAL_UMASK, _PRIVATE_UMASK = 0o022, 0o077
 _HOOK_GRACE_SECONDS = 1
+_MAX_VARIABLE_BYTES = 130_000
 #: In a run's folder: the list of its job's members, and the socket for its workers' reports.
 MEMBERSHIP_FILE, REPORT_SOCKET = "membership.json", "report"
 
@@ -150,8 +151,24 @@ def environment(member: Member, membership_path: Path, config: JobsConfig) -> di
         **rendezvous,
         **{f"PET_{name}": value for name, value in rendezvous.items()},
         **_common(job, me.node, membership_path),
+        **_hosts(job),
+        **_service(job),
         "NVL_STANDBY": "0",
     }
+
+
+def _hosts(job: JobPlan) -> dict[str, str]:
+    """In rank order. Linux refuses to start a program that has a longer variable."""
+    lists = {
+        "NVL_HOSTS": ",".join(peer.address or peer.node for peer in job.members),
+        "NVL_NODES": ",".join(peer.node for peer in job.members),
+    }
+    return {name: text for name, text in lists.items() if len(text) < _MAX_VARIABLE_BYTES}
+
+
+def _service(job: JobPlan) -> dict[str, str]:
+    plan = job.service
+    return {"NVL_SERVICE": plan.name, "NVL_SERVICE_PORT": str(plan.port)} if plan.port else {}
 
 
 def _common(job: JobPlan, node: str, membership_path: Path) -> dict[str, str]:

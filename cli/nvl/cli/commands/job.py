@@ -10,7 +10,7 @@ from nvl.cli.arguments import (
     examples,
     group,
 )
-from nvl.cli.commands import fabric, job_submit
+from nvl.cli.commands import fabric, job_shells, job_submit
 from nvl.cli.render import fabric_views, job_views, logs, stack_views, training_views
 from nvl.cli.render.output import Format, Output, emit, note, plain
 from nvl.common.errors import BadInput
@@ -29,6 +29,7 @@ app.command(
         "nvlctl job submit --file pretrain.toml --nodes 64 --output 'logs/%x.%t.log'",
     ),
 )(job_submit.submit)
+app.add_typer(job_shells.app)
 
 
 @app.command(

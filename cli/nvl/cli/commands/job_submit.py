@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import BeforeValidator
 
-from nvl.cli import durations
+from nvl.cli import durations, sizes
 from nvl.cli.arguments import (
     DryRun,
     connect,
@@ -186,6 +186,15 @@ def submit(
     degradable: job_flags.Degradable = False,
     tensor_parallel: job_flags.TensorParallel = None,
     retries: job_flags.Retries = 0,
+    memory_bytes: Annotated[
+        int | None,
+        typer.Option(
+            "--memory",
+            metavar="SIZE",
+            parser=sizes.size,
+            help=f"The most memory to use on each node. {sizes.HELP}",
+        ),
+    ] = None,
     chdir: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The job's working directory. Default: the current one."),
@@ -261,6 +270,7 @@ def submit(
         image=image,
         output_pattern=output_pattern,
         umask=own_umask(),
+        memory_bytes=memory_bytes,
         racks=_names(racks),
         nodelist=_names(nodelist),
         exclude=_names(filter(None, exclude or ())),

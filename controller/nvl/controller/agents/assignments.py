@@ -129,7 +129,8 @@ def _plan(cluster: ClusterView, job: Job) -> pb.JobPlan:
     for rank, name in enumerate(job.ranks):
         index, gpus = rank // job.slice_size, shards.gpus_of(cluster, job, name)
         rack = cluster.rack_name(job.slices[index].rack_id)
-        plan.members.add(node=name, gpus=gpus, rack=rack, slice=index)
+        address = cluster.nodes[name].address
+        plan.members.add(node=name, gpus=gpus, rack=rack, slice=index, address=address)
     if sharding := job.sharding:
         plan.gpus_per_node, plan.tensor_parallel = sharding.gpus_per_node, sharding.tensor_parallel
         for replica in shards.replicas(cluster, job):

@@ -10,7 +10,7 @@ from nvl.core.nodes.host_findings import REPORT_PREFIX
 from nvl.core.state import inputs
 from nvl.core.state.findings import Finding, Remedy, Scope, Verdict
 from nvl.core.state.hardware import Gpu, Hardware, Nic
-from nvl.core.state.node import Exit, PastRun, RunHistory, TaskKind
+from nvl.core.state.node import Exit, Limit, PastRun, RunHistory, TaskKind
 from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
 from nvl.options.spec import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
@@ -35,6 +35,7 @@ _SCOPES = {
     hardware_pb2.SCOPE_RECOVERY: Scope.RECOVERY,
 }
 _PHASES = {phase.value: phase for phase in TrainingPhase}
+_LIMITS = {control_pb2.LIMIT_MEMORY: Limit.MEMORY, control_pb2.LIMIT_PROCESSES: Limit.PROCESSES}
 _TASKS = {
     control_pb2.TASK_KIND_REMEDIATION: TaskKind.REMEDIATION,
     control_pb2.TASK_KIND_BURN_IN: TaskKind.BURN_IN,
@@ -87,6 +88,9 @@ def read_report(
         hosts=frozenset((_name(host.job_id), host.uid) for host in message.hosts),
         has_failed_hook=message.has_failed_hook,
         pod_generation=_pod_generation(message.pod_run) if message.HasField("pod_run") else None,
+        uncontained=shorten(message.uncontained, _MAX_TEXT)
+        if message.HasField("uncontained")
+        else "its agent is of an older release, which sets no limits",
         can_check=message.can_check,
         is_checking=message.HasField("check_run") and _is_live(message.check_run),
         check_exit=_exit(message.check_run) if message.check_run.HasField("end") else None,
@@ -272,7 +276,8 @@ def _exit(run: control_pb2.Run, clock_ahead_seconds: float = 0) -> Exit:
     last_lines = run.end.last_lines[-_MAX_LAST_LINES:]
     at = run.end.at - clock_ahead_seconds
     job_id, user = _name(run.job_id), _name(run.user)
-    return Exit(job_id, run.launch, status, at, last_lines, run.end.not_started, user)
+    exceeded = _LIMITS.get(run.end.exceeded) if status else None
+    return Exit(job_id, run.launch, status, at, last_lines, run.end.not_started, user, exceeded)
 
 
 def _name(text: str) -> str:

@@ -129,6 +129,8 @@ def job_in_full(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
             reason=generation.reason,
             reason_code=job_reason(generation.reason_code),
         )
+    if job.state is JobState.RUNNING and job.scheduler == NVLCTL:
+        view.uncontained.extend(name for name in job.ranks if cluster.contacts[name].uncontained)
     training_views.fill(cluster, job, view, with_output=may_manage(reader, job))
     if crash := job.crash:
         failure = pb.JobFailure(
@@ -200,6 +202,7 @@ def node_in_full(cluster: ClusterView, node: Node) -> pb.GetNodeResponse:
         recent_failures=failure_history.recent_failures(cluster, node),
         failure_window_seconds=cluster.policy.failure_window_seconds,
         line_counts=node.line_counts,
+        uncontained=cluster.contacts[node.name].uncontained,
         checks=[
             pb.CheckResult(
                 check=name,

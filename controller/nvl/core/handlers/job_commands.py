@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nvl.core.jobs import progress
+from nvl.core.jobs import interactive, progress
 from nvl.core.jobs.lifecycle import finish
 from nvl.core.scheduling import admission, quotas
 from nvl.core.state.cluster import Cluster
@@ -63,6 +63,7 @@ def update(cluster: Cluster, command: Update) -> None:
     spec, changes = job.spec, []
     if command.restartable is not None:
         spec = replace(spec, restartable=command.restartable)
+        interactive.check_stays(spec, is_by_operator=command.is_by_operator)
         changes.append("it may be moved" if command.restartable else "it may not be moved")
     if command.priority is not None:
         spec = replace(spec, priority=command.priority)

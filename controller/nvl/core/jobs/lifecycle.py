@@ -20,7 +20,10 @@ from nvl.options.spec import Recovery
 #: A job that ends for any other reason has failed.
 _ENDINGS = {
     JobReason.COMPLETED: (JobState.SUCCEEDED, EventKind.JOB_SUCCEEDED),
+    JobReason.RETIRED: (JobState.SUCCEEDED, EventKind.JOB_SUCCEEDED),
     JobReason.CANCELLED: (JobState.CANCELLED, EventKind.JOB_CANCELLED),
+    JobReason.DEPENDENCY_FAILED: (JobState.CANCELLED, EventKind.JOB_CANCELLED),
+    JobReason.UNATTENDED: (JobState.CANCELLED, EventKind.JOB_CANCELLED),
 }
 
 
@@ -184,6 +187,7 @@ def finish(
     for rack in job.bare_racks:
         alerts.resolve(cluster, AlertName.SPARES_EXHAUSTED, {"job": job.name, "rack": rack})
     job.bare_racks = []
+    cluster.transient.attended_at.pop(job.id, None)
     end_trouble(cluster, job)
     cluster.log(kind, f"{job.name} {state}: {reason}", actor=actor, job=job)
     cluster.work.offer_spares()

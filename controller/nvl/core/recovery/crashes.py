@@ -1,5 +1,7 @@
 """A member has crashed and no hardware is at fault: retry, elsewhere if need be, or fail."""
 
+from collections.abc import Mapping
+
 from nvl.core.alerts import alerts
 from nvl.core.jobs import progress
 from nvl.core.jobs.lifecycle import finish, requeue, restart
@@ -11,7 +13,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Crash, Job
-from nvl.core.state.node import Exit, Node
+from nvl.core.state.node import Exit, Limit, Node
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
 from nvl.core.state.view import ClusterView
@@ -22,10 +24,16 @@ _LONGEST_BACK_OFF_SECONDS = 60
 #: Members that end within this time of each other did not bring each other down.
 _TOGETHER_SECONDS = 0.5
 _A_JOB_CAN_CAUSE = "disk_full", "site_check"
+_LIMIT_CODES: Mapping[Limit | None, JobReason] = {
+    Limit.MEMORY: JobReason.OUT_OF_MEMORY,
+    Limit.PROCESSES: JobReason.TOO_MANY_PROCESSES,
+}
 
 
 def restart_after_swap(cluster: Cluster, job: Job, crash: Crash) -> bool:
     """A crash that an in-place swap may have caused spends no retry."""
+    if crash.exit.exceeded:
+        return False
     latest = job.history[-1]
     survived_a_swap = latest.is_recovery and crash.exit.launch < job.generation
     if survived_a_swap and cluster.now.unix - latest.at < cluster.policy.aftershock_seconds:
@@ -56,7 +64,8 @@ def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: lis
     is_repeat = _count_against_node(cluster, job, crashes)
     job.crash = crash
     if job.retries_used >= job.spec.retries:
-        _fail(cluster, job, JobReason.CRASHED, what, "No hardware fault was found. ")
+        code = _LIMIT_CODES.get(crash.exit.exceeded, JobReason.CRASHED)
+        _fail(cluster, job, code, what, "No hardware fault was found. ")
         return
     reason = _spend_retry(job, what)
     leaving = {crash.node: "kept failing first"} if is_repeat else {}
@@ -76,8 +85,8 @@ def end_unrecovered(cluster: Cluster, job: Job, crashes: list[Crash], causes: st
 
 
 def first(crashes: list[Crash]) -> Crash:
-    """The earliest crash. A member that never started counts as earlier than any other."""
-    return min(crashes, key=lambda crash: (not crash.exit.not_started, crash.exit.at))
+    """The earliest crash. A member that never started, or ran into a limit, counts as earlier."""
+    return min(crashes, key=lambda c: (not c.exit.not_started, not c.exit.exceeded, c.exit.at))
 
 
 def _after_fault(cluster: ClusterView, job: Job, crash: Crash) -> str:
@@ -108,6 +117,8 @@ def _count_against_node(cluster: Cluster, job: Job, crashes: list[Crash]) -> boo
     """
     crash, earlier = first(crashes), job.crash
     is_everywhere = _is_everywhere(job, crashes)
+    if crash.exit.exceeded:
+        return False
     if is_everywhere or job.avoids or (earlier and earlier.node != crash.node):
         names = [*job.avoids, *([earlier.node] if earlier else [])]
         chosen_last.uncount_failed_job(cluster, [name for name in names if name != crash.node], job)
@@ -151,7 +162,8 @@ def review_failed(cluster: Cluster, job: Job) -> None:
 
 def _describe(crash: Crash) -> str:
     status = crash.exit.status or 0
-    how = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
+    how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+    how = f"exceeded its limit on {crash.exit.exceeded}" if crash.exit.exceeded else how
     return f"rank {crash.rank} on {crash.node} {how}"
 
 

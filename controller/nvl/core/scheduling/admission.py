@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nvl.core.alerts import alerts
+from nvl.core.jobs import interactive
 from nvl.core.scheduling import chosen_nodes, quotas
 from nvl.core.scheduling.placement import DEFAULT_SLICE
 from nvl.core.state.alert import AlertName
@@ -35,6 +36,7 @@ def check_room(cluster: ClusterView) -> None:
 def new_job(cluster: ClusterView, job_id: str, spec: JobSpec, *, is_by_operator: bool) -> Job:
     """Raises `Refused`."""
     quotas.check(cluster, spec, is_by_operator=is_by_operator)
+    interactive.check_stays(spec, is_by_operator=is_by_operator)
     choice = chosen_nodes.choice_of(cluster, spec, is_by_operator=is_by_operator)
     size = chosen_nodes.slice_size(cluster, spec, choice)
     spares = default_spares(size) if spec.spares is None else spec.spares

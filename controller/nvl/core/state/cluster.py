@@ -13,7 +13,7 @@ from nvl.core.state.events import CONTROLLER, Event, EventKind
 from nvl.core.state.group import GroupContact
 from nvl.core.state.indexes import Indexes
 from nvl.core.state.inputs import Instant
-from nvl.core.state.job import Job, Slice, members_of
+from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.node import Contact, Node, Rack
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
@@ -164,7 +164,17 @@ class Cluster(ClusterView):
             self._relist(self.nodes[name])
         self.reassign(changed)
         self.work.queue_changed |= bool(changed) and job.is_in_queue
+        self._note_holdings(job)
         self.save(job)
+
+    def _note_holdings(self, job: Job) -> None:
+        def gpus(names: Iterable[str]) -> int:
+            return sum(len(self.nodes[name].hardware.gpus) for name in names)
+
+        members = gpus(name for part in job.slices.values() for name in part.members)
+        spares = gpus(name for part in job.slices.values() for name in part.spares)
+        working = members if job.state is JobState.RUNNING else 0
+        job.holdings.note(self.now.unix, working, members - working + spares)
 
     def set_destination(
         self, job: Job, slices: Mapping[int, Slice], *, is_promised: bool = False

@@ -70,6 +70,7 @@ class EventKind(StrEnum):
     JOB_SUCCEEDED = auto()
     JOB_FAILED = auto()
     JOB_CANCELLED = auto()
+    SHELL_OPENED = auto()
 
     # Recovery
     MEMBER_SWAPPED = auto()

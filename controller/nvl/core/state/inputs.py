@@ -114,6 +114,7 @@ class Report:
     check_exit: Exit | None = None
     #: By part. None for one that the agent has yet to check.
     host_faults: Mapping[str, HostFault | None] = field(default_factory=dict)
+    uncontained: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,6 +186,29 @@ class Update:
 class Release:
     job_id: str
     actor: str
+
+
+@dataclass(frozen=True, slots=True)
+class Attended:
+    """An interactive job's user has a shell in it, or is waiting for one."""
+
+    job_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class PromptEnded:
+    """The shell that an interactive job was submitted for has exited."""
+
+    job_id: str
+    status: int
+
+
+@dataclass(frozen=True, slots=True)
+class ShellOpened:
+    job_id: str
+    node: str
+    #: The end of a sentence that starts with the user's name.
+    what: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -498,6 +522,9 @@ Input = (
     | Cancel
     | Update
     | Release
+    | Attended
+    | PromptEnded
+    | ShellOpened
     | Checkpointed
     | Drain
     | Undrain

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from nvl.core.state.goodput import Goodput
 from nvl.core.state.group import Group
+from nvl.core.state.holdings import Holdings
 from nvl.core.state.node import Exit, Hold, is_person
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.policy import MAX_AVOIDED_NODES
@@ -226,6 +227,7 @@ class Job:
     group: Group | None = None
     choice: Choice | None = None
     suspects: list[Suspect] = field(default_factory=list)
+    holdings: Holdings = field(default_factory=Holdings)
 
     @property
     def name(self) -> str:

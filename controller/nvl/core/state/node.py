@@ -43,6 +43,13 @@ def is_person(owner: str) -> bool:
     return ":" not in owner
 
 
+class Limit(StrEnum):
+    """A bound on what one run may use."""
+
+    MEMORY = "memory"
+    PROCESSES = "processes"
+
+
 @dataclass(frozen=True, slots=True)
 class Exit:
     """How a member's run ended."""
@@ -57,6 +64,7 @@ class Exit:
     not_started: bool = False
     #: Empty if its agent did not say.
     user: str = ""
+    exceeded: Limit | None = None
 
     def is_of(self, job_id: str, launch: int, user: str) -> bool:
         """Once a job is forgotten, another user may submit one with its id."""
@@ -339,6 +347,8 @@ class Contact:
     check_exit: Exit | None = None
     #: What its BMC has said since its agent was last heard.
     power: Power = Power.UNKNOWN
+    #: Why its runs get no limits on their memory and processes.
+    uncontained: str = ""
 
 
 @dataclass(slots=True)

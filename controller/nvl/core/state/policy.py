@@ -29,6 +29,8 @@ MAX_CHECKED_NODES = 1024
 MAX_FINISHED_CHECK_RUNS = 100
 #: A straggler is named once it has been apart at this many looks in a row.
 STRAGGLER_LOOKS = 6
+#: An interactive job ends once its user has been gone for this long.
+UNATTENDED_SECONDS = 30
 MAX_EVENTS = 10_000
 MAX_GENERATIONS = 32
 MAX_FINDINGS = 32

@@ -27,6 +27,8 @@ class JobReason(StrEnum):
     AWAITING_HOSTS = auto()
     OUTSIDE_QUEUE = auto()
     AWAITING_PODS = auto()
+    DEPENDENCY = auto()
+    MAINTENANCE = auto()
 
     # Why a generation began
     PLACED = auto()
@@ -64,6 +66,11 @@ class JobReason(StrEnum):
     TIME_LIMIT = auto()
     CANCELLED = auto()
     FORGOTTEN = auto()
+    OUT_OF_MEMORY = auto()
+    TOO_MANY_PROCESSES = auto()
+    DEPENDENCY_FAILED = auto()
+    UNATTENDED = auto()
+    RETIRED = auto()
 
 
 class NodeReason(StrEnum):

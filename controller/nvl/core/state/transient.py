@@ -121,5 +121,7 @@ class Transient:
     #: These two are by the id of a job of either kind.
     gatherings: dict[str, Gathering] = field(default_factory=dict)
     paces: dict[str, Pace] = field(default_factory=dict)
+    #: By interactive job, when its user was last there, on the serving clock.
+    attended_at: dict[str, float] = field(default_factory=dict)
     #: Agents have shown that the store is older than what they were last told.
     has_gone_back: bool = False

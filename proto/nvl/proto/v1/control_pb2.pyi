@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from nvl.proto.v1 import hardware_pb2 as _hardware_pb2
+from nvl.proto.v1 import shells_pb2 as _shells_pb2
 from nvl.proto.v1 import stacks_pb2 as _stacks_pb2
 import builtins as _builtins
 import sys
@@ -21,6 +22,24 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Limit:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _LimitEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Limit.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    LIMIT_UNSPECIFIED: _Limit.ValueType  # 0
+    LIMIT_MEMORY: _Limit.ValueType  # 1
+    LIMIT_PROCESSES: _Limit.ValueType  # 2
+
+class Limit(_Limit, metaclass=_LimitEnumTypeWrapper):
+    """A bound on what one run may use."""
+
+LIMIT_UNSPECIFIED: Limit.ValueType  # 0
+LIMIT_MEMORY: Limit.ValueType  # 1
+LIMIT_PROCESSES: Limit.ValueType  # 2
+Global___Limit: _TypeAlias = Limit  # noqa: Y015
+
 class _TaskKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -30,6 +49,7 @@ class _TaskKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskKind.Val
     TASK_KIND_UNSPECIFIED: _TaskKind.ValueType  # 0
     TASK_KIND_REMEDIATION: _TaskKind.ValueType  # 1
     TASK_KIND_BURN_IN: _TaskKind.ValueType  # 2
+    TASK_KIND_MAINTENANCE: _TaskKind.ValueType  # 3
 
 class TaskKind(_TaskKind, metaclass=_TaskKindEnumTypeWrapper):
     """A repair command. The controller only names it: what runs is in the agent's own config."""
@@ -37,6 +57,7 @@ class TaskKind(_TaskKind, metaclass=_TaskKindEnumTypeWrapper):
 TASK_KIND_UNSPECIFIED: TaskKind.ValueType  # 0
 TASK_KIND_REMEDIATION: TaskKind.ValueType  # 1
 TASK_KIND_BURN_IN: TaskKind.ValueType  # 2
+TASK_KIND_MAINTENANCE: TaskKind.ValueType  # 3
 Global___TaskKind: _TypeAlias = TaskKind  # noqa: Y015
 
 @_typing.final
@@ -96,6 +117,7 @@ class ControllerMessage(_message.Message):
     TELEMETRY_ADDRESS_FIELD_NUMBER: _builtins.int
     STACKS_REQUEST_FIELD_NUMBER: _builtins.int
     HISTORY_REQUEST_FIELD_NUMBER: _builtins.int
+    SHELL_ORDER_FIELD_NUMBER: _builtins.int
     telemetry_address: _builtins.str
     """The HOST:PORT of the worker to publish telemetry to, or empty for this controller."""
     @_builtins.property
@@ -106,6 +128,8 @@ class ControllerMessage(_message.Message):
     def stacks_request(self) -> _stacks_pb2.StacksRequest: ...
     @_builtins.property
     def history_request(self) -> Global___HistoryRequest: ...
+    @_builtins.property
+    def shell_order(self) -> _shells_pb2.ShellOrder: ...
     def __init__(
         self,
         *,
@@ -114,12 +138,13 @@ class ControllerMessage(_message.Message):
         telemetry_address: _builtins.str = ...,
         stacks_request: _stacks_pb2.StacksRequest | None = ...,
         history_request: Global___HistoryRequest | None = ...,
+        shell_order: _shells_pb2.ShellOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "history_request", b"history_request", "kind", b"kind", "log_request", b"log_request", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "history_request", b"history_request", "kind", b"kind", "log_request", b"log_request", "shell_order", b"shell_order", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "history_request", b"history_request", "kind", b"kind", "log_request", b"log_request", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignment", b"assignment", "history_request", b"history_request", "kind", b"kind", "log_request", b"log_request", "shell_order", b"shell_order", "stacks_request", b"stacks_request", "telemetry_address", b"telemetry_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assignment", "log_request", "telemetry_address", "stacks_request", "history_request"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["assignment", "log_request", "telemetry_address", "stacks_request", "history_request", "shell_order"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -136,6 +161,7 @@ class Hello(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     WANTS_RACK_FIELD_NUMBER: _builtins.int
     HAS_HISTORY_FIELD_NUMBER: _builtins.int
+    HAS_SHELLS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     version: _builtins.str
     """The agent's release."""
@@ -145,6 +171,8 @@ class Hello(_message.Message):
     """The agent writes IMEX's list of nodes, and so needs Assignment.rack."""
     has_history: _builtins.bool
     """The agent answers a HistoryRequest."""
+    has_shells: _builtins.bool
+    """The agent carries out a ShellOrder."""
     def __init__(
         self,
         *,
@@ -153,10 +181,11 @@ class Hello(_message.Message):
         address: _builtins.str = ...,
         wants_rack: _builtins.bool = ...,
         has_history: _builtins.bool = ...,
+        has_shells: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "has_history", b"has_history", "node", b"node", "version", b"version", "wants_rack", b"wants_rack"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "has_history", b"has_history", "has_shells", b"has_shells", "node", b"node", "version", b"version", "wants_rack", b"wants_rack"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -460,6 +489,9 @@ class Report(_message.Message):
     CHECK_RUN_FIELD_NUMBER: _builtins.int
     HOST_FAULTS_FIELD_NUMBER: _builtins.int
     UNCHECKED_PARTS_FIELD_NUMBER: _builtins.int
+    UNCONTAINED_FIELD_NUMBER: _builtins.int
+    SERVING_FIELD_NUMBER: _builtins.int
+    ACTIONS_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """The kernel's boot id. A new one means that the node's members died."""
     not_ready: _builtins.str
@@ -478,6 +510,10 @@ class Report(_message.Message):
     """
     can_check: _builtins.bool
     """The agent knows JobPlan.check, and this is its latest such run, which is not among `runs`."""
+    uncontained: _builtins.str
+    """Why runs there get no limits on their memory and processes. Empty if they get both. Unset if
+    the agent is of a release that sets no limits.
+    """
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Set on a stream's first report."""
@@ -538,6 +574,14 @@ class Report(_message.Message):
     def unchecked_parts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The parts that the agent has yet to check since it started. What was known of them stands."""
 
+    @_builtins.property
+    def serving(self) -> Global___Serving:
+        """Set while the node has rank 0 of a service's replica."""
+
+    @_builtins.property
+    def actions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the maintenance actions that the agent's config has."""
+
     def __init__(
         self,
         *,
@@ -564,21 +608,61 @@ class Report(_message.Message):
         check_run: Global___Run | None = ...,
         host_faults: _abc.Iterable[Global___HostFault] | None = ...,
         unchecked_parts: _abc.Iterable[_builtins.str] | None = ...,
+        uncontained: _builtins.str | None = ...,
+        serving: Global___Serving | None = ...,
+        actions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "hardware", b"hardware", "hello", b"hello", "imex_running", b"imex_running", "pod_run", b"pod_run", "port_taken", b"port_taken", "task_end", b"task_end"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "_uncontained", b"_uncontained", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "hardware", b"hardware", "hello", b"hello", "imex_running", b"imex_running", "pod_run", b"pod_run", "port_taken", b"port_taken", "serving", b"serving", "task_end", b"task_end", "uncontained", b"uncontained"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "answered_inquiry", b"answered_inquiry", "boot_id", b"boot_id", "can_check", b"can_check", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "conditions", b"conditions", "gpus_in_use", b"gpus_in_use", "hardware", b"hardware", "has_failed_hook", b"has_failed_hook", "hello", b"hello", "host_faults", b"host_faults", "hosts", b"hosts", "imex_running", b"imex_running", "line_counts", b"line_counts", "logged", b"logged", "not_ready", b"not_ready", "pod_run", b"pod_run", "port_taken", b"port_taken", "runs", b"runs", "task_end", b"task_end", "tasks", b"tasks", "unchecked_parts", b"unchecked_parts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "_uncontained", b"_uncontained", "actions", b"actions", "answered_inquiry", b"answered_inquiry", "boot_id", b"boot_id", "can_check", b"can_check", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "conditions", b"conditions", "gpus_in_use", b"gpus_in_use", "hardware", b"hardware", "has_failed_hook", b"has_failed_hook", "hello", b"hello", "host_faults", b"host_faults", "hosts", b"hosts", "imex_running", b"imex_running", "line_counts", b"line_counts", "logged", b"logged", "not_ready", b"not_ready", "pod_run", b"pod_run", "port_taken", b"port_taken", "runs", b"runs", "serving", b"serving", "task_end", b"task_end", "tasks", b"tasks", "unchecked_parts", b"unchecked_parts", "uncontained", b"uncontained"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cleared: _TypeAlias = _typing.Literal["cleared"]  # noqa: Y015
     _WhichOneofArgType__cleared: _TypeAlias = _typing.Literal["_cleared", b"_cleared"]  # noqa: Y015
     _WhichOneofReturnType__imex_running: _TypeAlias = _typing.Literal["imex_running"]  # noqa: Y015
     _WhichOneofArgType__imex_running: _TypeAlias = _typing.Literal["_imex_running", b"_imex_running"]  # noqa: Y015
+    _WhichOneofReturnType__uncontained: _TypeAlias = _typing.Literal["uncontained"]  # noqa: Y015
+    _WhichOneofArgType__uncontained: _TypeAlias = _typing.Literal["_uncontained", b"_uncontained"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cleared) -> _WhichOneofReturnType__cleared | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__imex_running) -> _WhichOneofReturnType__imex_running | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__uncontained) -> _WhichOneofReturnType__uncontained | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Serving(_message.Message):
+    """What the agent sees of a replica's server."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    LAUNCH_FIELD_NUMBER: _builtins.int
+    IS_READY_FIELD_NUMBER: _builtins.int
+    IS_IDLE_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    """As in Run."""
+    launch: _builtins.int
+    is_ready: _builtins.bool
+    """It passes its readiness probe."""
+    is_idle: _builtins.bool
+    """While ServicePlan.is_leaving is set: no connection to its port is open."""
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        launch: _builtins.int = ...,
+        is_ready: _builtins.bool = ...,
+        is_idle: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_idle", b"is_idle", "is_ready", b"is_ready", "job_id", b"job_id", "launch", b"launch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Serving: _TypeAlias = Serving  # noqa: Y015
 
 @_typing.final
 class HostFault(_message.Message):
@@ -833,6 +917,7 @@ class RunEnd(_message.Message):
     AT_FIELD_NUMBER: _builtins.int
     LAST_LINES_FIELD_NUMBER: _builtins.int
     NOT_STARTED_FIELD_NUMBER: _builtins.int
+    EXCEEDED_FIELD_NUMBER: _builtins.int
     status: _builtins.int
     """The exit status, or minus the number of the signal that killed it. Unset when the node is
     to blame: it went down under the run, or could not start it.
@@ -847,6 +932,8 @@ class RunEnd(_message.Message):
     """The command never began: the node lacks its user, directory or program, or the prolog failed.
     `last_lines` says which.
     """
+    exceeded: Global___Limit.ValueType
+    """The limit that it ran into, if that ended it. `status` is then not 0."""
     def __init__(
         self,
         *,
@@ -854,10 +941,11 @@ class RunEnd(_message.Message):
         at: _builtins.float = ...,
         last_lines: _builtins.str = ...,
         not_started: _builtins.bool = ...,
+        exceeded: Global___Limit.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "at", b"at", "last_lines", b"last_lines", "not_started", b"not_started", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "at", b"at", "exceeded", b"exceeded", "last_lines", b"last_lines", "not_started", b"not_started", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__status: _TypeAlias = _typing.Literal["status"]  # noqa: Y015
     _WhichOneofArgType__status: _TypeAlias = _typing.Literal["_status", b"_status"]  # noqa: Y015
@@ -1120,10 +1208,13 @@ class Task(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     kind: Global___TaskKind.ValueType
     seconds: _builtins.float
     """The time left until its deadline."""
+    action: _builtins.str
+    """With TASK_KIND_MAINTENANCE, one of Report.actions."""
     @_builtins.property
     def cause(self) -> _hardware_pb2.Finding:
         """Why the node failed."""
@@ -1135,10 +1226,11 @@ class Task(_message.Message):
         kind: Global___TaskKind.ValueType = ...,
         seconds: _builtins.float = ...,
         cause: _hardware_pb2.Finding | None = ...,
+        action: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "id", b"id", "kind", b"kind", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "cause", b"cause", "id", b"id", "kind", b"kind", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1293,6 +1385,8 @@ class JobPlan(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     HOST_UID_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    SERVICE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """32 hexadecimal digits."""
     name: _builtins.str
@@ -1317,6 +1411,8 @@ class JobPlan(_message.Message):
     """Rises in order of submission."""
     host_uid: _builtins.int
     """Set for a job of `nvlctl run`. A RunHost of this user starts the member, and knows its command."""
+    memory_bytes: _builtins.int
+    """As in SubmitJobRequest."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -1332,6 +1428,10 @@ class JobPlan(_message.Message):
     @_builtins.property
     def check(self) -> Global___CheckPlan:
         """Set if this is no job, but one trial of a check."""
+
+    @_builtins.property
+    def service(self) -> Global___ServicePlan:
+        """Set if the job is a service's replica."""
 
     def __init__(
         self,
@@ -1357,13 +1457,17 @@ class JobPlan(_message.Message):
         number: _builtins.int = ...,
         host_uid: _builtins.int | None = ...,
         check: Global___CheckPlan | None = ...,
+        memory_bytes: _builtins.int | None = ...,
+        service: Global___ServicePlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "check", b"check", "host_uid", b"host_uid", "stop_grace_seconds", b"stop_grace_seconds", "umask", b"umask"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_memory_bytes", b"_memory_bytes", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "check", b"check", "host_uid", b"host_uid", "memory_bytes", b"memory_bytes", "service", b"service", "stop_grace_seconds", b"stop_grace_seconds", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "check", b"check", "checkpoint_request", b"checkpoint_request", "command", b"command", "directory", b"directory", "environment", b"environment", "generation", b"generation", "gpus_per_node", b"gpus_per_node", "host_uid", b"host_uid", "id", b"id", "image", b"image", "master_addr", b"master_addr", "master_port", b"master_port", "members", b"members", "name", b"name", "number", b"number", "output_pattern", b"output_pattern", "replicas", b"replicas", "stop_grace_seconds", b"stop_grace_seconds", "tensor_parallel", b"tensor_parallel", "umask", b"umask", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid", "_memory_bytes", b"_memory_bytes", "_stop_grace_seconds", b"_stop_grace_seconds", "_umask", b"_umask", "check", b"check", "checkpoint_request", b"checkpoint_request", "command", b"command", "directory", b"directory", "environment", b"environment", "generation", b"generation", "gpus_per_node", b"gpus_per_node", "host_uid", b"host_uid", "id", b"id", "image", b"image", "master_addr", b"master_addr", "master_port", b"master_port", "members", b"members", "memory_bytes", b"memory_bytes", "name", b"name", "number", b"number", "output_pattern", b"output_pattern", "replicas", b"replicas", "service", b"service", "stop_grace_seconds", b"stop_grace_seconds", "tensor_parallel", b"tensor_parallel", "umask", b"umask", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__host_uid: _TypeAlias = _typing.Literal["host_uid"]  # noqa: Y015
     _WhichOneofArgType__host_uid: _TypeAlias = _typing.Literal["_host_uid", b"_host_uid"]  # noqa: Y015
+    _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__stop_grace_seconds: _TypeAlias = _typing.Literal["stop_grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__stop_grace_seconds: _TypeAlias = _typing.Literal["_stop_grace_seconds", b"_stop_grace_seconds"]  # noqa: Y015
     _WhichOneofReturnType__umask: _TypeAlias = _typing.Literal["umask"]  # noqa: Y015
@@ -1371,11 +1475,44 @@ class JobPlan(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__host_uid) -> _WhichOneofReturnType__host_uid | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_grace_seconds) -> _WhichOneofReturnType__stop_grace_seconds | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__umask) -> _WhichOneofReturnType__umask | None: ...
 
 Global___JobPlan: _TypeAlias = JobPlan  # noqa: Y015
+
+@_typing.final
+class ServicePlan(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    READY_PATH_FIELD_NUMBER: _builtins.int
+    IS_LEAVING_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    port: _builtins.int
+    """Where rank 0 is to serve."""
+    ready_path: _builtins.str
+    """It is ready while a GET of this succeeds or, if this is empty, while its port takes connections."""
+    is_leaving: _builtins.bool
+    """It has left its service's endpoints, and will be stopped once Serving.is_idle."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        port: _builtins.int = ...,
+        ready_path: _builtins.str = ...,
+        is_leaving: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_leaving", b"is_leaving", "name", b"name", "port", b"port", "ready_path", b"ready_path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServicePlan: _TypeAlias = ServicePlan  # noqa: Y015
 
 @_typing.final
 class CheckPlan(_message.Message):
@@ -1444,10 +1581,13 @@ class Peer(_message.Message):
     GPUS_FIELD_NUMBER: _builtins.int
     RACK_FIELD_NUMBER: _builtins.int
     SLICE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     rack: _builtins.str
     """Its rack's name, and the index of its slice."""
     slice: _builtins.int
+    address: _builtins.str
+    """Its Hello.address."""
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The NVML indices of the GPUs that it may use."""
@@ -1459,10 +1599,11 @@ class Peer(_message.Message):
         gpus: _abc.Iterable[_builtins.int] | None = ...,
         rack: _builtins.str = ...,
         slice: _builtins.int = ...,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "node", b"node", "rack", b"rack", "slice", b"slice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "gpus", b"gpus", "node", b"node", "rack", b"rack", "slice", b"slice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

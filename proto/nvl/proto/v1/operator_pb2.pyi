@@ -224,6 +224,9 @@ class SubmitJobRequest(_message.Message):
     RACKS_FIELD_NUMBER: _builtins.int
     NODELIST_FIELD_NUMBER: _builtins.int
     EXCLUDE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    INTERACTIVE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """32 random hexadecimal digits, which become the job's id, so that a repeated request makes no
     second job. The controller picks them if this is empty.
@@ -271,6 +274,12 @@ class SubmitJobRequest(_message.Message):
     """
     umask: _builtins.int
     """The mask for the files that it makes. By default 0o022."""
+    memory_bytes: _builtins.int
+    """The most memory that it may use on each node. By default the agent's limit."""
+    interactive: _builtins.bool
+    """It holds nodes for its user's shells, and ends once it has had none for 30 s. Only an operator
+    may let it be moved.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Run as it is, with no shell."""
@@ -290,6 +299,12 @@ class SubmitJobRequest(_message.Message):
     @_builtins.property
     def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Nodes that it may not have."""
+
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """It joins the queue once these jobs, by name or id, have succeeded. If one does not, it is
+        cancelled.
+        """
 
     def __init__(
         self,
@@ -318,11 +333,16 @@ class SubmitJobRequest(_message.Message):
         racks: _abc.Iterable[_builtins.str] | None = ...,
         nodelist: _abc.Iterable[_builtins.str] | None = ...,
         exclude: _abc.Iterable[_builtins.str] | None = ...,
+        after: _abc.Iterable[_builtins.str] | None = ...,
+        memory_bytes: _builtins.int | None = ...,
+        interactive: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_slice_size", b"_slice_size", "_spares", b"_spares", "_tensor_parallel", b"_tensor_parallel", "_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "slice_size", b"slice_size", "spares", b"spares", "tensor_parallel", b"tensor_parallel", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_slice_size", b"_slice_size", "_spares", b"_spares", "_tensor_parallel", b"_tensor_parallel", "_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "memory_bytes", b"memory_bytes", "slice_size", b"slice_size", "spares", b"spares", "tensor_parallel", b"tensor_parallel", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slice_size", b"_slice_size", "_spares", b"_spares", "_tensor_parallel", b"_tensor_parallel", "_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "command", b"command", "degradable", b"degradable", "directory", b"directory", "environment", b"environment", "exclude", b"exclude", "id", b"id", "image", b"image", "name", b"name", "nodelist", b"nodelist", "nodes", b"nodes", "output_pattern", b"output_pattern", "preemptible", b"preemptible", "priority", b"priority", "racks", b"racks", "recovery", b"recovery", "restartable", b"restartable", "retries", b"retries", "slice_size", b"slice_size", "spares", b"spares", "tensor_parallel", b"tensor_parallel", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask", "warm_spares", b"warm_spares", "warning_signal", b"warning_signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes", "_slice_size", b"_slice_size", "_spares", b"_spares", "_tensor_parallel", b"_tensor_parallel", "_time_limit_seconds", b"_time_limit_seconds", "_umask", b"_umask", "after", b"after", "command", b"command", "degradable", b"degradable", "directory", b"directory", "environment", b"environment", "exclude", b"exclude", "id", b"id", "image", b"image", "interactive", b"interactive", "memory_bytes", b"memory_bytes", "name", b"name", "nodelist", b"nodelist", "nodes", b"nodes", "output_pattern", b"output_pattern", "preemptible", b"preemptible", "priority", b"priority", "racks", b"racks", "recovery", b"recovery", "restartable", b"restartable", "retries", b"retries", "slice_size", b"slice_size", "spares", b"spares", "tensor_parallel", b"tensor_parallel", "time_limit_seconds", b"time_limit_seconds", "umask", b"umask", "warm_spares", b"warm_spares", "warning_signal", b"warning_signal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__slice_size: _TypeAlias = _typing.Literal["slice_size"]  # noqa: Y015
     _WhichOneofArgType__slice_size: _TypeAlias = _typing.Literal["_slice_size", b"_slice_size"]  # noqa: Y015
     _WhichOneofReturnType__spares: _TypeAlias = _typing.Literal["spares"]  # noqa: Y015
@@ -333,6 +353,8 @@ class SubmitJobRequest(_message.Message):
     _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015
     _WhichOneofReturnType__umask: _TypeAlias = _typing.Literal["umask"]  # noqa: Y015
     _WhichOneofArgType__umask: _TypeAlias = _typing.Literal["_umask", b"_umask"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__slice_size) -> _WhichOneofReturnType__slice_size | None: ...
     @_typing.overload
@@ -507,6 +529,12 @@ class Job(_message.Message):
     EXCLUDE_FIELD_NUMBER: _builtins.int
     SUSPECTS_FIELD_NUMBER: _builtins.int
     IDLE_GPUS_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    INTERACTIVE_FIELD_NUMBER: _builtins.int
+    EXPECTED_START_FIELD_NUMBER: _builtins.int
+    SERVICE_FIELD_NUMBER: _builtins.int
+    UNCONTAINED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___JobState.ValueType
     reason: _builtins.str
@@ -558,6 +586,10 @@ class Job(_message.Message):
     """
     requeues: _builtins.int
     """How often its scheduler has requeued it."""
+    memory_bytes: _builtins.int
+    interactive: _builtins.bool
+    service: _builtins.str
+    """The name of the service of which it is a replica."""
     @_builtins.property
     def slices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slice]:
         """The slices that it runs on, holds while requeued, or ended on."""
@@ -628,6 +660,20 @@ class Job(_message.Message):
         ListJobs.
         """
 
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in SubmitJobRequest."""
+
+    @_builtins.property
+    def expected_start(self) -> _timestamp_pb2.Timestamp:
+        """While it is in the queue: when the time limits of the jobs that run, and of those ahead of it,
+        let it start. Unset if they do not tell, and past the queue's first 100 jobs.
+        """
+
+    @_builtins.property
+    def uncontained(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its members on which no limit on memory or processes is in force. Left out of ListJobs."""
+
     def __init__(
         self,
         *,
@@ -683,19 +729,29 @@ class Job(_message.Message):
         exclude: _abc.Iterable[_builtins.str] | None = ...,
         suspects: _abc.Iterable[Global___Suspect] | None = ...,
         idle_gpus: _abc.Iterable[Global___IdleGpus] | None = ...,
+        after: _abc.Iterable[_builtins.str] | None = ...,
+        memory_bytes: _builtins.int | None = ...,
+        interactive: _builtins.bool = ...,
+        expected_start: _timestamp_pb2.Timestamp | None = ...,
+        service: _builtins.str = ...,
+        uncontained: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "failure", b"failure", "finished_at", b"finished_at", "goodput", b"goodput", "idle_seconds", b"idle_seconds", "queue_position", b"queue_position", "saved_at", b"saved_at", "shard_map", b"shard_map", "started_at", b"started_at", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "verdict", b"verdict"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_memory_bytes", b"_memory_bytes", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "expected_start", b"expected_start", "failure", b"failure", "finished_at", b"finished_at", "goodput", b"goodput", "idle_seconds", b"idle_seconds", "memory_bytes", b"memory_bytes", "queue_position", b"queue_position", "saved_at", b"saved_at", "shard_map", b"shard_map", "started_at", b"started_at", "steps", b"steps", "submitted_at", b"submitted_at", "time_limit_seconds", b"time_limit_seconds", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "exclude", b"exclude", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_gpus", b"idle_gpus", "idle_seconds", b"idle_seconds", "image", b"image", "name", b"name", "nodelist", b"nodelist", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "racks", b"racks", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "requeues", b"requeues", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "scheduler", b"scheduler", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "suspects", b"suspects", "time_limit_seconds", b"time_limit_seconds", "title", b"title", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "verdict", b"verdict", "warm_spares", b"warm_spares"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "_memory_bytes", b"_memory_bytes", "_queue_position", b"_queue_position", "_time_limit_seconds", b"_time_limit_seconds", "after", b"after", "awaits_checkpoint", b"awaits_checkpoint", "command", b"command", "degradable", b"degradable", "directory", b"directory", "exclude", b"exclude", "expected_start", b"expected_start", "failure", b"failure", "finished_at", b"finished_at", "generation", b"generation", "goodput", b"goodput", "gpus", b"gpus", "held", b"held", "history", b"history", "id", b"id", "idle_gpus", b"idle_gpus", "idle_seconds", b"idle_seconds", "image", b"image", "interactive", b"interactive", "memory_bytes", b"memory_bytes", "name", b"name", "nodelist", b"nodelist", "nodes", b"nodes", "output_pattern", b"output_pattern", "phase", b"phase", "preemptible", b"preemptible", "priority", b"priority", "queue_position", b"queue_position", "racks", b"racks", "ran_seconds", b"ran_seconds", "reason", b"reason", "reason_codes", b"reason_codes", "recovery", b"recovery", "requeues", b"requeues", "restartable", b"restartable", "retries", b"retries", "retries_used", b"retries_used", "saved_at", b"saved_at", "scheduler", b"scheduler", "service", b"service", "shard_map", b"shard_map", "slice_size", b"slice_size", "slices", b"slices", "spares_wanted", b"spares_wanted", "standbys", b"standbys", "started_at", b"started_at", "state", b"state", "steps", b"steps", "submitted_at", b"submitted_at", "suspects", b"suspects", "time_limit_seconds", b"time_limit_seconds", "title", b"title", "uncontained", b"uncontained", "unreached", b"unreached", "unrecorded", b"unrecorded", "user", b"user", "verdict", b"verdict", "warm_spares", b"warm_spares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
     _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
+    _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
     _WhichOneofReturnType__queue_position: _TypeAlias = _typing.Literal["queue_position"]  # noqa: Y015
     _WhichOneofArgType__queue_position: _TypeAlias = _typing.Literal["_queue_position", b"_queue_position"]  # noqa: Y015
     _WhichOneofReturnType__time_limit_seconds: _TypeAlias = _typing.Literal["time_limit_seconds"]  # noqa: Y015
     _WhichOneofArgType__time_limit_seconds: _TypeAlias = _typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_seconds) -> _WhichOneofReturnType__idle_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__queue_position) -> _WhichOneofReturnType__queue_position | None: ...
     @_typing.overload
@@ -1949,6 +2005,7 @@ class GetNodeResponse(_message.Message):
     HISTORY_PROBLEM_FIELD_NUMBER: _builtins.int
     IDLE_GPUS_FIELD_NUMBER: _builtins.int
     BMC_FIELD_NUMBER: _builtins.int
+    UNCONTAINED_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     boot_id: _builtins.str
     agent_version: _builtins.str
@@ -1958,6 +2015,8 @@ class GetNodeResponse(_message.Message):
     """How often that tray has failed within `failure_window_seconds`."""
     failure_window_seconds: _builtins.float
     history_problem: _builtins.str
+    uncontained: _builtins.str
+    """Why runs there get no limits on their memory and processes. Empty if they do."""
     @_builtins.property
     def node(self) -> Global___Node: ...
     @_builtins.property
@@ -2015,10 +2074,11 @@ class GetNodeResponse(_message.Message):
         history_problem: _builtins.str = ...,
         idle_gpus: _abc.Iterable[_builtins.int] | None = ...,
         bmc: Global___Bmc | None = ...,
+        uncontained: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bmc", b"bmc", "hardware", b"hardware", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_version", b"agent_version", "bmc", b"bmc", "boot_id", b"boot_id", "checks", b"checks", "failure_window_seconds", b"failure_window_seconds", "findings", b"findings", "gpu_readings", b"gpu_readings", "hardware", b"hardware", "history", b"history", "history_problem", b"history_problem", "idle_gpus", b"idle_gpus", "line_counts", b"line_counts", "link_readings", b"link_readings", "node", b"node", "port_readings", b"port_readings", "recent_failures", b"recent_failures", "serial", b"serial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent_version", b"agent_version", "bmc", b"bmc", "boot_id", b"boot_id", "checks", b"checks", "failure_window_seconds", b"failure_window_seconds", "findings", b"findings", "gpu_readings", b"gpu_readings", "hardware", b"hardware", "history", b"history", "history_problem", b"history_problem", "idle_gpus", b"idle_gpus", "line_counts", b"line_counts", "link_readings", b"link_readings", "node", b"node", "port_readings", b"port_readings", "recent_failures", b"recent_failures", "serial", b"serial", "uncontained", b"uncontained"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -63,6 +63,10 @@ class _JobReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobReason.V
     """It is in an outside scheduler's queue, or is being put back there."""
     JOB_REASON_AWAITING_PODS: _JobReason.ValueType  # 44
     """Its pods have yet to be read, or one of them waits for an older pod to end."""
+    JOB_REASON_DEPENDENCY: _JobReason.ValueType  # 47
+    """The jobs that it comes after have yet to succeed."""
+    JOB_REASON_MAINTENANCE: _JobReason.ValueType  # 48
+    """It might not end before a planned drain of the nodes that it needs."""
     JOB_REASON_PLACED: _JobReason.ValueType  # 15
     """Why a generation began:
 
@@ -133,6 +137,16 @@ class _JobReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobReason.V
     """A person cancelled it."""
     JOB_REASON_FORGOTTEN: _JobReason.ValueType  # 43
     """Its outside scheduler had forgotten it before it could be asked how it ended."""
+    JOB_REASON_OUT_OF_MEMORY: _JobReason.ValueType  # 49
+    """A member ran into its limit on memory, and no retry was left."""
+    JOB_REASON_TOO_MANY_PROCESSES: _JobReason.ValueType  # 50
+    """A member ran into its limit on processes, and no retry was left."""
+    JOB_REASON_DEPENDENCY_FAILED: _JobReason.ValueType  # 51
+    """It was cancelled, since a job that it waited for did not succeed."""
+    JOB_REASON_UNATTENDED: _JobReason.ValueType  # 52
+    """It was interactive, and was cancelled since its user had gone."""
+    JOB_REASON_RETIRED: _JobReason.ValueType  # 53
+    """It was a replica, and its service had no more need of it."""
 
 class JobReason(_JobReason, metaclass=_JobReasonEnumTypeWrapper):
     """Why a job waits, why it ended, or what last happened to it."""
@@ -176,6 +190,10 @@ JOB_REASON_OUTSIDE_QUEUE: JobReason.ValueType  # 40
 """It is in an outside scheduler's queue, or is being put back there."""
 JOB_REASON_AWAITING_PODS: JobReason.ValueType  # 44
 """Its pods have yet to be read, or one of them waits for an older pod to end."""
+JOB_REASON_DEPENDENCY: JobReason.ValueType  # 47
+"""The jobs that it comes after have yet to succeed."""
+JOB_REASON_MAINTENANCE: JobReason.ValueType  # 48
+"""It might not end before a planned drain of the nodes that it needs."""
 JOB_REASON_PLACED: JobReason.ValueType  # 15
 """Why a generation began:
 
@@ -246,6 +264,16 @@ JOB_REASON_CANCELLED: JobReason.ValueType  # 38
 """A person cancelled it."""
 JOB_REASON_FORGOTTEN: JobReason.ValueType  # 43
 """Its outside scheduler had forgotten it before it could be asked how it ended."""
+JOB_REASON_OUT_OF_MEMORY: JobReason.ValueType  # 49
+"""A member ran into its limit on memory, and no retry was left."""
+JOB_REASON_TOO_MANY_PROCESSES: JobReason.ValueType  # 50
+"""A member ran into its limit on processes, and no retry was left."""
+JOB_REASON_DEPENDENCY_FAILED: JobReason.ValueType  # 51
+"""It was cancelled, since a job that it waited for did not succeed."""
+JOB_REASON_UNATTENDED: JobReason.ValueType  # 52
+"""It was interactive, and was cancelled since its user had gone."""
+JOB_REASON_RETIRED: JobReason.ValueType  # 53
+"""It was a replica, and its service had no more need of it."""
 Global___JobReason: _TypeAlias = JobReason  # noqa: Y015
 
 class _NodeReason:
