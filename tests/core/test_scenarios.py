@@ -24,6 +24,7 @@ from nvl.core.state.node import TaskKind
 from nvl.core.state.policy import Mode, Quota
 from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1.control_pb2 import Assignment
+from tests.support.everyday_steps import EverydaySteps
 from tests.support.fleet import PCIS, START, Fleet, topology_of
 from tests.support.scale_out_steps import PortSteps
 from tests.support.store_steps import StoreSteps
@@ -36,7 +37,7 @@ PCI = "0008:01:00"
 UNREMARKABLE = {"node_joined", "job_submitted", "alert_fired", "alert_resolved"}
 
 
-class Story(PortSteps, StoreSteps, SuspectSteps, TrainingSteps, TraySteps):
+class Story(EverydaySteps, PortSteps, StoreSteps, SuspectSteps, TrainingSteps, TraySteps):
     def take(self, line):
         verb, *words = shlex.split(line)
         getattr(self, f"do_{verb.replace('-', '_')}")(*words)
@@ -69,9 +70,9 @@ class Story(PortSteps, StoreSteps, SuspectSteps, TrainingSteps, TraySteps):
             parser.add_argument(flag, action="store_true")
         parser.add_argument("--slice", type=int, dest="slice_size")
         parser.add_argument("--time", type=int, dest="time_limit_seconds")
-        for flag in ("--restartable", "--preemptible"):
+        for flag in ("--restartable", "--preemptible", "--interactive"):
             parser.add_argument(flag, action="store_true")
-        for flag in ("--racks", "--nodelist", "--exclude"):
+        for flag in ("--racks", "--nodelist", "--exclude", "--after"):
             parser.add_argument(flag, type=lambda text: (*expand(text),))
         parser.add_argument("--recovery", type=Recovery)
         parser.add_argument("--user", default="ana", help="Anyone but ana is no operator.")

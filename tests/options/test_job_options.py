@@ -16,7 +16,7 @@ import typer.main
 from nvl.agent.config import JobsConfig
 from nvl.agent.runs import launch
 from nvl.cli.commands import job
-from nvl.cli.commands.job_submit import JobFile
+from nvl.cli.commands.job_file import JobFile
 from nvl.cli.render.output import plain
 from nvl.common.identity import Identity, Role
 from nvl.common.tls import TlsConfig
@@ -57,6 +57,9 @@ SPEC = JobSpec(
     racks=("r1",),
     nodelist=tuple(f"r1-n0{tray}" for tray in range(1, 8)),
     exclude=("r1-n07",),
+    after=("earlier",),
+    memory_bytes=3 << 29,
+    interactive=True,
 )
 #: The same job as a job file. The user and the umask come from whoever submits it.
 JOB_FILE = {
@@ -82,7 +85,11 @@ JOB_FILE = {
     "rack": "r1",
     "nodelist": "r1-n[01-07]",
     "exclude": "r1-n07",
+    "after": "earlier",
+    "memory": "1.5G",
 }
+#: `--interactive` replaces the command and waits for a prompt, so tests/e2e/ tries that flag.
+SUBMITTED = dataclasses.replace(SPEC, interactive=False)
 #: `Job` shows `spares` as `spares_wanted`, and `tensor_parallel` in its shard map.
 NOT_SHOWN = {"environment", "spares", "tensor_parallel", "umask", "warning_signal"}
 SHOWN_ONLY_TO_OWNER = {"command", "directory", "image", "output_pattern"}
@@ -90,7 +97,7 @@ SHOWN_ONLY_TO_OWNER = {"command", "directory", "image", "output_pattern"}
 NOT_SENT_TO_AGENT = {
     *("nodes", "slice_size", "spares", "priority", "restartable", "recovery", "retries"),
     *("preemptible", "time_limit_seconds", "warning_signal", "degradable", "tensor_parallel"),
-    *("warm_spares", "racks", "nodelist", "exclude"),
+    *("warm_spares", "racks", "nodelist", "exclude", "after", "interactive"),
 }
 
 OPTIONS = {field.name for field in dataclasses.fields(JobSpec)}
@@ -176,12 +183,12 @@ def test_flags_set_every_option(submit):
             flags += [f"--env={name}={text}" for name, text in value.items()]
         elif key != "command":
             flags.append(f"--{key}" if value is True else f"--{key}={value}")
-    assert submit(*flags, "--", *JOB_FILE["command"]) == SPEC
+    assert submit(*flags, "--", *JOB_FILE["command"]) == SUBMITTED
 
 
 def test_a_job_file_sets_every_option(submit, tmp_path):
     (path := tmp_path / "every.toml").write_text(tomli_w.dumps(JOB_FILE))
-    assert submit("--file", path) == SPEC
+    assert submit("--file", path) == SUBMITTED
     run("nvlctl", "config", "check", path, "--kind", "job")
 
 
@@ -194,13 +201,15 @@ def test_each_flag_that_describes_the_job_is_a_key_of_the_job_file():
 @pytest.fixture
 def fleet():
     fleet = Fleet([8, 4])
+    fleet.submit(JobSpec("earlier", "ana", 1, ("true",)))
+    fleet.exit(fleet.cluster.job("earlier").ranks, 0)
     fleet.submit(SPEC)
     return fleet
 
 
 def test_options_survive_the_store(fleet):
     records = codec.decode_core(fleet.stored)
-    assert [record.spec for record in records if hasattr(record, "spec")] == [SPEC]
+    assert [record.spec for record in records if hasattr(record, "spec")].count(SPEC) == 1
 
 
 def test_the_owner_sees_every_option_and_others_see_no_private_one(fleet):

@@ -18,6 +18,7 @@ from nvl.core.state.job import JobState
 from nvl.core.state.node import Exit, PastRun, Power, RunHistory, natural
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
+from nvl.core.state.service import Serving
 from nvl.core.state.suspects import Diagnosis
 from nvl.core.step import step
 from nvl.formats.backup_file import Backup
@@ -78,6 +79,9 @@ class Node:
     #: What its BMC says, and whether that obeys. With None it has no BMC.
     power: Power | None = None
     bmc_obeys: bool = True
+    #: Its maintenance actions, and what it sees of a replica's server.
+    actions: dict = field(default_factory=lambda: {"reboot": True, "tune": False})
+    serving: Serving | None = None
 
     @property
     def is_live(self):
@@ -113,6 +117,8 @@ class Node:
             hosts=self.hosts,
             gpus_in_use=self.gpus_in_use,
             can_check=True,
+            actions=self.actions,
+            serving=self.serving,
             host_faults=self.host_faults,
             is_checking=self.check is not None,
             check_exit=self.check_exit,
@@ -460,6 +466,10 @@ class Fleet:
             "outside_jobs",
             "stacks",
             "check_runs",
+            "services",
+            "rollout",
+            "closing",
+            "dependents",
             "testing",
             "members",
             "spares",

@@ -33,6 +33,8 @@ _SOURCES = {
     "prometheus": (_PROMETHEUS, "prometheus"),
     "etcd": (None, "etcd-server"),
     "bwrap": (None, "bubblewrap"),
+    "llama-server": (None, "llama.cpp-tools"),
+    "ggml-rpc-server": (None, "llama.cpp-tools-extra"),
     "helm": (None, "kubernetes-helm"),
     **dict.fromkeys(
         ("kube-apiserver", "kube-controller-manager", "kube-scheduler"), (None, "kubernetes-server")

@@ -20,6 +20,7 @@ from nvl.agent.runs.processes import mark_of
 from nvl.agent.runs.run import Run
 from nvl.agent.runs.runner import GpuUsers, Runner
 from nvl.agent.runs.traffic import TrafficWatch
+from nvl.agent.serving import ServerWatch
 from nvl.agent.stacks.gather import Target, gather
 from nvl.common.service import run_together
 from nvl.proto.v1 import control_pb2 as pb
@@ -50,6 +51,7 @@ class Agent:
         self._traffic: tuple[Run | str, TrafficWatch] | None = None
         monitor.is_busy = self.runner.has_live_run
         self._repairs = Repairs(config, machine.boot_id, monitor, self.changed.set)
+        self._server = ServerWatch(self._has_live_run, self.changed.set)
         self._boot_id = machine.boot_id
         self._stamp = (0, 0, 0)
         self._inquiry = 0
@@ -63,6 +65,7 @@ class Agent:
                 self.monitor.run(),
                 self.runner.run(),
                 self._repairs.run(),
+                self._server.run(),
                 self._read_when_asked(),
                 self._boost.run(),
                 self._imex.run(),
@@ -123,9 +126,12 @@ class Agent:
             return pb_stacks.NodeStacks(problems=["the job has no run there"])
         return await gather(target)
 
+    def _has_live_run(self) -> bool:
+        run = self.runner.current
+        return run is not None and run.end is None
+
     def _on_run_change(self) -> None:
-        run, member = self.runner.current, self._member
-        is_live = run is not None and run.end is None
+        member, is_live = self._member, self._has_live_run()
         self._boost.want(member.boost_watts if is_live else {}, may_boost=member.may_boost)
         self.changed.set()
 
@@ -134,7 +140,7 @@ class Agent:
         health, host, repairs = self.monitor.gpus.health, self.monitor.host, self._repairs
         repairing = "a repair command is running" if repairs.is_running else ""
         problem = self.runner.problem or self._pod.problem or self._imex.problem
-        reports_gpu_use = repairs.commands or self.config.imex.nodes_file
+        reports_gpu_use = repairs.commands or self.config.maintenance or self.config.imex.nodes_file
         return pb.Report(
             boot_id=self._boot_id,
             not_ready=repairing or health.not_ready or problem,
@@ -158,6 +164,8 @@ class Agent:
             hosts=[pb.RunHost(job_id=host.job_id, uid=host.uid) for host in self.runner.hosts],
             has_failed_hook=self.local.has_failed_hook,
             pod_run=self._last_pod_run,
+            serving=self._server.seen,
+            actions={name: each.reboots for name, each in self.config.maintenance.items()},
             can_check=True,
             check_run=self.runner.report_check(),
         )
@@ -192,6 +200,7 @@ class Agent:
         self.runner.assign(assignment)
         self._imex.assign(assignment.rack if assignment.HasField("rack") else None)
         self._repairs.assign(assignment)
+        self._server.assign(member)
 
     def lose_controller(self) -> None:
         self._imex.assign(None)

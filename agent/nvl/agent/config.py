@@ -90,6 +90,7 @@ def _names_an_image(command: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Command = Annotated[tuple[str, ...], BeforeValidator(_words), AfterValidator(_runnable)]
+ActionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
 Host = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:%-]{1,253}$")]
 
 
@@ -144,6 +145,13 @@ class RepairConfig(Section):
     remediation_command: Command = ()
     #: The command that tests a node before it returns to service.
     burn_in_command: Command = ()
+
+
+class ActionConfig(Section):
+    #: The command, which runs as root on an empty node. It must exit with status 0.
+    command: Annotated[Command, Field(min_length=1), AfterValidator(_one_command)]
+    #: Whether the command ends by rebooting the node. If so, the node stays out until it has.
+    reboots: bool = True
 
 
 class ImexConfig(Section):
@@ -234,3 +242,6 @@ class AgentConfig(Section):
     imex: ImexConfig = Field(default_factory=ImexConfig)
     #: [Commands](health.md#repair-commands) for a failed, empty node.
     repair: RepairConfig = Field(default_factory=RepairConfig)
+    #: By name, the actions that an operator can [roll over
+    #: racks](maintenance.md#roll-an-action-over-racks).
+    maintenance: Annotated[dict[ActionName, ActionConfig], Field(max_length=32)] = {}  # noqa: RUF012 (pydantic copies it)

@@ -1,4 +1,4 @@
-"""Running the site's remediation or burn-in command when the controller asks for it."""
+"""Running the site's repair commands and maintenance actions when the controller asks for it."""
 
 import asyncio
 import contextlib
@@ -37,6 +37,7 @@ class Repairs:
             pb.TASK_KIND_BURN_IN: config.repair.burn_in_command,
         }
         self.commands = {kind: command for kind, command in commands.items() if command}
+        self._actions = config.maintenance
         self._assignment = pb.Assignment()
         self._assigned, self._ended = asyncio.Event(), asyncio.Event()
         self._run = Run.adopt(self._folder, boot_id, self._ended.set)
@@ -59,13 +60,18 @@ class Repairs:
                 await self._assigned.wait()
                 self._assigned.clear()
                 task = self._assignment.task
-                if task.kind in self.commands and not (self._run and self._is_assigned(self._run)):
+                if self._command(task) and not (self._run and self._is_assigned(self._run)):
                     epoch, kind = self._assignment.stamp.epoch, pb.TaskKind.Name(task.kind)
                     self._run = Run(self._folder, RunRecord(task.id, kind, 0, epoch, self._boot_id))
                     await self._run_to_end(self._run, task)
         finally:
             if self._run:
                 self._run.detach()
+
+    def _command(self, task: pb.Task) -> tuple[str, ...]:
+        if task.kind == pb.TASK_KIND_MAINTENANCE and task.action in self._actions:
+            return self._actions[task.action].command
+        return self.commands.get(task.kind, ())
 
     def _is_assigned(self, run: Run) -> bool:
         assignment = self._assignment
@@ -76,7 +82,11 @@ class Repairs:
         self.end, self.is_running = None, run.end is None
         is_remediation = run.record.job_id == pb.TaskKind.Name(pb.TASK_KIND_REMEDIATION)
         may_reset = is_remediation and self.is_running
-        async with self._monitor.nvml_closed() if may_reset else contextlib.nullcontext():
+        # An open NVML would keep the command from resetting a GPU or unloading the driver.
+        needs_driver = self.is_running and run.record.job_id != pb.TaskKind.Name(
+            pb.TASK_KIND_BURN_IN
+        )
+        async with self._monitor.nvml_closed() if needs_driver else contextlib.nullcontext():
             if task:
                 self._start(run, task)
             while run.end is None:
@@ -103,9 +113,10 @@ class Repairs:
             "NVL_FINDING": task.cause.code,
             "NVL_REMEDY": task.cause.remedy,
             "NVL_PCI": task.cause.pci,
+            "NVL_ACTION": task.action,
             MEMBERSHIP_VARIABLE: str(run.membership_path),
         }
-        command = self.commands[task.kind]
+        command = self._command(task)
         spec = SupervisorSpec(
             folder=str(run.folder),
             output_limit_bytes=_OUTPUT_BYTES,

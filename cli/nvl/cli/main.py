@@ -32,8 +32,8 @@ _COMMANDS = {
     "backup": ("backup", "restore"),
 }
 _GROUPS = (
-    *("topology", "job", "node", "rack", "check", "fabric", "alert", "incident"),
-    *("xid", "plan", "config", "pki", "kubernetes", "sim"),
+    *("topology", "job", "service", "node", "rack", "maintenance", "check", "fabric", "alert"),
+    *("incident", "xid", "plan", "config", "pki", "kubernetes", "sim"),
 )
 
 

@@ -7,6 +7,7 @@ import random
 import secrets
 import shutil
 import socket
+import sys
 import tomllib
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -194,6 +195,11 @@ def _write_node(
         "host": {"mounts": [SHARED_MOUNT], "poll_seconds": 2 * seconds},
         # All the nodes share one machine, which could not run a process for each GPU.
         "jobs": {"allow_root": True, "address": "127.0.0.1", "processes_per_node": 1},
+        "maintenance": {
+            "reboot": {
+                "command": [sys.executable, "-m", "nvl.sim.reboot", str(folder.root), place.name]
+            }
+        },
     }
     _write_toml(home / AGENT_CONFIG, table)
     save_hardware(home, Hardware.running())

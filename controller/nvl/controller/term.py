@@ -18,8 +18,10 @@ from nvl.controller.api.checks import Checks
 from nvl.controller.api.enrolment import Enrolment
 from nvl.controller.api.fabric import ScaleOutApi
 from nvl.controller.api.inventory import Inventory
+from nvl.controller.api.maintenance import Maintenance
 from nvl.controller.api.operator import Operator
 from nvl.controller.api.runs import Runs
+from nvl.controller.api.services import Services
 from nvl.controller.config.settings import Settings
 from nvl.controller.integrations.redfish.collector import Bmcs
 from nvl.controller.integrations.switches.collector import Switches
@@ -38,8 +40,10 @@ from nvl.proto.v1 import (
     control_pb2_grpc,
     fabric_pb2_grpc,
     inventory_pb2_grpc,
+    maintenance_pb2_grpc,
     operator_pb2_grpc,
     runs_pb2_grpc,
+    services_pb2_grpc,
     telemetry_pb2_grpc,
 )
 
@@ -85,6 +89,8 @@ class Term:
         fabric_pb2_grpc.add_FabricServicer_to_server(scale_out_api, server)
         alerting_pb2_grpc.add_AlertingServicer_to_server(Alerting(writer, integrations), server)
         runs_pb2_grpc.add_RunsServicer_to_server(Runs(writer, integrations), server)
+        services_pb2_grpc.add_ServicesServicer_to_server(Services(writer), server)
+        maintenance_pb2_grpc.add_MaintenanceServicer_to_server(Maintenance(writer), server)
         checks_pb2_grpc.add_ChecksServicer_to_server(Checks(writer), server)
         inventory_pb2_grpc.add_InventoryServicer_to_server(
             Inventory(writer, switches, bmcs), server

@@ -15,7 +15,7 @@ from nvl.core.handlers import (
     node_commands,
     repeated_calls,
 )
-from nvl.core.jobs import interactive, progress, suspects
+from nvl.core.jobs import dependencies, interactive, progress, suspects
 from nvl.core.nodes import (
     chosen_last,
     deferred_faults,
@@ -37,12 +37,17 @@ from nvl.core.recovery import (
     crashes,
     drains,
     planned_changes,
+    planned_drains,
     recovery,
     stale_store,
     stop_warnings,
 )
+from nvl.core.rollouts import commands as rollout_commands
+from nvl.core.rollouts import turns
 from nvl.core.scheduling import defrag, moves, scheduler, spares
-from nvl.core.state import inputs
+from nvl.core.services import commands as service_commands
+from nvl.core.services import review as services
+from nvl.core.state import inputs, rollout, service
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job, JobPhase, JobState
@@ -100,6 +105,13 @@ _HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.StacksGathered: suspects.take_stacks,
     inputs.StartCheck: check_runs.start,
     inputs.StopCheck: check_runs.stop,
+    service.SubmitService: service_commands.submit,
+    service.ScaleService: service_commands.scale,
+    service.UpdateService: service_commands.update,
+    service.StopService: service_commands.stop,
+    rollout.StartRollout: rollout_commands.start,
+    rollout.StopRollout: rollout_commands.stop,
+    rollout.ResumeRollout: rollout_commands.resume,
     inputs.AddSilence: silences.add,
     inputs.EndSilence: silences.end,
     inputs.RaiseAlert: lambda cluster, item: alerts.fire(
@@ -170,11 +182,22 @@ def next_step_at(cluster: Cluster) -> float:
 
 def _agendas(cluster: Cluster) -> tuple[Agenda, ...]:
     work = cluster.work
-    return work.parts, work.racks, work.nodes, work.outside_jobs, work.jobs
+    return (
+        work.parts,
+        work.racks,
+        work.nodes,
+        work.outside_jobs,
+        work.jobs,
+        work.services,
+        work.rollout,
+    )
 
 
 def _settle(cluster: Cluster) -> None:
-    """Blame, running jobs, the queue and then checks: recovery has first call on free nodes."""
+    """Blame, running jobs, services, the rollout, the queue and then checks.
+
+    So recovery has first call on free nodes.
+    """
     agendas = _agendas(cluster)
     for agenda in (*agendas, cluster.work.check_runs, cluster.work.checks):
         agenda.advance()
@@ -212,16 +235,31 @@ def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None])
         scale_out.review(cluster, node)
         return_to_service.review(cluster, node)
         chosen_last.review(cluster, node)
+        planned_drains.review(cluster, node)
     for outside in filter(None, map(cluster.outside_jobs.get, cluster.work.outside_jobs.take())):
         tracking.review(cluster, outside)
     jobs = filter(None, map(cluster.jobs.get, cluster.work.jobs.take()))
     for job in sorted(jobs, key=lambda job: (job.spec.preemptible, -job.spec.priority, job.number)):
         _review_job(cluster, job)
+    work = cluster.work
+    if not (work.racks or work.nodes or work.jobs):
+        for each in filter(None, map(cluster.services.get, work.services.take())):
+            services.review(cluster, each)
+        turns.review(cluster)
+
+
+def _review_ties(cluster: Cluster, job: Job) -> None:
+    """To its user, to the jobs that it comes after, and to its service."""
+    if job.spec.interactive and not job.is_finished:
+        interactive.review(cluster, job)
+    if job.awaits and not (job.is_finished or job.is_in_doubt):
+        dependencies.review(cluster, job)
+    if job.replica:
+        cluster.work.services.add(job.replica.service_id)
 
 
 def _review_job(cluster: Cluster, job: Job) -> None:
-    if job.spec.interactive and not job.is_finished:
-        interactive.review(cluster, job)
+    _review_ties(cluster, job)
     if job.state is JobState.RUNNING:
         racks.follow(cluster, job)
     if not job.is_finished:
@@ -250,6 +288,7 @@ def _review_running(cluster: Cluster, job: Job) -> None:
         remaining = cluster.policy.reconnect_seconds - cluster.now.serving
         if not cluster.work.jobs.has_elapsed(job.id, min(remaining, 0.25)):
             return
+    turns.protect(cluster, job)
     if job.warned_at is not None:
         moves.review_warned(cluster, job, job.warned_at)
         return

@@ -7,6 +7,7 @@
 A call that fails raises `NvlError`: `BadInput`, `Denied` or `Unreachable` where those apply.
 """
 
+import contextlib
 import functools
 import os
 import time
@@ -23,10 +24,11 @@ from nvl.common.client import ClientConfig, find_config
 from nvl.common.config import load_config
 from nvl.common.errors import BadInput, Denied, NvlError, Unreachable
 from nvl.common.leader_channel import LeaderChannel
-from nvl.proto.v1 import inventory_pb2
+from nvl.proto.v1 import inventory_pb2, services_pb2
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1.inventory_pb2_grpc import InventoryStub
 from nvl.proto.v1.operator_pb2_grpc import OperatorStub
+from nvl.proto.v1.services_pb2_grpc import ServicesStub
 
 __all__ = [
     "POLL_SECONDS",
@@ -81,8 +83,8 @@ class Client:
             pb.SubmitJobRequest(name=name, nodes=nodes, command=command, **fields)
         )
 
-    def job(self, name_or_id: str) -> pb.Job:
-        return self.operator.GetJob(pb.GetJobRequest(name=name_or_id))
+    def job(self, name_or_id: str, *, with_forecast: bool = False) -> pb.Job:
+        return self.operator.GetJob(pb.GetJobRequest(name=name_or_id, with_forecast=with_forecast))
 
     def jobs(self, *, brief: bool = False, unfinished: bool = False) -> Sequence[pb.Job]:
         """Oldest first. The arguments are as in `ListJobsRequest`."""
@@ -131,6 +133,24 @@ class Client:
     def wait(self, name_or_id: str) -> pb.Job:
         *_, job = self.watch(name_or_id)
         return job
+
+    def service(self, name: str) -> services_pb2.Service:
+        return ServicesStub(self.channel).GetService(services_pb2.ServiceRequest(name=name))
+
+    def endpoints(self, name: str) -> Iterator[list[str]]:
+        """A service's ready HOST:PORTs now, and after each change. It ends when the service stops.
+
+        While the controller cannot be reached, the last list stands.
+        """
+        service, last = self.service(name), None
+        while True:
+            if last != (last := [*service.endpoints]):
+                yield last
+            if service.state == services_pb2.SERVICE_STATE_STOPPED:
+                return
+            time.sleep(POLL_SECONDS)
+            with contextlib.suppress(Unreachable):
+                service = self.patiently(self.service, service.id)
 
     def nodes(self) -> Sequence[pb.Node]:
         pages = _pages(self.operator.ListNodes, pb.ListNodesRequest())

@@ -117,7 +117,7 @@ def check_spec(spec: JobSpec) -> None:
         raise BadOption(f"a job can wait for at most {MAX_AFTER:,} others")
     if spec.name in spec.after:
         raise BadOption(
-            f"{spec.name} cannot wait for itself; to wait for an earlier job of that name, give its id"
+            f"{spec.name} cannot come after itself; for an earlier job of that name, give its id"
         )
     _check_launch(spec)
 

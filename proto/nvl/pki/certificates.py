@@ -7,6 +7,8 @@ from typing import NamedTuple
 from cryptography import x509
 from cryptography.x509.oid import NameOID
 
+from nvl.common.identity import Identity, identify
+
 _DAY_SECONDS = 86400
 
 
@@ -48,6 +50,14 @@ def life_of(certificate: x509.Certificate) -> Life:
         except ValueError:
             continue
     return Life(issued.timestamp(), certificate.not_valid_after_utc.timestamp())
+
+
+def identity_of(certificate: x509.Certificate) -> Identity | None:
+    try:
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except x509.ExtensionNotFound:
+        return None
+    return identify(names.get_values_for_type(x509.UniformResourceIdentifier))
 
 
 def common_name(certificate: x509.Certificate) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nvl.cli.arguments import connect, duration, examples, group
+from nvl.cli.arguments import connect, duration, examples, group, start_time
 from nvl.cli.render.output import Data, Format, Output, age, emit, line, moment, plain, state, table
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.hostlist import compress, expand
@@ -85,6 +85,7 @@ def silence(
     label: Annotated[
         list[str] | None, _many("--label", "KEY=VALUE", "Match the alerts that have this label.")
     ] = None,
+    at: Annotated[float | None, start_time("Begin then, and not now.")] = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Stop sending matching alerts to receivers for a while.
@@ -92,6 +93,8 @@ def silence(
     If you give several different flags, an alert must match all of them.
     """
     request = pb.AddSilenceRequest(seconds=seconds, reason=reason)
+    if at is not None:
+        request.starts_at.FromSeconds(int(at))
     nodes, racks = ([n for each in lists or () for n in expand(each)] for lists in (node, rack))
     for key, values in (("alertname", name), ("node", nodes), ("rack", racks), ("job", job)):
         if values:
@@ -107,7 +110,7 @@ def silence(
 
 @app.command(epilog=examples("nvlctl alert silences"))
 def silences(output: Output = Format.TABLE) -> None:
-    """List the active silences."""
+    """List the silences that are in force or planned."""
     with _alerting() as api:
         listed = api.ListSilences(pb.ListSilencesRequest()).silences
     emit(output, [*map(plain, listed)], _draw_silences)
@@ -119,11 +122,12 @@ def _draw_silences(listed: list[Data]) -> None:
         return f"{matcher['label']}={join(matcher['values'])}"
 
     table(
-        ["SILENCE", "COVERS", "UNTIL", "WHO", "REASON"],
+        ["SILENCE", "COVERS", "FROM", "UNTIL", "WHO", "REASON"],
         [
             (
                 s["number"],
                 " ".join(map(spell, s["matchers"])),
+                moment(s["starts_at"]),
                 moment(s["ends_at"]),
                 s["actor"],
                 s["reason"],

@@ -8,7 +8,7 @@ import typer
 
 from nvl.agent.config import AgentConfig
 from nvl.cli.arguments import examples, group
-from nvl.cli.commands.job_submit import JobFile
+from nvl.cli.commands.job_file import JobFile
 from nvl.cli.render.output import Format, Output, emit, line
 from nvl.common.client import ClientConfig
 from nvl.common.config import Section, canonical_key, load_config, read_table

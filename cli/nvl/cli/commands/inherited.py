@@ -30,6 +30,11 @@ def environment_with(additions: list[str]) -> dict[str, str]:
             note(f"{key} is not valid UTF-8, so the job will not have it")
         elif key and key not in _NOT_INHERITED:
             environment[key] = value
+    return environment | variables(additions)
+
+
+def variables(additions: list[str]) -> dict[str, str]:
+    environment = {}
     for addition in additions:
         key, equals, value = addition.partition("=")
         if not key or not (equals or key in os.environ):

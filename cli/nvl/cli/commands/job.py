@@ -5,15 +5,17 @@ from typing import Annotated
 import typer
 
 from nvl.cli.arguments import (
+    DryRun,
     connect,
     duration,
     examples,
     group,
 )
-from nvl.cli.commands import fabric, job_shells, job_submit
+from nvl.cli.commands import fabric, job_filters, job_shells, job_submit
 from nvl.cli.render import fabric_views, job_views, logs, stack_views, training_views
-from nvl.cli.render.output import Format, Output, emit, note, plain
-from nvl.common.errors import BadInput
+from nvl.cli.render.output import Data, Format, Output, count, emit, note, plain
+from nvl.client import Client
+from nvl.common.errors import BadInput, NvlError, Unreachable
 from nvl.proto.v1 import operator_pb2 as pb
 
 app = group("Submit, watch and cancel jobs.")
@@ -47,7 +49,7 @@ def show(
 ) -> None:
     """Show a job's state, nodes, steps, goodput, generations and network traffic."""
     with connect() as client:
-        job = plain(client.job(name))
+        job = plain(client.job(name, with_forecast=True))
         if megatron:
             emit(output, training_views.megatron_config(job), training_views.megatron)
             return
@@ -57,12 +59,31 @@ def show(
         fabric_views.job_traffic(traffic)
 
 
-@app.command("list", epilog=examples("nvlctl job list"))
-def list_jobs(output: Output = Format.TABLE) -> None:
+@app.command(
+    "list", epilog=examples("nvlctl job list", "nvlctl job list --user ana --state pending,running")
+)
+def list_jobs(
+    users: job_filters.Users = None,
+    states: job_filters.States = None,
+    patterns: job_filters.Patterns = None,
+    output: Output = Format.TABLE,
+) -> None:
     """List recently finished jobs, then running ones, then the queue in its order."""
     with connect() as client:
         jobs = client.jobs(brief=output is Format.TABLE)
-    emit(output, sorted(map(plain, jobs), key=job_views.list_order), job_views.listing)
+    chosen = job_filters.chosen(map(plain, jobs), users, states, patterns)
+    emit(output, sorted(chosen, key=job_views.list_order), job_views.listing)
+
+
+@app.command(epilog=examples("nvlctl job wait pretrain && ./publish.sh"))
+def wait(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Jobs' names or ids.")],
+    output: Output = Format.TABLE,
+) -> None:
+    """Wait for jobs to end. Exit with 0 if they all succeeded, or else 1."""
+    with connect() as client:
+        jobs = [*map(client.job, names)]
+        job_submit.print_ends(output, [job_submit.await_end(client, job) for job in jobs])
 
 
 @app.command(
@@ -167,12 +188,61 @@ def update(
         emit(output, plain(client.operator.UpdateJob(request)), job_views.in_brief)
 
 
-@app.command(epilog=examples("nvlctl job cancel pretrain"))
-def cancel(name: Name, output: Output = Format.TABLE) -> None:
-    """Cancel a job. Its processes get SIGTERM, and SIGKILL after the grace period."""
+@app.command(
+    epilog=examples(
+        "nvlctl job cancel pretrain", "nvlctl job cancel --name 'sweep-*' --state pending"
+    )
+)
+def cancel(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Jobs' names or ids.")
+    ] = None,
+    users: job_filters.Users = None,
+    states: job_filters.States = None,
+    patterns: job_filters.Patterns = None,
+    dry_run: DryRun = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Cancel jobs. Their processes get SIGTERM, and SIGKILL after the grace period.
+
+    Name the jobs, or choose them with flags. Without --user, flags choose only among your own jobs,
+    and never a service's replicas.
+    """
+    if bool(names) == bool(users or states or patterns):
+        raise BadInput("either name the jobs, or choose them with --user, --state or --name")
     with connect() as client:
-        job = client.cancel(name)
-    emit(output, plain(job), job_views.in_brief)
+        if names and len(names) == 1 and not dry_run:
+            emit(output, plain(client.cancel(names[0])), job_views.in_brief)
+            return
+        if names:
+            jobs = [plain(client.job(name)) for name in names]
+        else:
+            unfinished = client.jobs(brief=True, unfinished=True)
+            own = (j for j in unfinished if j.scheduler in ("", "nvlctl") and not j.service)
+            users = users or [job_filters.own_name(client)]
+            jobs = job_filters.chosen(map(plain, own), users, states, patterns)
+        if not jobs:
+            note("No unfinished job matches.")
+        if dry_run:
+            note(f"Nothing was changed. This would cancel {count(len(jobs), 'job')}.")
+            emit(output, jobs, job_views.each_in_brief)
+        else:
+            _cancel_all(client, jobs, output)
+
+
+def _cancel_all(client: Client, jobs: list[Data], output: Format) -> None:
+    """The end of the queue goes first, so that none of these starts on the nodes of another."""
+    cancelled, refusals = [], []
+    for job in sorted(jobs, key=job_views.list_order)[::-1]:
+        try:
+            cancelled.append(plain(client.cancel(job["id"])))
+        except Unreachable:
+            raise
+        except NvlError as error:
+            refusals.append(str(error))
+    emit(output, cancelled[::-1], job_views.each_in_brief)
+    if refusals:
+        raise NvlError("\n".join(refusals))
 
 
 @app.command(epilog=examples("nvlctl job release pretrain"))

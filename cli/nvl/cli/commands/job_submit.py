@@ -1,174 +1,61 @@
-"""`nvlctl job submit`: its flags, and the job file that has the same flags as keys."""
+"""`nvlctl job submit`, and waiting for a job's end."""
 
-import dataclasses
-import os
-import shlex
+import secrets
 import uuid
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from pydantic import BeforeValidator
 
-from nvl.cli import durations, sizes
-from nvl.cli.arguments import (
-    DryRun,
-    connect,
-    duration,
-    is_utf8,
-)
-from nvl.cli.commands import inherited, job_checks, job_flags
-from nvl.cli.render import job_views
+from nvl.cli.arguments import DryRun, connect, duration
+from nvl.cli.commands import job_checks, job_file, job_filters, job_flags, job_shells
+from nvl.cli.render import job_views, logs
 from nvl.cli.render.output import Format, emit, note, plain
-from nvl.client import Client, own_umask
-from nvl.common import output_files
-from nvl.common.config import AnyCase, ConfigPath, Section, load_config
-from nvl.common.errors import BadInput
-from nvl.common.hostlist import expand
+from nvl.client import Client
+from nvl.common.errors import BadInput, NvlError, Unreachable
 from nvl.options import messages
-from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
+from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1 import operator_pb2 as pb
 
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
-        raise ValueError("put it in quotes, since as a number 3.10 would become 3.1")
-    return str(value) if isinstance(value, int) else value
-
-
-def _duration(value: Any) -> Any:
-    try:
-        durations.seconds(text := str(value))
-    except typer.BadParameter as error:
-        raise ValueError(str(error)) from None
-    return text
-
-
-def _hostlists(value: Any) -> Any:
-    try:
-        return _names(map(str, value if isinstance(value, list) else [value]))
-    except BadInput as error:
-        raise ValueError(str(error)) from None
-
-
-def _names(hostlists: Iterable[str] | None) -> tuple[str, ...]:
-    """An empty one is refused, since an unset variable must not come to mean the whole cluster."""
-    return tuple(dict.fromkeys(name for each in hostlists or () for name in expand(each)))
-
-
-Text = Annotated[str, BeforeValidator(_as_text)]
-# Going through text refuses true as a number, and accepts "32".
-Whole = Annotated[int, BeforeValidator(str)]
-Hostlist = Annotated[tuple[str, ...], BeforeValidator(_hostlists)]
-Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)
-
-
-class JobFile(Section):
-    """The keys of a job file. Each is named after its flag."""
-
-    command: Annotated[list[Text], Words] | None = None
-    name: Text | None = None
-    nodes: Whole | None = None
-    slice: Whole | None = None
-    spares: Whole | None = None
-    rack: Hostlist | None = None
-    nodelist: Hostlist | None = None
-    exclude: Hostlist | None = None
-    priority: Whole | None = None
-    restartable: bool | None = None
-    preemptible: bool | None = None
-    time: Annotated[str, BeforeValidator(_duration)] | None = None
-    signal: str | None = None
-    recovery: Annotated[Recovery, AnyCase] | None = None
-    warm_spares: bool | None = None
-    degradable: bool | None = None
-    tensor_parallel: Whole | None = None
-    retries: Whole | None = None
-    chdir: ConfigPath | None = None
-    image: str | None = None
-    output: str | None = None
-    env: dict[str, Text] = {}  # noqa: RUF012 (pydantic copies it)
-
-    def check(self, path: Path) -> None:
-        """Raise what `job submit` would refuse, whatever flags supplied the missing keys."""
-        given = _by_parameter(self.model_dump(exclude_none=True, exclude={"chdir", "env"}))
-        if self.time is not None:
-            given["time_limit_seconds"] = durations.seconds(self.time)
-        # A missing key gets the value that suits the others best, not the flag's default.
-        lenient = JobSpec(
-            name="job",
-            user="",
-            nodes=self.slice or 1,
-            command=("true",),
-            environment=self.env,
-            recovery=Recovery.IN_PLACE,
-            degradable=True,
-        )
-        try:
-            check_spec(dataclasses.replace(lenient, **given))
-        except BadOption as error:
-            raise BadInput(f"{path}: {error}") from None
-
-
-#: The keys whose parameter of `submit`, and field of `JobSpec`, has another name.
-_RENAMED_KEYS = {
-    "slice": "slice_size",
-    "rack": "racks",
-    "time": "time_limit_seconds",
-    "signal": "warning_signal",
-    "output": "output_pattern",
-}
-
-
-def _by_parameter(by_key: dict[str, Any]) -> dict[str, Any]:
-    return {_RENAMED_KEYS.get(key, key): value for key, value in by_key.items()}
-
-
-def _use_as_defaults(context: typer.Context, path: Path | None) -> None:
-    """Flags override the job file. Its `env` goes in `context.meta`, since flags add to that."""
-    if path is not None:
-        given = load_config(path, JobFile).model_dump(exclude_none=True, mode="json")
-        context.meta["env"] = given.pop("env")
-        context.default_map = _by_parameter(given)
+#: The members of an interactive job only hold their nodes.
+_HOLD = ("sleep", "infinity")
 
 
 def submit(
     context: typer.Context,
-    command: job_flags.Command,
-    name: Annotated[str, typer.Option(help="The job's name. No other unfinished job may have it.")],
-    nodes: Annotated[int, typer.Option(help="How many nodes to use. Each runs the command once.")],
-    slice_size: job_flags.SliceSize = None,
-    spares: Annotated[
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="COMMAND", help="The command to run, after --. No shell reads it."),
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            help="The job's name, which no other unfinished job may have. "
+            "Required, except with --interactive."
+        ),
+    ] = None,
+    nodes: Annotated[
         int | None,
         typer.Option(
-            help="Spare nodes for each slice. Default: 2 for slices of 16 or more, or else 0.",
+            help="How many nodes to use. Each runs the command once. "
+            "Required, except with --interactive."
         ),
     ] = None,
-    racks: Annotated[
-        list[str] | None,
-        typer.Option("--rack", metavar="RACKS", help="Use only these racks, such as r[001-002]."),
-    ] = None,
-    nodelist: Annotated[
+    slice_size: job_flags.SliceSize = None,
+    spares: job_flags.Spares = None,
+    racks: job_flags.Racks = None,
+    nodelist: job_flags.Nodelist = None,
+    exclude: job_flags.Exclude = None,
+    priority: job_flags.Priority = 0,
+    after: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NODES",
-            help="Use only these nodes. An operator's job runs on them even if they are drained.",
+            metavar="NAMES",
+            help="Start once these jobs have succeeded. If one does not, this is cancelled.",
         ),
     ] = None,
-    exclude: Annotated[
-        list[str] | None, typer.Option(metavar="NODES", help="Use none of these nodes.")
-    ] = None,
-    priority: Annotated[int, typer.Option(help="Jobs with a higher priority start first.")] = 0,
-    restartable: Annotated[
-        bool,
-        typer.Option(
-            "--restartable",
-            help="Let nvlctl stop the job and start it elsewhere, to make room for another.",
-        ),
-    ] = False,
+    restartable: job_flags.Restartable = False,
     preemptible: Annotated[
         bool,
         typer.Option(
@@ -186,43 +73,25 @@ def submit(
     degradable: job_flags.Degradable = False,
     tensor_parallel: job_flags.TensorParallel = None,
     retries: job_flags.Retries = 0,
-    memory_bytes: Annotated[
-        int | None,
+    memory_bytes: job_flags.Memory = None,
+    chdir: job_flags.Chdir = None,
+    env: job_flags.Env = None,
+    image: job_flags.Image = "",
+    output_pattern: job_flags.OutputPattern = "",
+    interactive: Annotated[
+        bool,
         typer.Option(
-            "--memory",
-            metavar="SIZE",
-            parser=sizes.size,
-            help=f"The most memory to use on each node. {sizes.HELP}",
+            "--interactive",
+            help="Give a prompt, or run COMMAND, on the job's first node. The job ends with it.",
         ),
-    ] = None,
-    chdir: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The job's working directory. Default: the current one."),
-    ] = None,
-    env: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="KEY=VALUE",
-            help="Set a variable. The job also inherits your environment. May be repeated.",
-        ),
-    ] = None,
-    image: Annotated[str, typer.Option(help="Run the command in this container image.")] = "",
-    output_pattern: Annotated[
-        str,
-        typer.Option(
-            "--output",
-            metavar="PATTERN",
-            help="Append output to this file: %x name, %j id, %u user, %N node, %t rank, "
-            f"%g generation. Default: {output_files.DEFAULT_PATTERN}; /dev/null for none.",
-        ),
-    ] = "",
+    ] = False,
     file: Annotated[
         Path | None,
         typer.Option(
             "--file",
             "-f",
             is_eager=True,
-            callback=_use_as_defaults,
+            callback=job_file.use_as_defaults,
             help="A TOML job file. Its keys are these flags and `command`. Flags override it.",
         ),
     ] = None,
@@ -230,37 +99,33 @@ def submit(
         bool,
         typer.Option(
             "--wait",
-            help="Wait for the job to end. Exit with 0 if it succeeded, or else 1.",
+            help="Print the job's output until it ends. Exit with 0 if it succeeded, or else 1.",
         ),
     ] = False,
     dry_run: DryRun = False,
-    output: Annotated[
-        Format, typer.Option("-o", case_sensitive=False, help="How to print the result.")
-    ] = Format.TABLE,
+    output: job_flags.ShortOutput = Format.TABLE,
 ) -> None:
     """Submit a job. Its command runs as you, once on each of its nodes."""
-    if output_pattern.lower() in [*Format]:
-        # `--output json` picks the format, as on every other command. ./json names a file.
-        output, output_pattern = Format(output_pattern.lower()), ""
-    # No shell expands ~ in a quoted pattern or a job file, and nobody wants a folder called ~.
-    output_pattern = os.path.expanduser(output_pattern)
-    if not is_utf8(output_pattern):
-        raise BadInput("the output file's name is not valid UTF-8; choose another with --output")
+    output, output_pattern = job_flags.format_and_pattern(output, output_pattern)
+    if interactive:
+        name = f"shell-{secrets.token_hex(3)}" if name is None else name
+        # The shells on its other nodes outlive a node that fails.
+        nodes, recovery = 1 if nodes is None else nodes, Recovery.IN_PLACE
+        output_pattern = output_pattern or "/dev/null"
+    if name is None or nodes is None:
+        raise BadInput(f"the option {'--name' if name is None else '--nodes'} is missing")
     additions = [f"{key}={value}" for key, value in context.meta.get("env", {}).items()]
-    directory = inherited.directory_of(chdir)
     spec = JobSpec(
         name=name,
         user="",
         nodes=nodes,
-        command=tuple(command),
+        command=_HOLD if interactive else tuple(command or ()),
         slice_size=slice_size,
         spares=spares,
         priority=priority,
         restartable=restartable,
         preemptible=preemptible,
         retries=retries,
-        directory=directory,
-        environment=inherited.environment_with(additions + (env or [])) | {"PWD": directory},
         time_limit_seconds=time_limit_seconds,
         warning_signal=warning_signal,
         recovery=recovery,
@@ -269,16 +134,11 @@ def submit(
         warm_spares=warm_spares,
         image=image,
         output_pattern=output_pattern,
-        umask=own_umask(),
         memory_bytes=memory_bytes,
-        racks=_names(racks),
-        nodelist=_names(nodelist),
-        exclude=_names(filter(None, exclude or ())),
+        after=tuple(job_filters.words("--after", after)),
+        interactive=interactive,
     )
-    try:
-        check_spec(spec)
-    except BadOption as error:
-        raise BadInput(str(error)) from None
+    spec = job_flags.completed(spec, chdir, additions + (env or []), racks, nodelist, exclude)
     request = messages.to_request(spec, uuid.uuid4().hex)
     job_checks.print_warnings(spec)
     with connect() as client:
@@ -287,16 +147,47 @@ def submit(
             emit(output, preview["job"] | {"events": preview["events"]}, job_views.preview)
             return
         job = client.operator.SubmitJob(request)
+        if interactive:
+            raise typer.Exit(job_shells.prompt(client, job, command or ()))
         if wait:
-            job = _wait(client, job)
-    failed = wait and job.state != pb.JOB_STATE_SUCCEEDED
-    emit(output, plain(job), job_views.in_full if failed else job_views.in_brief)
-    if failed:
-        raise typer.Exit(1)
+            job = _print_output(client, job) if output is Format.TABLE else job
+            print_ends(output, [await_end(client, job)])
+            return
+        if job.state == pb.JOB_STATE_PENDING:
+            job = client.job(job.id, with_forecast=True)
+    emit(output, plain(job), job_views.in_brief)
 
 
-def _wait(client: Client, submitted: pb.Job) -> pb.Job:
+def _print_output(client: Client, submitted: pb.Job) -> pb.Job:
+    """Output that cannot be read does not change how the job has ended."""
+    for job in client.watch(submitted.id):
+        if job.generation or job.HasField("finished_at"):
+            break
+        note(job_views.sentence(plain(client.job(job.id, with_forecast=True))))
+    try:
+        if job.generation:
+            batches = client.logs(job.id, follow=True, on_note=note)
+            logs.print_text(batches, prefixed=job.nodes > 1, raw=False)
+    except Unreachable:
+        raise
+    except NvlError as error:
+        note(str(error))
+    return job
+
+
+def await_end(client: Client, submitted: pb.Job) -> pb.Job:
     for job in client.watch(submitted.id):
         if not job.HasField("finished_at"):
             note(job_views.sentence(plain(job)))
     return job
+
+
+def print_ends(output: Format, jobs: Sequence[pb.Job]) -> None:
+    """Exits with status 1 unless all succeeded."""
+    failed = any(job.state != pb.JOB_STATE_SUCCEEDED for job in jobs)
+    if len(jobs) == 1:
+        emit(output, plain(jobs[0]), job_views.in_full if failed else job_views.in_brief)
+    else:
+        emit(output, [*map(plain, jobs)], job_views.each_in_brief)
+    if failed:
+        raise typer.Exit(1)

@@ -7,7 +7,16 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import DryRun, Nodes, OnlyRacks, connect, duration, examples, group
+from nvl.cli.arguments import (
+    DryRun,
+    Nodes,
+    OnlyRacks,
+    connect,
+    duration,
+    examples,
+    group,
+    start_time,
+)
 from nvl.cli.render import job_views, node_views
 from nvl.cli.render.output import Data, Format, Output, emit, line, note, plain
 from nvl.client import POLL_SECONDS, Client
@@ -65,6 +74,7 @@ def show(
         "nvlctl node drain r002-n07 --reason 'fan noise' --evict",
         "nvlctl node drain r002-n08 --reason 'fan noise' --at-checkpoint",
         "nvlctl node drain --rack r003 --reason coolant --deadline 2h --wait",
+        "nvlctl node drain --rack r004 --reason 'power work' --at 3d --evict",
     )
 )
 def drain(
@@ -91,7 +101,13 @@ def drain(
     ] = False,
     deadline: Annotated[
         float | None,
-        duration("--deadline", "After this time, evict any job that still runs there."),
+        duration(
+            "--deadline", "This long after the drain begins, evict any job that still runs there."
+        ),
+    ] = None,
+    at: Annotated[
+        float | None,
+        start_time("Begin then. Until then, jobs whose time limits end in time still start there."),
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until the nodes are empty.")] = False,
     dry_run: DryRun = False,
@@ -106,12 +122,21 @@ def drain(
         deadline_seconds=deadline,
         at_checkpoint=at_checkpoint,
     )
+    if at is not None:
+        request.starts_at.FromMilliseconds(int(at * 1000))
     with connect() as client:
         if dry_run:
             preview = plain(client.operator.PreviewDrain(request))
             emit(output, {key: preview[key] for key in ("events", "nodes")}, _draw_preview)
             return
         changed, told = list(client.operator.DrainNodes(request).nodes), ""
+        evict = evict and not _is_planned(changed, reason)
+        if wait and _is_planned(changed, reason):
+            note("Waiting for the drain to begin.")
+            while _is_planned(changed, reason):
+                changed = _poll(client, changed)
+            if lifted := [node.name for node in changed if not node.holds]:
+                raise NvlError(f"{compress(lifted)} was undrained before its drain began")
         while awaited := [node for node in changed if _is_awaited(node, wait=wait, evict=evict)]:
             if lifted := [node.name for node in changed if not node.holds]:
                 raise NvlError(f"{compress(lifted)} was undrained before it was empty")
@@ -120,6 +145,10 @@ def drain(
                 note(told := words)
             changed = _poll(client, changed)
     emit(output, [plain(node) for node in changed], node_views.listing)
+
+
+def _is_planned(nodes: list[pb.Node], reason: str) -> bool:
+    return any(hold.reason == reason for node in nodes for hold in node.planned_holds)
 
 
 def _refusal(client: Client, nodes: list[pb.Node]) -> str:

@@ -2,6 +2,7 @@
 
 import shlex
 
+from nvl.cli import sizes
 from nvl.cli.durations import spell
 from nvl.cli.render import training_views
 from nvl.cli.render.output import (
@@ -23,11 +24,27 @@ _UNRECORDED = "The store has no record of it. It can be cancelled, but not recov
 
 
 def sentence(job: Data) -> str:
-    return f"{job['name']} {job['state']}: {job['reason']}"
+    return f"{job['name']} {job['state']}: {_reason(job)}"
+
+
+def _reason(job: Data) -> str:
+    reason: str = job["reason"]
+    if not (position := job["queue_position"]):
+        return reason
+    place = "first" if position == 1 else f"number {position:,}"
+    start = (
+        f", and should start by {moment(job['expected_start'])}" if job["expected_start"] else ""
+    )
+    return f"{reason.rstrip('.')}. It is {place} in the queue{start}."
+
+
+def each_in_brief(jobs: list[Data]) -> None:
+    for job in jobs:
+        in_brief(job)
 
 
 def in_brief(job: Data) -> None:
-    line(job["name"], " ", _state(job), ": ", job["reason"])
+    line(job["name"], " ", _state(job), ": ", _reason(job))
     if job["unreached"]:
         line(_unreached(job))
 
@@ -75,7 +92,7 @@ def _reason_in_list(job: Data) -> str:
     remarks = [_unreached(job)] if job["unreached"] else []
     if job["verdict"] and job["verdict"]["blame"] != "none":
         remarks.append(f"Verdict: {job['verdict']['blame']}")
-    return ". ".join([job["reason"], *remarks])
+    return ". ".join([_reason(job), *remarks])
 
 
 def _idle(nodes: list[Data]) -> str:
@@ -83,6 +100,14 @@ def _idle(nodes: list[Data]) -> str:
     for each in nodes:
         by_gpus.setdefault(", ".join(map(str, each["gpus"])), []).append(each["node"])
     return "; ".join(f"GPU {gpus} of {compress(names)}" for gpus, names in by_gpus.items())
+
+
+def _memory(job: Data) -> str:
+    limit = f"{sizes.spell(job['memory_bytes'])} on each node" if job["memory_bytes"] else ""
+    if limit and job["uncontained"]:
+        nodes = compress(job["uncontained"])
+        return f"{limit}, but not enforced on {nodes}; `nvlctl node show` says why"
+    return limit
 
 
 def in_full(job: Data) -> None:
@@ -98,7 +123,9 @@ def in_full(job: Data) -> None:
         ("Title", job["title"]),
         ("Id", job["id"]),
         ("State", state(job["state"])),
-        ("Reason", job["reason"]),
+        ("Reason", _reason(job)),
+        ("Service", job["service"]),
+        ("After", ", ".join(job["after"])),
         ("Verdict", job["verdict"] and "{blame}: {summary}".format_map(job["verdict"])),
         ("Held", f"until `nvlctl job release {job['name']}`" if job["held"] else None),
         ("Unrecorded", _UNRECORDED if job["unrecorded"] else None),
@@ -119,8 +146,9 @@ def in_full(job: Data) -> None:
             "preemptible" if job["preemptible"] else "restartable" if job["restartable"] else None,
         ),
         ("Time", f"{spell(job['ran_seconds'])} of {spell(limit)}" if limit else None),
+        ("Memory", _memory(job)),
         ("Retries", f"{job['retries_used']} of {job['retries']} used" if job["retries"] else None),
-        ("Command", shlex.join(job["command"])),
+        ("Command", "an interactive prompt" if job["interactive"] else shlex.join(job["command"])),
         ("Image", job["image"]),
         ("Directory", job["directory"]),
         ("Output", _output(job) if is_own else None),
@@ -165,7 +193,7 @@ def slices(job: Data, indent: str = "") -> None:
 def preview(job: Data) -> None:
     dry_run_events(job["events"])
     line()
-    line(job["name"], " would be ", state(job["state"]), ": ", job["reason"])
+    line(job["name"], " would be ", state(job["state"]), ": ", _reason(job))
     if job["slices"]:
         slices(job)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from nvl.cli.render import check_views, gpu_history
-from nvl.cli.render.output import Data, fields, heading, line, state, table
+from nvl.cli.render.output import Data, fields, heading, line, moment, state, table
 from nvl.cli.render.rack_map import is_spare
 from nvl.common.hostlist import compress
 from nvl.common.tables import LINK_UP
@@ -36,7 +36,12 @@ def _why(node: Data) -> str:
         ("reserved for", node["kept_for"]),
         ("running the check", node["checking"]),
     )
-    return "; ".join(filter(None, [node["reason"], *(f"{how} {job}" for how, job in notes if job)]))
+    planned = (
+        f"to be drained by {hold['owner']} at {moment(hold['since'])}: {hold['reason']}"
+        for hold in node["planned_holds"]
+    )
+    uses = (f"{how} {job}" for how, job in notes if job)
+    return "; ".join(filter(None, [node["reason"], *uses, *planned]))
 
 
 def removed(view: Data) -> None:

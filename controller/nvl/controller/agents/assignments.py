@@ -36,7 +36,7 @@ def describe(
     live = filter(None, map(cluster.jobs.get, cluster.contacts[name].live_jobs))
     assignment.known_jobs.extend(job.id for job in live if _is_answered_for(job))
     if (task := node.task) and task.kind is not TaskKind.POWER_CYCLE:
-        assignment.task.id = task.id
+        assignment.task.id, assignment.task.action = task.id, task.action
         assignment.task.kind = pb.TaskKind.Value(f"TASK_KIND_{task.kind.name}")
         assignment.task.seconds = task.deadline - cluster.now.unix
         if node.failure:
@@ -123,6 +123,10 @@ def _plan(cluster: ClusterView, job: Job) -> pb.JobPlan:
     if job.allocation:
         plan.host_uid = job.allocation.uid
         plan.ClearField("command")
+    if replica := job.replica:
+        service = plan.service
+        service.name, service.port = job.name.rpartition(".")[0], job.service_port
+        service.ready_path, service.is_leaving = replica.ready_path, replica.left_at is not None
     if job.spec.preemptible:
         policy = cluster.policy
         plan.stop_grace_seconds = min(policy.stop_grace_seconds, policy.yield_seconds)

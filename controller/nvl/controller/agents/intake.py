@@ -12,6 +12,7 @@ from nvl.core.state.findings import Finding, Remedy, Scope, Verdict
 from nvl.core.state.hardware import Gpu, Hardware, Nic
 from nvl.core.state.node import Exit, Limit, PastRun, RunHistory, TaskKind
 from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
+from nvl.core.state.service import Serving
 from nvl.options.spec import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
 
@@ -58,6 +59,7 @@ def read_report(
     )
     _count("counts of lines", message.line_counts)
     _count("hosts", message.hosts)
+    _count("actions", message.actions)
     _count("parts", message.host_faults, message.unchecked_parts)
     return inputs.Report(
         node=hello.node,
@@ -91,12 +93,18 @@ def read_report(
         uncontained=shorten(message.uncontained, _MAX_TEXT)
         if message.HasField("uncontained")
         else "its agent is of an older release, which sets no limits",
+        serving=_serving(message.serving) if message.HasField("serving") else None,
+        actions={_name(name): reboots for name, reboots in message.actions.items()},
         can_check=message.can_check,
         is_checking=message.HasField("check_run") and _is_live(message.check_run),
         check_exit=_exit(message.check_run) if message.check_run.HasField("end") else None,
         host_faults=dict.fromkeys(map(_name, message.unchecked_parts))
         | {_name(fault.part): _host_fault(fault) for fault in message.host_faults},
     )
+
+
+def _serving(message: control_pb2.Serving) -> Serving:
+    return Serving(_name(message.job_id), message.launch, message.is_ready, message.is_idle)
 
 
 def _host_fault(message: control_pb2.HostFault) -> inputs.HostFault:

@@ -29,7 +29,8 @@ class Alerting(AlertingServicer):
         for matcher in request.matchers:
             values = *matchers.get(matcher.label, ()), *matcher.values
             matchers[matcher.label] = (*dict.fromkeys(values),)
-        command = inputs.AddSilence(matchers, request.seconds, request.reason, caller(context).name)
+        starts_at, actor = request.starts_at.seconds or None, caller(context).name
+        command = inputs.AddSilence(matchers, request.seconds, request.reason, actor, starts_at)
         await self._writer.apply(command)
         async with self._writer.reading() as cluster:
             if made := silences.made_by(cluster, command):

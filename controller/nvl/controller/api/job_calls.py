@@ -15,6 +15,7 @@ from nvl.controller.api import outside_views, training_views, views
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller
 from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
+from nvl.core.scheduling import forecast
 from nvl.core.state import inputs
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.outside_job import OutsideJob
@@ -34,14 +35,15 @@ class JobCalls:
     _stacks: StackReader
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
-        submit = _submission(request, context)
+        submit = submission(request, context)
         await self._writer.apply(submit)
         return await self.GetJob(pb.GetJobRequest(name=submit.job_id), context)
 
     async def PreviewSubmit(self, request: pb.SubmitJobRequest, context: Context) -> pb.Preview:
-        submit = _submission(request, context)
+        submit = submission(request, context)
         cluster, events = await self._writer.rehearse(submit)
         job = views.job_in_full(cluster, cluster.job(submit.job_id), caller(context))
+        _add_forecast(cluster, job)
         return pb.Preview(events=map(views.event, events), job=job)
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
@@ -68,6 +70,8 @@ class JobCalls:
                 view = outside_views.job_view(cluster, outside, caller(context), in_full=True)
             else:
                 view = views.job_in_full(cluster, cluster.job(request.name), caller(context))
+            if request.with_forecast:
+                _add_forecast(cluster, view)
             for node in cluster.known_nodes(name for part in view.slices for name in part.nodes):
                 job, idle = idle_gpus(cluster, node, self._telemetry.table(node.name, "gpus"))
                 if idle and job == view.name and view.state == pb.JOB_STATE_RUNNING:
@@ -147,7 +151,13 @@ class JobCalls:
         )
 
 
-def _submission(request: pb.SubmitJobRequest, context: Context) -> inputs.Submit:
+def _add_forecast(cluster: ClusterView, view: pb.Job) -> None:
+    if view.id in cluster.pending:
+        view.queue_position = cluster.pending.position(cluster.jobs[view.id])
+        views.set_expected_start(view, forecast.expected_starts(cluster, until=view.id))
+
+
+def submission(request: pb.SubmitJobRequest, context: Context) -> inputs.Submit:
     try:
         spec = messages.from_request(request, caller(context).name)
     except BadOption as error:

@@ -10,6 +10,7 @@ from nvl.controller.api import outside_views, views
 from nvl.controller.api.pages import fill_page
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.writer import Writer
+from nvl.core.scheduling import forecast
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Invalid
 from nvl.core.state.job import Job
@@ -35,6 +36,7 @@ class ListCalls:
             placed: dict[str, Job | OutsideJob] = {f"{j.number:020} {j.id}": j for j in jobs}
             placed |= {f"~{len(key):03} {key}": job for key, job in cluster.outside_jobs.items()}
             positions = {job.id: number for number, job in enumerate(cluster.pending, 1)}
+            starts = forecast.expected_starts(cluster)
 
         def add(cluster: ClusterView, job: Job | OutsideJob) -> int:
             nonlocal size
@@ -47,6 +49,7 @@ class ListCalls:
                 view = views.job_summary(cluster, latest, reader)
             if job.id in positions and view.state == pb.JOB_STATE_PENDING:
                 view.queue_position = positions[job.id]
+                views.set_expected_start(view, starts)
             if request.brief or size > _UNPAGED_DETAIL_BYTES:
                 for field in _LAUNCH_FIELDS:
                     view.ClearField(field)

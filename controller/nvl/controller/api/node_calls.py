@@ -160,4 +160,7 @@ def _drain(request: pb.DrainNodesRequest, context: Context) -> inputs.Drain:
         request.deadline_seconds if request.HasField("deadline_seconds") else None,
         tuple(request.racks),
         request.at_checkpoint,
+        starts_at=request.starts_at.seconds + request.starts_at.nanos / 1e9
+        if request.HasField("starts_at")
+        else None,
     )

@@ -1,6 +1,7 @@
 """The core's state, as the Operator API shows it."""
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -32,7 +33,7 @@ from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.events import Event
 from nvl.core.state.findings import Verdict
 from nvl.core.state.job import Job, JobState, Slice
-from nvl.core.state.node import Health, Node, Rack, TaskKind, natural
+from nvl.core.state.node import Health, Hold, Node, Rack, TaskKind, natural
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.outside_job import OutsideState
 from nvl.core.state.reasons import JobReason
@@ -60,7 +61,11 @@ def is_operator(identity: Identity) -> bool:
 
 
 def may_manage(identity: Identity, job: Job) -> bool:
-    return is_operator(identity) or (identity.role is Role.USER and identity.name == job.spec.user)
+    return may_manage_for(identity, job.spec.user)
+
+
+def may_manage_for(identity: Identity, user: str) -> bool:
+    return is_operator(identity) or (identity.role is Role.USER and identity.name == user)
 
 
 def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
@@ -96,12 +101,18 @@ def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
         suspects=map(suspect, job.suspects),
     )
     view.MergeFrom(messages.to_public_view(job.spec))
+    view.service = job.name.rpartition(".")[0] if job.replica else ""
     found = (name for name in sorted(job.unrecorded_runs, key=natural) if name in cluster.nodes)
     for rack_id, names in by_rack(cluster, found).items():
         view.slices.add(rack=cluster.rack_name(rack_id), nodes=names)
     if may_manage(reader, job) and not (job.is_unrecorded or job.group):
         view.MergeFrom(messages.to_private_view(job.spec))
     return view
+
+
+def set_expected_start(view: pb.Job, starts: Mapping[str, float]) -> None:
+    if view.id in starts:
+        view.expected_start.FromSeconds(math.ceil(starts[view.id]))
 
 
 def suspect(named: Suspect) -> pb.Suspect:
@@ -160,16 +171,8 @@ def node_summary(cluster: ClusterView, node: Node) -> pb.Node:
         jobs=jobs,
         scheduler=scheduler.name if scheduler else NVLCTL,
         rank=seat.rank if seat else None,
-        holds=[
-            pb.Hold(
-                owner=holder,
-                reason=hold.reason,
-                since=timestamp(hold.since),
-                deadline=timestamp(hold.deadline),
-                at_checkpoint=hold.at_checkpoint,
-            )
-            for holder, hold in node.owned_holds
-        ],
+        holds=[_hold(holder, hold, hold.since) for holder, hold in node.owned_holds],
+        planned_holds=[_hold(each.owner, each.hold, each.starts_at) for each in node.planned_holds],
         reason=reason,
         reason_codes=[reasons_pb2.NodeReason.Value(f"NODE_REASON_{code.name}") for code in codes],
         tray=node.hardware.tray,
@@ -185,6 +188,16 @@ def node_summary(cluster: ClusterView, node: Node) -> pb.Node:
             or outside_scheduler.plain_jobs_on(cluster, node)
             or ((seen := cluster.contacts[node.name].outside) and seen.groups)
         ),
+    )
+
+
+def _hold(owner: str, hold: Hold, since: float) -> pb.Hold:
+    return pb.Hold(
+        owner=owner,
+        reason=hold.reason,
+        since=timestamp(since),
+        deadline=timestamp(hold.deadline),
+        at_checkpoint=hold.at_checkpoint,
     )
 
 

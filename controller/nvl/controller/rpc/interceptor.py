@@ -86,7 +86,7 @@ ALLOWED: Mapping[str, Collection[Role]] = {
     "nvl.proto.v1.Services/GetService": _VIEWERS,
     "nvl.proto.v1.Services/ListServices": _VIEWERS,
     "nvl.proto.v1.Maintenance": _OPERATORS,
-    "nvl.proto.v1.Maintenance/ListRollouts": _VIEWERS,
+    "nvl.proto.v1.Maintenance/GetRollout": _VIEWERS,
     "nvl.proto.v1.Runs": _USERS | _AGENTS,
     "nvl.proto.v1.Access": _OPERATORS,
     "nvl.proto.v1.Access/Renew": _VIEWERS | _AGENTS | _WORKERS,

@@ -16,6 +16,8 @@ from nvl.core.state.node import Chassis, Node, Rack, Tray
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_EVENTS
 from nvl.core.state.records import Brakes, Changes, Counters, Holder, Record, Token
+from nvl.core.state.rollout import Rollout
+from nvl.core.state.service import Service
 from nvl.core.state.site import Site
 from nvl.core.state.suspects import Stacks
 
@@ -33,6 +35,8 @@ _CORE_KINDS: dict[type[Record], str] = {
     OutsideJob: "outside-job",
     Stacks: "stacks",
     CheckRun: "check-run",
+    Service: "service",
+    Rollout: "rollout",
     Alert: "alert",
     Incident: "incident",
     Token: "token",

@@ -14,6 +14,7 @@ from nvl.core.state.policy import MAX_REASON_LENGTH
 from nvl.core.state.site import Silence
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import in_words
+from nvl.options.spec import MAX_SECONDS
 
 MAX_SILENCES = 100
 #: In all silences together, which are stored as one record.
@@ -27,6 +28,7 @@ _LABELS = (
     "node",
     "rack",
     "job",
+    "service",
     "nic",
     "leaf",
     "rail",
@@ -42,18 +44,23 @@ def add(cluster: Cluster, command: AddSilence) -> None:
     if not 1 <= command.seconds <= MAX_DAYS * 86400:
         raise Invalid(f"a silence lasts from 1 s to {MAX_DAYS} days")
     site, now = cluster.site, cluster.now.unix
-    if (same := made_by(cluster, command)) and now - same.starts_at < _REPEAT_SECONDS:
+    starts_at = now if command.starts_at is None else max(command.starts_at, now)
+    if not starts_at - now <= MAX_SECONDS:
+        raise Invalid(f"a silence can be planned at most {in_words(MAX_SECONDS)} ahead")
+    if (same := made_by(cluster, command)) and abs(starts_at - same.starts_at) < _REPEAT_SECONDS:
         return
     _check(cluster, command.matchers)
     if len(site.silences) >= MAX_SILENCES:
         raise Refused(f"there are {MAX_SILENCES} silences already; end one first")
     site.last_silence = number = site.last_silence + 1
     site.silences[number] = Silence(
-        number, dict(command.matchers), command.reason, command.actor, now, now + command.seconds
+        number, dict(command.matchers), command.reason, command.actor, starts_at, starts_at + command.seconds
     )
     cluster.save(site)
     what = ", ".join(f"{label}={_few(values)}" for label, values in command.matchers.items())
-    message = f"silence {number} covers {what} for {in_words(command.seconds)}: {command.reason}"
+    later = f", starting in {in_words(round(starts_at - now))}" * (starts_at > now)
+    length = in_words(command.seconds)
+    message = f"silence {number} covers {what} for {length}{later}: {command.reason}"
     nodes = command.matchers.get("node", ())
     cluster.log(EventKind.SILENCE_ADDED, message, actor=command.actor, nodes=nodes)
 
@@ -112,7 +119,7 @@ def covering(cluster: ClusterView, alert: Alert) -> Silence | None:
         labels.setdefault("rack", cluster.rack_name(node.rack_id))
     for silence in cluster.site.silences.values():
         matches = (labels.get(label) in values for label, values in silence.matchers.items())
-        if silence.ends_at > cluster.now.unix and all(matches):
+        if silence.starts_at <= cluster.now.unix < silence.ends_at and all(matches):
             return silence
     return None
 

@@ -205,7 +205,8 @@ def _hold_jobs(cluster: Cluster, holder: Holder, jobs: Iterable[Job], actor: str
     if any(has_access(other, cluster.now.unix) for other in others):
         return
     for job in due:
-        if job.is_in_queue or (job.phase is JobPhase.UNCONFIRMED and not job.is_held):
+        is_undecided = job.phase in (JobPhase.UNCONFIRMED, JobPhase.DEPENDENT)
+        if job.is_in_queue or (is_undecided and not job.is_held):
             leave_plan(cluster, job)
             job.is_held = True
             reason = f"held, since {name} was revoked; `nvlctl job release` lets it run"

@@ -49,7 +49,8 @@ def take_report(cluster: Cluster, report: Report) -> None:
         contact.run_history, contact.port_taken = report.run_history, report.port_taken
         contact.imex_running, contact.can_check = report.imex_running, report.can_check
         contact.is_checking, contact.check_exit = report.is_checking, report.check_exit
-        contact.uncontained = report.uncontained
+        contact.uncontained, contact.serving = report.uncontained, report.serving
+        contact.actions = report.actions
         _take_news(cluster, node, report, last_heard)
 
 

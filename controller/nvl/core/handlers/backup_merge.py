@@ -13,12 +13,14 @@ from nvl.core.nodes import racks
 from nvl.core.outside import tracking
 from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
-from nvl.core.state.job import Job, JobState
+from nvl.core.state.job import Job, JobPhase, JobState
 from nvl.core.state.node import Node, Tray
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_LOG_CURSORS
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Record
+from nvl.core.state.rollout import Rollout
+from nvl.core.state.service import Service
 
 
 def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
@@ -41,6 +43,8 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
     return [
         *_jobs(old, live),
         *_outside_jobs(old, live),
+        *_services(old, live),
+        *_rollout(old, live),
         *{**old.stacks, **live.stacks}.values(),
         *live.check_runs.values(),
         *_hardware(old, live),
@@ -82,7 +86,8 @@ def _knows_more(live: Job, old: Job) -> bool:
         return False
     if live.state is not JobState.PENDING:
         return True
-    return live.is_in_queue and not old.is_finished and live.generation >= old.generation
+    is_waiting = live.is_in_queue or live.phase is JobPhase.DEPENDENT
+    return is_waiting and not old.is_finished and live.generation >= old.generation
 
 
 def _outside_jobs(old: Cluster, live: Cluster) -> Iterator[OutsideJob]:
@@ -97,6 +102,25 @@ def _outside_jobs(old: Cluster, live: Cluster) -> Iterator[OutsideJob]:
                 job.run_id, job.run_token = known.run_id, known.run_token
                 job.interrupted_run_id = job.interrupted_run_id or known.interrupted_run_id
         yield job
+
+
+def _services(old: Cluster, live: Cluster) -> Iterator[Service]:
+    """A name that has been given to another service since stays with that one."""
+    names = {service.name for service in live.services.values()}
+    yield from (service for service in old.services.values() if service.name not in names)
+    yield from live.services.values()
+
+
+def _rollout(old: Cluster, live: Cluster) -> Iterator[Rollout]:
+    """Nothing tells how far the backup's has gone since, so it waits for a person."""
+    if live.rollout:
+        yield live.rollout
+    elif rollout := old.rollout:
+        if rollout.is_active:
+            rollout.stopped = "a backup was restored, and it may have gone further since"
+            rollout.failed |= dict.fromkeys(rollout.visits, "was having its turn in the backup")
+            rollout.visits = {}
+        yield rollout
 
 
 def _hardware(old: Cluster, live: Cluster) -> Iterator[Record]:
@@ -134,6 +158,7 @@ def _add_holds_and_failure(node: Node, earlier: Node, *, is_working: bool) -> No
         if (owner, hold.reason) not in [(name, held.reason) for name, held in node.owned_holds]:
             gentle = replace(hold, deadline=None, at_checkpoint=False)
             node.put_hold(owner, gentle if is_working else hold)
+    node.planned_holds = node.planned_holds or earlier.planned_holds
     if node.cleared <= earlier.cleared and not (is_working or node.failure):
         node.failure, node.owes_burn_in = earlier.failure, earlier.owes_burn_in
         node.owed_checks, node.awaits_checks = earlier.owed_checks, earlier.awaits_checks

@@ -56,6 +56,8 @@ def update(cluster: Cluster, command: Update) -> None:
     job = cluster.job(command.job_id)
     if job.is_finished:
         raise Refused(f"{job.name} has already {job.state}")
+    if job.replica and command.time_limit_seconds:
+        raise Refused(f"{job.name} is a service's replica, which has no time limit")
     if job.is_unrecorded:
         raise Refused(f"the store has no record of {job.name}, so it can only be cancelled")
     if command.restartable is False and job.spec.preemptible:

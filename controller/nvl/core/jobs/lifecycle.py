@@ -20,7 +20,7 @@ from nvl.options.spec import Recovery
 #: A job that ends for any other reason has failed.
 _ENDINGS = {
     JobReason.COMPLETED: (JobState.SUCCEEDED, EventKind.JOB_SUCCEEDED),
-    JobReason.RETIRED: (JobState.SUCCEEDED, EventKind.JOB_SUCCEEDED),
+    JobReason.RETIRED: (JobState.CANCELLED, EventKind.JOB_CANCELLED),
     JobReason.CANCELLED: (JobState.CANCELLED, EventKind.JOB_CANCELLED),
     JobReason.DEPENDENCY_FAILED: (JobState.CANCELLED, EventKind.JOB_CANCELLED),
     JobReason.UNATTENDED: (JobState.CANCELLED, EventKind.JOB_CANCELLED),
@@ -82,9 +82,10 @@ def begin_generation(
     if job.spec.degradable:
         job.sharding = shards.make_sharding(cluster, job)
         cluster.save(job)
-    job.master_addr, job.master_port = cluster.nodes[new[0]].address, next_port(cluster, port)
+    job.master_addr = cluster.nodes[new[0]].address
+    job.master_port = _next_pair(cluster, port) if job.replica else next_port(cluster, port)
     job.started_at = job.started_at or cluster.now.unix
-    job.requeued_at = None
+    job.requeued_at, job.awaits = None, []
     job.history.append(
         Generation(job.generation, cluster.now.unix, reason, replaced, is_recovery, code)
     )
@@ -206,7 +207,7 @@ def _is_still_needed(cluster: ClusterView, job: Job) -> bool:
     outside = cluster.outside_jobs.get(job.allocation.outside_id) if job.allocation else None
     if outside and not outside.is_finished and job.id in outside.run_ids:
         return True
-    return job.is_unconfirmed or bool(unreachable.unreached(cluster, job))
+    return job.is_unconfirmed or job.id in cluster.dependents or bool(unreachable.unreached(cluster, job))
 
 
 def end_trouble(cluster: Cluster, job: Job) -> None:
@@ -230,6 +231,14 @@ def next_port(cluster: Cluster, wanted: int | None = None) -> int:
     cluster.counters.port += 1 + skipped % policy.master_port_count
     cluster.save(cluster.counters)
     return policy.master_port_first + cluster.counters.port % policy.master_port_count
+
+
+def _next_pair(cluster: Cluster, wanted: int | None) -> int:
+    """The first of two neighbouring ports."""
+    first, second = next_port(cluster, wanted), next_port(cluster)
+    if second < first:
+        first, second = second, next_port(cluster)
+    return first
 
 
 def restart(

@@ -34,6 +34,9 @@ def end_suspicion(cluster: Cluster, node: Node) -> None:
 
 
 def note_failed_first(cluster: Cluster, node: Node, job: Job) -> None:
+    if job.replica:
+        # A service's jobs all have one command, so they are no independent witnesses.
+        return
     latest = [*(node.failed_jobs | {job.id: cluster.now.unix}).items()][-_JOBS_IN_A_ROW:]
     _set_failed_jobs(cluster, node, dict(latest))
 

@@ -10,6 +10,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.findings import Finding, Remedy, Verdict
 from nvl.core.state.inputs import PowerOrderFailed, TaskEnd
 from nvl.core.state.node import Failure, Node, Task, TaskKind
+from nvl.core.state.rollout import Stage
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import in_words
 
@@ -143,6 +144,9 @@ def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:
     task, failure = node.task, node.failure
     if task is None or task.id != end.id:
         return
+    if task.kind is TaskKind.MAINTENANCE:
+        _end_action(cluster, node, end.problem, end.last_lines, has_rebooted=False)
+        return
     is_remediation = task.kind is TaskKind.REMEDIATION
     remedy = failure.cause.finding.remedy if failure else Remedy.NONE
     if is_remediation and not end.problem and remedy is Remedy.REBOOT:
@@ -171,6 +175,30 @@ def end_task(cluster: Cluster, node: Node, end: TaskEnd) -> None:
         failure.tried.append(task.kind)
 
 
+def _end_action(
+    cluster: Cluster, node: Node, problem: str, last_lines: str = "", *, has_rebooted: bool
+) -> None:
+    rollout = cluster.rollout
+    visit = rollout.visits.get(node.name) if rollout else None
+    if visit and visit.reboots and not (problem or has_rebooted):
+        # A reboot command returns before the node goes down.
+        return
+    drop_task(cluster, node)
+    if rollout and visit:
+        if has_rebooted and not visit.reboots:
+            problem = "was cut short by a reboot"
+        visit.stage, visit.problem = Stage.RETURNING, problem and f"had an action that {problem}"
+        cluster.save(rollout)
+        if problem:
+            health.note(
+                cluster,
+                node,
+                EventKind.REPAIR_ENDED,
+                f"{node.name}: its action {problem}",
+                last_lines,
+            )
+
+
 def take_failed_order(cluster: Cluster, failed: PowerOrderFailed) -> None:
     if (order := cluster.power_orders.get(failed.node)) is None:
         return
@@ -186,6 +214,8 @@ def take_reboot(cluster: Cluster, node: Node) -> None:
     """Call while the node still has its old boot id."""
     if node.task and node.task.kind is TaskKind.BURN_IN:
         end_task(cluster, node, TaskEnd(node.task.id, "was cut short by a reboot"))
+    if node.task and node.task.kind is TaskKind.MAINTENANCE:
+        _end_action(cluster, node, "", has_rebooted=True)
     drop_task(cluster, node)
     if node.failure:
         node.failure.clean_since = None

@@ -30,6 +30,9 @@ def cut_off(cluster: ClusterView, job: Job) -> list[str]:
 
     One member that is heard is enough: once it is stopped, the others cannot go on without it.
     """
+    if job.replica:
+        # A second copy does no harm.
+        return []
     if job.state is not JobState.RUNNING:
         if any(name in cluster.nodes and cluster.is_heard(name) for name in job.ranks):
             return []

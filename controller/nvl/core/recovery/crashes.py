@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nvl.core.alerts import alerts
-from nvl.core.jobs import progress
+from nvl.core.jobs import progress, replicas
 from nvl.core.jobs.lifecycle import finish, requeue, restart
 from nvl.core.nodes import chosen_last
 from nvl.core.recovery import ladder
@@ -59,11 +59,13 @@ def blame_application(cluster: Cluster, job: Job, trouble: Trouble, crashes: lis
     draining = [node for node in cluster.known_nodes(job.ranks) if node.draining_for]
     what = _describe(crash) + _after_fault(cluster, job, crash)
     what += "".join(f"; on {node.name}, {node.draining_for}" for node in draining[:1])
-    if job.retries_used < job.spec.retries and _backs_off(cluster, job, trouble, what):
+    has_retry = job.replica or job.retries_used < job.spec.retries
+    if has_retry and _backs_off(cluster, job, trouble, what):
         return
-    is_repeat = _count_against_node(cluster, job, crashes)
+    is_blameless = replicas.has_never_served(cluster, job)
+    is_repeat = not is_blameless and _count_against_node(cluster, job, crashes)
     job.crash = crash
-    if job.retries_used >= job.spec.retries:
+    if not has_retry:
         code = _LIMIT_CODES.get(crash.exit.exceeded, JobReason.CRASHED)
         _fail(cluster, job, code, what, "No hardware fault was found. ")
         return
@@ -101,7 +103,7 @@ def _after_fault(cluster: ClusterView, job: Job, crash: Crash) -> str:
 def _backs_off(cluster: Cluster, job: Job, trouble: Trouble, what: str) -> bool:
     lasted = cluster.now.unix - (cluster.now.serving - trouble.since) - job.history[-1].at
     earlier = job.quick_crashes if lasted < _QUICK_SECONDS else 0
-    seconds = min(2**earlier, _LONGEST_BACK_OFF_SECONDS) if earlier else 0
+    seconds = min(2 ** min(earlier, 16), _LONGEST_BACK_OFF_SECONDS) if earlier else 0
     remaining = trouble.asked_at + seconds - cluster.now.serving
     if cluster.work.jobs.has_elapsed(job.id, remaining):
         job.quick_crashes = earlier + 1
@@ -137,7 +139,8 @@ def _is_everywhere(job: Job, crashes: list[Crash]) -> bool:
 
 def _spend_retry(job: Job, what: str) -> str:
     job.retries_used += 1
-    return f"retry {job.retries_used} of {job.spec.retries}: {what}"
+    most = "" if job.replica else f" of {job.spec.retries}"
+    return f"retry {job.retries_used}{most}: {what}"
 
 
 def _fail(cluster: Cluster, job: Job, code: JobReason, what: str, remark: str) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from nvl.core.jobs import pods
 from nvl.core.jobs.lifecycle import leave_plan
 from nvl.core.nodes import unreachable
-from nvl.core.recovery import ladder, stop_warnings
+from nvl.core.recovery import ladder, planned_drains, stop_warnings
 from nvl.core.recovery.recovery import unfit_to_restart
 from nvl.core.scheduling.placement import Draft, by_rack
 from nvl.core.state.cluster import Cluster
@@ -14,7 +14,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.inputs import Drain, Invalid, Refused, Undrain
 from nvl.core.state.job import Job, Slice
-from nvl.core.state.node import Hold, Node, owner_of
+from nvl.core.state.node import Hold, Node, is_person, owner_of
 from nvl.core.state.policy import MAX_HOLDS, MAX_REASON_LENGTH
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import first_and_more, in_words
@@ -37,9 +37,13 @@ def drain(cluster: Cluster, command: Drain) -> None:
     nodes = named_nodes(cluster, command.nodes, command.racks)
     _check(command, nodes.values())
     now, seconds = cluster.now.unix, command.deadline_seconds
+    if command.starts_at is not None and not command.starts_at <= now:
+        planned_drains.plan(cluster, command, nodes.values(), command.starts_at)
+        return
     needs_room = command.evict or (command.at_checkpoint and seconds is None)
     replacements = _plan_eviction(cluster, nodes, command.actor) if needs_room else []
     _check_room(cluster, command, replacements)
+    replacements = [each for each in replacements if not each.job.replica]
     until = now + cluster.policy.warning_seconds
     warned = {
         replacement.job.id: ranks
@@ -53,7 +57,8 @@ def drain(cluster: Cluster, command: Drain) -> None:
     is_later = warned or (command.evict and command.warns and has_group)
     for node in nodes.values():
         deadline = None if seconds is None else now + seconds
-        if is_later and (running := cluster.running_rank(node.name)):
+        running = cluster.running_rank(node.name)
+        if running and (is_later or (command.evict and running[0].replica)):
             deadline = until if running[0].id in warned else now
         node.put_hold(command.actor, Hold(command.reason, now, deadline, command.at_checkpoint))
         cluster.save(node)
@@ -76,8 +81,8 @@ def _check(command: Drain, nodes: Iterable[Node]) -> None:
     if command.evict and command.at_checkpoint:
         raise Invalid("--evict takes work off now, and --at-checkpoint later; give one")
     for node in nodes:
-        is_new = command.reason not in _reasons(node, command.actor).values()
-        if is_new and len(node.holds) >= MAX_HOLDS:
+        is_new = command.reason not in _reasons(node, command.actor)
+        if is_new and len(node.holds) + len(node.planned_holds) >= MAX_HOLDS:
             raise Refused(f"{node.name} has {MAX_HOLDS} holds; lift one first. Nothing was drained")
 
 
@@ -180,6 +185,9 @@ def _near_deadlines(cluster: Cluster, job: Job) -> dict[str, tuple[float, str]]:
         for owner, hold in cluster.nodes[name].owned_holds:
             if (deadline := hold.deadline) is None or job.overrides(name, owner, hold):
                 continue
+            if job.replica and is_person(owner):
+                # Its service moves it. A facility's alarm cannot wait for that.
+                continue
             lead = min(cluster.policy.warning_seconds, _WARNING_SHARE * (deadline - hold.since))
             remaining = deadline - lead - cluster.now.unix
             is_noticed = job.notice and deadline <= job.notice.until
@@ -216,12 +224,14 @@ def undrain(cluster: Cluster, command: Undrain) -> None:
         raise Invalid("--reason lifts one hold, and --all each of them; give one")
     nodes, owner = named_nodes(cluster, command.nodes, command.racks).values(), command.owner
     held = [node for node in nodes if _reasons(node, owner)]
-    if not held and (other := next((node for node in nodes if node.holds), None)):
-        owners = ", ".join(dict.fromkeys(map(owner_of, other.holds)))
+    if not held and (other := next((n for n in nodes if n.holds or n.planned_holds), None)):
+        planners = (planned.owner for planned in other.planned_holds)
+        owners = ", ".join(dict.fromkeys([*map(owner_of, other.holds), *planners]))
         raise Refused(f"{owner} has no hold on {other.name}; it is held by {owners}")
     meant = _reasons_to_lift(command, nodes, held)
     for node in held:
-        for key, reason in _reasons(node, owner).items():
+        planned_drains.call_off(cluster, node, owner, meant, command.actor)
+        for key, reason in _holds(node, owner).items():
             if reason in meant:
                 del node.holds[key]
                 message = f"{node.name} undrained: lifted the hold of {owner} ({reason})"
@@ -233,8 +243,14 @@ def undrain(cluster: Cluster, command: Undrain) -> None:
         cluster.save(node)
 
 
-def _reasons(node: Node, owner: str) -> dict[str, str]:
+def _holds(node: Node, owner: str) -> dict[str, str]:
     return {key: hold.reason for key, hold in node.holds.items() if owner_of(key) == owner}
+
+
+def _reasons(node: Node, owner: str) -> list[str]:
+    """Of the owner's holds, planned ones included."""
+    planned = (each.hold.reason for each in node.planned_holds if each.owner == owner)
+    return [*dict.fromkeys([*_holds(node, owner).values(), *planned])]
 
 
 def _reasons_to_lift(
@@ -243,7 +259,7 @@ def _reasons_to_lift(
     """The reasons of the holds to lift."""
     names: dict[str, list[str]] = {}
     for node in held:
-        for reason in _reasons(node, command.owner).values():
+        for reason in _reasons(node, command.owner):
             names.setdefault(reason, []).append(node.name)
     if command.is_all or not held:
         return names.keys()
@@ -252,7 +268,7 @@ def _reasons_to_lift(
     shared = [reason for reason, having in names.items() if len(having) == len(held)]
     # To repeat a rack's undrain must not lift the hold that the first one left on one node.
     is_left_over = len(held) < len(nodes) and any(
-        node.holds[key].is_passed_over for node in held for key in _reasons(node, command.owner)
+        node.holds[key].is_passed_over for node in held for key in _holds(node, command.owner)
     )
     # If all the nodes share someone else's hold, the caller probably meant that one.
     others = ({hold.reason for hold in node.holds.values()} for node in nodes)

@@ -191,8 +191,9 @@ def _swap_candidates(cluster: ClusterView, draft: Draft, job: Job, part: Slice) 
         *sorted(cluster.rack_nodes.get(part.rack_id, ()), key=cluster.tray_order),
     ]
     ranks = {name: found for name in draft.usable(names) if (found := rank(name))}
+    closing = cluster.closing_within(job)
     return sorted(
-        ranks, key=lambda name: (name in job.avoids, draft.is_degraded(name), ranks[name])
+        ranks, key=lambda n: (n in job.avoids, draft.is_degraded(n), n in closing, ranks[n])
     )
 
 

@@ -34,10 +34,13 @@ def review(cluster: Cluster, job: Job) -> None:
     # It has just changed, and its members have yet to be looked at again.
     if job.id in cluster.work.jobs:
         return
-    stalls.review(cluster, job)
+    if job.replica:
+        return
+    if job.works_steadily:
+        stalls.review(cluster, job)
     if job.generation != generation:
         return
-    if len(job.ranks) > 1:
+    if len(job.ranks) > 1 and job.works_steadily:
         reports = _comparable_reports(cluster, job)
         stragglers.review(cluster, job, job.generation, job.ranks, reports)
     if due := drains.due_at_checkpoint(cluster, job) or _plan_without_stragglers(cluster, job):

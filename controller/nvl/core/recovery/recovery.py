@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nvl.core.alerts import alerts, brakes
-from nvl.core.jobs import pods, progress, shards
+from nvl.core.jobs import pods, progress, replicas, shards
 from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
 from nvl.core.jobs.progress import Activity
 from nvl.core.nodes import chosen_last, unreachable
@@ -47,7 +47,7 @@ class _Damage:
 
 def notice_success(cluster: Cluster, job: Job) -> None:
     ends = (cluster.exit_of(job, rank) for rank in range(len(job.ranks)))
-    if not job.is_warned and all(end and end.status == 0 for end in ends):
+    if not (job.is_warned or job.replica) and all(end and end.status == 0 for end in ends):
         chosen_last.note_success(cluster, job.ranks)
         finish(cluster, job, JobReason.COMPLETED, "every member exited with status 0")
 
@@ -83,7 +83,8 @@ def _damage(cluster: Cluster, job: Job) -> _Damage:
     crashed = [
         Crash(rank, job.ranks[rank], job.generation, end)
         for rank, end in enumerate(ends)
-        if end and end.status
+        # A server that exits has stopped serving, whatever its status.
+        if end and (end.status or (end.status == 0 and job.replica and not rank))
     ]
     damage, activity = _Damage(crashed, {}, {}, {}), progress.activity_of(cluster, job)
     returned, confirmed = (
@@ -107,7 +108,8 @@ def _changes_port(cluster: Cluster, job: Job) -> bool:
     if taken is None or taken[:2] != (job.id, job.generation):
         return False
     is_recovery = job.history[-1].is_recovery
-    reason = f"given another port: {job.master_port} was in use on {job.ranks[0]}"
+    port = f"{job.master_port} or {job.service_port}" if job.replica else job.master_port
+    reason = f"given another port: {port} was in use on {job.ranks[0]}"
     code = JobReason.PORT_IN_USE
     begin_generation(cluster, job, job.slices, code, reason, is_recovery=is_recovery, port=taken[2])
     cluster.log(EventKind.JOB_RESTARTED, f"{job.name} {reason}", job=job)
@@ -196,7 +198,7 @@ def _what_others_saw(cluster: Cluster, job: Job, node: Node, activity: Activity)
     if activity.idle_seconds is not None:
         cluster.work.jobs.add_in(job.id, 1)
     least = policy.stall_seconds if activity.is_saving else policy.silence_seconds
-    if _has_begun(job) and activity.is_stalled(least):
+    if job.works_steadily and _has_begun(job) and activity.is_stalled(least):
         return f"was silent while its job's {activity.symptom}"
     return None
 
@@ -294,7 +296,7 @@ def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) 
         cluster.exit_of(job, rank) or node.is_off or (node.failure and node.silent)
         for rank, node in enumerate(cluster.known_nodes(job.ranks))
     )
-    if cluster.policy.mode is Mode.OBSERVE and all(ends) and not job.group:
+    if cluster.policy.mode is Mode.OBSERVE and all(ends) and not (job.group or job.replica):
         for name in causes:
             cluster.work.displaced[name] = job
         crashes.end_unrecovered(cluster, job, damage.crashes, ladder.describe(cluster, causes))
@@ -373,7 +375,7 @@ def _handles_failed_start(cluster: Cluster, job: Job, trouble: Trouble, damage: 
         failed_starts.nodes_at_fault(job, damage.crashes),
         brakes.why_stopped(cluster),
     )
-    if not unstarted:
+    if not unstarted or replicas.has_never_served(cluster, job):
         return False
     if not stopped and failed_starts.swap(cluster, job, unstarted):
         return True

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nvl.core.alerts import alerts
-from nvl.core.jobs import interactive
+from nvl.core.jobs import dependencies, interactive
 from nvl.core.scheduling import chosen_nodes, quotas
 from nvl.core.scheduling.placement import DEFAULT_SLICE
 from nvl.core.state.alert import AlertName
@@ -44,9 +44,8 @@ def new_job(cluster: ClusterView, job_id: str, spec: JobSpec, *, is_by_operator:
         raise Invalid("--warm-spares needs a spare to keep warm; add --spares 1")
     warning = spec.warning_signal and warning_signal(spec.warning_signal)
     spec = replace(spec, restartable=spec.restartable or spec.preemptible, warning_signal=warning)
-    return Job(
-        job_id, cluster.counters.job + 1, spec, size, spares, cluster.now.unix, choice=choice
-    )
+    number, awaits = cluster.counters.job + 1, dependencies.awaited(cluster, spec.after)
+    return Job(job_id, number, spec, size, spares, cluster.now.unix, choice=choice, awaits=awaits)
 
 
 def enqueue(cluster: Cluster, job: Job) -> None:

@@ -27,6 +27,7 @@ def is_movable(cluster: ClusterView, job: Job) -> bool:
     return (
         job.spec.restartable
         and is_calm
+        and not (job.replica and (job.replica.replaces or job.replica.left_at))
         and all(cluster.may_have(job, cluster.nodes[name]) for name in job.ranks)
         and cluster.spares.keys().isdisjoint(job.ranks)
     )
@@ -86,12 +87,14 @@ def _problem(cluster: Cluster, job: Job) -> Problem | None:
 
 def _can_trade_nodes(cluster: ClusterView, job: Job, other: Job) -> bool:
     """The search sees only counts, so any node in its problem must suit any job that moves."""
-    if job.scheduler != other.scheduler or not (job.group or job.choice or other.choice):
+    is_choosy = job.group or job.choice or other.choice or cluster.closing
+    if job.scheduler != other.scheduler or not is_choosy:
         return job.scheduler == other.scheduler
     if any(each.choice and each.choice.drained for each in (job, other)):
         return False
     barred = cluster.barred(job)
-    return cluster.barred(other) <= barred and barred.isdisjoint(other.seats())
+    unsuited = cluster.barred(other) | cluster.closing_within(other)
+    return unsuited <= barred and barred.isdisjoint(other.seats())
 
 
 def _idle_spares(cluster: ClusterView, job: Job) -> list[str]:

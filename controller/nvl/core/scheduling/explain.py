@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from nvl.core.jobs import pods
+from nvl.core.jobs import dependencies, pods
 from nvl.core.nodes import unreachable
 from nvl.core.scheduling import quotas
 from nvl.core.scheduling.placement import (
@@ -17,12 +17,12 @@ from nvl.core.scheduling.placement import (
     slices_among,
     slices_that_fit,
 )
-from nvl.core.state.job import Job, members_of
+from nvl.core.state.job import Job, JobPhase, members_of
 from nvl.core.state.node import Health, Node, natural
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
-from nvl.core.state.words import counted
+from nvl.core.state.words import counted, in_words
 
 
 class Reason(NamedTuple):
@@ -62,6 +62,8 @@ def reason_of(cluster: ClusterView, job: Job) -> tuple[list[JobReason], str]:
         if (wait := why_blocked(cluster, job)) is None:
             wait, separator = _why_no_nodes(cluster, job), ". "
         reasons = [*reasons, wait] if job.generation else [wait]
+    elif job.phase is JobPhase.DEPENDENT:
+        reasons = [Reason(JobReason.DEPENDENCY, dependencies.explain(cluster, job))]
     elif trouble and trouble.withheld:
         reasons = [Reason(JobReason.RECOVERY_WITHHELD, trouble.withheld)]
     elif trouble and trouble.backing_off:
@@ -76,6 +78,8 @@ def reason_of(cluster: ClusterView, job: Job) -> tuple[list[JobReason], str]:
 
 def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
     """In whole sentences."""
+    if planned := not _never_fits(cluster, job) and _outlasts_drain(cluster, job):
+        return Reason(JobReason.MAINTENANCE, planned)
     too_large = _never_fits(cluster, job) or _none_is_open(cluster, job)
     if job.is_promised:
         code, why = JobReason.MAKING_ROOM, _in_a_plan(cluster, job)
@@ -98,6 +102,23 @@ def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
         verdict = defrag_search.verdict or "the controller is looking for jobs to move"
         why += f" {verdict[0].upper()}{verdict[1:]}."
     return Reason(code, why)
+
+
+def _outlasts_drain(cluster: ClusterView, job: Job) -> str:
+    """If that is what keeps it waiting."""
+    times = cluster.barring_drains(job)
+    closing = cluster.closing_within(job) if times else ()
+    idle = [n for n in closing if n in cluster.capacity and (not job.choice or job.choice.allows(n))]
+    would_fit = idle and slices_that_fit(cluster, job) < job.slice_count <= slices_that_fit(cluster, job, idle)
+    if not (would_fit or (times and not could_fit(cluster, job))):
+        return ""
+    soon = in_words(max(1, round((min(times) - cluster.now.unix) / 60)) * 60)
+    limit = job.spec.time_limit_seconds
+    why = f"its time limit is {in_words(limit)}" if limit else "it has no time limit"
+    return (
+        f"It needs nodes that are to be drained in about {soon}, and {why}. With a --time that "
+        "ends before then, it could use them."
+    )
 
 
 def _in_a_plan(cluster: ClusterView, job: Job) -> str:
@@ -205,4 +226,6 @@ def _why_out(cluster: ClusterView, job: Job, node: Node) -> str:
         return node.health
     if node.holds or node.draining_for:
         return "drained"
+    if node.planned_holds and not job.group and cluster.is_barred(job, node):
+        return "to be drained before it would end"
     return "unsuited to its pods" if cluster.is_barred(job, node) else "not ready"

@@ -123,6 +123,8 @@ def abandon(cluster: Cluster, job: Job, why: str) -> None:
 
 
 def _send_back(cluster: Cluster, job: Job, key: str) -> None:
+    if not job.ranks:
+        return
     size, old = job.slice_size, {}
     for index in range(job.slice_count):
         members = job.ranks[index * size : (index + 1) * size]
@@ -187,7 +189,9 @@ def _warn_next(cluster: Cluster) -> None:
         for job in leaving
         if job.destination and _is_committed(job)
     )
-    for job in sorted((job for job in leaving if not _is_committed(job)), key=is_blocked):
+    # A replica's service moves it.
+    unwarned = (job for job in leaving if not (_is_committed(job) or job.replica))
+    for job in sorted(unwarned, key=is_blocked):
         if job.destination and under_way >= cluster.policy.moves_at_once:
             continue
         under_way += bool(job.destination)

@@ -1,14 +1,14 @@
 """Placement: choosing racks and nodes for a job. Nothing here changes the cluster."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Self
 
-from nvl.core.jobs import pods
+from nvl.core.jobs import pods, replicas
 from nvl.core.state.capacity import Capacity, Room, Vacancy
 from nvl.core.state.inputs import Invalid
 from nvl.core.state.job import Job, Slice, members_of
@@ -275,7 +275,7 @@ def idle_reserved_nodes(cluster: ClusterView, job: Job) -> list[str]:
 
 def free_nodes(cluster: ClusterView, job: Job, rack_id: str) -> list[str]:
     names = cluster.capacity.free_nodes(rack_id)
-    if not (cluster.has_groups or job.choice):
+    if not (cluster.has_groups or job.choice or cluster.closing):
         return names
     names += idle_drained_nodes(cluster, job, cluster.rack_nodes.get(rack_id, ()))
     return [name for name in names if not cluster.is_barred(job, cluster.nodes[name])]
@@ -342,10 +342,38 @@ def fits_soon(cluster: ClusterView, job: Job, due: Iterable[str]) -> bool:
 def place(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
     """All of a pending job's slices, around any that it still holds. None unless the whole fits."""
     slices = _place(cluster, job, borrows=False)
-    return slices or (_place(cluster, job, borrows=True) if job.spec.preemptible else None)
+    if slices is None:
+        return _place(cluster, job, borrows=True) if job.spec.preemptible else None
+    degraded = _count_degraded(cluster, slices)
+    for unwanted in () if job.is_promised else _better_left_out(cluster, job):
+        if unwanted.isdisjoint(members_of(slices)):
+            break
+        better = _place(cluster, job, borrows=False, avoid=unwanted)
+        if better and _count_degraded(cluster, better) <= degraded:
+            return better
+    return slices
 
 
-def _place(cluster: ClusterView, job: Job, *, borrows: bool) -> dict[int, Slice] | None:
+def _count_degraded(cluster: ClusterView, slices: Mapping[int, Slice]) -> int:
+    is_asked = cluster.closing or cluster.services
+    names = members_of(slices) if is_asked else ()
+    return sum(not cluster.nodes[name].is_first_choice for name in names)
+
+
+def _better_left_out(cluster: ClusterView, job: Job) -> Iterator[set[str]]:
+    """Ever smaller sets of nodes: those with a planned drain, and racks with other replicas."""
+    closing = cluster.closing_within(job).difference(job.seats())
+    crowds = replicas.by_rack(cluster, job) if job.replica else {}
+    for unwanted in (closing, set()) if closing else (closing,):
+        for most in sorted({*crowds.values()}):
+            racks = (rack_id for rack_id, count in crowds.items() if count >= most)
+            yield unwanted.union(*(cluster.rack_nodes.get(rack_id, ()) for rack_id in racks))
+        yield unwanted
+
+
+def _place(
+    cluster: ClusterView, job: Job, *, borrows: bool, avoid: Collection[str] = ()
+) -> dict[int, Slice] | None:
     missing, pool = job.missing_slices, cluster.lendable if borrows else cluster.capacity
     own = [
         *idle_reserved_nodes(cluster, job),
@@ -359,7 +387,7 @@ def _place(cluster: ClusterView, job: Job, *, borrows: bool) -> dict[int, Slice]
             return None
     elif not own and pool.slices_that_fit(job.slice_size) < len(missing):
         return None
-    draft, held = Draft(cluster, borrows=borrows), members_of(job.slices)
+    draft, held = Draft(cluster, avoid, borrows=borrows), members_of(job.slices)
     with draft.serving(job):
         if len(draft.usable(held)) < len(held):
             return None

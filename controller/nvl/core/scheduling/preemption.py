@@ -13,6 +13,7 @@ from nvl.core.scheduling.placement import (
 from nvl.core.state.job import Job, JobState, Slice
 from nvl.core.state.node import natural
 from nvl.core.state.view import ClusterView
+from nvl.options.spec import MAX_NODES
 
 #: What a job's leaving costs. For several jobs, take the highest first part and the sum of the
 #: second parts.
@@ -71,9 +72,14 @@ def by_waiting(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
     """The soonest by time limits, and then the fewest jobs. None if no wait would do."""
     running = {seat.job_id for seat in cluster.members.values()} - {job.id}
     others = sorted((cluster.jobs[job_id] for job_id in running), key=lambda other: other.number)
-    return _cheapest(
-        cluster, job, others, lambda j: (0, 0) if gives_way(j, job) else (j.ends_by, 1)
-    )
+
+    def cost(other: Job) -> _Cost:
+        # A job with no time limit will still end before a service does.
+        return (
+            (0, 0) if gives_way(other, job) else (other.ends_by, MAX_NODES if other.replica else 1)
+        )
+
+    return _cheapest(cluster, job, others, cost)
 
 
 def _cheapest(

@@ -26,6 +26,8 @@ class AlertName(StrEnum):
     JOB_FAILED = "JobFailed"
     JOB_STALLED = "JobStalled"
     JOB_SLOWED = "JobSlowed"
+    SERVICE_UNREADY = "ServiceUnready"
+    ROLLOUT_STOPPED = "RolloutStopped"
     CHECK_BROKEN = "CheckBroken"
     PACKET_LOSS = "ScaleOutPacketLoss"
     CONGESTION = "ScaleOutCongestion"

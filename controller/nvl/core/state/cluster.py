@@ -18,9 +18,11 @@ from nvl.core.state.node import Contact, Node, Rack
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Brakes, Changes, Record, Records, name_of
+from nvl.core.state.rollout import Rollout
+from nvl.core.state.service import Service
 from nvl.core.state.transient import Start, Transient
 from nvl.core.state.view import ClusterView
-from nvl.core.state.work_lists import EVERY_RACK, WorkLists
+from nvl.core.state.work_lists import EVERY_RACK, ROLLOUT, WorkLists
 from nvl.options.spec import JobSpec
 
 
@@ -44,6 +46,7 @@ class _SavedJob(NamedTuple):
             job.checkpoint_request,
             job.sharding,
             has_standbys,
+            job.replica and job.replica.left_at,
         )
         return cls(job.spec, told)
 
@@ -88,6 +91,8 @@ class Cluster(ClusterView):
             self._follow_outside_job(outside)
         for run in self.check_runs.values():
             self._follow_check_run(run)
+        for service_id in self.services:
+            self.work.services.add(service_id)
         self.work.checks.add(EVERY_RACK)
         for name, node in self.nodes.items():
             self.transient.contacts[name] = contacts.get(name) or Contact(
@@ -125,6 +130,10 @@ class Cluster(ClusterView):
             self._follow_rack(record)
         elif isinstance(record, CheckRun):
             self._follow_check_run(record)
+        elif isinstance(record, Service):
+            self.work.services.add(record.id)
+        elif isinstance(record, Rollout):
+            self.work.rollout.add(ROLLOUT)
         elif isinstance(record, Brakes):
             self._follow_brakes(record)
 
@@ -247,6 +256,8 @@ class Cluster(ClusterView):
         if name in self.repairing and not node.task:
             self._wake_repairs()
         self._indexes.put_node(node)
+        closes_at = min((planned.starts_at for planned in node.planned_holds), default=None)
+        self.work.queue_changed |= self._indexes.put_closing(name, closes_at)
         self._relist(node)
         self.work.nodes.add(name)
         self._wake_jobs_on(name)
@@ -266,6 +277,10 @@ class Cluster(ClusterView):
             if self.defrag_search_for(job):
                 del self.transient.defrag_searches[job.scheduler]
             self.work.offer_spares()
+        if job.replica:
+            self.work.services.add(job.replica.service_id)
+        for job_id in self.dependents.get(job.id, ()) if job.is_finished else ():
+            self.work.jobs.add(job_id)
         if job.group and job.is_finished:
             self.transient.groups.pop(job.id, None)
             self.transient.eviction_inquiries.pop(job.id, None)
@@ -325,6 +340,8 @@ class Cluster(ClusterView):
         )
         is_awaited = node.name in self.reserved or bool(node.holds and indexes.awaiting_drained)
         work.queue_changed |= has_changed or is_awaited
+        if (rollout := self.rollout) and rollout.is_active:
+            work.rollout.add(ROLLOUT)
         if run := self.testing.get(node.name):
             work.check_runs.add(run.id)
         elif rack and (self.policy.checks or node.awaits_checks):
@@ -339,6 +356,7 @@ class Cluster(ClusterView):
             contact.answered_inquiry,
             contact.port_taken,
             contact.power,
+            contact.serving,
             self.has_groups and (contact.outside, contact.generations),
             contact.hosts,
             contact.hosts and contact.live_jobs <= {job_id for job_id, _ in contact.hosts},

@@ -49,6 +49,11 @@ class EventKind(StrEnum):
     NODE_DRAINED = auto()
     NODE_UNDRAINED = auto()
 
+    DRAIN_PLANNED = auto()
+    ROLLOUT_STARTED = auto()
+    ROLLOUT_ADVANCED = auto()
+    ROLLOUT_STOPPED = auto()
+    ROLLOUT_FINISHED = auto()
     # Racks
     SWITCH_FAULT = auto()
     RACK_FAILED = auto()
@@ -72,6 +77,16 @@ class EventKind(StrEnum):
     JOB_CANCELLED = auto()
     SHELL_OPENED = auto()
 
+    # Services
+    SERVICE_SUBMITTED = auto()
+    SERVICE_SCALED = auto()
+    SERVICE_STOPPED = auto()
+    UPDATE_STARTED = auto()
+    UPDATE_STOPPED = auto()
+    UPDATE_FINISHED = auto()
+    REPLICA_READY = auto()
+    REPLICA_UNREADY = auto()
+    REPLICA_LEAVING = auto()
     # Recovery
     MEMBER_SWAPPED = auto()
     SLICE_MOVED = auto()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from nvl.core.state.capacity import Capacity
 from nvl.core.state.checks import CheckRun
 from nvl.core.state.job import Job, JobPhase, Seat
-from nvl.core.state.node import Node, Rack
+from nvl.core.state.node import Node, Rack, TaskKind
 from nvl.core.state.outside_index import OutsideIndex
 from nvl.core.state.queue import Queue
 from nvl.core.state.records import Records
@@ -40,7 +40,10 @@ class Indexes:
         #: The nodes of an outside scheduler's racks, and the rest.
         self.outside_nodes: set[str] = set()
         self.own_nodes: set[str] = set()
-        #: The nodes that have a task.
+        #: By the time at which their first planned drain begins.
+        self.closing: dict[float, set[str]] = {}
+        self._closes_at: dict[str, float] = {}
+        #: The nodes that have a task, other than a rollout's.
         self.repairing: set[str] = set()
         #: By part, such as a mount, the nodes that have a fault of it which others may share.
         self.faulty_parts: dict[str, set[str]] = {}
@@ -76,6 +79,10 @@ class Indexes:
         self.awaiting_drained: dict[str, Job] = {}
         #: In order of finishing.
         self.finished: dict[str, Job] = {}
+        #: Unfinished jobs: by the id of a job that they await, and by the id of their service.
+        self.dependents: dict[str, dict[str, Job]] = {}
+        self.replicas: dict[str, dict[str, Job]] = {}
+        self._awaited_by: dict[str, tuple[str, ...]] = {}
         self._usage: Usage | None = None
 
         self.outside = OutsideIndex()
@@ -113,8 +120,20 @@ class Indexes:
                 index[job.id] = job
             elif job.id in index:
                 del index[job.id]
+        if job.replica:
+            _list(self.replicas, job.replica.service_id, job, belongs=not job.is_finished)
+        if job.awaits or job.id in self._awaited_by:
+            self._put_dependent(job)
         has_moved = self.pending.add(job) if job.is_in_queue else self.pending.discard(job)
         return has_moved or is_planned != was_planned
+
+    def _put_dependent(self, job: Job) -> None:
+        for awaited in self._awaited_by.pop(job.id, ()):
+            _list(self.dependents, awaited, job, belongs=False)
+        if job.awaits and not job.is_finished:
+            self._awaited_by[job.id] = (*job.awaits,)
+            for awaited in job.awaits:
+                _list(self.dependents, awaited, job, belongs=True)
 
     def remove_job(self, job: Job) -> None:
         """It must have finished."""
@@ -179,10 +198,23 @@ class Indexes:
             if node.rack_id is not None:
                 self._rack_of[name] = node.rack_id
                 self.rack_nodes[node.rack_id].add(name)
-        for index, belongs in ((self.silent, node.silent), (self.repairing, node.task)):
+        is_repairing = node.task and node.task.kind is not TaskKind.MAINTENANCE
+        for index, belongs in ((self.silent, node.silent), (self.repairing, is_repairing)):
             index.add(name) if belongs else index.discard(name)
         if node.host_findings or name in self._parts_of:
             self._put_parts(name, [p for p, f in node.host_findings.items() if f.settle_seconds])
+
+    def put_closing(self, name: str, at: float | None) -> bool:
+        """Returns whether that is news."""
+        before = self._closes_at.pop(name, None)
+        if before is not None:
+            self.closing[before].remove(name)
+            if not self.closing[before]:
+                del self.closing[before]
+        if at is not None:
+            self._closes_at[name] = at
+            self.closing.setdefault(at, set()).add(name)
+        return at != before
 
     def _put_parts(self, name: str, parts: list[str]) -> None:
         for part in self._parts_of.pop(name, ()):
@@ -195,6 +227,7 @@ class Indexes:
 
     def remove_node(self, name: str) -> None:
         self._put_parts(name, [])
+        self.put_closing(name, None)
         self._leave_rack(name)
         del self.positions[name]
         for index in (self.silent, self.outside_nodes, self.own_nodes):
@@ -241,3 +274,12 @@ class Indexes:
         was_listed = name in self.in_service
         self.in_service.discard(name)
         return was_listed
+
+
+def _list(index: dict[str, dict[str, Job]], key: str, job: Job, *, belongs: bool) -> None:
+    if belongs:
+        index.setdefault(key, {})[job.id] = job
+    elif key in index:
+        index[key].pop(job.id, None)
+        if not index[key]:
+            del index[key]

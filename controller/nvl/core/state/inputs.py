@@ -13,6 +13,8 @@ from nvl.core.state.node import Exit, Power, RunHistory, TaskKind
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.outside_job import JobFacts
 from nvl.core.state.progress import Progress
+from nvl.core.state.rollout import ResumeRollout, StartRollout, StopRollout
+from nvl.core.state.service import ScaleService, Serving, StopService, SubmitService, UpdateService
 from nvl.core.state.suspects import Diagnosis
 from nvl.options.spec import JobSpec
 
@@ -115,6 +117,8 @@ class Report:
     #: By part. None for one that the agent has yet to check.
     host_faults: Mapping[str, HostFault | None] = field(default_factory=dict)
     uncontained: str = ""
+    serving: Serving | None = None
+    actions: Mapping[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,6 +234,8 @@ class Drain:
     at_checkpoint: bool = False
     #: Off for a dry run, which should show where evicted work ends up.
     warns: bool = True
+    #: When it is to begin, if not now. A deadline then counts from that time.
+    starts_at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -413,6 +419,7 @@ class AddSilence:
     seconds: float
     reason: str
     actor: str
+    starts_at: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -558,4 +565,11 @@ Input = (
     | StacksGathered
     | StartCheck
     | StopCheck
+    | SubmitService
+    | ScaleService
+    | UpdateService
+    | StopService
+    | StartRollout
+    | StopRollout
+    | ResumeRollout
 )

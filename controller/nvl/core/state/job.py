@@ -16,6 +16,7 @@ from nvl.core.state.node import Exit, Hold, is_person
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.policy import MAX_AVOIDED_NODES
 from nvl.core.state.reasons import JobReason
+from nvl.core.state.service import Replica
 from nvl.core.state.suspects import Suspect
 from nvl.options.spec import JobSpec
 
@@ -29,10 +30,11 @@ class JobState(StrEnum):
 
 
 class JobPhase(StrEnum):
-    """`JobState` in more detail: the first five are all pending. operator.proto explains each."""
+    """`JobState` in more detail: the first six are all pending. operator.proto explains each."""
 
     QUEUED = auto()
     REQUEUED = auto()
+    DEPENDENT = auto()
     HELD = auto()
     UNCONFIRMED = auto()
     UNRECORDED = auto()
@@ -228,6 +230,9 @@ class Job:
     choice: Choice | None = None
     suspects: list[Suspect] = field(default_factory=list)
     holdings: Holdings = field(default_factory=Holdings)
+    #: The ids of the jobs that have yet to succeed before it joins the queue.
+    awaits: list[str] = field(default_factory=list)
+    replica: Replica | None = None
 
     @property
     def name(self) -> str:
@@ -255,6 +260,8 @@ class Job:
             return JobPhase.UNCONFIRMED
         if self.is_held:
             return JobPhase.HELD
+        if self.awaits:
+            return JobPhase.DEPENDENT
         return JobPhase.QUEUED if self.requeued_at is None else JobPhase.REQUEUED
 
     @property
@@ -299,6 +306,16 @@ class Job:
     @property
     def is_reduced(self) -> bool:
         return bool(self.kept_gpus) and self.state is JobState.RUNNING
+
+    @property
+    def works_steadily(self) -> bool:
+        """Otherwise it waits for people or requests, and to be idle or uneven is no symptom."""
+        return not (self.replica or self.spec.interactive)
+
+    @property
+    def service_port(self) -> int:
+        """Of a replica. It follows from what agents can tell a controller that lost its store."""
+        return self.master_port + 1
 
     @property
     def reports_steps(self) -> bool:

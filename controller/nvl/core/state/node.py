@@ -16,6 +16,7 @@ from nvl.core.state.hardware import Hardware
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.progress import Progress
 from nvl.core.state.reasons import NodeReason
+from nvl.core.state.service import Serving
 from nvl.core.state.suspects import Suspicion
 
 
@@ -36,6 +37,15 @@ class Hold:
     at_checkpoint: bool = False
     #: An undrain has left it in place while it lifted another.
     is_passed_over: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedHold:
+    """A drain that has yet to begin."""
+
+    owner: str
+    starts_at: float
+    hold: Hold
 
 
 def is_person(owner: str) -> bool:
@@ -103,6 +113,7 @@ class TaskKind(StrEnum):
     BURN_IN = "burn-in"
     #: The node's BMC does this one, and its agent the others.
     POWER_CYCLE = "power-cycle"
+    MAINTENANCE = "maintenance"
 
 
 class Power(StrEnum):
@@ -115,11 +126,12 @@ class Power(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """A command that is meant to bring a failed node back."""
+    """A command that is meant to bring a failed node back, or a rollout's action."""
 
     id: int
     kind: TaskKind
     deadline: float
+    action: str = ""
 
 
 @dataclass(slots=True)
@@ -199,6 +211,7 @@ class Node:
     awaits_checks: bool = False
     #: By the part that the agent names, or for a tool's report, by "report/CODE".
     host_findings: dict[str, HostFinding] = field(default_factory=dict)
+    planned_holds: list[PlannedHold] = field(default_factory=list)
 
     @property
     def is_outside(self) -> bool:
@@ -349,6 +362,9 @@ class Contact:
     power: Power = Power.UNKNOWN
     #: Why its runs get no limits on their memory and processes.
     uncontained: str = ""
+    serving: Serving | None = None
+    #: The maintenance actions that its agent's config has, and whether each ends with a reboot.
+    actions: Mapping[str, bool] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

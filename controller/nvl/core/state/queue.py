@@ -39,5 +39,9 @@ class Queue:
         del self._order[job.id]
         return True
 
+    def position(self, job: Job) -> int:
+        """From 1."""
+        return bisect.bisect_right(self._jobs, self._place(job), key=self._place)
+
     def _place(self, job: Job) -> _Order:
         return self._order[job.id]

@@ -14,6 +14,8 @@ from nvl.core.state.incidents import Incidents
 from nvl.core.state.job import Job
 from nvl.core.state.node import Chassis, Node, Rack, Tray
 from nvl.core.state.outside_job import OutsideJob
+from nvl.core.state.rollout import Rollout
+from nvl.core.state.service import Service
 from nvl.core.state.site import Site
 from nvl.core.state.suspects import Stacks
 
@@ -85,6 +87,8 @@ Record = (
     | Tray
     | Job
     | OutsideJob
+    | Service
+    | Rollout
     | Stacks
     | CheckRun
     | Alert
@@ -100,7 +104,7 @@ def name_of(record: Record) -> str:
     match record:
         case Node():
             return record.name
-        case Rack() | Job() | OutsideJob() | CheckRun():
+        case Rack() | Job() | OutsideJob() | CheckRun() | Service():
             return record.id
         case Stacks():
             return record.job_id
@@ -134,6 +138,9 @@ class Records:
         #: By the id of a job of either kind.
         self.stacks: dict[str, Stacks] = {}
         self.check_runs: dict[str, CheckRun] = {}
+        self.services: dict[str, Service] = {}
+        #: Only the latest.
+        self.rollouts: dict[str, Rollout] = {}
         self.alerts: dict[str, Alert] = {}
         self.incidents = Incidents()
         self.tokens: dict[str, Token] = {}
@@ -147,6 +154,8 @@ class Records:
             OutsideJob: self.outside_jobs,
             Stacks: self.stacks,
             CheckRun: self.check_runs,
+            Service: self.services,
+            Rollout: self.rollouts,
             Alert: self.alerts,
             Token: self.tokens,
             Holder: self.holders,

@@ -3,6 +3,7 @@
 `records`, `indexes` and `transient` say what each attribute holds.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 from nvl.core.state.alert import Alert
@@ -10,12 +11,14 @@ from nvl.core.state.checks import CheckRun
 from nvl.core.state.group import EvictionInquiry, GroupContact
 from nvl.core.state.indexes import Indexes, Usage
 from nvl.core.state.inputs import Instant, NotFound
-from nvl.core.state.job import Job, JobState, Seat
+from nvl.core.state.job import Job, JobPhase, JobState, Seat
 from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, TaskKind, Tray
 from nvl.core.state.outside import OutsideScheduler
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Holder, Records, Token
+from nvl.core.state.rollout import Rollout
+from nvl.core.state.service import Service
 from nvl.core.state.suspects import Stacks
 from nvl.core.state.transient import DefragSearch, Gathering, PowerOrder, Transient, Trouble
 
@@ -41,6 +44,8 @@ class ClusterView:
         self.outside_jobs: Mapping[str, OutsideJob] = records.outside_jobs
         self.stacks: Mapping[str, Stacks] = records.stacks
         self.check_runs: Mapping[str, CheckRun] = records.check_runs
+        self.services: Mapping[str, Service] = records.services
+        self._rollouts = records.rollouts
         self.alerts: Mapping[str, Alert] = records.alerts
         self.tokens: Mapping[str, Token] = records.tokens
         self.holders: Mapping[str, Holder] = records.holders
@@ -49,6 +54,7 @@ class ClusterView:
         #: A key to sort nodes' names by.
         self.tray_order = indexes.positions.__getitem__
         self.silent: Set[str] = indexes.silent
+        self.closing: Mapping[float, Set[str]] = indexes.closing
         self.repairing: Set[str] = indexes.repairing
         self.faulty_parts: Mapping[str, Set[str]] = indexes.faulty_parts
         self.members: Mapping[str, Seat] = indexes.members
@@ -65,6 +71,7 @@ class ClusterView:
         self.reduced: Mapping[str, Job] = indexes.reduced
         self.planned: Mapping[str, Job] = indexes.planned
         self.finished: Mapping[str, Job] = indexes.finished
+        self.dependents: Mapping[str, Mapping[str, Job]] = indexes.dependents
         self.outside = indexes.outside
         self.testing: Mapping[str, CheckRun] = indexes.testing
 
@@ -84,6 +91,23 @@ class ClusterView:
     @property
     def usage(self) -> Usage:
         return self._indexes.usage
+
+    @property
+    def rollout(self) -> Rollout | None:
+        """The latest."""
+        return next(iter(self._rollouts.values()), None)
+
+    def service(self, name_or_id: str) -> Service:
+        found = self.services.get(name_or_id)
+        found = found or next((s for s in self.services.values() if s.name == name_or_id), None)
+        if found is None:
+            shown = name_or_id[:80]
+            raise NotFound(f"no service is named {shown!r}; `nvlctl service list` shows them")
+        return found
+
+    def replicas_of(self, service_id: str) -> list[Job]:
+        """Those that have not finished, oldest first."""
+        return [*self._indexes.replicas.get(service_id, {}).values()]
 
     def defrag_search_for(self, job: Job) -> DefragSearch | None:
         found = self.defrag_searches.get(job.scheduler)
@@ -213,8 +237,27 @@ class ClusterView:
             return False
         return contact.connected and contact.live_jobs <= own
 
+    def drains_within(self, job: Job) -> list[float]:
+        """When the planned drains begin that would find it still running, if it ran from now."""
+        if not self.closing:
+            return []
+        left = (job.spec.time_limit_seconds or math.inf) - job.seconds_run(self.now.unix)
+        return [at for at in self.closing if at < self.now.unix + left]
+
+    def closing_within(self, job: Job) -> set[str]:
+        return {name for at in self.drains_within(job) for name in self.closing[at]}
+
+    def barring_drains(self, job: Job) -> list[float]:
+        """A job that runs, or that a fault or a move has stopped, may use any node until then."""
+        is_new = self.closing and job.phase is JobPhase.QUEUED and not job.group
+        return self.drains_within(job) if is_new else []
+
     def barred(self, job: Job) -> Set[str]:
         """The nodes that other jobs in the queue may have, and this one may not."""
+        unsuited = self._unsuited(job)
+        return unsuited | self.closing_within(job) if self.barring_drains(job) else unsuited
+
+    def _unsuited(self, job: Job) -> Set[str]:
         if not (job.group and self.has_groups):
             others = (
                 self._indexes.outside_nodes if self.has_groups and not job.allocation else _NONE
@@ -229,6 +272,8 @@ class ClusterView:
 
     def is_barred(self, job: Job, node: Node) -> bool:
         if node.is_outside != bool(job.group) or (job.choice and not job.choice.allows(node.name)):
+            return True
+        if node.planned_holds and any(node.name in self.closing[at] for at in self.barring_drains(job)):
             return True
         group = self.groups.get(job.id)
         return bool(

@@ -8,6 +8,7 @@ from nvl.core.state.outside_job import OutsideJob
 
 #: In `WorkLists.checks`, when the site's checks may have changed.
 EVERY_RACK = ""
+ROLLOUT = "rollout"
 
 
 class Agenda:
@@ -75,6 +76,9 @@ class WorkLists:
     #: By id.
     jobs: Agenda = field(default_factory=Agenda)
     outside_jobs: Agenda = field(default_factory=Agenda)
+    services: Agenda = field(default_factory=Agenda)
+    #: It has only the name `ROLLOUT`, and comes after recovery and before the queue.
+    rollout: Agenda = field(default_factory=Agenda)
     #: By id, racks that gained a free node or lost a spare.
     spares: Agenda = field(default_factory=Agenda)
     #: By id: runs of checks, and racks in which a check may be due. They come after the queue.
@@ -100,7 +104,7 @@ class WorkLists:
     harmed: dict[str, list[OutsideJob]] = field(default_factory=dict)
 
     def set_time(self, serving: float) -> None:
-        jobs = self.jobs, self.outside_jobs, self.check_runs, self.checks
+        jobs = self.jobs, self.outside_jobs, self.services, self.rollout, self.check_runs, self.checks
         for agenda in (self.racks, self.nodes, self.parts, *jobs, self.spares, self.queue_timers):
             agenda.now = serving
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnvl/proto/v1/alerting.proto\x12\x0cnvl.proto.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"(\n\x07Matcher\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\"\xbd\x01\n\x07Silence\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\'\n\x08matchers\x18\x02 \x03(\x0b\x32\x15.nvl.proto.v1.Matcher\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12-\n\tstarts_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x07\x65nds_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"]\n\x11\x41\x64\x64SilenceRequest\x12\'\n\x08matchers\x18\x01 \x03(\x0b\x32\x15.nvl.proto.v1.Matcher\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x15\n\x13ListSilencesRequest\"?\n\x14ListSilencesResponse\x12\'\n\x08silences\x18\x01 \x03(\x0b\x32\x15.nvl.proto.v1.Silence\"#\n\x11\x45ndSilenceRequest\x12\x0e\n\x06number\x18\x01 \x01(\x04\";\n\x14TestReceiversRequest\x12\x11\n\treceivers\x18\x01 \x03(\t\x12\x10\n\x08\x63ritical\x18\x02 \x01(\x08\"T\n\x0eReceiverResult\x12\x10\n\x08receiver\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x11\n\tdelivered\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\"F\n\x15TestReceiversResponse\x12-\n\x07results\x18\x01 \x03(\x0b\x32\x1c.nvl.proto.v1.ReceiverResult2\xc7\x02\n\x08\x41lerting\x12\x44\n\nAddSilence\x12\x1f.nvl.proto.v1.AddSilenceRequest\x1a\x15.nvl.proto.v1.Silence\x12U\n\x0cListSilences\x12!.nvl.proto.v1.ListSilencesRequest\x1a\".nvl.proto.v1.ListSilencesResponse\x12\x44\n\nEndSilence\x12\x1f.nvl.proto.v1.EndSilenceRequest\x1a\x15.nvl.proto.v1.Silence\x12X\n\rTestReceivers\x12\".nvl.proto.v1.TestReceiversRequest\x1a#.nvl.proto.v1.TestReceiversResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnvl/proto/v1/alerting.proto\x12\x0cnvl.proto.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"(\n\x07Matcher\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0e\n\x06values\x18\x02 \x03(\t\"\xbd\x01\n\x07Silence\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\'\n\x08matchers\x18\x02 \x03(\x0b\x32\x15.nvl.proto.v1.Matcher\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12-\n\tstarts_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x07\x65nds_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x8c\x01\n\x11\x41\x64\x64SilenceRequest\x12\'\n\x08matchers\x18\x01 \x03(\x0b\x32\x15.nvl.proto.v1.Matcher\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12-\n\tstarts_at\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x15\n\x13ListSilencesRequest\"?\n\x14ListSilencesResponse\x12\'\n\x08silences\x18\x01 \x03(\x0b\x32\x15.nvl.proto.v1.Silence\"#\n\x11\x45ndSilenceRequest\x12\x0e\n\x06number\x18\x01 \x01(\x04\";\n\x14TestReceiversRequest\x12\x11\n\treceivers\x18\x01 \x03(\t\x12\x10\n\x08\x63ritical\x18\x02 \x01(\x08\"T\n\x0eReceiverResult\x12\x10\n\x08receiver\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x11\n\tdelivered\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\"F\n\x15TestReceiversResponse\x12-\n\x07results\x18\x01 \x03(\x0b\x32\x1c.nvl.proto.v1.ReceiverResult2\xc7\x02\n\x08\x41lerting\x12\x44\n\nAddSilence\x12\x1f.nvl.proto.v1.AddSilenceRequest\x1a\x15.nvl.proto.v1.Silence\x12U\n\x0cListSilences\x12!.nvl.proto.v1.ListSilencesRequest\x1a\".nvl.proto.v1.ListSilencesResponse\x12\x44\n\nEndSilence\x12\x1f.nvl.proto.v1.EndSilenceRequest\x1a\x15.nvl.proto.v1.Silence\x12X\n\rTestReceivers\x12\".nvl.proto.v1.TestReceiversRequest\x1a#.nvl.proto.v1.TestReceiversResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,20 +36,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MATCHER']._serialized_end=118
   _globals['_SILENCE']._serialized_start=121
   _globals['_SILENCE']._serialized_end=310
-  _globals['_ADDSILENCEREQUEST']._serialized_start=312
-  _globals['_ADDSILENCEREQUEST']._serialized_end=405
-  _globals['_LISTSILENCESREQUEST']._serialized_start=407
-  _globals['_LISTSILENCESREQUEST']._serialized_end=428
-  _globals['_LISTSILENCESRESPONSE']._serialized_start=430
-  _globals['_LISTSILENCESRESPONSE']._serialized_end=493
-  _globals['_ENDSILENCEREQUEST']._serialized_start=495
-  _globals['_ENDSILENCEREQUEST']._serialized_end=530
-  _globals['_TESTRECEIVERSREQUEST']._serialized_start=532
-  _globals['_TESTRECEIVERSREQUEST']._serialized_end=591
-  _globals['_RECEIVERRESULT']._serialized_start=593
-  _globals['_RECEIVERRESULT']._serialized_end=677
-  _globals['_TESTRECEIVERSRESPONSE']._serialized_start=679
-  _globals['_TESTRECEIVERSRESPONSE']._serialized_end=749
-  _globals['_ALERTING']._serialized_start=752
-  _globals['_ALERTING']._serialized_end=1079
+  _globals['_ADDSILENCEREQUEST']._serialized_start=313
+  _globals['_ADDSILENCEREQUEST']._serialized_end=453
+  _globals['_LISTSILENCESREQUEST']._serialized_start=455
+  _globals['_LISTSILENCESREQUEST']._serialized_end=476
+  _globals['_LISTSILENCESRESPONSE']._serialized_start=478
+  _globals['_LISTSILENCESRESPONSE']._serialized_end=541
+  _globals['_ENDSILENCEREQUEST']._serialized_start=543
+  _globals['_ENDSILENCEREQUEST']._serialized_end=578
+  _globals['_TESTRECEIVERSREQUEST']._serialized_start=580
+  _globals['_TESTRECEIVERSREQUEST']._serialized_end=639
+  _globals['_RECEIVERRESULT']._serialized_start=641
+  _globals['_RECEIVERRESULT']._serialized_end=725
+  _globals['_TESTRECEIVERSRESPONSE']._serialized_start=727
+  _globals['_TESTRECEIVERSRESPONSE']._serialized_end=797
+  _globals['_ALERTING']._serialized_start=800
+  _globals['_ALERTING']._serialized_end=1127
 # @@protoc_insertion_point(module_scope)

@@ -90,21 +90,27 @@ class AddSilenceRequest(_message.Message):
     MATCHERS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    STARTS_AT_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """At most 30 days."""
     reason: _builtins.str
     @_builtins.property
     def matchers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Matcher]: ...
+    @_builtins.property
+    def starts_at(self) -> _timestamp_pb2.Timestamp:
+        """By default now."""
+
     def __init__(
         self,
         *,
         matchers: _abc.Iterable[Global___Matcher] | None = ...,
         seconds: _builtins.float = ...,
         reason: _builtins.str = ...,
+        starts_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["starts_at", b"starts_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["matchers", b"matchers", "reason", b"reason", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["matchers", b"matchers", "reason", b"reason", "seconds", b"seconds", "starts_at", b"starts_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -71,7 +71,7 @@ class AlertingServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListSilences(self, request, context):
-        """Returns the silences in force, oldest first.
+        """Returns the silences that are in force or planned, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

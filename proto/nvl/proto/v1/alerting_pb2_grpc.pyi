@@ -39,7 +39,7 @@ class AlertingStub:
     If a caller repeats a request within a minute, the silence that it made is returned.
     """
     ListSilences: _grpc.UnaryUnaryMultiCallable[_alerting_pb2.ListSilencesRequest, _alerting_pb2.ListSilencesResponse]
-    """Returns the silences in force, oldest first."""
+    """Returns the silences that are in force or planned, oldest first."""
     EndSilence: _grpc.UnaryUnaryMultiCallable[_alerting_pb2.EndSilenceRequest, _alerting_pb2.Silence]
     """Ends a silence early. The alerts that it muted are sent to receivers, if they are still firing."""
     TestReceivers: _grpc.UnaryUnaryMultiCallable[_alerting_pb2.TestReceiversRequest, _alerting_pb2.TestReceiversResponse]
@@ -56,7 +56,7 @@ class AlertingAsyncStub(AlertingStub):
     If a caller repeats a request within a minute, the silence that it made is returned.
     """
     ListSilences: _aio.UnaryUnaryMultiCallable[_alerting_pb2.ListSilencesRequest, _alerting_pb2.ListSilencesResponse]  # type: ignore[assignment]
-    """Returns the silences in force, oldest first."""
+    """Returns the silences that are in force or planned, oldest first."""
     EndSilence: _aio.UnaryUnaryMultiCallable[_alerting_pb2.EndSilenceRequest, _alerting_pb2.Silence]  # type: ignore[assignment]
     """Ends a silence early. The alerts that it muted are sent to receivers, if they are still firing."""
     TestReceivers: _aio.UnaryUnaryMultiCallable[_alerting_pb2.TestReceiversRequest, _alerting_pb2.TestReceiversResponse]  # type: ignore[assignment]
@@ -82,7 +82,7 @@ class AlertingServicer(metaclass=_abc_1.ABCMeta):
         request: _alerting_pb2.ListSilencesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_alerting_pb2.ListSilencesResponse, _abc.Awaitable[_alerting_pb2.ListSilencesResponse]]:
-        """Returns the silences in force, oldest first."""
+        """Returns the silences that are in force or planned, oldest first."""
 
     @_abc_1.abstractmethod
     def EndSilence(

@@ -52,7 +52,9 @@ class _TaskKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskKind.Val
     TASK_KIND_MAINTENANCE: _TaskKind.ValueType  # 3
 
 class TaskKind(_TaskKind, metaclass=_TaskKindEnumTypeWrapper):
-    """A repair command. The controller only names it: what runs is in the agent's own config."""
+    """A repair command or a maintenance action. The controller only names it: what runs is in the
+    agent's own config.
+    """
 
 TASK_KIND_UNSPECIFIED: TaskKind.ValueType  # 0
 TASK_KIND_REMEDIATION: TaskKind.ValueType  # 1
@@ -466,6 +468,26 @@ class Report(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ActionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bool
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HELLO_FIELD_NUMBER: _builtins.int
     HARDWARE_FIELD_NUMBER: _builtins.int
     BOOT_ID_FIELD_NUMBER: _builtins.int
@@ -501,7 +523,9 @@ class Report(_message.Message):
     cleared: _builtins.int
     """The last Assignment.cleared that the agent has acted on, and has read its hardware since."""
     gpus_in_use: _builtins.bool
-    """Some process is using a GPU. Only set by an agent that has `tasks`, or sets Hello.wants_rack."""
+    """Some process is using a GPU. Only set by an agent that has `tasks` or `actions`, or sets
+    Hello.wants_rack.
+    """
     imex_running: _builtins.bool
     """Whether the host's own IMEX daemon is running. Unset if the agent cannot tell."""
     has_failed_hook: _builtins.bool
@@ -576,11 +600,11 @@ class Report(_message.Message):
 
     @_builtins.property
     def serving(self) -> Global___Serving:
-        """Set while the node has rank 0 of a service's replica."""
+        """Set while the node has rank 0 of a service's replica, once its probe has told something."""
 
     @_builtins.property
-    def actions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of the maintenance actions that the agent's config has."""
+    def actions(self) -> _containers.ScalarMap[_builtins.str, _builtins.bool]:
+        """The maintenance actions that the agent's config has, and whether each ends with a reboot."""
 
     def __init__(
         self,
@@ -610,7 +634,7 @@ class Report(_message.Message):
         unchecked_parts: _abc.Iterable[_builtins.str] | None = ...,
         uncontained: _builtins.str | None = ...,
         serving: Global___Serving | None = ...,
-        actions: _abc.Iterable[_builtins.str] | None = ...,
+        actions: _abc.Mapping[_builtins.str, _builtins.bool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cleared", b"_cleared", "_imex_running", b"_imex_running", "_uncontained", b"_uncontained", "census", b"census", "check_run", b"check_run", "cleared", b"cleared", "hardware", b"hardware", "hello", b"hello", "imex_running", b"imex_running", "pod_run", b"pod_run", "port_taken", b"port_taken", "serving", b"serving", "task_end", b"task_end", "uncontained", b"uncontained"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -1493,7 +1517,7 @@ class ServicePlan(_message.Message):
     IS_LEAVING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     port: _builtins.int
-    """Where rank 0 is to serve."""
+    """Where rank 0 is to serve. It is the port after JobPlan.master_port."""
     ready_path: _builtins.str
     """It is ready while a GET of this succeeds or, if this is empty, while its port takes connections."""
     is_leaving: _builtins.bool

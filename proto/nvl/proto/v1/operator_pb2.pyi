@@ -72,6 +72,8 @@ class _JobPhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobPhase.Val
     """It has all its nodes."""
     JOB_PHASE_FINISHED: _JobPhase.ValueType  # 7
     """It has succeeded, failed or been cancelled."""
+    JOB_PHASE_DEPENDENT: _JobPhase.ValueType  # 8
+    """It joins the queue once the jobs that it comes after have succeeded."""
 
 class JobPhase(_JobPhase, metaclass=_JobPhaseEnumTypeWrapper):
     """JobState in more detail: a pending job can be waiting for different things."""
@@ -91,6 +93,8 @@ JOB_PHASE_RUNNING: JobPhase.ValueType  # 6
 """It has all its nodes."""
 JOB_PHASE_FINISHED: JobPhase.ValueType  # 7
 """It has succeeded, failed or been cancelled."""
+JOB_PHASE_DEPENDENT: JobPhase.ValueType  # 8
+"""It joins the queue once the jobs that it comes after have succeeded."""
 Global___JobPhase: _TypeAlias = JobPhase  # noqa: Y015
 
 class _Recovery:
@@ -576,7 +580,9 @@ class Job(_message.Message):
     and cannot be recovered.
     """
     queue_position: _builtins.int
-    """Its place among the waiting jobs, from 1. Only set in ListJobs, and while it is in the queue."""
+    """Its place among the waiting jobs, from 1. This and `expected_start` are only set while it is in
+    the queue, by ListJobs, PreviewSubmit, and GetJob with `with_forecast`.
+    """
     phase: Global___JobPhase.ValueType
     scheduler: _builtins.str
     """"nvlctl", or the outside scheduler that runs it: "slurm" or "kubernetes"."""
@@ -1281,16 +1287,20 @@ class GetJobRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    WITH_FORECAST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A job's id, or a name, which means the latest job of that name."""
+    with_forecast: _builtins.bool
+    """Also work out Job.queue_position and Job.expected_start."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        with_forecast: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "with_forecast", b"with_forecast"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1697,6 +1707,7 @@ class Node(_message.Message):
     JOBS_FIELD_NUMBER: _builtins.int
     SCHEDULER_FIELD_NUMBER: _builtins.int
     CHECKING_FIELD_NUMBER: _builtins.int
+    PLANNED_HOLDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     rack: _builtins.str
     """Unset until its NVLink domain has been read."""
@@ -1736,6 +1747,10 @@ class Node(_message.Message):
     def jobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Every job that has it. An outside scheduler may give it several, and `job` is then the first."""
 
+    @_builtins.property
+    def planned_holds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hold]:
+        """Drains that have yet to begin, soonest first. Each one's `since` is when it will."""
+
     def __init__(
         self,
         *,
@@ -1758,10 +1773,11 @@ class Node(_message.Message):
         jobs: _abc.Iterable[_builtins.str] | None = ...,
         scheduler: _builtins.str = ...,
         checking: _builtins.str | None = ...,
+        planned_holds: _abc.Iterable[Global___Hold] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_checking", b"_checking", "_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "checking", b"checking", "job", b"job", "kept_for", b"kept_for", "lent_to", b"lent_to", "rack", b"rack", "rank", b"rank", "tray", b"tray"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checking", b"_checking", "_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "busy", b"busy", "checking", b"checking", "chosen_last", b"chosen_last", "connected", b"connected", "domain", b"domain", "health", b"health", "holds", b"holds", "job", b"job", "jobs", b"jobs", "kept_for", b"kept_for", "lent_to", b"lent_to", "name", b"name", "rack", b"rack", "rank", b"rank", "reason", b"reason", "reason_codes", b"reason_codes", "schedulable", b"schedulable", "scheduler", b"scheduler", "tray", b"tray"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checking", b"_checking", "_job", b"_job", "_kept_for", b"_kept_for", "_lent_to", b"_lent_to", "_rack", b"_rack", "_rank", b"_rank", "_tray", b"_tray", "busy", b"busy", "checking", b"checking", "chosen_last", b"chosen_last", "connected", b"connected", "domain", b"domain", "health", b"health", "holds", b"holds", "job", b"job", "jobs", b"jobs", "kept_for", b"kept_for", "lent_to", b"lent_to", "name", b"name", "planned_holds", b"planned_holds", "rack", b"rack", "rank", b"rank", "reason", b"reason", "reason_codes", b"reason_codes", "schedulable", b"schedulable", "scheduler", b"scheduler", "tray", b"tray"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__checking: _TypeAlias = _typing.Literal["checking"]  # noqa: Y015
     _WhichOneofArgType__checking: _TypeAlias = _typing.Literal["_checking", b"_checking"]  # noqa: Y015
@@ -2241,6 +2257,7 @@ class DrainNodesRequest(_message.Message):
     RACKS_FIELD_NUMBER: _builtins.int
     DEADLINE_SECONDS_FIELD_NUMBER: _builtins.int
     AT_CHECKPOINT_FIELD_NUMBER: _builtins.int
+    STARTS_AT_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     evict: _builtins.bool
     """Also warn the running work, and swap or move it off. Refused if some of it has nowhere to go."""
@@ -2256,6 +2273,12 @@ class DrainNodesRequest(_message.Message):
     def racks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Racks, by name. All their nodes are drained too."""
 
+    @_builtins.property
+    def starts_at(self) -> _timestamp_pb2.Timestamp:
+        """Begin at this time. Until then, only jobs whose time limits end in time start there. `evict`
+        is then never refused, and a deadline counts from this time.
+        """
+
     def __init__(
         self,
         *,
@@ -2265,10 +2288,11 @@ class DrainNodesRequest(_message.Message):
         racks: _abc.Iterable[_builtins.str] | None = ...,
         deadline_seconds: _builtins.float | None = ...,
         at_checkpoint: _builtins.bool = ...,
+        starts_at: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "starts_at", b"starts_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "at_checkpoint", b"at_checkpoint", "deadline_seconds", b"deadline_seconds", "evict", b"evict", "nodes", b"nodes", "racks", b"racks", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "at_checkpoint", b"at_checkpoint", "deadline_seconds", b"deadline_seconds", "evict", b"evict", "nodes", b"nodes", "racks", b"racks", "reason", b"reason", "starts_at", b"starts_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_seconds: _TypeAlias = _typing.Literal["deadline_seconds"]  # noqa: Y015
     _WhichOneofArgType__deadline_seconds: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds"]  # noqa: Y015

@@ -1,0 +1,40 @@
+"""Reading moments in time: a date, or how far the moment is from now."""
+
+import time
+from datetime import datetime
+
+import typer
+
+from nvl.cli import durations
+
+HELP = (
+    "Write it like 2026-03-01, 2026-03-01T14:30 or 2026-03-01T14:30Z, or as a length of time "
+    "from now, like 2h or 30d. A time without a zone is local."
+)
+
+
+def past(text: str) -> float:
+    """Unix seconds. A length of time means that long ago."""
+    return _moment(text, -1)
+
+
+def future(text: str) -> float:
+    """Unix seconds. A length of time means that long from now."""
+    return _moment(text, 1)
+
+
+def _moment(text: str, direction: int) -> float:
+    written = text.strip().upper()
+    if written == "NOW":
+        return time.time()
+    try:
+        return datetime.fromisoformat(written).timestamp()
+    except (ValueError, OverflowError, OSError):
+        pass
+    # Slurm's forms of a length are left out: 2026-03 and 14:30 would be read as lengths.
+    if written.endswith(("D", "H", "M", "S")):
+        try:
+            return time.time() + direction * durations.seconds(written)
+        except typer.BadParameter:
+            pass
+    raise typer.BadParameter(f"{text[:80]!r} is not a time. {HELP}")

@@ -1,0 +1,1 @@
+"""Inference services: replicas that fail apart, and are changed one at a time."""
