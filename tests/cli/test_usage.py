@@ -40,7 +40,7 @@ def nvlctl(certified):
         ("job submit --name x --nodes 32 --slice 5 -- true", "does not divide"),
         ("job submit --name x --nodes 1 --spares -1 -- true", "spares must be"),
         ("job submit --name x --nodes 1 --env =1 -- true", "KEY=VALUE"),
-        ("job submit --name x --nodes 1", "COMMAND"),
+        ("job submit --name x --nodes 1", "no command"),
         ("job show \udcff", "not valid UTF-8"),
         ("status -o yaml", "yaml"),
         ("sim inject r001-n01", "name a fault"),

@@ -102,7 +102,7 @@ def submit(
     request = pb.SubmitServiceRequest(
         job=messages.to_request(spec, ""),
         replicas=replicas,
-        ready_path=ready_path,
+        ready_path=ready_path or "",
         ready_timeout_seconds=ready_timeout,
         linger_seconds=linger,
         dry_run=dry_run,

@@ -123,10 +123,11 @@ def _plan(cluster: ClusterView, job: Job) -> pb.JobPlan:
     if job.allocation:
         plan.host_uid = job.allocation.uid
         plan.ClearField("command")
-    if replica := job.replica:
+    if job.replica:
         service = plan.service
         service.name, service.port = job.name.rpartition(".")[0], job.service_port
-        service.ready_path, service.is_leaving = replica.ready_path, replica.left_at is not None
+        service.ready_path = job.replica.ready_path
+        service.is_leaving = job.replica.left_at is not None
     if job.spec.preemptible:
         policy = cluster.policy
         plan.stop_grace_seconds = min(policy.stop_grace_seconds, policy.yield_seconds)
