@@ -9,8 +9,9 @@ from nvl.core.jobs import replicas
 from nvl.core.state import inputs
 from nvl.core.state.events import EventKind
 from nvl.core.state.job import JobState
+from nvl.core.state.replica import Serving
 from nvl.core.state.rollout import StartRollout
-from nvl.core.state.service import ScaleService, Serving, SubmitService, UpdateService
+from nvl.core.state.service import ScaleService, SubmitService, UpdateService
 from nvl.options.spec import JobSpec, Recovery
 from tests.support.fleet import Fleet
 

@@ -60,3 +60,17 @@ def test_a_failure_stops_a_rollout_and_drains_and_silences_can_be_planned(start_
     lab.inject("r001-n06", "--gpu-lost")
     until(lambda: ("NodeFailed", "r001-n06") in lab.firing())
     assert not any("silenced" in alert["annotations"] for alert in lab.json("alert", "list"))
+
+
+def test_an_action_runs_once_and_to_its_end_through_restarts_and_a_restore(lab, tmp_path):
+    log, go, copy = tmp_path / "log", tmp_path / "go", tmp_path / "backup"
+    script = f"echo began >> {log}; until [ -e {go} ]; do sleep 0.1; done; echo ended >> {log}"
+    lab.configure_agents(maintenance={"flash": {"command": ["sh", "-c", script], "reboots": False}})
+    lab.nvlctl("maintenance", "start", "flash", "r001-n01", "--reason=firmware")
+    until(log.exists)
+    lab.nvlctl("backup", copy)
+    lab.nvlctl("restore", copy)
+    lab.nvlctl("sim", "restart", "agents")
+    go.touch()
+    lab.nvlctl("maintenance", "show", "--wait")
+    assert log.read_text().split() == ["began", "ended"]

@@ -11,6 +11,7 @@ from nvl.controller.api import services
 from nvl.core.scheduling import forecast
 from nvl.core.state import inputs, rollout, service
 from nvl.core.state.node import Exit, Limit
+from nvl.core.state.replica import Serving
 from nvl.options.spec import JobSpec
 
 
@@ -54,13 +55,16 @@ class EverydaySteps:
     def do_probe(self, names, result="ready"):
         """What the probes of these replicas find."""
         for job in map(self.fleet.cluster.job, expand(names)):
-            seen = service.Serving(job.id, job.launches[0], result != "unready", result == "idle")
+            seen = Serving(job.id, job.launches[0], result != "unready", result == "idle")
             self.fleet.nodes[job.ranks[0]].serving = seen
             self.fleet.report(job.ranks[:1])
 
     def do_crash(self, names, status="1"):
         for job in map(self.fleet.cluster.job, expand(names)):
             self.fleet.exit(job.ranks[:1], int(status))
+
+    def do_revoke(self, user):
+        self.fleet.put(inputs.Revoke("user", (user,), "sam"))
 
     def do_scale(self, name, count):
         self.fleet.put(service.ScaleService(name, int(count), "ana"))

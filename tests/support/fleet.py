@@ -18,7 +18,7 @@ from nvl.core.state.job import JobState
 from nvl.core.state.node import Exit, PastRun, Power, RunHistory, natural
 from nvl.core.state.policy import Mode, Policy
 from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
-from nvl.core.state.service import Serving
+from nvl.core.state.replica import Serving
 from nvl.core.state.suspects import Diagnosis
 from nvl.core.step import step
 from nvl.formats.backup_file import Backup

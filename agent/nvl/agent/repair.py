@@ -49,7 +49,9 @@ class Repairs:
         self._assignment = assignment
         self._assigned.set()
         if self._run and not self._is_assigned(self._run):
-            self._run.stop(_GRACE_SECONDS)
+            # An action may be flashing firmware, so only its deadline stops it.
+            if not _is_action(self._run):
+                self._run.stop(_GRACE_SECONDS)
             self.end = None
 
     async def run(self) -> None:
@@ -75,7 +77,8 @@ class Repairs:
 
     def _is_assigned(self, run: Run) -> bool:
         assignment = self._assignment
-        return (run.record.epoch, run.record.number) == (assignment.stamp.epoch, assignment.task.id)
+        is_same_store = run.record.epoch == assignment.stamp.epoch
+        return run.record.number == assignment.task.id and (is_same_store or _is_action(run))
 
     async def _run_to_end(self, run: Run, task: pb.Task | None) -> None:
         """With no task, the run is one that was adopted."""
@@ -129,6 +132,10 @@ class Repairs:
         except OSError as error:
             run.end = pb.RunEnd(last_lines=f"could not start ({error.strerror})")
         self._on_change()
+
+
+def _is_action(run: Run) -> bool:
+    return run.record.job_id == pb.TaskKind.Name(pb.TASK_KIND_MAINTENANCE)
 
 
 def _problem(end: pb.RunEnd) -> str:

@@ -244,7 +244,11 @@ def _review(cluster: Cluster, nodes: dict[str, None], rack_ids: dict[str, None])
     work = cluster.work
     if not (work.racks or work.nodes or work.jobs):
         for each in filter(None, map(cluster.services.get, work.services.take())):
-            services.review(cluster, each)
+            if cluster.changes.is_urgent:
+                # A replacement node is told first. Who is ready does not wait for a review.
+                work.services.add_in(each.id, 0)
+            else:
+                services.review(cluster, each)
         turns.review(cluster)
 
 

@@ -134,15 +134,17 @@ class Client:
         *_, job = self.watch(name_or_id)
         return job
 
-    def service(self, name: str) -> services_pb2.Service:
-        return ServicesStub(self.channel).GetService(services_pb2.ServiceRequest(name=name))
+    def service(self, name: str, *, brief: bool = False) -> services_pb2.Service:
+        request = services_pb2.ServiceRequest(name=name, brief=brief)
+        return ServicesStub(self.channel).GetService(request)
 
     def endpoints(self, name: str) -> Iterator[list[str]]:
         """A service's ready HOST:PORTs now, and after each change. It ends when the service stops.
 
         While the controller cannot be reached, the last list stands.
         """
-        service, last = self.service(name), None
+        fetch = functools.partial(self.service, brief=True)
+        service, last = fetch(name), None
         while True:
             if last != (last := [*service.endpoints]):
                 yield last
@@ -150,7 +152,7 @@ class Client:
                 return
             time.sleep(POLL_SECONDS)
             with contextlib.suppress(Unreachable):
-                service = self.patiently(self.service, service.id)
+                service = self.patiently(fetch, service.id)
 
     def nodes(self) -> Sequence[pb.Node]:
         pages = _pages(self.operator.ListNodes, pb.ListNodesRequest())

@@ -40,6 +40,9 @@ Wait = Annotated[
     ),
 ]
 _MOST = 2**31
+_UNDER_WAY = pb.SERVICE_STATE_RUNNING, pb.SERVICE_STATE_UPDATING
+#: For the old replica to stop, where it must go first.
+_SLACK_SECONDS = 30
 
 
 @app.command(
@@ -121,27 +124,26 @@ def _change(call: Callable[[ServicesStub], pb.Service], output: Format, *, wait:
 
 def _settled(client: Client, service: pb.Service) -> tuple[pb.Service, str]:
     """With why it will not settle, if it will not."""
-    first, told, ready, progress_at = service, "", -1, time.monotonic()
-    while (
-        service.leaving
-        or service.ready != service.wanted
-        or len(service.replicas) != service.wanted
-        or service.state == pb.SERVICE_STATE_UPDATING
-    ):
-        if service.state == pb.SERVICE_STATE_UPDATE_STOPPED != first.state:
-            break
-        if service.ready != ready or service.state == pb.SERVICE_STATE_UPDATING:
-            ready, progress_at = service.ready, time.monotonic()
-        if time.monotonic() - progress_at > service.ready_timeout_seconds + service.linger_seconds:
+    began_as, told, progress_at = service.state, "", time.monotonic()
+    seen: set[str] = set()
+    while not _is_settled(service) and service.state in (began_as, *_UNDER_WAY):
+        if ready := {replica.job for replica in service.replicas if replica.ready} - seen:
+            seen, progress_at = seen | ready, time.monotonic()
+        patience = service.ready_timeout_seconds + service.linger_seconds + _SLACK_SECONDS
+        if time.monotonic() - progress_at > patience:
             return service, f"{service.name} is still not ready, and goes on trying"
         if (words := service_views.sentence(plain(service))) != told:
             note(told := words)
         time.sleep(POLL_SECONDS)
         service = client.patiently(client.service, service.id)
-    is_over = service.state in (pb.SERVICE_STATE_UPDATE_STOPPED, pb.SERVICE_STATE_STOPPED)
-    if is_over and service.state != first.state:
-        return service, service.reason or f"{service.name} has been stopped"
-    return service, ""
+    if service.state in (began_as, *_UNDER_WAY):
+        return service, ""
+    return service, service.reason or f"{service.name} has been stopped"
+
+
+def _is_settled(service: pb.Service) -> bool:
+    is_whole = service.ready == service.wanted == len(service.replicas)
+    return is_whole and not service.leaving and service.state != pb.SERVICE_STATE_UPDATING
 
 
 @app.command(epilog=examples("nvlctl service show chat -o json"))

@@ -12,7 +12,7 @@ from nvl.core.state.findings import Finding, Remedy, Scope, Verdict
 from nvl.core.state.hardware import Gpu, Hardware, Nic
 from nvl.core.state.node import Exit, Limit, PastRun, RunHistory, TaskKind
 from nvl.core.state.progress import Load, Progress, Training, TrainingPhase
-from nvl.core.state.service import Serving
+from nvl.core.state.replica import Serving
 from nvl.options.spec import MAX_NODES, MAX_SECONDS
 from nvl.proto.v1 import control_pb2, hardware_pb2
 

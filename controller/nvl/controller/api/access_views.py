@@ -32,11 +32,11 @@ def holders(
         if life := issued.get(key):
             holder = access.merged(seen, Holder(key, "", None, *life))
         role, _, name = key.partition("/")
-        is_same = access.is_revoked(seen) == access.is_revoked(holder)
+        is_same = seen.is_revoked == holder.is_revoked
         yield pb.Holder(
             role=role,
             name=name,
-            state=holder_state(holder.expires_at, now, is_revoked=access.is_revoked(holder)),
+            state=holder_state(holder.expires_at, now, is_revoked=holder.is_revoked),
             has_called=is_same and (seen.issued_at is not None or key in agents),
             issued_at=timestamp(holder.issued_at),
             expires_at=timestamp(holder.expires_at),
@@ -64,7 +64,7 @@ def revocations(
             view.near.extend(_near(who, known))
         if who.role in _PEOPLE:
             for role in _PEOPLE:
-                if access.has_access(access.holder_of(cluster, role, who.name), cluster.now.unix):
+                if access.holder_of(cluster, role, who.name).has_access(cluster.now.unix):
                     view.other_roles.append(role)
             theirs = jobs[who.name] if who.role is not Role.VIEWER else []
             view.held_jobs.extend(job.name for job in theirs if job.is_held)

@@ -78,5 +78,7 @@ def _stages(cluster: ClusterView, rollout: Rollout) -> dict[str, dict[str, str]]
     for node in cluster.known_nodes(rollout.visits):
         stage = rollout.visits[node.name].stage
         detail = visits.why_not_empty(cluster, node) if stage is Stage.EMPTYING else ""
+        if stage is Stage.CHECKING and node.holds:
+            detail = "waits for its other holds to be lifted"
         stages.setdefault(stage, {})[node.name] = detail
     return stages | {"waiting": turns.why_waiting(cluster, rollout)}

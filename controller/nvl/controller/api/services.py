@@ -10,7 +10,7 @@ from nvl.core.jobs import replicas
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.services import replica_life, review
 from nvl.core.services.replica_life import Member
-from nvl.core.state.job import JobState
+from nvl.core.state.job import Job, JobState
 from nvl.core.state.service import ScaleService, Service, StopService, SubmitService, UpdateService
 from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import operator_pb2
@@ -45,6 +45,8 @@ class Services(ServicesServicer):
     async def GetService(self, request: pb.ServiceRequest, context: Context) -> pb.Service:
         async with self._writer.reading() as cluster:
             service = cluster.service(request.name)
+            if request.brief:
+                return _in_brief(cluster, service)
             is_shown = views.may_manage_for(caller(context), service.user)
             return in_full(cluster, service, is_shown_command=is_shown)
 
@@ -90,14 +92,28 @@ class Services(ServicesServicer):
         return service
 
 
-def _summary(cluster: ClusterView, service: Service) -> pb.Service:
+def _state(service: Service) -> pb.ServiceState.ValueType:
     state = pb.SERVICE_STATE_UPDATING if service.previous else pb.SERVICE_STATE_RUNNING
     state = pb.SERVICE_STATE_UPDATE_STOPPED if service.update_problem else state
+    return pb.SERVICE_STATE_STOPPED if service.stopped_at else state
+
+
+def _endpoint(job: Job) -> str:
+    host = f"[{job.master_addr}]" if ":" in job.master_addr else job.master_addr
+    return f"{host}:{job.service_port}"
+
+
+def _in_brief(cluster: ClusterView, service: Service) -> pb.Service:
+    endpoints = map(_endpoint, replicas.listed(cluster, service))
+    return pb.Service(name=service.name, id=service.id, state=_state(service), endpoints=endpoints)
+
+
+def _summary(cluster: ClusterView, service: Service) -> pb.Service:
     return pb.Service(
         name=service.name,
         id=service.id,
         user=service.user,
-        state=pb.SERVICE_STATE_STOPPED if service.stopped_at else state,
+        state=_state(service),
         reason=review.explain(cluster, service),
         wanted=service.replicas,
         ready=len(replicas.listed(cluster, service)),
@@ -130,11 +146,7 @@ def _replica(cluster: ClusterView, member: Member, *, is_listed: bool) -> pb.Ser
         generation=job.generation,
     )
     if job.state is JobState.RUNNING:
-        host = f"[{job.master_addr}]" if ":" in job.master_addr else job.master_addr
-        view.endpoint, view.rack = (
-            f"{host}:{job.service_port}",
-            cluster.rack_name(job.slices[0].rack_id),
-        )
+        view.endpoint, view.rack = _endpoint(job), cluster.rack_name(job.slices[0].rack_id)
         view.nodes.extend(job.ranks)
     if not is_listed:
         view.reason = replica.left_for or _why_unlisted(cluster, member)

@@ -54,7 +54,12 @@ def add(cluster: Cluster, command: AddSilence) -> None:
         raise Refused(f"there are {MAX_SILENCES} silences already; end one first")
     site.last_silence = number = site.last_silence + 1
     site.silences[number] = Silence(
-        number, dict(command.matchers), command.reason, command.actor, starts_at, starts_at + command.seconds
+        number,
+        dict(command.matchers),
+        command.reason,
+        command.actor,
+        starts_at,
+        starts_at + command.seconds,
     )
     cluster.save(site)
     what = ", ".join(f"{label}={_few(values)}" for label, values in command.matchers.items())

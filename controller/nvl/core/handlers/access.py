@@ -17,7 +17,7 @@ from nvl.core.state.inputs import (
 )
 from nvl.core.state.job import Job, JobPhase
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.records import Holder, Token
+from nvl.core.state.records import SUBMITTERS, Holder, Token
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import counted, in_words
 
@@ -25,8 +25,6 @@ MAX_TOKENS = 1000
 MAX_TOKEN_NODES = 4096
 MAX_TOKEN_SECONDS = 7 * 86400
 _MAX_HOLDERS = 200_000
-#: The roles that may submit jobs.
-_SUBMITTERS = ("user", "operator", "admin")
 
 
 def create_token(cluster: Cluster, command: CreateToken) -> None:
@@ -86,7 +84,7 @@ def _enrol_vouched(cluster: Cluster, command: Enrol) -> None:
     name, holder = command.node, holder_of(cluster, "agent", command.node)
     if holder.key_digest == command.key_digest:
         return
-    if is_revoked(holder) and not any(
+    if holder.is_revoked and not any(
         name in token.nodes and (holder.revoked_at or 0) < token.made_at
         for token in cluster.tokens.values()
         if cluster.now.unix < token.expires_at
@@ -169,16 +167,6 @@ def holder_of(cluster: ClusterView, role: str, name: str) -> Holder:
     return cluster.holders.get(f"{role}/{name}") or Holder(f"{role}/{name}")
 
 
-def is_revoked(holder: Holder) -> bool:
-    """As far as is known: it may have a later certificate that it has not used."""
-    is_later = holder.key_digest or (holder.issued_at or 0) > (holder.revoked_at or 0)
-    return holder.revoked_at is not None and not is_later
-
-
-def has_access(holder: Holder, now: float) -> bool:
-    return (holder.expires_at or 0) > now and not is_revoked(holder)
-
-
 def unfinished_jobs(cluster: ClusterView, users: Iterable[str]) -> dict[str, list[Job]]:
     jobs: dict[str, list[Job]] = {user: [] for user in users}
     for job in cluster.jobs.values():
@@ -198,11 +186,11 @@ def _hold_jobs(cluster: Cluster, holder: Holder, jobs: Iterable[Job], actor: str
     role, _, name = holder.identity.partition("/")
     dealt_with, until = {*holder.jobs}, holder.revoked_at or 0
     due = [job for job in jobs if job.submitted_at <= until and job.id not in dealt_with]
-    if not due or role not in _SUBMITTERS:
+    if not due or role not in SUBMITTERS:
         return
     cluster.save(replace(holder, jobs=(*holder.jobs, *(job.id for job in due))))
-    others = (holder_of(cluster, other, name) for other in _SUBMITTERS if other != role)
-    if any(has_access(other, cluster.now.unix) for other in others):
+    others = (holder_of(cluster, other, name) for other in SUBMITTERS if other != role)
+    if any(other.has_access(cluster.now.unix) for other in others):
         return
     for job in due:
         is_undecided = job.phase in (JobPhase.UNCONFIRMED, JobPhase.DEPENDENT)

@@ -14,7 +14,7 @@ from nvl.core.outside import tracking
 from nvl.core.recovery import after_restore
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.job import Job, JobPhase, JobState
-from nvl.core.state.node import Node, Tray
+from nvl.core.state.node import Node, TaskKind, Tray
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import MAX_LOG_CURSORS
 from nvl.core.state.reasons import JobReason
@@ -30,6 +30,8 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
         newer = live.jobs.get(job.id)
         if newer and newer.is_unrecorded and newer.state is JobState.CANCELLED:
             finish(old, job, JobReason.CANCELLED, newer.reason)
+    for node in old.nodes.values():
+        _disarm(node)
     counters = old.counters
     counters.port = max(counters.port, live.counters.port)
     counters.task = max(counters.task, live.counters.task)
@@ -55,6 +57,16 @@ def merge(old: Cluster, live: Cluster, made_at: float) -> list[Record]:
         brakes,
         counters,
     ]
+
+
+def _disarm(node: Node) -> None:
+    """What the backup was about to do to a node may have been done, or called off, since."""
+    node.planned_holds = [
+        replace(planned, hold=replace(planned.hold, deadline=None, at_checkpoint=False))
+        for planned in node.planned_holds
+    ]
+    if node.task and node.task.kind is TaskKind.MAINTENANCE:
+        node.task = None
 
 
 def settle(cluster: Cluster, live_jobs: set[str]) -> None:

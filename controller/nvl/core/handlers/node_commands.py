@@ -44,7 +44,11 @@ def clear_nodes(cluster: Cluster, command: ClearNodes) -> None:
     """Whatever is still wrong shows in the agent's next reading, and counts afresh."""
     if len(command.reason) > MAX_REASON_LENGTH:
         raise Invalid(f"a reason has at most {MAX_REASON_LENGTH} characters")
-    for node in {name: cluster.node(name) for name in command.nodes}.values():
+    nodes = {name: cluster.node(name) for name in command.nodes}.values()
+    for node in nodes:
+        if node.task and node.task.kind is TaskKind.MAINTENANCE:
+            raise Refused(f"{node.name} is in its action {node.task.action}. Nothing was cleared")
+    for node in nodes:
         cause = node.failure.cause.finding if node.failure else None
         if (running := cluster.running_rank(node.name)) and (cause or node.first(Verdict.FATAL)):
             job, rank = running

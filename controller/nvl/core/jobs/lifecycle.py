@@ -207,7 +207,11 @@ def _is_still_needed(cluster: ClusterView, job: Job) -> bool:
     outside = cluster.outside_jobs.get(job.allocation.outside_id) if job.allocation else None
     if outside and not outside.is_finished and job.id in outside.run_ids:
         return True
-    return job.is_unconfirmed or job.id in cluster.dependents or bool(unreachable.unreached(cluster, job))
+    return (
+        job.is_unconfirmed
+        or job.id in cluster.dependents
+        or bool(unreachable.unreached(cluster, job))
+    )
 
 
 def end_trouble(cluster: Cluster, job: Job) -> None:

@@ -97,7 +97,9 @@ def disturbs_no_other_job(cluster: ClusterView, replacement: Replacement) -> boo
     """It is whole, and takes only free nodes and the job's own."""
     job = replacement.job
     return replacement.is_whole and all(
-        job.allocation or name in cluster.capacity or cluster.occupant(name) is job
+        job.allocation
+        or name in cluster.capacity
+        or (cluster.occupant(name) or cluster.reserved.get(name)) is job
         for name in members_of(replacement.slices)
     )
 

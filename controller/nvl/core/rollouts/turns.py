@@ -14,6 +14,7 @@ from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Refused
 from nvl.core.state.job import Job, JobState, members_of
 from nvl.core.state.node import Node
+from nvl.core.state.outside import NVLCTL
 from nvl.core.state.rollout import Rollout, Stage
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import counted
@@ -33,17 +34,13 @@ def review(cluster: Cluster) -> None:
     for name in [*rollout.visits]:
         if name in rollout.visits:
             visits.review(cluster, rollout, name)
-    if rollout.stopped or cluster.unheard or cluster.unconfirmed or _is_braked(cluster):
+    if rollout.stopped or cluster.unheard or cluster.unconfirmed or visits.is_braked(cluster):
         return
-    if len(rollout.visits) < rollout.at_once:
+    # In a step with a swap, the replacement is told first.
+    if len(rollout.visits) < rollout.at_once and not cluster.changes.is_urgent:
         _take_nodes(cluster, rollout)
     if not rollout.visits and all(_why_skipped(cluster, name) for name in rollout.waiting):
         _finish(cluster, rollout)
-
-
-def _is_braked(cluster: ClusterView) -> bool:
-    """A person asked for it, so `observe` mode does not stop it."""
-    return bool(cluster.brakes.paused) or cluster.brakes.is_halted
 
 
 def _why_skipped(cluster: ClusterView, name: str) -> str:
@@ -72,7 +69,7 @@ def _take_nodes(cluster: Cluster, rollout: Rollout) -> None:
             if (node := _next_of(cluster, rollout, nodes)) is None:
                 break
             nodes.remove(node)
-            running = cluster.running_rank(node.name)
+            running = None if node.is_outside else cluster.running_rank(node.name)
             job = running[0] if running else None
             try:
                 visits.begin(cluster, rollout, node, evicts=bool(job and not job.replica))
@@ -100,7 +97,7 @@ def _why_rack_waits(cluster: ClusterView, rollout: Rollout, rack_id: str) -> str
 
 
 def _next_of(cluster: ClusterView, rollout: Rollout, nodes: list[Node]) -> Node | None:
-    idle = (node for node in nodes if node.name not in cluster.members)
+    idle = (node for node in nodes if node.is_outside or node.name not in cluster.members)
     if node := min(idle, key=lambda each: bool(visits.why_not_empty(cluster, each)), default=None):
         return node
     firsts = {cluster.members[node.name][:2]: node for node in reversed(nodes)}
@@ -148,18 +145,19 @@ def _is_settled(cluster: ClusterView, job: Job) -> bool:
 def protect(cluster: Cluster, job: Job) -> None:
     """Call before a job is recovered. If a fault needs the spare, the rollout lets its node be."""
     rollout = cluster.rollout
-    if not (rollout and rollout.visits) or job.replica or job.state is not JobState.RUNNING:
+    if not (rollout and rollout.visits) or job.replica or job.scheduler != NVLCTL:
         return
     emptying = (name for name, visit in rollout.visits.items() if visit.stage is Stage.EMPTYING)
     for name in [name for name in emptying if name in job.ranks]:
         leaving = unfit_to_restart(cluster, job) | {name: "has its turn"}
-        if ladder.plan_replacement(cluster, Draft(cluster), job, leaving).unswappable:
+        plan = ladder.plan_replacement(cluster, Draft(cluster), job, leaving)
+        if plan.unswappable or not ladder.disturbs_no_other_job(cluster, plan):
             visits.put_back(cluster, rollout, name)
 
 
 def why_waiting(cluster: ClusterView, rollout: Rollout) -> dict[str, str]:
     """By node that has yet to have its turn, as the end of a sentence that starts with its name."""
-    if rollout.stopped or _is_braked(cluster):
+    if rollout.stopped or visits.is_braked(cluster):
         return dict.fromkeys(
             rollout.waiting,
             "waits for `nvlctl " + "maintenance " * bool(rollout.stopped) + "resume`",
@@ -167,6 +165,7 @@ def why_waiting(cluster: ClusterView, rollout: Rollout) -> dict[str, str]:
     whys, of_slice = {}, dict[object, str]()
     for name in rollout.waiting:
         seat = cluster.members.get(name)
+        seat = seat if seat and not cluster.nodes[name].is_outside else None
         if _why_skipped(cluster, name):
             whys[name] = "is out of service, and will be skipped if it stays so"
         elif seat and not _why_rack_waits(cluster, rollout, cluster.nodes[name].rack_id or ""):

@@ -15,10 +15,15 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.inputs import Drain, Undrain
 from nvl.core.state.job import JobState
-from nvl.core.state.node import Hold, Node, Task, TaskKind
+from nvl.core.state.node import Health, Hold, Node, Task, TaskKind
 from nvl.core.state.rollout import Rollout, Stage, Visit
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import in_words
+
+
+def is_braked(cluster: ClusterView) -> bool:
+    """A person asked for it, so `observe` mode does not stop it."""
+    return bool(cluster.brakes.paused) or cluster.brakes.is_halted
 
 
 def begin(cluster: Cluster, rollout: Rollout, node: Node, *, evicts: bool) -> None:
@@ -72,9 +77,6 @@ def review(cluster: Cluster, rollout: Rollout, name: str) -> None:
     elif problem := visit.problem or _problem(cluster, rollout, node, visit):
         _fail(cluster, rollout, node, problem)
     elif visit.stage is Stage.RETURNING and _is_back(cluster, node):
-        node.owes_burn_in = TaskKind.BURN_IN in cluster.contacts[name].tasks
-        owed_checks.owe(cluster, node, Occasion.REPAIR)
-        cluster.save(node)
         visit.stage = Stage.CHECKING
         cluster.save(rollout)
         _lift(cluster, rollout, node)
@@ -88,15 +90,17 @@ def _review_emptying(cluster: Cluster, rollout: Rollout, node: Node, visit: Visi
         stop(cluster, rollout, f"someone undrained {node.name}")
     elif not node.is_sound or len(node.holds) > 1:
         put_back(cluster, rollout, node.name)
-    elif contact.connected and not why_not_empty(cluster, node):
+    elif contact.connected and not (why_not_empty(cluster, node) or is_braked(cluster)):
         if rollout.action not in contact.actions:
             _fail(cluster, rollout, node, f"has no action {rollout.action} in its agent's config")
             return
         now = cluster.now.unix
-        cluster.counters.task += 1
-        cluster.save(cluster.counters)
         deadline = now + rollout.timeout_seconds
-        node.task = Task(cluster.counters.task, TaskKind.MAINTENANCE, deadline, rollout.action)
+        # Its agent runs each id once, whatever becomes of the store.
+        node.task = Task(int(now * 1e6), TaskKind.MAINTENANCE, deadline, rollout.action)
+        # These keep work off it from now on, even if its drain is lifted.
+        node.owes_burn_in = True
+        owed_checks.owe(cluster, node, Occasion.REPAIR)
         cluster.save(node)
         visit.stage, visit.began_at, visit.reboots = (
             Stage.ACTING,
@@ -122,13 +126,14 @@ def why_not_empty(cluster: ClusterView, node: Node) -> str:
 
 
 def _is_back(cluster: ClusterView, node: Node) -> bool:
-    return cluster.is_heard(node.name) and node.is_sound
+    is_well = node.health in (Health.HEALTHY, Health.DEGRADED) and not node.is_fenced
+    return is_well and cluster.is_heard(node.name)
 
 
 def _problem(cluster: Cluster, rollout: Rollout, node: Node, visit: Visit) -> str:
     """An action is never cut short for a fault, since it may be flashing firmware."""
     if visit.stage is Stage.ACTING:
-        return "" if node.task else "was cleared during its action"
+        return "" if node.task else "lost its action, when the store went back in time"
     if node.failure:
         return f"failed: {node.failure.cause.finding}"
     if node.draining_for:

@@ -108,8 +108,12 @@ def _outlasts_drain(cluster: ClusterView, job: Job) -> str:
     """If that is what keeps it waiting."""
     times = cluster.barring_drains(job)
     closing = cluster.closing_within(job) if times else ()
-    idle = [n for n in closing if n in cluster.capacity and (not job.choice or job.choice.allows(n))]
-    would_fit = idle and slices_that_fit(cluster, job) < job.slice_count <= slices_that_fit(cluster, job, idle)
+    idle = [
+        n for n in closing if n in cluster.capacity and (not job.choice or job.choice.allows(n))
+    ]
+    would_fit = idle and slices_that_fit(cluster, job) < job.slice_count <= slices_that_fit(
+        cluster, job, idle
+    )
     if not (would_fit or (times and not could_fit(cluster, job))):
         return ""
     soon = in_words(max(1, round((min(times) - cluster.now.unix) / 60)) * 60)

@@ -76,7 +76,13 @@ def _work_through_queue(cluster: Cluster) -> None:
         if job.scheduler in paused or _is_blocked(cluster, job):
             continue
         demands = pods.demands(cluster, job) or job.choice
-        kind = job.slice_size, job.spec.preemptible, job.scheduler, demands, *cluster.barring_drains(job)
+        kind = (
+            job.slice_size,
+            job.spec.preemptible,
+            job.scheduler,
+            demands,
+            *cluster.barring_drains(job),
+        )
         is_hopeless = job.slice_count >= too_many.get(kind, math.inf)
         if job.is_promised or (is_hopeless and not (job.slices or job.destination)):
             continue

@@ -36,17 +36,18 @@ def submit(cluster: Cluster, command: SubmitService) -> None:
     _check_count(command.replicas)
     ready = _seconds("--ready-timeout", command.ready_seconds, READY_SECONDS, least=1)
     linger = _seconds("--linger", command.linger_seconds, LINGER_SECONDS, least=0)
-    admission.new_job(cluster, command.service_id, spec, is_by_operator=command.is_by_operator)
+    sample = admission.new_job(
+        cluster, command.service_id, spec, is_by_operator=command.is_by_operator
+    )
     largest = max(map(len, cluster.rack_nodes.values()), default=spec.nodes)
     if spec.nodes > largest:
         raise Invalid(f"a replica lies in one rack, and the largest has {counted(largest, 'node')}")
     _make_room(cluster, spec.name)
-    latest, now = Revision(1, spec, command.ready_path), cluster.now.unix
-    cluster.save(
-        Service(
-            command.service_id, latest, command.replicas, now, command.is_by_operator, ready, linger
-        )
-    )
+    latest, now = Revision(1, cluster.now.unix, spec, command.ready_path), cluster.now.unix
+    # A service would otherwise move from one drained node to the next.
+    choice = sample.choice and replace(sample.choice, drained=frozenset())
+    shape = sample.spares_wanted, choice
+    cluster.save(Service(command.service_id, latest, command.replicas, now, *shape, ready, linger))
     size = f"{counted(command.replicas, 'replica')} of {counted(spec.nodes, 'node')}"
     cluster.log(EventKind.SERVICE_SUBMITTED, f"{spec.name} submitted: {size}", actor=spec.user)
 
@@ -141,7 +142,10 @@ def update(cluster: Cluster, command: UpdateService) -> None:
         "--ready-timeout", command.ready_seconds, service.ready_seconds, least=1
     )
     service.previous = service.trusted if service.trusted.has_served else None
-    service.latest, service.update_problem = Revision(old.number + 1, spec, path), ""
+    service.latest, service.update_problem = (
+        Revision(old.number + 1, cluster.now.unix, spec, path),
+        "",
+    )
     cluster.save(service)
     message = f"{service.name} is being updated to revision {service.latest.number}"
     cluster.log(EventKind.UPDATE_STARTED, message, actor=service.user)

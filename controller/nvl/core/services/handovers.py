@@ -60,22 +60,41 @@ def _causes(cluster: ClusterView, service: Service, member: Member) -> Iterator[
 
 def follow(cluster: Cluster, service: Service) -> None:
     """Carry on with the handover that is under way, if there is one."""
+    for member in _updated(cluster, service):
+        if why := _why_update_stops(cluster, service, member):
+            service.update_problem = f"{member.job.name} {why}"
+            cluster.save(service)
+            message = f"the update of {service.name} has stopped: {service.update_problem}"
+            cluster.log(EventKind.UPDATE_STOPPED, message, job=member.job)
+            replica_life.retire(cluster, member, f"it {why}")
+            break
     staying = {member.job.id: member for member in replica_life.staying(cluster, service)}
     for new in [member for member in staying.values() if member.replica.replaces]:
         old = staying.get(new.replica.replaces)
-        if new.replica.is_ready:
+        is_forward = old and old.replica.revision != new.replica.revision == service.latest.number
+        if is_forward and service.update_problem:
+            replica_life.retire(cluster, new, "the update has stopped")
+        elif new.replica.is_ready and not (is_forward and _is_in_doubt(cluster, service)):
             new.replica.replaces = ""
             cluster.save(new.job)
             if old:
                 replica_life.retire(cluster, old, f"{new.job.name} has taken its place")
-        elif why := _why_update_stops(cluster, service, new):
-            service.update_problem = f"{new.job.name} {why}"
-            cluster.save(service)
-            message = f"the update of {service.name} has stopped: {service.update_problem}"
-            cluster.log(EventKind.UPDATE_STOPPED, message, job=new.job)
-            replica_life.retire(cluster, new, f"it {why}")
         elif old:
             _await_successor(cluster, service, old, new)
+
+
+def _updated(cluster: ClusterView, service: Service) -> list[Member]:
+    """During an update, the replicas of the new revision."""
+    is_updating = service.previous and not service.update_problem
+    staying = replica_life.staying(cluster, service) if is_updating else []
+    return [member for member in staying if member.replica.revision == service.latest.number]
+
+
+def _is_in_doubt(cluster: ClusterView, service: Service) -> bool:
+    """A new revision that was ready and no longer is must not take the place of more that work."""
+    return any(
+        replica.has_served and not replica.is_ready for _, replica in _updated(cluster, service)
+    )
 
 
 def _is_overdue(cluster: Cluster, service: Service, member: Member) -> bool:
@@ -86,9 +105,8 @@ def _is_overdue(cluster: Cluster, service: Service, member: Member) -> bool:
 
 
 def _why_update_stops(cluster: Cluster, service: Service, new: Member) -> str:
-    if service.previous is None or new.replica.revision != service.latest.number:
-        return ""
-    if new.job.retries_used >= _MOST_RETRIES and cluster.troubles.get(new.job.id):
+    is_crashing = new.job.retries_used >= _MOST_RETRIES and new.job.id in cluster.troubles
+    if is_crashing and not new.replica.has_served:
         return f"kept crashing before it was ready; `nvlctl job logs {new.job.name}` has its output"
     if _is_overdue(cluster, service, new):
         return f"was not ready after {in_words(service.ready_seconds)}"
@@ -133,10 +151,14 @@ def begin_next(cluster: Cluster, service: Service) -> None:
             return
     if dues:
         cluster.work.services.add_in(service.id, _LOOK_SECONDS)
+    is_in_doubt = _is_in_doubt(cluster, service)
+    dues = [(old, cause) for old, cause in dues if not (cause.is_update and is_in_doubt)]
     if not dues or any(member.replica.replaces for member in staying):
         return
     old, cause = min(dues, key=lambda each: _turn(cluster, *each))
-    revision = service.latest if cause.is_update else service.trusted
+    is_outdated = old.replica.revision != service.latest.number and not service.update_problem
+    revision = service.latest if is_outdated else service.trusted
+    revision = (is_in_doubt and service.previous) or revision
     new = replica_life.draft(cluster, service, revision, replaces=old.job.id)
     is_moved, is_allowed = (
         bool(old.job.leaves_for and old.job.destination),

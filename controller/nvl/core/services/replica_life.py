@@ -8,9 +8,12 @@ from nvl.core.jobs.lifecycle import finish
 from nvl.core.scheduling import admission
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
+from nvl.core.state.inputs import Refused
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.service import Replica, Revision, Service, Serving
+from nvl.core.state.records import SUBMITTERS
+from nvl.core.state.replica import Replica, Serving
+from nvl.core.state.service import Revision, Service
 from nvl.core.state.view import ClusterView
 
 #: A router has this long to notice that a replica has left, even if nothing is connected to it.
@@ -35,6 +38,7 @@ def staying(cluster: ClusterView, service: Service) -> list[Member]:
 def draft(cluster: ClusterView, service: Service, revision: Revision, replaces: str = "") -> Job:
     """A job that is not yet on record. Raises `Refused`."""
     admission.check_room(cluster)
+    _check_access(cluster, service)
     serial = service.serial + 1
     while (
         taken := cluster.latest_by_name.get(f"{service.name}.{serial}")
@@ -43,12 +47,22 @@ def draft(cluster: ClusterView, service: Service, revision: Revision, replaces: 
     # Agents keep ended runs, so an id must not come again even if the store goes back in time.
     job_id = f"{service.id[:12]}{int(cluster.now.unix * 1000):012x}{serial:08x}"
     spec = replace(revision.spec, name=f"{service.name}.{serial}")
-    job = admission.new_job(cluster, job_id, spec, is_by_operator=service.is_by_operator)
-    if job.choice:
-        # A service would otherwise move from one drained node to the next.
-        job.choice = replace(job.choice, drained=frozenset())
+    number, now = cluster.counters.job + 1, cluster.now.unix
+    job = Job(job_id, number, spec, spec.nodes, service.spares, now, choice=service.choice)
     job.replica = Replica(service.id, revision.number, revision.ready_path, replaces=replaces)
     return job
+
+
+def _check_access(cluster: ClusterView, service: Service) -> None:
+    """As with their jobs, what a revoked user has running runs on, and nothing more starts."""
+    holders = [
+        *filter(None, (cluster.holders.get(f"{role}/{service.user}") for role in SUBMITTERS))
+    ]
+    was_revoked = any(h.is_revoked and (h.revoked_at or 0) >= service.submitted_at for h in holders)
+    if was_revoked and not any(holder.has_access(cluster.now.unix) for holder in holders):
+        raise Refused(
+            f"{service.user} has been revoked; stop the service, or give them access again"
+        )
 
 
 def add(cluster: Cluster, service: Service, job: Job) -> None:

@@ -24,10 +24,7 @@ def review(cluster: Cluster, service: Service) -> None:
         return
     for member in members:
         replica_life.review(cluster, service, member)
-    ready = sum(member.replica.is_ready for member in replica_life.staying(cluster, service))
-    if (most := min(service.replicas, max(service.most_ready, ready))) != service.most_ready:
-        service.most_ready = most
-        cluster.save(service)
+    _note_ready(cluster, service)
     problem = ""
     if cluster.unheard and cluster.now.serving < cluster.policy.reconnect_seconds:
         # Until agents have found this controller, the cluster seems to have no room.
@@ -48,13 +45,31 @@ def review(cluster: Cluster, service: Service) -> None:
     _review_alert(cluster, service)
 
 
+def _note_ready(cluster: Cluster, service: Service) -> None:
+    ready = sum(member.replica.is_ready for member in replica_life.staying(cluster, service))
+    if (most := min(service.replicas, max(service.most_ready, ready))) != service.most_ready:
+        service.most_ready = most
+        cluster.save(service)
+    short_since = (service.short_since or cluster.now.unix) if ready < service.replicas else None
+    if short_since != service.short_since:
+        service.short_since = short_since
+        cluster.save(service)
+
+
 def _drop_unproven(cluster: Cluster, service: Service) -> None:
-    """A replica that has never served has no turn to wait for."""
-    wanted = {service.trusted.number} | (
-        set() if service.update_problem else {service.latest.number}
-    )
+    """A replica that has never served has no turn to wait for, and must not hold up an update."""
+    latest, is_stopped = service.latest, bool(service.update_problem)
     for member in replica_life.staying(cluster, service):
-        if not member.replica.has_served and member.replica.revision not in wanted:
+        replica = member.replica
+        is_blocking = replica.replaces and member.job.submitted_at <= latest.made_at
+        is_trusted = replica.revision in (
+            service.trusted.number,
+            service.previous and service.previous.number,
+        )
+        is_wanted = (
+            not is_stopped if replica.revision == latest.number else is_trusted and not is_blocking
+        )
+        if not (replica.has_served or is_wanted):
             replica_life.retire(cluster, member, "its revision is no longer wanted")
 
 
@@ -134,6 +149,10 @@ def _trouble(cluster: Cluster, service: Service) -> str:
         remaining = since + service.ready_seconds - cluster.now.unix
         if cluster.work.services.has_elapsed(service.id, remaining):
             return f"{job.name} has not been ready for {in_words(service.ready_seconds)}"
+    if (since := service.short_since) is not None and not service.problem:
+        remaining = since + service.ready_seconds - cluster.now.unix
+        if cluster.work.services.has_elapsed(service.id, remaining):
+            return f"it has been short of replicas for {in_words(service.ready_seconds)}"
     return service.problem
 
 

@@ -13,8 +13,9 @@ from nvl.core.state.node import Exit, Power, RunHistory, TaskKind
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.outside_job import JobFacts
 from nvl.core.state.progress import Progress
+from nvl.core.state.replica import Serving
 from nvl.core.state.rollout import ResumeRollout, StartRollout, StopRollout
-from nvl.core.state.service import ScaleService, Serving, StopService, SubmitService, UpdateService
+from nvl.core.state.service import ScaleService, StopService, SubmitService, UpdateService
 from nvl.core.state.suspects import Diagnosis
 from nvl.options.spec import JobSpec
 

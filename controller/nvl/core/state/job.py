@@ -16,7 +16,7 @@ from nvl.core.state.node import Exit, Hold, is_person
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.policy import MAX_AVOIDED_NODES
 from nvl.core.state.reasons import JobReason
-from nvl.core.state.service import Replica
+from nvl.core.state.replica import Replica
 from nvl.core.state.suspects import Suspect
 from nvl.options.spec import JobSpec
 

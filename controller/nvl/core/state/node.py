@@ -16,7 +16,7 @@ from nvl.core.state.hardware import Hardware
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.progress import Progress
 from nvl.core.state.reasons import NodeReason
-from nvl.core.state.service import Serving
+from nvl.core.state.replica import Serving
 from nvl.core.state.suspects import Suspicion
 
 

@@ -19,6 +19,9 @@ from nvl.core.state.service import Service
 from nvl.core.state.site import Site
 from nvl.core.state.suspects import Stacks
 
+#: The roles that may submit jobs.
+SUBMITTERS = ("user", "operator", "admin")
+
 
 @dataclass(slots=True)
 class Brakes:
@@ -76,6 +79,15 @@ class Holder:
     jobs: tuple[str, ...] = ()
     #: An operator revoked it while its node was live, so only an admin may give it out again.
     was_live: bool = False
+
+    @property
+    def is_revoked(self) -> bool:
+        """As far as is known: it may have a later certificate that it has not used."""
+        is_later = self.key_digest or (self.issued_at or 0) > (self.revoked_at or 0)
+        return self.revoked_at is not None and not is_later
+
+    def has_access(self, now: float) -> bool:
+        return (self.expires_at or 0) > now and not self.is_revoked
 
 
 Record = (

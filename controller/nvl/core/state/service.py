@@ -1,12 +1,12 @@
-"""Services, their replicas, and the commands about them.
+"""Services, and the commands about them.
 
-The fields of `Service`, `Revision` and `Replica` are the stored format: add only fields that have
-defaults.
+The fields of `Service` and `Revision` are the stored format: add only fields that have defaults.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nvl.core.state.job import Choice
 from nvl.options.spec import JobSpec
 
 
@@ -15,6 +15,7 @@ class Revision:
     """What a replica runs."""
 
     number: int
+    made_at: float
     spec: JobSpec
     ready_path: str = ""
     #: One of its replicas has been ready.
@@ -27,7 +28,9 @@ class Service:
     latest: Revision
     replicas: int
     submitted_at: float
-    is_by_operator: bool
+    #: Of each replica, as they were worked out at submission.
+    spares: int
+    choice: Choice | None
     #: How long a replica may take to become ready, and the most that it may take to leave.
     ready_seconds: float
     linger_seconds: float
@@ -38,6 +41,8 @@ class Service:
     problem: str = ""
     #: The most replicas that have been ready at once, up to `replicas`. With fewer, it is short.
     most_ready: int = 0
+    #: Since when fewer have been ready than it should have.
+    short_since: float | None = None
     #: The last number that was given to a replica.
     serial: int = 0
     stopped_at: float | None = None
@@ -55,38 +60,6 @@ class Service:
         """For every new replica but the one with which an update goes forward."""
         is_good = self.latest.has_served and not self.update_problem
         return self.latest if is_good else self.previous or self.latest
-
-
-@dataclass(slots=True)
-class Replica:
-    """A job's part in a service."""
-
-    service_id: str
-    revision: int
-    ready_path: str
-    #: The generation that passes its probe, or 0.
-    ready_generation: int = 0
-    #: As of its service's last review. `replicas.is_ready` says whether it is now.
-    is_ready: bool = False
-    #: While it runs and is not ready, since when.
-    unready_since: float | None = None
-    has_served: bool = False
-    #: Until it is first ready, the id of the replica whose place it takes.
-    replaces: str = ""
-    #: When it left the endpoints for good, and why.
-    left_at: float | None = None
-    left_for: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Serving:
-    """What the agent of a replica's rank 0 sees."""
-
-    job_id: str
-    launch: int
-    is_ready: bool
-    #: No connection to its port is open. Only known of a replica that is leaving.
-    is_idle: bool = False
 
 
 @dataclass(frozen=True, slots=True)

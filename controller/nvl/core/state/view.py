@@ -248,8 +248,10 @@ class ClusterView:
         return {name for at in self.drains_within(job) for name in self.closing[at]}
 
     def barring_drains(self, job: Job) -> list[float]:
-        """A job that runs, or that a fault or a move has stopped, may use any node until then."""
-        is_new = self.closing and job.phase is JobPhase.QUEUED and not job.group
+        """They bar no job that runs, was stopped by a fault or a move, or has room made for it."""
+        is_new = (
+            self.closing and job.phase is JobPhase.QUEUED and not (job.group or job.is_promised)
+        )
         return self.drains_within(job) if is_new else []
 
     def barred(self, job: Job) -> Set[str]:
@@ -273,7 +275,9 @@ class ClusterView:
     def is_barred(self, job: Job, node: Node) -> bool:
         if node.is_outside != bool(job.group) or (job.choice and not job.choice.allows(node.name)):
             return True
-        if node.planned_holds and any(node.name in self.closing[at] for at in self.barring_drains(job)):
+        if node.planned_holds and any(
+            node.name in self.closing[at] for at in self.barring_drains(job)
+        ):
             return True
         group = self.groups.get(job.id)
         return bool(

@@ -104,7 +104,14 @@ class WorkLists:
     harmed: dict[str, list[OutsideJob]] = field(default_factory=dict)
 
     def set_time(self, serving: float) -> None:
-        jobs = self.jobs, self.outside_jobs, self.services, self.rollout, self.check_runs, self.checks
+        jobs = (
+            self.jobs,
+            self.outside_jobs,
+            self.services,
+            self.rollout,
+            self.check_runs,
+            self.checks,
+        )
         for agenda in (self.racks, self.nodes, self.parts, *jobs, self.spares, self.queue_timers):
             agenda.now = serving
 

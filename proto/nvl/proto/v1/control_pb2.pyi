@@ -1224,7 +1224,9 @@ Global___RackPeers: _TypeAlias = RackPeers  # noqa: Y015
 
 @_typing.final
 class Task(_message.Message):
-    """One request to run a repair command. An agent starts each id of an epoch once."""
+    """One request to run a repair command. An agent starts each id of an epoch once. A maintenance
+    action's id is the same in every epoch, and the action is not stopped when it is unassigned.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

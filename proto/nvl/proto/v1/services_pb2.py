@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from nvl.proto.v1 import operator_pb2 as nvl_dot_proto_dot_v1_dot_operator__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnvl/proto/v1/services.proto\x12\x0cnvl.proto.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bnvl/proto/v1/operator.proto\"\xe8\x01\n\x14SubmitServiceRequest\x12+\n\x03job\x18\x01 \x01(\x0b\x32\x1e.nvl.proto.v1.SubmitJobRequest\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\x12\n\nready_path\x18\x03 \x01(\t\x12\"\n\x15ready_timeout_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0elinger_seconds\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x42\x18\n\x16_ready_timeout_secondsB\x11\n\x0f_linger_seconds\"\x1e\n\x0eServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13ListServicesRequest\"?\n\x14ListServicesResponse\x12\'\n\x08services\x18\x01 \x03(\x0b\x32\x15.nvl.proto.v1.Service\"5\n\x13ScaleServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\xf6\x02\n\x14UpdateServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12H\n\x0b\x65nvironment\x18\x03 \x03(\x0b\x32\x33.nvl.proto.v1.UpdateServiceRequest.EnvironmentEntry\x12\x11\n\tdirectory\x18\x04 \x01(\t\x12\x12\n\x05image\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\x06 \x01(\x04H\x01\x88\x01\x01\x12\x17\n\nready_path\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\"\n\x15ready_timeout_seconds\x18\x08 \x01(\x01H\x03\x88\x01\x01\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_imageB\x0f\n\r_memory_bytesB\r\n\x0b_ready_pathB\x18\n\x16_ready_timeout_seconds\"\xd1\x03\n\x07Service\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12)\n\x05state\x18\x04 \x01(\x0e\x32\x1a.nvl.proto.v1.ServiceState\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0e\n\x06wanted\x18\x06 \x01(\r\x12\r\n\x05ready\x18\x07 \x01(\r\x12\r\n\x05nodes\x18\x08 \x01(\r\x12\x10\n\x08revision\x18\t \x01(\r\x12\x11\n\tendpoints\x18\n \x03(\t\x12.\n\x08replicas\x18\x0b \x03(\x0b\x32\x1c.nvl.proto.v1.ServiceReplica\x12-\n\x07leaving\x18\x0c \x03(\x0b\x32\x1c.nvl.proto.v1.ServiceReplica\x12\x0f\n\x07\x63ommand\x18\r \x03(\t\x12\x12\n\nready_path\x18\x0e \x01(\t\x12\x1d\n\x15ready_timeout_seconds\x18\x0f \x01(\x01\x12\x16\n\x0elinger_seconds\x18\x10 \x01(\x01\x12\x30\n\x0csubmitted_at\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x06\x65vents\x18\x12 \x03(\x0b\x32\x13.nvl.proto.v1.Event\"\xb8\x01\n\x0eServiceReplica\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.nvl.proto.v1.JobState\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x10\n\x08revision\x18\x06 \x01(\r\x12\x0c\n\x04rack\x18\x07 \x01(\t\x12\r\n\x05nodes\x18\x08 \x03(\t\x12\x12\n\ngeneration\x18\t \x01(\r*\xa1\x01\n\x0cServiceState\x12\x1d\n\x19SERVICE_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15SERVICE_STATE_RUNNING\x10\x01\x12\x1a\n\x16SERVICE_STATE_UPDATING\x10\x02\x12 \n\x1cSERVICE_STATE_UPDATE_STOPPED\x10\x03\x12\x19\n\x15SERVICE_STATE_STOPPED\x10\x04\x32\xca\x03\n\x08Services\x12J\n\rSubmitService\x12\".nvl.proto.v1.SubmitServiceRequest\x1a\x15.nvl.proto.v1.Service\x12\x41\n\nGetService\x12\x1c.nvl.proto.v1.ServiceRequest\x1a\x15.nvl.proto.v1.Service\x12U\n\x0cListServices\x12!.nvl.proto.v1.ListServicesRequest\x1a\".nvl.proto.v1.ListServicesResponse\x12H\n\x0cScaleService\x12!.nvl.proto.v1.ScaleServiceRequest\x1a\x15.nvl.proto.v1.Service\x12J\n\rUpdateService\x12\".nvl.proto.v1.UpdateServiceRequest\x1a\x15.nvl.proto.v1.Service\x12\x42\n\x0bStopService\x12\x1c.nvl.proto.v1.ServiceRequest\x1a\x15.nvl.proto.v1.Serviceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnvl/proto/v1/services.proto\x12\x0cnvl.proto.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bnvl/proto/v1/operator.proto\"\xe8\x01\n\x14SubmitServiceRequest\x12+\n\x03job\x18\x01 \x01(\x0b\x32\x1e.nvl.proto.v1.SubmitJobRequest\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\x12\n\nready_path\x18\x03 \x01(\t\x12\"\n\x15ready_timeout_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0elinger_seconds\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x06 \x01(\x08\x42\x18\n\x16_ready_timeout_secondsB\x11\n\x0f_linger_seconds\"-\n\x0eServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x62rief\x18\x02 \x01(\x08\"\x15\n\x13ListServicesRequest\"?\n\x14ListServicesResponse\x12\'\n\x08services\x18\x01 \x03(\x0b\x32\x15.nvl.proto.v1.Service\"5\n\x13ScaleServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"\xf6\x02\n\x14UpdateServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12H\n\x0b\x65nvironment\x18\x03 \x03(\x0b\x32\x33.nvl.proto.v1.UpdateServiceRequest.EnvironmentEntry\x12\x11\n\tdirectory\x18\x04 \x01(\t\x12\x12\n\x05image\x18\x05 \x01(\tH\x00\x88\x01\x01\x12\x19\n\x0cmemory_bytes\x18\x06 \x01(\x04H\x01\x88\x01\x01\x12\x17\n\nready_path\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\"\n\x15ready_timeout_seconds\x18\x08 \x01(\x01H\x03\x88\x01\x01\x1a\x32\n\x10\x45nvironmentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_imageB\x0f\n\r_memory_bytesB\r\n\x0b_ready_pathB\x18\n\x16_ready_timeout_seconds\"\xd1\x03\n\x07Service\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12)\n\x05state\x18\x04 \x01(\x0e\x32\x1a.nvl.proto.v1.ServiceState\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0e\n\x06wanted\x18\x06 \x01(\r\x12\r\n\x05ready\x18\x07 \x01(\r\x12\r\n\x05nodes\x18\x08 \x01(\r\x12\x10\n\x08revision\x18\t \x01(\r\x12\x11\n\tendpoints\x18\n \x03(\t\x12.\n\x08replicas\x18\x0b \x03(\x0b\x32\x1c.nvl.proto.v1.ServiceReplica\x12-\n\x07leaving\x18\x0c \x03(\x0b\x32\x1c.nvl.proto.v1.ServiceReplica\x12\x0f\n\x07\x63ommand\x18\r \x03(\t\x12\x12\n\nready_path\x18\x0e \x01(\t\x12\x1d\n\x15ready_timeout_seconds\x18\x0f \x01(\x01\x12\x16\n\x0elinger_seconds\x18\x10 \x01(\x01\x12\x30\n\x0csubmitted_at\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x06\x65vents\x18\x12 \x03(\x0b\x32\x13.nvl.proto.v1.Event\"\xb8\x01\n\x0eServiceReplica\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12%\n\x05state\x18\x04 \x01(\x0e\x32\x16.nvl.proto.v1.JobState\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x10\n\x08revision\x18\x06 \x01(\r\x12\x0c\n\x04rack\x18\x07 \x01(\t\x12\r\n\x05nodes\x18\x08 \x03(\t\x12\x12\n\ngeneration\x18\t \x01(\r*\xa1\x01\n\x0cServiceState\x12\x1d\n\x19SERVICE_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15SERVICE_STATE_RUNNING\x10\x01\x12\x1a\n\x16SERVICE_STATE_UPDATING\x10\x02\x12 \n\x1cSERVICE_STATE_UPDATE_STOPPED\x10\x03\x12\x19\n\x15SERVICE_STATE_STOPPED\x10\x04\x32\xca\x03\n\x08Services\x12J\n\rSubmitService\x12\".nvl.proto.v1.SubmitServiceRequest\x1a\x15.nvl.proto.v1.Service\x12\x41\n\nGetService\x12\x1c.nvl.proto.v1.ServiceRequest\x1a\x15.nvl.proto.v1.Service\x12U\n\x0cListServices\x12!.nvl.proto.v1.ListServicesRequest\x1a\".nvl.proto.v1.ListServicesResponse\x12H\n\x0cScaleService\x12!.nvl.proto.v1.ScaleServiceRequest\x1a\x15.nvl.proto.v1.Service\x12J\n\rUpdateService\x12\".nvl.proto.v1.UpdateServiceRequest\x1a\x15.nvl.proto.v1.Service\x12\x42\n\x0bStopService\x12\x1c.nvl.proto.v1.ServiceRequest\x1a\x15.nvl.proto.v1.Serviceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,26 +35,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_UPDATESERVICEREQUEST_ENVIRONMENTENTRY']._loaded_options = None
   _globals['_UPDATESERVICEREQUEST_ENVIRONMENTENTRY']._serialized_options = b'8\001'
-  _globals['_SERVICESTATE']._serialized_start=1550
-  _globals['_SERVICESTATE']._serialized_end=1711
+  _globals['_SERVICESTATE']._serialized_start=1565
+  _globals['_SERVICESTATE']._serialized_end=1726
   _globals['_SUBMITSERVICEREQUEST']._serialized_start=108
   _globals['_SUBMITSERVICEREQUEST']._serialized_end=340
   _globals['_SERVICEREQUEST']._serialized_start=342
-  _globals['_SERVICEREQUEST']._serialized_end=372
-  _globals['_LISTSERVICESREQUEST']._serialized_start=374
-  _globals['_LISTSERVICESREQUEST']._serialized_end=395
-  _globals['_LISTSERVICESRESPONSE']._serialized_start=397
-  _globals['_LISTSERVICESRESPONSE']._serialized_end=460
-  _globals['_SCALESERVICEREQUEST']._serialized_start=462
-  _globals['_SCALESERVICEREQUEST']._serialized_end=515
-  _globals['_UPDATESERVICEREQUEST']._serialized_start=518
-  _globals['_UPDATESERVICEREQUEST']._serialized_end=892
-  _globals['_UPDATESERVICEREQUEST_ENVIRONMENTENTRY']._serialized_start=774
-  _globals['_UPDATESERVICEREQUEST_ENVIRONMENTENTRY']._serialized_end=824
-  _globals['_SERVICE']._serialized_start=895
-  _globals['_SERVICE']._serialized_end=1360
-  _globals['_SERVICEREPLICA']._serialized_start=1363
-  _globals['_SERVICEREPLICA']._serialized_end=1547
-  _globals['_SERVICES']._serialized_start=1714
-  _globals['_SERVICES']._serialized_end=2172
+  _globals['_SERVICEREQUEST']._serialized_end=387
+  _globals['_LISTSERVICESREQUEST']._serialized_start=389
+  _globals['_LISTSERVICESREQUEST']._serialized_end=410
+  _globals['_LISTSERVICESRESPONSE']._serialized_start=412
+  _globals['_LISTSERVICESRESPONSE']._serialized_end=475
+  _globals['_SCALESERVICEREQUEST']._serialized_start=477
+  _globals['_SCALESERVICEREQUEST']._serialized_end=530
+  _globals['_UPDATESERVICEREQUEST']._serialized_start=533
+  _globals['_UPDATESERVICEREQUEST']._serialized_end=907
+  _globals['_UPDATESERVICEREQUEST_ENVIRONMENTENTRY']._serialized_start=789
+  _globals['_UPDATESERVICEREQUEST_ENVIRONMENTENTRY']._serialized_end=839
+  _globals['_SERVICE']._serialized_start=910
+  _globals['_SERVICE']._serialized_end=1375
+  _globals['_SERVICEREPLICA']._serialized_start=1378
+  _globals['_SERVICEREPLICA']._serialized_end=1562
+  _globals['_SERVICES']._serialized_start=1729
+  _globals['_SERVICES']._serialized_end=2187
 # @@protoc_insertion_point(module_scope)
