@@ -60,11 +60,11 @@ class LeaderChannel:
     def unary_stream(self, method: str, **codecs: Any) -> Callable[..., Any]:
         def call(request: Any, timeout: float | None = None) -> Iterator[Any]:
             """Not made again, since its caller has seen a part of the answer."""
-            address, seconds = self._choose(), timeout or self._timeout_seconds
+            address, seconds = self.choose(), timeout or self._timeout_seconds
             try:
                 yield from self._channels[address].unary_stream(method, **codecs)(request, seconds)
             except grpc.RpcError as error:
-                raise _to_nvl_error(error, address, seconds) from None
+                raise to_nvl_error(error, address, seconds) from None
 
         return call
 
@@ -74,14 +74,14 @@ class LeaderChannel:
         seconds = timeout or self._timeout_seconds
         deadline, is_alone = time.monotonic() + seconds, len(self._channels) == 1
         while True:
-            address = self._choose()
+            address = self.choose()
             call = begin(self._channels[address], max(deadline - time.monotonic(), _PROBE_SECONDS))
             try:
                 return call.result() if is_alone else self._await(call, address)
             except grpc.FutureCancelledError:
                 continue
             except grpc.RpcError as error:
-                problem = _to_nvl_error(error, address, seconds)
+                problem = to_nvl_error(error, address, seconds)
             if is_alone or not isinstance(problem, Unreachable):
                 raise problem
             self._leader = None
@@ -98,7 +98,7 @@ class LeaderChannel:
                 self._leader = successor
                 call.cancel()
 
-    def _choose(self) -> str:
+    def choose(self) -> str:
         """The leader, or else a controller that can say why there is none."""
         if self._leader:
             return self._leader
@@ -121,7 +121,7 @@ class LeaderChannel:
         return None, standby
 
 
-def _to_nvl_error(error: grpc.RpcError, where: str, seconds: float) -> NvlError:
+def to_nvl_error(error: grpc.RpcError, where: str, seconds: float) -> NvlError:
     detail = error.details() or ""
     marks = [each.key for each in error.trailing_metadata() or ()]
     match error.code():

@@ -80,6 +80,7 @@ class Uplink:
             address=await member_address(config, self._address),
             wants_rack=bool(config.imex.nodes_file),
             has_history=True,
+            has_shells=True,
         )
         call = ControlStub(channel).Attach()
         self._agent.local.channel = channel
@@ -87,7 +88,7 @@ class Uplink:
         requests = asyncio.Queue[StacksRequest](_MOST_WAITING_REQUESTS)
         await run_together(
             self._report(call, hello),
-            self._receive(call, publisher, requests),
+            self._receive(call, publisher, requests, credentials),
             self._send_stacks(call, requests),
             publisher.run(),
             controllers.until_leader_changes(self._address),
@@ -138,7 +139,11 @@ class Uplink:
             await self._send(call, pb.AgentMessage(stacks=stacks))
 
     async def _receive(
-        self, call: _Call, publisher: Publisher, requests: asyncio.Queue[StacksRequest]
+        self,
+        call: _Call,
+        publisher: Publisher,
+        requests: asyncio.Queue[StacksRequest],
+        credentials: grpc.ChannelCredentials,
     ) -> None:
         async for message in call:
             if not self._is_attached:
@@ -156,5 +161,7 @@ class Uplink:
                 samples = self._agent.monitor.last_hour.samples()
                 history = pb.History(id=message.history_request.id, samples=samples)
                 await self._send(call, pb.AgentMessage(history=history))
+            elif message.HasField("shell_order"):
+                self._agent.shells.open(message.shell_order, self._address, credentials)
             elif message.HasField("stacks_request") and not requests.full():
                 requests.put_nowait(message.stacks_request)

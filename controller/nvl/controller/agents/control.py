@@ -27,6 +27,7 @@ from nvl.core.state.view import ClusterView
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.proto.v1.control_pb2_grpc import ControlServicer
 from nvl.proto.v1.operator_pb2 import Agent
+from nvl.proto.v1.shells_pb2 import ShellOrder
 from nvl.proto.v1.stacks_pb2 import NodeStacks, StacksRequest
 
 log = structlog.get_logger()
@@ -46,14 +47,14 @@ class _Session:
 
     def __init__(self, hello: pb.Hello) -> None:
         self.wants_rack, self.version = hello.wants_rack, hello.version
-        self.has_history = hello.has_history
+        self.has_history, self.has_shells = hello.has_history, hello.has_shells
         self.clock_ahead_seconds: float | None = None
         #: As last sent.
         self.rack: pb.RackPeers | None = None
         self.assignment: pb.ControllerMessage | None = None
         #: Its NVLink domain, and where its telemetry should go and was last sent.
         self.domain = self.route = self._told_route = ""
-        #: For output, stacks and history.
+        #: For output, stacks, history and shells.
         self.requests: deque[pb.ControllerMessage] = deque(maxlen=_MAX_REQUESTS)
         self.answers: dict[int, asyncio.Future[pb.AgentMessage]] = {}
         self.superseded = False
@@ -259,6 +260,19 @@ class Control(ControlServicer):
         message.history_request.id = number = next(self._request_ids)
         answer = await self._ask(node, number, message, _HISTORY_SECONDS)
         return answer.history, (session and session.clock_ahead_seconds) or 0
+
+    def has_shells(self, node: str) -> bool:
+        return node in self._sessions and self._sessions[node].has_shells
+
+    def order_shell(self, node: str, order: ShellOrder) -> None:
+        """The agent answers with a call of its own. Raises `Unanswered`."""
+        session = self._sessions.get(node)
+        if session is None:
+            raise Unanswered("is not connected")
+        if len(session.requests) >= _MAX_REQUESTS:
+            raise Unanswered("has too many requests waiting; try again")
+        session.requests.append(pb.ControllerMessage(shell_order=order))
+        session.wake.set()
 
     async def _ask(
         self, node: str, number: int, message: pb.ControllerMessage, seconds: float

@@ -24,13 +24,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19nvl/proto/v1/shells.proto\x12\x0cnvl.proto.v1\"\x18\n\nShellOrder\x12\n\n\x02id\x18\x01 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19nvl/proto/v1/shells.proto\x12\x0cnvl.proto.v1\"\xfa\x01\n\x0cShellMessage\x12-\n\x07request\x18\x01 \x01(\x0b\x32\x1a.nvl.proto.v1.ShellRequestH\x00\x12\x12\n\x08order_id\x18\x02 \x01(\tH\x00\x12\x11\n\x07waiting\x18\x03 \x01(\tH\x00\x12\x13\n\topened_on\x18\x04 \x01(\tH\x00\x12$\n\x05piece\x18\x05 \x01(\x0b\x32\x13.nvl.proto.v1.PieceH\x00\x12*\n\x04size\x18\x06 \x01(\x0b\x32\x1a.nvl.proto.v1.TerminalSizeH\x00\x12%\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x16.nvl.proto.v1.ShellEndH\x00\x42\x06\n\x04kind\"\x97\x01\n\x0cShellRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x04rank\x18\x02 \x01(\rH\x00\x12\x0e\n\x04node\x18\x03 \x01(\tH\x00\x12%\n\x04plan\x18\x04 \x01(\x0b\x32\x17.nvl.proto.v1.ShellPlan\x12\x11\n\tis_prompt\x18\x05 \x01(\x08\x12\x17\n\x0fsilence_seconds\x18\x06 \x01(\x01\x42\x07\n\x05place\"T\n\tShellPlan\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12(\n\x08terminal\x18\x02 \x01(\x0b\x32\x16.nvl.proto.v1.Terminal\x12\x0c\n\x04port\x18\x03 \x01(\r\"B\n\x08Terminal\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x04size\x18\x02 \x01(\x0b\x32\x1a.nvl.proto.v1.TerminalSize\"-\n\x0cTerminalSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"}\n\x05Piece\x12\x0c\n\x04pipe\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0f\n\x07is_last\x18\x03 \x01(\x08\x12\x13\n\x0btaken_bytes\x18\x04 \x01(\r\x12\x0e\n\x06is_new\x18\x05 \x01(\x08\x12\x11\n\tis_closed\x18\x06 \x01(\x08\x12\x0f\n\x07problem\x18\x07 \x01(\t\"7\n\x08ShellEnd\x12\x10\n\x06status\x18\x01 \x01(\rH\x00\x12\x11\n\x07problem\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"m\n\nShellOrder\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06launch\x18\x04 \x01(\r\x12%\n\x04plan\x18\x05 \x01(\x0b\x32\x17.nvl.proto.v1.ShellPlan2\x9b\x01\n\x06Shells\x12G\n\tOpenShell\x12\x1a.nvl.proto.v1.ShellMessage\x1a\x1a.nvl.proto.v1.ShellMessage(\x01\x30\x01\x12H\n\nServeShell\x12\x1a.nvl.proto.v1.ShellMessage\x1a\x1a.nvl.proto.v1.ShellMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nvl.proto.v1.shells_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SHELLORDER']._serialized_start=43
-  _globals['_SHELLORDER']._serialized_end=67
+  _globals['_SHELLMESSAGE']._serialized_start=44
+  _globals['_SHELLMESSAGE']._serialized_end=294
+  _globals['_SHELLREQUEST']._serialized_start=297
+  _globals['_SHELLREQUEST']._serialized_end=448
+  _globals['_SHELLPLAN']._serialized_start=450
+  _globals['_SHELLPLAN']._serialized_end=534
+  _globals['_TERMINAL']._serialized_start=536
+  _globals['_TERMINAL']._serialized_end=602
+  _globals['_TERMINALSIZE']._serialized_start=604
+  _globals['_TERMINALSIZE']._serialized_end=649
+  _globals['_PIECE']._serialized_start=651
+  _globals['_PIECE']._serialized_end=776
+  _globals['_SHELLEND']._serialized_start=778
+  _globals['_SHELLEND']._serialized_end=833
+  _globals['_SHELLORDER']._serialized_start=835
+  _globals['_SHELLORDER']._serialized_end=944
+  _globals['_SHELLS']._serialized_start=947
+  _globals['_SHELLS']._serialized_end=1102
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,10 @@
 isort:skip_file
 Commands, terminals and forwarded ports beside a job's ranks."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,21 +19,281 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class ShellMessage(_message.Message):
+    """An empty one says that the user is still there."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    ORDER_ID_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    OPENED_ON_FIELD_NUMBER: _builtins.int
+    PIECE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    order_id: _builtins.str
+    waiting: _builtins.str
+    """To the user: why the shell has yet to open."""
+    opened_on: _builtins.str
+    """To the user: the node on which it has opened. No piece or size is sent before this."""
+    @_builtins.property
+    def request(self) -> Global___ShellRequest: ...
+    @_builtins.property
+    def piece(self) -> Global___Piece: ...
+    @_builtins.property
+    def size(self) -> Global___TerminalSize:
+        """From the user, whose terminal has been resized."""
+
+    @_builtins.property
+    def end(self) -> Global___ShellEnd:
+        """To the user, after all output."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___ShellRequest | None = ...,
+        order_id: _builtins.str = ...,
+        waiting: _builtins.str = ...,
+        opened_on: _builtins.str = ...,
+        piece: Global___Piece | None = ...,
+        size: Global___TerminalSize | None = ...,
+        end: Global___ShellEnd | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "opened_on", b"opened_on", "order_id", b"order_id", "piece", b"piece", "request", b"request", "size", b"size", "waiting", b"waiting"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "kind", b"kind", "opened_on", b"opened_on", "order_id", b"order_id", "piece", b"piece", "request", b"request", "size", b"size", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["request", "order_id", "waiting", "opened_on", "piece", "size", "end"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ShellMessage: _TypeAlias = ShellMessage  # noqa: Y015
+
+@_typing.final
+class ShellRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    IS_PROMPT_FIELD_NUMBER: _builtins.int
+    SILENCE_SECONDS_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    """A job's name or id. If the job is interactive, the request waits for it to run."""
+    rank: _builtins.int
+    node: _builtins.str
+    is_prompt: _builtins.bool
+    """It is the prompt of an interactive job, which ends when this shell exits."""
+    silence_seconds: _builtins.float
+    """The shell is ended once the user has sent nothing for this long. From 1 to 30, the default."""
+    @_builtins.property
+    def plan(self) -> Global___ShellPlan: ...
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        node: _builtins.str = ...,
+        plan: Global___ShellPlan | None = ...,
+        is_prompt: _builtins.bool = ...,
+        silence_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "place", b"place", "plan", b"plan", "rank", b"rank"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_prompt", b"is_prompt", "job", b"job", "node", b"node", "place", b"place", "plan", b"plan", "rank", b"rank", "silence_seconds", b"silence_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_place: _TypeAlias = _typing.Literal["rank", "node"]  # noqa: Y015
+    _WhichOneofArgType_place: _TypeAlias = _typing.Literal["place", b"place"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_place) -> _WhichOneofReturnType_place | None: ...
+
+Global___ShellRequest: _TypeAlias = ShellRequest  # noqa: Y015
+
+@_typing.final
+class ShellPlan(_message.Message):
+    """What to run, or where to connect."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    port: _builtins.int
+    """If set, no command runs, and each pipe is a connection to this port on the node's loopback."""
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Empty for the user's login shell."""
+
+    @_builtins.property
+    def terminal(self) -> Global___Terminal:
+        """If unset, the command gets pipes."""
+
+    def __init__(
+        self,
+        *,
+        command: _abc.Iterable[_builtins.str] | None = ...,
+        terminal: Global___Terminal | None = ...,
+        port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terminal", b"terminal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "port", b"port", "terminal", b"terminal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShellPlan: _TypeAlias = ShellPlan  # noqa: Y015
+
+@_typing.final
+class Terminal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The value of TERM."""
+    @_builtins.property
+    def size(self) -> Global___TerminalSize: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        size: Global___TerminalSize | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["size", b"size"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Terminal: _TypeAlias = Terminal  # noqa: Y015
+
+@_typing.final
+class TerminalSize(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    rows: _builtins.int
+    columns: _builtins.int
+    def __init__(
+        self,
+        *,
+        rows: _builtins.int = ...,
+        columns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TerminalSize: _TypeAlias = TerminalSize  # noqa: Y015
+
+@_typing.final
+class Piece(_message.Message):
+    """News of one of a shell's pipes, each of which carries bytes both ways. A command's input and
+    output are on pipe 0, and its errors on pipe 1. The user numbers a port's connections.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PIPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    IS_LAST_FIELD_NUMBER: _builtins.int
+    TAKEN_BYTES_FIELD_NUMBER: _builtins.int
+    IS_NEW_FIELD_NUMBER: _builtins.int
+    IS_CLOSED_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    pipe: _builtins.int
+    data: _builtins.bytes
+    """At most 64 KiB. A sender may be ahead of `taken_bytes` by 1 MiB for a command without a
+    terminal, and otherwise by 256 KiB.
+    """
+    is_last: _builtins.bool
+    """No more data follows."""
+    taken_bytes: _builtins.int
+    """This many more of the other side's bytes have been passed on."""
+    is_new: _builtins.bool
+    """From the user: make a connection. At most 64 may lack the agent's `is_closed`."""
+    is_closed: _builtins.bool
+    """The sender has closed its connection."""
+    problem: _builtins.str
+    """With `is_closed`: why the connection broke, or could not be made."""
+    def __init__(
+        self,
+        *,
+        pipe: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        is_last: _builtins.bool = ...,
+        taken_bytes: _builtins.int = ...,
+        is_new: _builtins.bool = ...,
+        is_closed: _builtins.bool = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "is_closed", b"is_closed", "is_last", b"is_last", "is_new", b"is_new", "pipe", b"pipe", "problem", b"problem", "taken_bytes", b"taken_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Piece: _TypeAlias = Piece  # noqa: Y015
+
+@_typing.final
+class ShellEnd(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    status: _builtins.int
+    """The command's exit status, or 128 plus the number of the signal that ended it."""
+    problem: _builtins.str
+    """Why the shell was ended, or could not be opened."""
+    def __init__(
+        self,
+        *,
+        status: _builtins.int = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "problem", b"problem", "status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "problem", b"problem", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["status", "problem"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___ShellEnd: _TypeAlias = ShellEnd  # noqa: Y015
+
+@_typing.final
 class ShellOrder(_message.Message):
-    """Tells an agent to open a shell."""
+    """Tells an agent to open a shell, and to call ServeShell on a connection of its own."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    LAUNCH_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    job_id: _builtins.str
+    """The agent refuses unless all three are those of its live run."""
+    user: _builtins.str
+    launch: _builtins.int
+    @_builtins.property
+    def plan(self) -> Global___ShellPlan: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        job_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        launch: _builtins.int = ...,
+        plan: Global___ShellPlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "job_id", b"job_id", "launch", b"launch", "plan", b"plan", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from nvl.proto.v1 import shells_pb2 as nvl_dot_proto_dot_v1_dot_shells__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -22,3 +23,126 @@ if _version_not_supported:
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
+
+
+class ShellsStub:
+    """The controller joins a user's stream to an agent's, and passes messages between them. When either
+    stream ends, the shell's processes are ended.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.OpenShell = channel.stream_stream(
+                '/nvl.proto.v1.Shells/OpenShell',
+                request_serializer=nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.SerializeToString,
+                response_deserializer=nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.FromString,
+                _registered_method=True)
+        self.ServeShell = channel.stream_stream(
+                '/nvl.proto.v1.Shells/ServeShell',
+                request_serializer=nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.SerializeToString,
+                response_deserializer=nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.FromString,
+                _registered_method=True)
+
+
+class ShellsServicer:
+    """The controller joins a user's stream to an agent's, and passes messages between them. When either
+    stream ends, the shell's processes are ended.
+    """
+
+    def OpenShell(self, request_iterator, context):
+        """For the job's user alone. The first message is a `request`. Close the stream after the `end`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ServeShell(self, request_iterator, context):
+        """For the agent that was sent a ShellOrder. The first message is an `order_id`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ShellsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'OpenShell': grpc.stream_stream_rpc_method_handler(
+                    servicer.OpenShell,
+                    request_deserializer=nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.FromString,
+                    response_serializer=nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.SerializeToString,
+            ),
+            'ServeShell': grpc.stream_stream_rpc_method_handler(
+                    servicer.ServeShell,
+                    request_deserializer=nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.FromString,
+                    response_serializer=nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'nvl.proto.v1.Shells', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('nvl.proto.v1.Shells', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Shells:
+    """The controller joins a user's stream to an agent's, and passes messages between them. When either
+    stream ends, the shell's processes are ended.
+    """
+
+    @staticmethod
+    def OpenShell(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/nvl.proto.v1.Shells/OpenShell',
+            nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.SerializeToString,
+            nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ServeShell(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/nvl.proto.v1.Shells/ServeShell',
+            nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.SerializeToString,
+            nvl_dot_proto_dot_v1_dot_shells__pb2.ShellMessage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -5,9 +5,16 @@ Commands, terminals and forwarded ports beside a job's ranks."""
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from nvl.proto.v1 import shells_pb2 as _shells_pb2
 import abc as _abc_1
 import grpc as _grpc
+import sys
 import typing as _typing
+
+if sys.version_info >= (3, 11):
+    from typing import Self as _Self
+else:
+    from typing_extensions import Self as _Self
 
 _T = _typing.TypeVar("_T")
 
@@ -18,3 +25,52 @@ class _ServicerContext(_grpc.ServicerContext, _aio.ServicerContext):  # type: ig
 
 GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
+
+class ShellsStub:
+    """The controller joins a user's stream to an agent's, and passes messages between them. When either
+    stream ends, the shell's processes are ended.
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> ShellsAsyncStub: ...
+    OpenShell: _grpc.StreamStreamMultiCallable[_shells_pb2.ShellMessage, _shells_pb2.ShellMessage]
+    """For the job's user alone. The first message is a `request`. Close the stream after the `end`."""
+    ServeShell: _grpc.StreamStreamMultiCallable[_shells_pb2.ShellMessage, _shells_pb2.ShellMessage]
+    """For the agent that was sent a ShellOrder. The first message is an `order_id`."""
+
+@_typing.type_check_only
+class ShellsAsyncStub(ShellsStub):
+    """The controller joins a user's stream to an agent's, and passes messages between them. When either
+    stream ends, the shell's processes are ended.
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    OpenShell: _aio.StreamStreamMultiCallable[_shells_pb2.ShellMessage, _shells_pb2.ShellMessage]  # type: ignore[assignment]
+    """For the job's user alone. The first message is a `request`. Close the stream after the `end`."""
+    ServeShell: _aio.StreamStreamMultiCallable[_shells_pb2.ShellMessage, _shells_pb2.ShellMessage]  # type: ignore[assignment]
+    """For the agent that was sent a ShellOrder. The first message is an `order_id`."""
+
+class ShellsServicer(metaclass=_abc_1.ABCMeta):
+    """The controller joins a user's stream to an agent's, and passes messages between them. When either
+    stream ends, the shell's processes are ended.
+    """
+
+    @_abc_1.abstractmethod
+    def OpenShell(
+        self,
+        request_iterator: _MaybeAsyncIterator[_shells_pb2.ShellMessage],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_shells_pb2.ShellMessage], _abc.AsyncIterator[_shells_pb2.ShellMessage]]:
+        """For the job's user alone. The first message is a `request`. Close the stream after the `end`."""
+
+    @_abc_1.abstractmethod
+    def ServeShell(
+        self,
+        request_iterator: _MaybeAsyncIterator[_shells_pb2.ShellMessage],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_shells_pb2.ShellMessage], _abc.AsyncIterator[_shells_pb2.ShellMessage]]:
+        """For the agent that was sent a ShellOrder. The first message is an `order_id`."""
+
+def add_ShellsServicer_to_server(servicer: ShellsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
