@@ -15,9 +15,9 @@ from tests.bench.printing import scratch
 from tests.support.lab import BIN, XID_79, Lab
 from tests.support.waiting import until
 
-_SWAPS, _STREAMS, _MIB = 30, 4, 128
+_SWAPS, _STREAMS, _MIB = 24, 4, 128
 _REST_SECONDS = 0.3
-_COMMAND = ["sh", "-c", "echo > began; exec sleep 3600"]
+_COMMAND = ["sh", "-c", "echo $NVL_GENERATION > began; exec sleep 3600"]
 
 
 @contextlib.contextmanager
@@ -39,11 +39,14 @@ def _shell(lab, script):
 
 def _swap(lab, client, began):
     """Of the last rank. The shells are beside the first."""
-    part = until(lambda: (part := client.job("run").slices[0]).spares and part)
+    until(lambda: client.job("run").slices[0].spares)
     time.sleep(_REST_SECONDS)
+    job = client.job("run")
+    part = job.slices[0]
     with ThreadPoolExecutor(1) as thread:
         injection = thread.submit(lab.cluster.inject, part.nodes[-1:], Fault(kmsg=(XID_79,)))
-        os.read(began, 1)
+        while int(began.readline()) <= job.generation:
+            pass
         seconds = time.time() - injection.result()
     lab.cluster.inject(part.nodes[-1:], Fault(clear=True))
     return seconds
@@ -64,12 +67,12 @@ def whole_run(size):
         stack.callback(lab.down)
         lab.up(1, None, {"probation_seconds": 0, "failure_limit": 999, "budget_nodes": 999})
         os.mkfifo(folder / "began")
-        stack.callback(os.close, began := os.open(folder / "began", os.O_RDWR))
+        began = stack.enter_context(open(folder / "began", "r+b", buffering=0))
         client = stack.enter_context(Client(lab.config))
         more = {"directory": str(folder), "recovery": "RECOVERY_IN_PLACE"}
         client.submit("run", nodes=16, command=_COMMAND, **more)
         for _ in range(16):
-            os.read(began, 1)
+            began.readline()
         calm, busy = [], []
         # They take turns, so that a change in the machine's load falls on both.
         for _ in range(size.scaled(3)):

@@ -1,6 +1,7 @@
 """Passing a shell's messages between its user's stream and its agent's, at a bounded rate."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 
 from nvl.common.service import run_together
@@ -9,11 +10,15 @@ from nvl.controller.rpc.interceptor import Context, TooLarge
 from nvl.controller.rpc.rate_limits import Allowance
 from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Invalid, Refused
+from nvl.core.state.records import Changes
+from nvl.core.state.view import ClusterView
 from nvl.proto.v1.shells_pb2 import ShellEnd, ShellMessage
 
 #: Of all shells together. A message costs the controller much the same whatever its size.
-MESSAGES_A_SECOND, _BURST = 500, 10
+_MESSAGES_A_SECOND, _BURST = 500, 10
 _MAX_MESSAGE_BYTES = CHUNK_BYTES + 1024
+#: Shells stand still for this long while a swap's assignments leave, and its processes start.
+_SWAP_SECONDS = 0.1
 
 
 class Pace:
@@ -21,8 +26,15 @@ class Pace:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._allowance = Allowance(MESSAGES_A_SECOND, _BURST)
+        self._allowance = Allowance(_MESSAGES_A_SECOND, _BURST)
         self._turn = asyncio.Lock()
+        self._resume_at = 0.0
+        writer.watchers.append(self._watch)
+
+    def _watch(self, _: ClusterView, changes: Changes) -> None:
+        # However many swaps there are, shells have half of the time.
+        if changes.is_urgent and time.monotonic() > self._resume_at + _SWAP_SECONDS:
+            self._resume_at = time.monotonic() + _SWAP_SECONDS
 
     async def admit(self, message: ShellMessage) -> None:
         if (size := message.ByteSize()) > _MAX_MESSAGE_BYTES:
@@ -31,7 +43,9 @@ class Pace:
             await asyncio.sleep(self._allowance.spend())
             # A commit's thread would have to share the interpreter with this work.
             async with self._writer.reading():
-                pass
+                pause_seconds = self._resume_at - time.monotonic()
+            if pause_seconds > 0:
+                await asyncio.sleep(pause_seconds)
 
 
 class ShellRelay:
