@@ -35,9 +35,9 @@ READS |= {"GetService", "ListServices", "GetRollout"}
 CHANGES |= {"StartRollout", "StopRollout", "ResumeRollout"}
 OWN_JOBS |= {"SubmitService", "ScaleService", "UpdateService", "StopService"}
 RUNS = {"StartRun", "FollowRun", "StopRun"}
-OWN_JOBS |= RUNS | {"GetStacks", "StartCheck", "GetCheckRun", "StopCheck"}
+OWN_JOBS |= RUNS | {"GetStacks", "StartCheck", "GetCheckRun", "StopCheck", "OpenShell"}
 MAY_CALL = {
-    Role.AGENT: {"Attach", "Publish", "Renew", "ReportFinding"} | RUNS,
+    Role.AGENT: {"Attach", "Publish", "Renew", "ReportFinding", "ServeShell"} | RUNS,
     Role.CONTROLLER: {"Forward", "Renew"},
     Role.VIEWER: READS,
     Role.USER: READS | OWN_JOBS,

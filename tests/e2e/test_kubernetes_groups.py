@@ -62,6 +62,7 @@ def test_a_stateful_set_lands_as_slices_and_survives_faults(start_kubernetes):
     assert name in site.lab.nvlctl("job", "list").stdout
     assert "r003" in site.lab.nvlctl("job", "show", name).stdout
     site.lab.nvlctl("job", "cancel", name, expect=1)
+    assert "kubectl exec" in site.lab.nvlctl("job", "exec", name, "--", "true", expect=1).stderr
     site.plane.delete("statefulsets", site.namespace, "lm")
     site.await_job("lm", state="cancelled")
     until(lambda: not site.tainted("nvlctl/spare") and site.lab.status()["nodes"]["free"] == 51)

@@ -114,6 +114,7 @@ def test_verdicts_brakes_arrays_and_jobs_that_crash_before_they_are_requeued(req
         assert all(name in shown for name in sharers)
     assert "output file" in lab.nvlctl("job", "logs", sharers[0], expect=1).stderr
     assert "Slurm" in lab.nvlctl("job", "cancel", sharers[0], expect=1).stderr
+    assert "srun" in lab.nvlctl("job", "exec", sharers[0], "--", "true", expect=1).stderr
 
     lab.nvlctl("pause")
     site.fail(f"r001-n04,{slurm.nodes_of(crashing)[0]},{slurm.nodes_of(f'{uneven}+0')[0]}")

@@ -21,6 +21,7 @@ from nvl.agent.runs.run import Run
 from nvl.agent.runs.runner import GpuUsers, Runner
 from nvl.agent.runs.traffic import TrafficWatch
 from nvl.agent.serving import ServerWatch
+from nvl.agent.shells.shells import Shells
 from nvl.agent.stacks.gather import Target, gather
 from nvl.common.service import run_together
 from nvl.proto.v1 import control_pb2 as pb
@@ -37,10 +38,11 @@ class Agent:
         #: Set when the report may have changed.
         self.changed = asyncio.Event()
         self.monitor = monitor = Monitor(config, machine, self.changed.set)
-        users = GpuUsers(monitor.gpu_users, monitor.fresh_gpu_users)
+        users = GpuUsers(monitor.gpu_users, self._users_after_a_run)
         self._boost = Boost(config.state_dir, machine.boot_id, machine.power, self.changed.set)
         self._member, self._generation = pb.Member(), ("", 0)
         self.runner = Runner(config, machine.boot_id, users, self._on_run_change)
+        self.shells = Shells(config, self.runner)
         self._imex = Imex(config.imex, self._is_idle, self.changed.set)
         self.local = LocalServer(config.node, monitor, self.runner, self.changed.set)
         self._pod = PodFiles(config, self.changed.set)
@@ -64,6 +66,7 @@ class Agent:
             await run_together(
                 self.monitor.run(),
                 self.runner.run(),
+                self.shells.run(),
                 self._repairs.run(),
                 self._server.run(),
                 self._read_when_asked(),
@@ -133,6 +136,7 @@ class Agent:
     def _on_run_change(self) -> None:
         member, is_live = self._member, self._has_live_run()
         self._boost.want(member.boost_watts if is_live else {}, may_boost=member.may_boost)
+        self.shells.review(member)
         self.changed.set()
 
     def report(self) -> pb.Report:
@@ -206,6 +210,12 @@ class Agent:
         self._imex.assign(None)
         self.local.channel = None
         self._last_pod_run = self._pod.latest
+
+    async def _users_after_a_run(self) -> frozenset[int] | None:
+        """A run's shells count as on its GPUs, so no other run starts until they have ended."""
+        shells = await self.shells.left_behind()
+        users = await self.monitor.fresh_gpu_users()
+        return None if users is None else users | shells
 
     async def _is_idle(self) -> bool:
         users = await self.monitor.fresh_gpu_users()

@@ -22,6 +22,7 @@ from nvl.controller.api.maintenance import Maintenance
 from nvl.controller.api.operator import Operator
 from nvl.controller.api.runs import Runs
 from nvl.controller.api.services import Services
+from nvl.controller.api.shells import Shells
 from nvl.controller.config.settings import Settings
 from nvl.controller.integrations.redfish.collector import Bmcs
 from nvl.controller.integrations.switches.collector import Switches
@@ -44,6 +45,7 @@ from nvl.proto.v1 import (
     operator_pb2_grpc,
     runs_pb2_grpc,
     services_pb2_grpc,
+    shells_pb2_grpc,
     telemetry_pb2_grpc,
 )
 
@@ -91,6 +93,7 @@ class Term:
         runs_pb2_grpc.add_RunsServicer_to_server(Runs(writer, integrations), server)
         services_pb2_grpc.add_ServicesServicer_to_server(Services(writer), server)
         maintenance_pb2_grpc.add_MaintenanceServicer_to_server(Maintenance(writer), server)
+        shells_pb2_grpc.add_ShellsServicer_to_server(Shells(writer, control), server)
         checks_pb2_grpc.add_ChecksServicer_to_server(Checks(writer), server)
         inventory_pb2_grpc.add_InventoryServicer_to_server(
             Inventory(writer, switches, bmcs), server

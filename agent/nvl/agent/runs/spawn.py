@@ -31,7 +31,9 @@ def exec_command(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
     """Become the spec's user and run its command, or else write a byte to `failure`."""
     status, step = _CANNOT_RUN, "start"
     try:
-        os.setsid()
+        # A shell that has a terminal leads its session already.
+        if os.getsid(0) != os.getpid():
+            os.setsid()
         processes.set_mark(mark)
         _reset_signals()
         step, basics = f"run as {spec['user']}", {"PATH": "/usr/local/bin:/usr/bin:/bin"}

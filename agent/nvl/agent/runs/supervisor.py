@@ -10,6 +10,7 @@ holds:
                standby's output file
     output.N   the run's output from byte N on; only the last two such files are retained
     copy       how much of that has gone to the job's own file
+    prepared   there once the prolog has succeeded, so that shells may open
     unstarted  there if the command never began
     report     the agent's socket for the run's own reports, which is given to the job's user
     released   the agent's note that the run has left nothing on the GPUs
@@ -244,6 +245,8 @@ def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> tupl
     # The file is open only between the hooks, which may mount and unmount its file system.
     output.copier.allow()
     if is_ready:
+        if "prolog" in spec:
+            note("prepared")
         supervisor = Supervisor(spec["main"], output, control, mark)
         end = supervisor.run()
         if not supervisor.has_begun():

@@ -82,7 +82,10 @@ class Reader:
                 return True
             if not wanted or (uid is not None and procfs.user(pid) != uid):
                 return False
-            return bool(wanted.items() <= procfs.environment(pid).items())
+            variables = procfs.environment(pid)
+            # A shell beside the run has its variables, and would make this node look unlike others.
+            is_shell = mark is not None and "NVL_SHELL" in variables
+            return bool(wanted.items() <= variables.items()) and not is_shell
         except OSError:
             return False
 

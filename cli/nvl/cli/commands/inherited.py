@@ -8,7 +8,7 @@ from nvl.cli.render.output import note
 from nvl.common.errors import BadInput
 
 # These describe the submitter's machine, and would mislead on a node.
-_NOT_INHERITED = {"CUDA_VISIBLE_DEVICES", "HOSTNAME", "NOTIFY_SOCKET", "OLDPWD"}
+_NOT_INHERITED = {"CUDA_VISIBLE_DEVICES", "HOSTNAME", "NOTIFY_SOCKET", "NVL_SHELL", "OLDPWD"}
 
 
 def directory_of(chdir: Path | None) -> str:

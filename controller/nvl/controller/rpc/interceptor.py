@@ -88,6 +88,8 @@ ALLOWED: Mapping[str, Collection[Role]] = {
     "nvl.proto.v1.Maintenance": _OPERATORS,
     "nvl.proto.v1.Maintenance/GetRollout": _VIEWERS,
     "nvl.proto.v1.Runs": _USERS | _AGENTS,
+    "nvl.proto.v1.Shells/OpenShell": _USERS,
+    "nvl.proto.v1.Shells/ServeShell": _AGENTS,
     "nvl.proto.v1.Access": _OPERATORS,
     "nvl.proto.v1.Access/Renew": _VIEWERS | _AGENTS | _WORKERS,
     "nvl.proto.v1.Backups": _ADMINS,
