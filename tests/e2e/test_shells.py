@@ -43,19 +43,7 @@ STUBBORN = (
     "print(os.getpid(), flush=True); time.sleep(600)' &);"
     "echo $$; exec sleep 600"
 )
-PROMPT = """
-import sys
-from nvl.cli.commands import job_shells
-from nvl.client import Client, NvlError
-with Client() as client:
-    name, nodes, *command = sys.argv[1:]
-    more = {"directory": "/", "interactive": True, "recovery": "RECOVERY_IN_PLACE", "spares": 0}
-    job = client.submit(name, nodes=int(nodes), command=["sleep", "infinity"], **more)
-    try:
-        sys.exit(job_shells.prompt(client, job, command))
-    except NvlError as error:
-        sys.exit(str(error))
-"""
+PROMPT = BIN / "nvlctl", "job", "submit", "--interactive"
 
 
 @pytest.fixture(scope="module")
@@ -343,9 +331,9 @@ def test_everything_is_done_as_the_jobs_user_and_ends_when_they_are_revoked(lab,
 
 
 def test_a_prompt_ends_its_job_and_ctrl_c_cancels_one_that_waits(lab, job, in_terminal):
-    waiting = in_terminal(sys.executable, "-c", PROMPT, "large", "17")
-    terminal = in_terminal(sys.executable, "-c", PROMPT, "small", "1", "sh", "-i")
-    waiting.expect("large is waiting: ")
+    waiting = in_terminal(*PROMPT, "--name=large", "--nodes=17")
+    terminal = in_terminal(*PROMPT, "--name=small", "--", "sh", "-i")
+    waiting.expect("large is waiting: It needs 17 nodes")
     waiting.type("\x03")
     waiting.expect("Cancelled large")
     assert lab.job("large")["state"] == "cancelled"
@@ -356,7 +344,7 @@ def test_a_prompt_ends_its_job_and_ctrl_c_cancels_one_that_waits(lab, job, in_te
 
 
 def test_a_prompt_whose_node_fails_says_how_to_get_back_in(lab, in_terminal):
-    terminal = in_terminal(sys.executable, "-c", PROMPT, "moved", "1", "sh", "-i")
+    terminal = in_terminal(*PROMPT, "--name=moved", "--", "sh", "-i")
     terminal.expect("[#$] $")
     (node,) = members(lab.job("moved"))
     lab.inject(node, "--kmsg", XID_79)

@@ -13,6 +13,7 @@ from nvl.controller.agents.shell_relay import Pace, ShellRelay
 from nvl.controller.rpc.interceptor import Context, Forbidden, TooLarge, caller, first
 from nvl.controller.rpc.rate_limits import allowances
 from nvl.controller.store.writer import Writer
+from nvl.core.scheduling.explain import reason_of
 from nvl.core.state import inputs
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.view import ClusterView
@@ -122,7 +123,7 @@ class Shells(ShellsServicer):
                         return place
                     why = f"rank {place.rank} is on {place.node}, whose agent is not connected"
                 else:
-                    why = _not_running(job)
+                    why = _not_running(cluster, job)
                 if job.is_finished or not job.spec.interactive:
                     raise inputs.Refused(why)
             if why != told:
@@ -203,9 +204,9 @@ def _place(job: Job, request: pb.ShellRequest) -> _Place:
     return _Place(rank, job.ranks[rank], job.launches[rank])
 
 
-def _not_running(job: Job) -> str:
+def _not_running(cluster: ClusterView, job: Job) -> str:
     how = "has ended" if job.is_finished else "is waiting"
-    return f"{job.name} {how}: {job.reason}"
+    return f"{job.name} {how}: {reason_of(cluster, job)[1]}"
 
 
 def _why_gone(cluster: ClusterView, job_id: str, place: _Place) -> str:
@@ -213,7 +214,7 @@ def _why_gone(cluster: ClusterView, job_id: str, place: _Place) -> str:
     if job is None:
         return "the job is no longer on record"
     if job.state is not JobState.RUNNING:
-        return _not_running(job)
+        return _not_running(cluster, job)
     if (job.ranks[place.rank], job.launches[place.rank]) != (place.node, place.launch):
         return f"rank {place.rank} has started again, on {job.ranks[place.rank]}: {job.reason}"
     return f"{place.node} is silent" if node is None or node.silent else ""
