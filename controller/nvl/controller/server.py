@@ -16,6 +16,7 @@ from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.config.settings import Settings
 from nvl.controller.rpc.interceptor import ALLOWED, SERVER_OPTIONS, Interceptor
 from nvl.controller.rpc.term_services import TermServices
+from nvl.controller.store.archive.keeper import Archive
 from nvl.controller.store.interface import Deposed, Store
 from nvl.controller.store.local_notes import StoreNotes
 from nvl.controller.store.sqlite import SqliteStore
@@ -32,7 +33,11 @@ async def serve(settings: Settings) -> None:
     """Run until SIGTERM or SIGINT."""
     config = settings.config
     notes = StoreNotes(config.tls.cert.parent, config.state_dir)
-    with service.own_state_dir(config.state_dir, 0o700), _open_store(config, notes) as store:
+    with (
+        service.own_state_dir(config.state_dir, 0o700),
+        _open_store(config, notes) as store,
+        contextlib.closing(Archive(lambda: settings.config)) as archive,
+    ):
         interceptor, checks = (
             Interceptor(TermServices("it is starting")),
             health.aio.HealthServicer(),
@@ -49,7 +54,8 @@ async def serve(settings: Settings) -> None:
             # A lone controller is ready once it leads; one of several, once it can.
             ready = asyncio.Event()
             await service.run_together(
-                _lead(store, notes, settings, interceptor, checks, ready),
+                _lead(store, notes, archive, settings, interceptor, checks, ready),
+                archive.run(),
                 notes.follow(store),
                 service.until_stopped(None if config.etcd else ready),
                 settings.run(),
@@ -73,6 +79,7 @@ def _open_store(
 async def _lead(
     store: Store,
     notes: StoreNotes,
+    archive: Archive,
     settings: Settings,
     interceptor: Interceptor,
     checks: health.aio.HealthServicer,
@@ -84,7 +91,7 @@ async def _lead(
         interceptor.term_services = TermServices(why)
 
     async def serve_term() -> None:
-        term, why = await Term.begin(store, notes, settings), "it is stopping"
+        term, why = await Term.begin(store, notes, archive, settings), "it is stopping"
         try:
             interceptor.term_services = term.term_services
             await _announce(checks, is_leading=True)

@@ -1,14 +1,16 @@
 """The backup file: gzip over a line of JSON, and then each record's key, a tab and its JSON.
 
-It is written and read a piece at a time, since it can be gigabytes long.
+It is written and read a piece at a time, since it can be gigabytes long. The history comes last,
+in batches, each of which is a record of the kind `history`.
 """
 
 import functools
 import io
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 from nvl.common.compression import GZIP_ERRORS, unzipped
 from nvl.common.errors import BadInput
@@ -17,7 +19,7 @@ from nvl.formats.store_version import FORMAT, describe_newer
 PIECE_BYTES = 512 << 10
 # All three are above what the limits on jobs, nodes and names add up to.
 _MAX_RECORDS, _MAX_RECORD_BYTES, _MAX_UNPACKED_BYTES = 2_000_000, 64 << 20, 32 << 30
-_KIND = "nvlctl backup"
+_KIND, _HISTORY = "nvlctl backup", "history/"
 _GZIP_BITS = 16 + zlib.MAX_WBITS
 
 
@@ -26,12 +28,19 @@ class Backup(NamedTuple):
     records: Mapping[str, bytes]
 
 
-def pack(backup: Backup) -> Iterator[bytes]:
-    count = len(backup.records)
+class Batches(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[bytes]: ...
+
+
+def pack(backup: Backup, history: Batches = ()) -> Iterator[bytes]:
+    count = len(backup.records) + len(history)
+    batches = ((f"{_HISTORY}{number}", batch) for number, batch in enumerate(history))
     head = {"kind": _KIND, "format": FORMAT, "made_at": backup.made_at, "records": count}
     packer = zlib.compressobj(1, wbits=_GZIP_BITS)
     ready = bytearray(packer.compress(json.dumps(head).encode() + b"\n"))
-    for key, value in sorted(backup.records.items()):
+    for key, value in chain(sorted(backup.records.items()), batches):
         ready += packer.compress(b"%s\t%s\n" % (json.dumps(key).encode(), value))
         while len(ready) >= PIECE_BYTES:
             yield bytes(ready[:PIECE_BYTES])
@@ -40,16 +49,25 @@ def pack(backup: Backup) -> Iterator[bytes]:
     yield from (bytes(ready[at : at + PIECE_BYTES]) for at in range(0, len(ready), PIECE_BYTES))
 
 
-def unpack(pieces: Iterable[bytes], known: Mapping[str, bytes] | None = None) -> Backup:
-    """A record that `known` has too takes no memory of its own."""
-    made_at, records = _read(pieces)
-    same = (known or {}).get
-    return Backup(made_at, {k: old if (old := same(k)) == v else v for k, v in records})
+def unpack(
+    pieces: Iterable[bytes],
+    known: Mapping[str, bytes] | None = None,
+    on_history: Callable[[bytes], None] = lambda _: None,
+) -> Backup:
+    """A record that `known` has too takes no memory of its own, and nor does the history."""
+    made_at, lines = _read(pieces)
+    same, records = (known or {}).get, {}
+    for key, value in lines:
+        if key.startswith(_HISTORY):
+            on_history(value)
+        else:
+            records[key] = old if (old := same(key)) == value else value
+    return Backup(made_at, records)
 
 
 def check(pieces: Iterable[bytes]) -> int:
-    """Reads it through, keeping nothing, and returns how many records it has."""
-    return sum(1 for _ in _read(pieces)[1])
+    """Reads it through, keeping nothing, and returns how many records of the store it has."""
+    return sum(not key.startswith(_HISTORY) for key, _ in _read(pieces)[1])
 
 
 def _read(pieces: Iterable[bytes]) -> tuple[float, Iterator[tuple[str, bytes]]]:

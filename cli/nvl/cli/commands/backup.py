@@ -1,4 +1,4 @@
-"""`nvlctl backup` and `nvlctl restore`: copy the controller's store to a file, and back."""
+"""`nvlctl backup` and `nvlctl restore`: copy the store and the history to a file, and back."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from typing import Annotated, Any, BinaryIO, cast
 import typer
 
 from nvl.cli.arguments import connect, examples
-from nvl.cli.render.output import Format, Output, count, emit, line, plain
+from nvl.cli.render.output import Format, Output, count, emit, line, note, plain
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replacing
 from nvl.formats import backup_file
@@ -61,13 +61,15 @@ def _checked(path: Path) -> Iterator[_Upload]:
 
 def _written(pieces: Iterable[pb.BackupPiece], file: BinaryIO) -> Iterator[bytes]:
     for piece in pieces:
+        if piece.history_problem:
+            note(f"The backup has the store, but not all of the history: {piece.history_problem}")
         file.write(piece.data)
         yield piece.data
 
 
 @app.command(epilog=examples("nvlctl backup nvlctl-$(date +%F).backup"))
 def backup(file: File, output: Output = Format.TABLE) -> None:
-    """Copy the running controller's store to a file.
+    """Copy the running controller's store and history to a file.
 
     The file holds the environment variables of jobs, so keep it private.
     """
@@ -88,7 +90,7 @@ def restore(
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Restore the records that a backup has and the controller lacks.
+    """Restore the records and the history that a backup has and the controller lacks.
 
     No running job is stopped.
     """
@@ -113,4 +115,6 @@ def restore(
     )
     if done["was_current"]:
         said = f"The store is newer than the backup and lacks nothing, so it keeps its {what}."
+    if problem := done["history_problem"]:
+        note(f"Not all of the backup's history was restored: {problem}")
     emit(output, done, lambda _: line(said))

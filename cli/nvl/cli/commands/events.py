@@ -1,13 +1,15 @@
 """`nvlctl events`: print or follow the event log."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from nvl.cli import periods
 from nvl.cli.arguments import connect, examples
 from nvl.cli.render.output import Data, Format, Output, emit, line, moment, plain, table
 from nvl.common.config import as_list
+from nvl.common.errors import BadInput
 
 app = typer.Typer()
 
@@ -15,6 +17,7 @@ app = typer.Typer()
 @app.command(
     epilog=examples(
         "nvlctl events --node r001-n07",
+        "nvlctl events --since 2026-03-01 --until 2026-03-02 --kind node_failed",
         "nvlctl events --follow --kind node_failed,member_swapped -o json",
     )
 )
@@ -39,13 +42,15 @@ def events(
             help="Show only what this person did. The controller's name is `controller`.",
         ),
     ] = "",
+    since: periods.Since = None,
+    until: periods.Until = None,
     limit: Annotated[
         int | None,
         typer.Option(
             min=0,
             max=2**31,
             help="How many of the latest events to show, or 0 for all. Default: 1,000, or 10 "
-            "with --follow.",
+            "with --follow, or all with --since.",
         ),
     ] = None,
     follow: Annotated[
@@ -56,13 +61,25 @@ def events(
     ] = False,
     output: Output = Format.TABLE,
 ) -> None:
-    """Show what has changed: who did it, why and when."""
+    """Show what has changed: who did it, why and when.
+
+    The controller has the last 10,000 events at hand. With --since or --until, it reads the
+    history.
+    """
     kinds = [word.strip().lower() for word in as_list(",".join(kind or ()))]
-    limit = (10 if follow else 1000) if limit is None else limit
+    has_period = (since, until) != (None, None)
+    if follow and has_period:
+        raise BadInput("--follow cannot have --since or --until; --limit says where it begins")
+    periods.check(since, until)
+    if limit is None:
+        limit = 10 if follow else 1000 if since is None else 0
+    filters: dict[str, Any] = {"job": job, "node": node, "rack": rack, "actor": actor}
+    filters |= {"kinds": kinds, "limit": limit}
     with connect() as client:
-        found = client.events(
-            follow=follow, limit=limit, job=job, node=node, rack=rack, kinds=kinds, actor=actor
-        )
+        if has_period:
+            found = client.history.events(since, until, on_gap=periods.note_gap, **filters)
+        else:
+            found = client.events(follow=follow, **filters)
         if not follow:
             emit(output, [*map(plain, found)], _draw)
             return

@@ -4,14 +4,18 @@ from typing import Annotated
 
 import typer
 
+from nvl.cli import periods, times
 from nvl.cli.arguments import connect, examples, group
 from nvl.cli.render import gpu_history
 from nvl.cli.render.output import (
     Data,
     Format,
     Output,
+    Sheet,
+    SheetOutput,
     age,
     emit,
+    emit_sheet,
     fields,
     heading,
     line,
@@ -23,6 +27,7 @@ from nvl.cli.render.output import (
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import compress
 from nvl.proto.v1 import operator_pb2 as pb
+from nvl.proto.v1.history_pb2 import PartFailures
 
 app = group("See what went wrong with hardware, and what was done about it.")
 
@@ -39,12 +44,43 @@ _NOTES = {
 }
 
 
-@app.command("list", epilog=examples("nvlctl incident list"))
-def list_incidents(output: Output = Format.TABLE) -> None:
-    """List open incidents and recently closed ones, without their parts and timelines."""
+@app.command("list", epilog=examples("nvlctl incident list", "nvlctl incident list --since 90d"))
+def list_incidents(
+    since: periods.Since = None, until: periods.Until = None, output: Output = Format.TABLE
+) -> None:
+    """List open incidents and recently closed ones, without their parts and timelines.
+
+    With --since or --until, it lists those that were open in that period, from the history.
+    """
+    periods.check(since, until)
     with connect() as client:
-        incidents = client.incidents()
-    emit(output, [plain(incident) for incident in incidents], _listing)
+        if (since, until) == (None, None):
+            incidents = [*map(plain, client.incidents())]
+        else:
+            found = client.history.incidents(since, until, on_gap=periods.note_gap)
+            incidents = sorted(map(plain, found), key=lambda each: each["opened_at"])
+    emit(output, incidents, _listing)
+
+
+@app.command(
+    epilog=examples(
+        "nvlctl incident report --since 90d",
+        "nvlctl incident report --since 2026-01-01 --until 2026-04-01 -o csv > vendor.csv",
+    )
+)
+def report(
+    since: Annotated[float, periods.SINCE],
+    until: periods.Until = None,
+    output: SheetOutput = Sheet.TABLE,
+) -> None:
+    """Add up failures and downtime by serial number and cause, for a vendor.
+
+    An open incident counts up to now. A fault that nodes share is listed under the shared part.
+    """
+    periods.check(since, until)
+    with connect() as client:
+        parts = client.history.failures(since, until, on_gap=periods.note_gap)
+    emit_sheet(output, [*map(plain, parts)], [*PartFailures.DESCRIPTOR.fields_by_name], _report)
 
 
 @app.command(epilog=examples("nvlctl incident show 17", "nvlctl incident show r001-n07"))
@@ -57,11 +93,22 @@ def show(
             "latest incident of all.",
         ),
     ] = "",
+    until: Annotated[
+        float | None,
+        typer.Option(
+            metavar="TIME",
+            parser=times.past,
+            help=f"Show the latest that had opened by this time. {times.HELP}",
+        ),
+    ] = None,
     output: Output = Format.TABLE,
 ) -> None:
     """Show an incident: the evidence, the parts, the timeline and the next step."""
     with connect() as client:
-        incident = client.operator.GetIncident(pb.GetIncidentRequest(name=name))
+        if until is None:
+            incident = client.operator.GetIncident(pb.GetIncidentRequest(name=name))
+        else:
+            incident = client.history.incident(name, until)
     emit(output, plain(incident), _in_full)
 
 
@@ -113,6 +160,25 @@ def _listing(incidents: list[Data]) -> None:
                 incident["annotations"].get("summary"),
             )
             for incident in incidents
+        ],
+    )
+
+
+def _report(parts: list[Data]) -> None:
+    table(
+        ["SERIAL OR PART", "GPU", "NODE", "CAUSE", "FAILURES", "HOURS DOWN", "LAST", "TICKETS"],
+        [
+            (
+                part["serial"] or part["shared_part"],
+                part["gpu_uuid"] or part["gpu_serial"],
+                part["node"],
+                part["cause"],
+                part["failures"],
+                f"{part['downtime_hours']:,.2f}" + ", still open" * part["open"],
+                moment(part["last_opened_at"]),
+                " ".join(part["tickets"]),
+            )
+            for part in parts
         ],
     )
 

@@ -1,8 +1,10 @@
-"""Printing JSON for scripts, aligned text for people, and notes on stderr."""
+"""Printing JSON for scripts, CSV for spreadsheets, aligned text for people, and notes on stderr."""
 
+import csv
 import json
 import os
 import sys
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -27,6 +29,19 @@ class Format(StrEnum):
 
 Output = Annotated[
     Format, typer.Option("--output", "-o", case_sensitive=False, help="How to print the result.")
+]
+
+
+class Sheet(StrEnum):
+    """The formats of a report, which is one row for each item."""
+
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+
+
+SheetOutput = Annotated[
+    Sheet, typer.Option("--output", "-o", case_sensitive=False, help="How to print the result.")
 ]
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -84,6 +99,31 @@ def emit(output: Format, data: Any, draw: Callable[[Any], None]) -> None:
         print(json.dumps(data, indent=2))
     else:
         draw(data)
+
+
+def emit_sheet(
+    output: Sheet, rows: list[Data], columns: Sequence[str], draw: Callable[[Any], None]
+) -> None:
+    if output is not Sheet.CSV:
+        emit(Format(output), rows, draw)
+        return
+    print(",".join(columns))
+    # All text is quoted, since some spreadsheets split a bare cell at a semicolon or a tab.
+    sheet = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    sheet.writerows([_cell(row[column]) for column in columns] for row in rows)
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs text that looks like a formula, quoted or not, unless `'` comes first."""
+    if isinstance(value, list):
+        value = " ".join(map(str, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text
 
 
 def write_svg(path: Path, image: str) -> None:

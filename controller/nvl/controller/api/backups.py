@@ -1,16 +1,21 @@
-"""The Backups service: making a backup of the store, and restoring one."""
+"""The Backups service: making a backup of the store and the history, and restoring one."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
+from itertools import chain
 from typing import NoReturn
 
 import structlog
 
 from nvl.common.errors import BadInput
 from nvl.controller.rpc.interceptor import Context, caller
+from nvl.controller.store.archive.in_backups import Export, Spool
+from nvl.controller.store.archive.keeper import Archive
+from nvl.controller.store.archive.unarchived import entries_in
 from nvl.controller.store.interface import Deposed, Store, StoreError
-from nvl.controller.store.restore import restored
+from nvl.controller.store.restore import check, restored
 from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import Invalid
 from nvl.formats import backup_file
@@ -21,8 +26,8 @@ log = structlog.get_logger()
 
 
 class Backups(BackupsServicer):
-    def __init__(self, writer: Writer, store: Store) -> None:
-        self._writer, self._store = writer, store
+    def __init__(self, writer: Writer, store: Store, archive: Archive) -> None:
+        self._writer, self._store, self._archive = writer, store, archive
         self._restores = asyncio.Queue[
             tuple[backup_file.Backup, str, asyncio.Future[pb.RestoreResponse]]
         ](1)
@@ -31,9 +36,18 @@ class Backups(BackupsServicer):
 
     async def Backup(self, _: pb.BackupRequest, context: Context) -> AsyncIterator[pb.BackupPiece]:
         backup = backup_file.Backup(time.time(), await self._store.dump())
-        pieces = backup_file.pack(backup)
+        # The history is read second, so it has whatever had left the store by then.
+        problem = ""
+        try:
+            await self._archive.settle()
+        except StoreError as error:
+            problem = str(error)
+        history = await asyncio.to_thread(Export, self._archive.file)
+        pieces = backup_file.pack(backup, history)
         while piece := await asyncio.to_thread(next, pieces, b""):
             yield pb.BackupPiece(data=piece)
+        if problem := history.problem or problem:
+            yield pb.BackupPiece(history_problem=problem)
         log.info("backup_made", actor=caller(context).name, records=len(backup.records))
 
     async def Restore(
@@ -51,12 +65,28 @@ class Backups(BackupsServicer):
         try:
             async with self._one_restore:
                 known = await self._store.dump()
-                backup = await asyncio.to_thread(backup_file.unpack, received(), known)
+                with contextlib.closing(Spool(self._archive.file)) as spool:
+                    unpack = backup_file.unpack
+                    backup = await asyncio.to_thread(unpack, received(), known, spool.add)
+                    await asyncio.to_thread(check, backup)
+                    problem = await self._merge_history(backup, spool)
                 outcome = asyncio.Future[pb.RestoreResponse]()
                 await self._restores.put((backup, caller(context).name, outcome))
-                return await asyncio.shield(outcome)
+                answer = await asyncio.shield(outcome)
         except BadInput as error:
             raise Invalid(str(error)) from None
+        answer.history_problem = problem
+        return answer
+
+    async def _merge_history(self, backup: backup_file.Backup, spool: Spool) -> str:
+        """Returns what went wrong, which must not stop the restore of the store."""
+        # A merge of stores keeps only a window's worth, and an old backup has no other history.
+        window = await asyncio.to_thread(entries_in, backup.records)
+        try:
+            invalid = await self._archive.merge(chain(spool, window), backup.made_at)
+        except StoreError as error:
+            return str(error)
+        return f"{invalid:,} of its entries are damaged" if invalid else spool.problem
 
     async def run(self) -> NoReturn:
         """Here and not in the call, which its caller could cancel halfway."""

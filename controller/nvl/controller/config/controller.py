@@ -24,6 +24,7 @@ from nvl.controller.config.access import EnrolmentConfig, UserConfig
 from nvl.controller.config.bmc import LEAK_SIGNAL, BmcConfig
 from nvl.controller.config.checks import Checks
 from nvl.controller.config.etcd import EtcdConfig
+from nvl.controller.config.history import HistoryConfig
 from nvl.controller.config.kubernetes import KubernetesConfig
 from nvl.controller.config.metrics import MetricsConfig
 from nvl.controller.config.mqtt import MqttConfig
@@ -63,7 +64,8 @@ FindingCode = Annotated[str, AfterValidator(canonical_code)]
 class ControllerConfig(Section):
     #: The address that the controller listens on. Changing it needs a restart.
     listen: Address = f"127.0.0.1:{DEFAULT_PORT}"
-    #: The folder for the controller's store. Keep it on a local disk. Changing it needs a restart.
+    #: The folder for the controller's store and history. Keep it on a local disk. Changing it
+    #: needs a restart.
     state_dir: ConfigPath = Path("/var/lib/nvl-controller")
     #: How much to log: `debug`, `info`, `warning` or `error`.
     log_level: LogLevel = "info"
@@ -201,6 +203,8 @@ class ControllerConfig(Section):
     #: This table sets what counts as a [fault of the scale-out
     #: network](fabric.md#what-is-detected).
     scale_out: ScaleOutConfig = Field(default_factory=ScaleOutConfig)
+    #: This table sets how much of the [history](history.md) of jobs, events and incidents is kept.
+    history: HistoryConfig = Field(default_factory=HistoryConfig)
 
     @model_validator(mode="after")
     def _ports_exist(self) -> Self:

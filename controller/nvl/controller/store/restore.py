@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nvl.common.errors import BadInput
 from nvl.controller.store import codec
+from nvl.controller.store.archive.unarchived import SPILLED
 from nvl.controller.store.cabling import cabling_records, decode_cabling
 from nvl.controller.store.interface import DamagedRecord, StoreError
 from nvl.controller.store.outbox import Notification
@@ -23,18 +24,22 @@ from nvl.proto.v1 import backups_pb2 as pb
 _Records = Mapping[str, bytes]
 
 
-def restored(
-    backup: Backup, live: _Records, actor: str, unix: float | None = None
-) -> tuple[_Records, pb.RestoreResponse]:
+def check(backup: Backup) -> None:
     """Loads it as the next term will, so that one which could not be loaded is refused."""
-    now = Instant(time.time() if unix is None else unix, 0)
     try:
-        _load(backup.records, now)
+        _load(backup.records, Instant(time.time(), 0))
         codec.decode_all(Event, backup.records)
         decode_cabling(backup.records)
     except (StoreError, LookupError, ValueError, AssertionError) as error:
         cause = error.cause if isinstance(error, DamagedRecord) else error
         raise BadInput(f"the backup is damaged ({cause}); nothing was changed") from None
+
+
+def restored(
+    backup: Backup, live: _Records, actor: str, unix: float | None = None
+) -> tuple[_Records, pb.RestoreResponse]:
+    check(backup)
+    now = Instant(time.time() if unix is None else unix, 0)
     if is_older := _descends(live, backup.records):
         records, what = dict(live), "the store already had all of it, and is unchanged"
         cluster = _load(records, now)
@@ -77,10 +82,10 @@ def _merged(backup: Backup, live: _Records, now: Instant) -> dict[str, bytes]:
             events.append(replace(event, sequence=(last := last + 1)))
     merged = backup_merge.merge(old, _load(live, now), backup.made_at)
     old.counters.event = last
-    notifications = codec.key(Notification, "")
+    unsent = codec.key(Notification, ""), SPILLED
     return {
         **{codec.key(type(record), name_of(record)): codec.encode(record) for record in merged},
         **{codec.key(Event, e.sequence): codec.encode(e) for e in events[-MAX_EVENTS:]},
-        **{key: value for key, value in live.items() if key.startswith(notifications)},
+        **{key: value for key, value in live.items() if key.startswith(unsent)},
         **(cabling_records(live) or cabling_records(backup.records)),
     }

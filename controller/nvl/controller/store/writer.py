@@ -11,6 +11,7 @@ import structlog
 
 from nvl.common.service import wait_for_event
 from nvl.controller.store import codec, receipts
+from nvl.controller.store.archive.unarchived import Unarchived
 from nvl.controller.store.interface import Store, StoreError
 from nvl.controller.store.outbox import Notification, Outbox, OutboxChange
 from nvl.core.state.cluster import Cluster
@@ -39,13 +40,17 @@ _Queued = tuple[Input, asyncio.Future[None] | None]
 
 
 class Writer:
-    def __init__(self, store: Store, policy: Policy, *, notify: bool) -> None:
+    def __init__(
+        self, store: Store, policy: Policy, *, notify: bool, archive: bool = False
+    ) -> None:
         self._store = store
         self._notify = notify
         self._stored = store.load()
         self._cluster = Cluster(policy, Instant(time.time(), 0), codec.decode_core(self._stored))
         self.events = deque(codec.decode_all(Event, self._stored), MAX_EVENTS)
         self.outbox = Outbox(codec.decode_all(Notification, self._stored))
+        #: With `archive`, its caller must see to it that an `Archive` takes these.
+        self.unarchived = Unarchived(self._cluster, self.events, self._stored) if archive else None
         self.epoch, self.term = store.begin_term()
         self.revision = 0
         #: Why the last commit failed, until one succeeds.
@@ -168,6 +173,9 @@ class Writer:
     async def _commit(self, changes: Changes) -> None:
         mail = self.outbox.plan(changes.notices if self._notify else [])
         records = _encode(changes, mail)
+        owed = self.unarchived and self.unarchived.plan(changes, records, self._stored)
+        if owed:
+            records |= owed.records
         if records:
             await self._store.commit(records)
             if self.problem:
@@ -181,6 +189,8 @@ class Writer:
         self.revision += 1
         self.events.extend(changes.events)
         self.outbox.apply(mail)
+        if self.unarchived and owed:
+            self.unarchived.apply(owed)
         if mail.dropped:
             log.warning("notifications_dropped", count=len(mail.dropped), cause="outbox full")
 

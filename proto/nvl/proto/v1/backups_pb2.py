@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anvl/proto/v1/backups.proto\x12\x0cnvl.proto.v1\"\x0f\n\rBackupRequest\"\x1b\n\x0b\x42\x61\x63kupPiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"_\n\x0fRestoreResponse\x12\x0f\n\x07records\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x17\n\x0funfinished_jobs\x18\x03 \x01(\r\x12\x13\n\x0bwas_current\x18\x04 \x01(\x08\x32\x94\x01\n\x07\x42\x61\x63kups\x12\x42\n\x06\x42\x61\x63kup\x12\x1b.nvl.proto.v1.BackupRequest\x1a\x19.nvl.proto.v1.BackupPiece0\x01\x12\x45\n\x07Restore\x12\x19.nvl.proto.v1.BackupPiece\x1a\x1d.nvl.proto.v1.RestoreResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anvl/proto/v1/backups.proto\x12\x0cnvl.proto.v1\"\x0f\n\rBackupRequest\"4\n\x0b\x42\x61\x63kupPiece\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x17\n\x0fhistory_problem\x18\x02 \x01(\t\"x\n\x0fRestoreResponse\x12\x0f\n\x07records\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x17\n\x0funfinished_jobs\x18\x03 \x01(\r\x12\x13\n\x0bwas_current\x18\x04 \x01(\x08\x12\x17\n\x0fhistory_problem\x18\x05 \x01(\t2\x94\x01\n\x07\x42\x61\x63kups\x12\x42\n\x06\x42\x61\x63kup\x12\x1b.nvl.proto.v1.BackupRequest\x1a\x19.nvl.proto.v1.BackupPiece0\x01\x12\x45\n\x07Restore\x12\x19.nvl.proto.v1.BackupPiece\x1a\x1d.nvl.proto.v1.RestoreResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BACKUPREQUEST']._serialized_start=44
   _globals['_BACKUPREQUEST']._serialized_end=59
   _globals['_BACKUPPIECE']._serialized_start=61
-  _globals['_BACKUPPIECE']._serialized_end=88
-  _globals['_RESTORERESPONSE']._serialized_start=90
-  _globals['_RESTORERESPONSE']._serialized_end=185
-  _globals['_BACKUPS']._serialized_start=188
-  _globals['_BACKUPS']._serialized_end=336
+  _globals['_BACKUPPIECE']._serialized_end=113
+  _globals['_RESTORERESPONSE']._serialized_start=115
+  _globals['_RESTORERESPONSE']._serialized_end=235
+  _globals['_BACKUPS']._serialized_start=238
+  _globals['_BACKUPS']._serialized_end=386
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,137 @@
+"""100,000 jobs through a real controller: its memory, its history, and a swap during a query."""
+
+import contextlib
+import itertools
+import random
+import threading
+import time
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+
+from nvl.proto.v1 import hardware_pb2
+from nvl.proto.v1 import operator_pb2 as pb
+from tests.bench import fleet
+from tests.bench.comparison import Pair, compare, pair
+from tests.bench.printing import scratch
+from tests.support.waiting import until
+
+JOBS = 100_000
+_RACKS, _GPUS_PER_NODE = 12, 4
+_CALLERS, _RUNNING_EACH = 12, 2
+_SWAPS = 18
+
+
+def _seconds(stamp):
+    return stamp.ToMilliseconds() / 1000
+
+
+def _run_jobs(client, numbers, seed):
+    """Returns the GPU-seconds that they had, by the answers to their own calls."""
+    rng, running, total = random.Random(seed), deque(), Counter()
+
+    def end_oldest():
+        job_id, nodes = running.popleft()
+        job = client.cancel(job_id)
+        seconds = _seconds(job.finished_at) - _seconds(job.started_at)
+        total["gpu_seconds"] += nodes * _GPUS_PER_NODE * seconds
+
+    for number in numbers:
+        size, spares = rng.choices([(1, 0), (2, 0), (2, 1)], [16, 3, 1])[0]
+        command = ["python", "train.py", f"--seed={rng.random()}"]
+        job = client.submit(f"job{number}", nodes=size, spares=spares, command=command)
+        assert job.state == pb.JOB_STATE_RUNNING, job.reason
+        assert len(job.slices[0].spares) == spares
+        running.append((job.id, size + spares))
+        if len(running) > _RUNNING_EACH:
+            end_oldest()
+    while running:
+        end_oldest()
+    return total
+
+
+def _swaps(client, count):
+    """The seconds from a fatal report's call until its swap has been committed."""
+    job, seconds = client.submit("swapped", nodes=8, spares=2, command=["true"]), []
+    for _ in range(count):
+        before = until(lambda: (now := client.job(job.id)).slices[0].spares and now)
+        report = {"nodes": before.slices[0].nodes[:1], "code": "bench"}
+        fatal = pb.ReportFindingRequest(verdict=hardware_pb2.VERDICT_FATAL, evidence="x", **report)
+        time.sleep(0.2)
+        began = time.perf_counter()
+        client.operator.ReportFinding(fatal)
+        seconds.append(time.perf_counter() - began)
+        assert client.job(job.id).generation == before.generation + 1
+        client.operator.ReportFinding(pb.ReportFindingRequest(clear=True, **report))
+        client.operator.ClearNodes(pb.ClearNodesRequest(nodes=report["nodes"]))
+    client.cancel(job.id)
+    return seconds
+
+
+@contextlib.contextmanager
+def _back_to_back(query):
+    stop = threading.Event()
+
+    def ask():
+        while not stop.is_set():
+            query()
+
+    with ThreadPoolExecutor(1) as thread:
+        asking = thread.submit(ask)
+        try:
+            yield
+        finally:
+            stop.set()
+        asking.result()
+
+
+def whole_run(size):
+    count, total, mebibytes = size.scaled(JOBS), Counter(), {}
+    with (
+        scratch() as folder,
+        fleet.loaded(folder, racks=_RACKS) as (lab, client),
+        ThreadPoolExecutor(_CALLERS) as callers,
+    ):
+        fleet.settle()
+        controller = lab.cluster.controller.process()
+        # The window of 10,000 events is full only after about 3,400 jobs.
+        for first, end in itertools.pairwise([0, 1000, 5000, count // 2 + 2500, count]):
+            shares = [range(first + n, end, _CALLERS) for n in range(_CALLERS)]
+            for part in callers.map(lambda some: _run_jobs(client, some, some.start), shares):
+                total += part
+            mebibytes[end] = controller.memory_info().rss / 2**20
+
+        began = time.perf_counter()
+        (usage,) = client.history.usage(0)
+        usage_seconds = time.perf_counter() - began
+        assert usage.jobs == count
+        on_disk = sum(path.stat().st_size for path in folder.rglob("history.sqlite*"))
+        began = time.perf_counter()
+        assert client.job("job0").state == pb.JOB_STATE_CANCELLED
+        look_up_seconds = time.perf_counter() - began
+
+        swaps = size.scaled(_SWAPS)
+        calm = _swaps(client, swaps)
+        with _back_to_back(lambda: client.history.usage(0)):
+            busy = _swaps(client, swaps)
+        after_queries = controller.memory_info().rss / 2**20
+
+    own_sum = total["gpu_seconds"] / 3600
+    print(f"usage: {usage.gpu_hours:.4f} GPU-hours; the callers' own sum: {own_sum:.4f}")
+    print("MiB, by jobs so far:", {jobs: round(mib, 1) for jobs, mib in mebibytes.items()})
+    # Answers give times to the millisecond.
+    assert abs(usage.gpu_hours / own_sum - 1) < 1e-3
+    return {
+        "Memory, against that after 1,000 jobs": Pair(mebibytes[count], mebibytes[1000], " MiB"),
+        "Memory, against that after 5,000 jobs": Pair(mebibytes[count], mebibytes[5000], " MiB"),
+        "Memory after the queries, against before": Pair(after_queries, mebibytes[count], " MiB"),
+        "The history on disk": Pair(on_disk / 2**20, unit=" MiB"),
+        "`usage` of all the jobs": Pair(usage_seconds),
+        "`job show` of the oldest job": Pair(look_up_seconds),
+        "The median swap under `usage`, against a calm one": pair(busy, calm),
+        "The slowest swap, likewise": Pair(max(busy), max(calm)),
+    }
+
+
+def report(size):
+    title = f"The history of {size.scaled(JOBS):,} jobs, on {_RACKS} racks of stand-in agents"
+    compare(title, ("Measured", "Against", "Ratio"), whole_run, size)
