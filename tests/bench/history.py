@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from nvl.proto.v1 import hardware_pb2
 from nvl.proto.v1 import operator_pb2 as pb
+from nvl.proto.v1.reasons_pb2 import JOB_REASON_SWAPPED
 from tests.bench import fleet
 from tests.bench.comparison import Pair, compare, pair
-from tests.bench.printing import scratch
-from tests.support.waiting import until
+from tests.bench.printing import row, scratch
 
 JOBS = 100_000
 _RACKS, _GPUS_PER_NODE = 12, 4
@@ -51,19 +51,16 @@ def _run_jobs(client, numbers, seed):
 
 def _swaps(client, count):
     """The seconds from a fatal report's call until its swap has been committed."""
-    job, seconds = client.submit("swapped", nodes=8, spares=2, command=["true"]), []
+    seconds = []
     for _ in range(count):
-        before = until(lambda: (now := client.job(job.id)).slices[0].spares and now)
-        report = {"nodes": before.slices[0].nodes[:1], "code": "bench"}
-        fatal = pb.ReportFindingRequest(verdict=hardware_pb2.VERDICT_FATAL, evidence="x", **report)
+        job = client.submit("swapped", nodes=2, spares=1, command=["true"])
+        report = {"nodes": job.slices[0].nodes[:1], "code": "bench", "evidence": "x"}
+        fatal = pb.ReportFindingRequest(verdict=hardware_pb2.VERDICT_FATAL, **report)
         time.sleep(0.2)
         began = time.perf_counter()
         client.operator.ReportFinding(fatal)
         seconds.append(time.perf_counter() - began)
-        assert client.job(job.id).generation == before.generation + 1
-        client.operator.ReportFinding(pb.ReportFindingRequest(clear=True, **report))
-        client.operator.ClearNodes(pb.ClearNodesRequest(nodes=report["nodes"]))
-    client.cancel(job.id)
+        assert client.cancel(job.id).history[-1].reason_code == JOB_REASON_SWAPPED
     return seconds
 
 
@@ -99,10 +96,17 @@ def whole_run(size):
             for part in callers.map(lambda some: _run_jobs(client, some, some.start), shares):
                 total += part
             mebibytes[end] = controller.memory_info().rss / 2**20
+            row(f"memory after {end:,} jobs", f"{mebibytes[end]:.1f} MiB")
 
         began = time.perf_counter()
         (usage,) = client.history.usage(0)
         usage_seconds = time.perf_counter() - began
+        own_sum = total["gpu_seconds"] / 3600
+        row(
+            "GPU-hours by `usage`; by the callers' own sum", f"{usage.gpu_hours:.4f}; {own_sum:.4f}"
+        )
+        # Answers give times to the millisecond.
+        assert abs(usage.gpu_hours / own_sum - 1) < 1e-3
         assert usage.jobs == count
         on_disk = sum(path.stat().st_size for path in folder.rglob("history.sqlite*"))
         began = time.perf_counter()
@@ -115,11 +119,6 @@ def whole_run(size):
             busy = _swaps(client, swaps)
         after_queries = controller.memory_info().rss / 2**20
 
-    own_sum = total["gpu_seconds"] / 3600
-    print(f"usage: {usage.gpu_hours:.4f} GPU-hours; the callers' own sum: {own_sum:.4f}")
-    print("MiB, by jobs so far:", {jobs: round(mib, 1) for jobs, mib in mebibytes.items()})
-    # Answers give times to the millisecond.
-    assert abs(usage.gpu_hours / own_sum - 1) < 1e-3
     return {
         "Memory, against that after 1,000 jobs": Pair(mebibytes[count], mebibytes[1000], " MiB"),
         "Memory, against that after 5,000 jobs": Pair(mebibytes[count], mebibytes[5000], " MiB"),
