@@ -49,3 +49,4 @@ def test_the_queue_gives_places_and_times_and_filters_choose_what_to_cancel(lab)
     assert [lab.job(name)["generation"] for name in ("sweep-1", "sweep-2")] == [0, 0]
     lab.nvlctl("job", "cancel", "all", "sweep-3", config=ben, expect=1)
     assert lab.job("sweep-3")["state"] == "cancelled"
+    assert names("list", "--since=1h", "--name=sweep-*", "--user=ben") == ["sweep-3"]

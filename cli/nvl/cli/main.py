@@ -25,6 +25,7 @@ _COMMANDS = {
     "top": ("top",),
     "run": ("run",),
     "events": ("events",),
+    "usage": ("usage",),
     "inventory": ("inventory",),
     "doctor": ("doctor",),
     "support_bundle": ("support-bundle",),

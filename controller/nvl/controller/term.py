@@ -13,6 +13,7 @@ from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import certificate_expiry
 from nvl.controller.api.access import Access
 from nvl.controller.api.alerting import Alerting
+from nvl.controller.api.archive_calls import ArchiveCalls
 from nvl.controller.api.backups import Backups
 from nvl.controller.api.checks import Checks
 from nvl.controller.api.enrolment import Enrolment
@@ -28,6 +29,7 @@ from nvl.controller.integrations.redfish.collector import Bmcs
 from nvl.controller.integrations.switches.collector import Switches
 from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.rpc.term_services import TermServices
+from nvl.controller.store.archive.keeper import Archive
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.event_log import EventLog
 from nvl.controller.store.interface import Deposed, Store, Turn
@@ -40,6 +42,7 @@ from nvl.proto.v1 import (
     checks_pb2_grpc,
     control_pb2_grpc,
     fabric_pb2_grpc,
+    history_pb2_grpc,
     inventory_pb2_grpc,
     maintenance_pb2_grpc,
     operator_pb2_grpc,
@@ -55,11 +58,13 @@ _TAKE_A_NEW_TERM = ("rack_names", "verdicts", "scale_out", "switches", "bmc")
 
 
 class Term:
-    def __init__(self, store: Store, notes: StoreNotes, writer: Writer, settings: Settings) -> None:
+    def __init__(
+        self, store: Store, notes: StoreNotes, archive: Archive, writer: Writer, settings: Settings
+    ) -> None:
         self._settings, self._config = settings, settings.config
         config = self._config
         self.term_services = TermServices()
-        self._writer = writer
+        self._writer, self._archive = writer, archive
         self._event_log = EventLog()
         writer.watchers.append(self._event_log.watch)
         workers = TelemetryWorkers()
@@ -74,13 +79,23 @@ class Term:
             config, writer, telemetry.table, lambda: telemetry.shed
         )
         self._access = Access(writer, self.term_services, notes, settings)
-        self._backups = Backups(writer, store)
+        self._backups = Backups(writer, store, archive)
         self._stacks = stacks = StackReader(writer, control)
         self._history = history = HistoryReader(writer, control)
+        past = ArchiveCalls(writer, archive)
         operator = Operator(
-            writer, control, telemetry, stacks, history, switches, bmcs, integrations, settings
+            writer,
+            control,
+            telemetry,
+            stacks,
+            history,
+            switches,
+            bmcs,
+            integrations,
+            settings,
+            past,
         )
-        operator.troubled += store, notes
+        operator.troubled += store, notes, archive
 
         server = cast("Any", self.term_services)
         control_pb2_grpc.add_ControlServicer_to_server(control, server)
@@ -100,13 +115,16 @@ class Term:
         )
         access_pb2_grpc.add_AccessServicer_to_server(self._access, server)
         backups_pb2_grpc.add_BackupsServicer_to_server(self._backups, server)
+        history_pb2_grpc.add_ArchiveServicer_to_server(past, server)
 
     @classmethod
-    async def begin(cls, store: Store, notes: StoreNotes, settings: Settings) -> Self:
+    async def begin(
+        cls, store: Store, notes: StoreNotes, archive: Archive, settings: Settings
+    ) -> Self:
         settings.changed.clear()
         # A large store takes longer to load than a lease lasts, or than systemd's watchdog waits.
         loading = asyncio.ensure_future(
-            asyncio.to_thread(Writer, store, settings.config.policy(), notify=True)
+            asyncio.to_thread(Writer, store, settings.config.policy(), notify=True, archive=True)
         )
         try:
             writer = await asyncio.shield(loading)
@@ -117,7 +135,7 @@ class Term:
         await notes.save()
         if settings.changed.is_set():
             await writer.reconfigure(settings.config.policy())
-        return cls(store, notes, writer, settings)
+        return cls(store, notes, archive, writer, settings)
 
     @property
     def number(self) -> int:
@@ -130,6 +148,7 @@ class Term:
             self._access.run(),
             self._writer.run(self._control.send_owed),
             self._event_log.run(),
+            self._archive.follow(self._writer),
             self._telemetry.run(),
             self._switches.run(),
             self._bmcs.run(),

@@ -19,6 +19,7 @@ from typing import Any, Self, TypeVar, cast
 
 import grpc
 
+from nvl.client.history import History
 from nvl.client.logs import POLL_SECONDS, Lines, Reader
 from nvl.common.client import ClientConfig, find_config
 from nvl.common.config import load_config
@@ -66,6 +67,8 @@ class Client:
         self.config = config
         self.channel = cast("grpc.Channel", self._channel)
         self.operator = OperatorStub(self.channel)
+        #: Finished jobs, events, incidents and usage, by period.
+        self.history = History(self.channel)
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from nvl.cli import periods
 from nvl.cli.arguments import (
     DryRun,
     connect,
@@ -66,13 +67,35 @@ def list_jobs(
     users: job_filters.Users = None,
     states: job_filters.States = None,
     patterns: job_filters.Patterns = None,
+    since: periods.Since = None,
+    until: periods.Until = None,
     output: Output = Format.TABLE,
 ) -> None:
-    """List recently finished jobs, then running ones, then the queue in its order."""
+    """List recently finished jobs, then running ones, then the queue in its order.
+
+    With --since or --until, list the jobs of that period, from the history.
+    """
+    periods.check(since, until)
     with connect() as client:
-        jobs = client.jobs(brief=output is Format.TABLE)
+        brief = output is Format.TABLE
+        if since is None and until is None:
+            jobs = client.jobs(brief=brief)
+        else:
+            jobs = _of_period(client, since, until, job_filters.words("--user", users), brief=brief)
     chosen = job_filters.chosen(map(plain, jobs), users, states, patterns)
     emit(output, sorted(chosen, key=job_views.list_order), job_views.listing)
+
+
+def _of_period(
+    client: Client, since: float | None, until: float | None, users: list[str], *, brief: bool
+) -> list[pb.Job]:
+    """The unfinished ones are read first, so that a job which ends meanwhile is not missed."""
+    unfinished = client.jobs(brief=brief, unfinished=True)
+    user = users[0] if len(users) == 1 else ""
+    past = [*client.history.jobs(since, until, user, brief=brief, on_gap=periods.note_gap)]
+    ended = {job.id for job in past}
+    begun = (job for job in unfinished if until is None or job.submitted_at.seconds < until)
+    return [*past, *(job for job in begun if job.id not in ended)]
 
 
 @app.command(epilog=examples("nvlctl job wait pretrain && ./publish.sh"))

@@ -12,6 +12,7 @@ from nvl.controller.agents.idle_gpus import idle_gpus
 from nvl.controller.agents.stacks import StackReader, has_stopped
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import outside_views, training_views, views
+from nvl.controller.api.archive_calls import ArchiveCalls
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller
 from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
@@ -33,6 +34,7 @@ class JobCalls:
     _control: Control
     _telemetry: Telemetry
     _stacks: StackReader
+    _past: ArchiveCalls
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Context) -> pb.Job:
         submit = submission(request, context)
@@ -65,6 +67,12 @@ class JobCalls:
         return await self.GetJob(pb.GetJobRequest(name=job_id), context)
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
+        try:
+            return await self._recent_job(request, context)
+        except inputs.NotFound as missing:
+            return await self._past.job(request.name, caller(context), missing)
+
+    async def _recent_job(self, request: pb.GetJobRequest, context: Context) -> pb.Job:
         async with self._writer.reading() as cluster:
             if outside := cluster.outside_job(request.name):
                 view = outside_views.job_view(cluster, outside, caller(context), in_full=True)

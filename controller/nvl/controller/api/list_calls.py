@@ -1,6 +1,6 @@
 """The Operator service's lists, which come in pages."""
 
-from collections.abc import MutableSequence
+from collections.abc import Iterable, MutableSequence
 from itertools import islice, takewhile
 from typing import Final, TypeVar
 
@@ -23,7 +23,7 @@ M = TypeVar("M", bound=Message)
 
 #: Half of what a client accepts.
 _UNPAGED_DETAIL_BYTES = 32 << 20
-_LAUNCH_FIELDS: Final = ("command", "directory", "image", "output_pattern")
+LAUNCH_FIELDS: Final = ("command", "directory", "image", "output_pattern")
 
 
 class ListCalls:
@@ -51,7 +51,7 @@ class ListCalls:
                 view.queue_position = positions[job.id]
                 views.set_expected_start(view, starts)
             if request.brief or size > _UNPAGED_DETAIL_BYTES:
-                for field in _LAUNCH_FIELDS:
+                for field in LAUNCH_FIELDS:
                     view.ClearField(field)
             answer.jobs.append(view)
             size += (own := view.ByteSize())
@@ -111,10 +111,7 @@ class ListCalls:
         return answer
 
     async def ListEvents(self, request: pb.ListEventsRequest, _: Context) -> pb.ListEventsResponse:
-        if unknown := sorted({*request.kinds} - {*EventKind}):
-            raise Invalid(
-                f"no event is of the kind {unknown[0][:80]!r}; use {', '.join(EventKind)}"
-            )
+        check_event_kinds(request.kinds)
         racked = None
         if request.rack:
             async with self._writer.reading() as cluster:
@@ -141,6 +138,11 @@ class ListCalls:
             per_turn=100,
         )
         return answer
+
+
+def check_event_kinds(kinds: Iterable[str]) -> None:
+    if unknown := sorted({*kinds} - {*EventKind}):
+        raise Invalid(f"no event is of the kind {unknown[0][:80]!r}; use {', '.join(EventKind)}")
 
 
 def _append(items: MutableSequence[M], item: M) -> int:

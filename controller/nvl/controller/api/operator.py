@@ -7,6 +7,7 @@ from nvl.controller.agents.idle_gpus import idle_gpus
 from nvl.controller.agents.stacks import StackReader
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import views
+from nvl.controller.api.archive_calls import ArchiveCalls
 from nvl.controller.api.job_calls import JobCalls
 from nvl.controller.api.list_calls import ListCalls
 from nvl.controller.api.node_calls import NodeCalls
@@ -16,6 +17,7 @@ from nvl.controller.integrations.redfish.collector import Bmcs
 from nvl.controller.integrations.switches.collector import Switches
 from nvl.controller.integrations.tasks import Integrations
 from nvl.controller.rpc.interceptor import Context, caller
+from nvl.controller.store.archive.keeper import Archive
 from nvl.controller.store.interface import Store
 from nvl.controller.store.local_notes import StoreNotes
 from nvl.controller.store.paced_reads import read_in_turns
@@ -39,6 +41,7 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
         bmcs: Bmcs,
         integrations: Integrations,
         settings: Settings,
+        past: ArchiveCalls,
     ) -> None:
         self._writer = writer
         self._control = control
@@ -48,8 +51,9 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
         self._switches, self._bmcs = switches, bmcs
         self._integrations = integrations
         self._settings = settings
+        self._past = past
         #: Other parts that may have a problem to tell of.
-        self.troubled: list[Store | StoreNotes] = []
+        self.troubled: list[Store | StoreNotes | Archive] = []
 
     async def GetStatus(self, request: pb.GetStatusRequest, _: Context) -> pb.Status:
         async with self._writer.reading() as cluster:
@@ -82,8 +86,11 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
             return snapshot(cluster)
 
     async def GetIncident(self, request: pb.GetIncidentRequest, _: Context) -> pb.Incident:
-        async with self._writer.reading() as cluster:
-            return views.incident_in_full(cluster.incidents.find(request.name))
+        try:
+            async with self._writer.reading() as cluster:
+                return views.incident_in_full(cluster.incidents.find(request.name))
+        except inputs.NotFound as missing:
+            return await self._past.incident(request.name, missing)
 
     async def NoteIncident(self, request: pb.NoteIncidentRequest, context: Context) -> pb.Incident:
         ticket = request.ticket if request.HasField("ticket") else None

@@ -80,6 +80,7 @@ ALLOWED: Mapping[str, Collection[Role]] = {
     "nvl.proto.v1.Operator/ListAlerts": _VIEWERS,
     "nvl.proto.v1.Operator/ListEvents": _VIEWERS,
     "nvl.proto.v1.Inventory": _VIEWERS,
+    "nvl.proto.v1.Archive": _VIEWERS,
     "nvl.proto.v1.Checks": _USERS,
     "nvl.proto.v1.Checks/ListChecks": _VIEWERS,
     "nvl.proto.v1.Services": _USERS,

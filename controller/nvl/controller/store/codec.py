@@ -81,5 +81,4 @@ def decode_all(kind: type[T], stored: Mapping[str, bytes]) -> list[T]:
 
 
 def decode_core(stored: Mapping[str, bytes]) -> Iterator[Record]:
-    for kind in _CORE_KINDS:
-        yield from map(upgraded, decode_all(kind, stored))
+    return upgraded(record for kind in _CORE_KINDS for record in decode_all(kind, stored))

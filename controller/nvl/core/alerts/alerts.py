@@ -37,6 +37,7 @@ def fire(
     nodes: Sequence[Node] = (),
     pci: str = "",
     shared_part: str = "",
+    cause: str = "",
     jobs: Iterable[Job | OutsideJob] = (),
     detection: Detection | None = None,
 ) -> None:
@@ -72,6 +73,8 @@ def fire(
         _open_incident(cluster, alert, [_shared_part(shared_part, nodes)], sharers)
     elif nodes:
         _open_incident(cluster, alert, [_part(node, pci) for node in nodes[:_MAX_PARTS]], [])
+    if cause and key in cluster.incidents.open:
+        cluster.incidents.open[key].cause = cause
     if is_news:
         cluster.changes.notices.append(alert)
         _log(cluster, EventKind.ALERT_FIRED, alert, f"{name} fired")

@@ -157,4 +157,7 @@ def _fire(cluster: Cluster, name: AlertName, node: Node, annotations: dict[str, 
         severity = Severity.CRITICAL if touched[0][2] else severity
     cause = node.failure.cause.finding if node.failure else node.draining_for
     pci = cause.pci if cause else ""
-    alerts.fire(cluster, name, subject, severity, annotations, nodes=[node], pci=pci, jobs=jobs)
+    code = cause.code if cause and name is not AlertName.NODE_SILENT else ""
+    alerts.fire(
+        cluster, name, subject, severity, annotations, nodes=[node], pci=pci, cause=code, jobs=jobs
+    )

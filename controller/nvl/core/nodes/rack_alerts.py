@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from nvl.core.alerts import alerts
 from nvl.core.nodes import node_alerts, nvlink_blame
-from nvl.core.state.alert import AlertName, Severity
+from nvl.core.state.alert import FABRIC_DOWN, AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.job import Job
@@ -132,6 +132,7 @@ def _review_fault(cluster: Cluster, rack: Rack, nodes: Sequence[Node]) -> None:
         notes,
         nodes=nodes,
         shared_part=part,
+        cause=FABRIC_DOWN if rack.fault else "",
         jobs=impacts.values(),
     )
 

@@ -25,6 +25,7 @@ def take_facts(cluster: Cluster, news: OutsideJobs) -> None:
                 cluster.delete(job)
             job = OutsideJob(facts)
             job.had_nodes_until = facts.ended_at if job.is_finished else None
+            _note_stay(cluster, job)
             cluster.save(job)
     for ended in (cluster.outside.ended_badly, cluster.outside.ended_well):
         for old in [*islice(ended.values(), max(0, len(ended) - MAX_FINISHED_OUTSIDE_JOBS))]:
@@ -80,4 +81,14 @@ def _update(cluster: Cluster, job: OutsideJob, facts: JobFacts) -> None:
         job.had_nodes_until = None
     elif not was_finished or is_requeued:
         harms.take_end(cluster, job)
+    _note_stay(cluster, job)
     cluster.save(job)
+
+
+def _note_stay(cluster: ClusterView, job: OutsideJob) -> None:
+    facts, now = job.facts, cluster.now.unix
+    gpus = {node.name: len(node.hardware.gpus) for node in cluster.known_nodes(facts.nodes)}
+    if facts.started_at and facts.state is not OutsideState.PENDING:
+        job.stays.begin(facts.attempt, facts.started_at, gpus)
+    if not job.has_nodes:
+        job.stays.end(facts.ended_at or now)

@@ -36,6 +36,7 @@ def mark_unconfirmed(cluster: Cluster, job: Job, known_until: float) -> None:
     job.was_running = job.state is JobState.RUNNING
     if not job.is_held:
         job.set_reason(JobReason.UNCONFIRMED, f"{_OUT_OF_DATE}; asking the agents")
+    job.holdings.note(known_until, 0, 0)
     goes_first = job.was_running or job.requeued_at is not None
     requeue(cluster, job, {}, job.reason_code, job.reason, goes_first=goes_first)
     if len(cluster.unconfirmed) == 1:
@@ -202,6 +203,8 @@ def _adopt(cluster: Cluster, job: Job, slices: Mapping[int, Slice], runs: _Found
     job.generation, job.is_held = latest.generation - 1, False
     job.history = [entry for entry in job.history if entry.number < latest.generation]
     reason = "found running after a restore"
+    if job.was_running:
+        job.holdings.prolong(cluster.now.unix)
     begin_generation(
         cluster, job, slices, JobReason.FOUND_RUNNING, reason, remaining_gpus=remaining
     )
@@ -253,6 +256,8 @@ def _settle_not_running(
         return
     _confirm(cluster, job)
     has_run = _has_run_since(job, found)
+    if job.was_running and (ends := [seen.exit.at for _, seen in runs.values() if seen.exit]):
+        job.holdings.prolong(min(max(ends), cluster.now.unix))
     _catch_up(cluster, job, _generation(found))
     if sum(_is_done(seen) for _, seen in runs.values()) == job.spec.nodes:
         finish(cluster, job, JobReason.COMPLETED, "every member had exited with status 0")

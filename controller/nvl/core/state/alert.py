@@ -13,6 +13,9 @@ from nvl.core.state.hardware import Gpu, GpuSample
 from nvl.core.state.job import Job
 from nvl.core.state.outside_job import OutsideJob
 
+#: The cause of an incident in which a rack's NVLink fabric took it out of service.
+FABRIC_DOWN = "nvlink_fabric"
+
 
 class AlertName(StrEnum):
     NODE_FAILED = "NodeFailed"
@@ -144,6 +147,8 @@ class Incident:
     notes: list[Note] = field(default_factory=list)
     #: Of the node that it blames, from before it began. None until that node has been asked.
     history: tuple[GpuSample, ...] | None = None
+    #: A code, such as that of the finding behind it. Empty if the alert's name says it all.
+    cause: str = ""
 
     @property
     def opened_at(self) -> float:

@@ -151,6 +151,7 @@ class Cluster(ClusterView):
         name = name_of(record)
         self._records.remove(name, record)
         self.changes.records[type(record), name] = None
+        self.changes.deleted.append(record)
         if isinstance(record, Job | OutsideJob) and name in self.stacks:
             self.delete(self.stacks[name])
         if isinstance(record, Node):

@@ -7,6 +7,7 @@ defaults.
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
+from nvl.core.state.holdings import Stays
 from nvl.core.state.suspects import Suspect
 
 _MAX_HARMS = 16
@@ -118,6 +119,7 @@ class OutsideJob:
     interrupted_run_id: str = ""
     is_stalled: bool = False
     suspects: list[Suspect] = field(default_factory=list)
+    stays: Stays = field(default_factory=Stays)
 
     @property
     def id(self) -> str:

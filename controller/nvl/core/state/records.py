@@ -205,6 +205,8 @@ class Changes:
 
     #: By type and key; None deletes.
     records: dict[tuple[type[Record], str], Record | None] = field(default_factory=dict)
+    #: As they last were. One may have changed and been deleted within a step.
+    deleted: list[Record] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     #: Alerts that began or ended, in order.
     notices: list[Alert] = field(default_factory=list)
