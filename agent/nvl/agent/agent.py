@@ -171,6 +171,7 @@ class Agent:
             serving=self._server.seen,
             actions={name: each.reboots for name, each in self.config.maintenance.items()},
             can_check=True,
+            uncontained=self.runner.uncontained,
             check_run=self.runner.report_check(),
         )
 

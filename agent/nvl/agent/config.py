@@ -189,6 +189,12 @@ class JobsConfig(Section):
     address: Host | None = None
     #: The default for `PET_NPROC_PER_NODE`, in place of the number of GPUs.
     processes_per_node: Annotated[int, Field(gt=0)] | None = None
+    #: The most [memory](containment.md#memory) that a run may use, swap included. A job's
+    #: `--memory` can only lower it. By default, what is available as the run starts, less 2 GiB.
+    memory_limit_mib: Annotated[int, Field(ge=16, le=1 << 30)] | None = None
+    #: The most [processes and threads](containment.md#processes) that a run may have at once. By
+    #: default 131,072, or half of what the kernel allows if that is less.
+    process_limit: Annotated[int, Field(gt=0, le=1 << 22)] | None = None
     #: How much of each run's output this node retains. Past it, the older half is dropped.
     output_limit_mib: Annotated[int, Field(gt=0)] = 32
     #: How many runs this node retains, with their output.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from nvl.agent.runs.control_groups import GROUP_FILE, Group
 from nvl.agent.runs.hosts import HOSTED_FILE
 from nvl.agent.runs.launch import MEMBERSHIP_VARIABLE
 from nvl.agent.runs.processes import kill_strays
@@ -87,6 +88,11 @@ def kill_runs(state_dirs: Collection[Path]) -> None:
     # The hosts of `nvlctl run` are Slurm's processes, so only what they have started dies.
     for marker in (path for folder in folders for path in folder.glob(f"runs/*/{HOSTED_FILE}")):
         kill_strays(str(marker.parent), MEMBERSHIP_VARIABLE)
+    deadline = time.monotonic() + _DEATH_SECONDS
+    for record in (path for folder in folders for path in folder.glob(f"runs/*/{GROUP_FILE}")):
+        group = Group.of_run(str(record.parent))
+        while not group.try_to_remove() and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 def _living_children(parents: Collection[int]) -> list[psutil.Process]:

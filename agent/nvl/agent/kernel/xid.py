@@ -46,6 +46,8 @@ _SXID = re.compile(
 _LOST = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_PCI}.*fallen off the bus", re.DOTALL)
 _LOST_FIRST_LINE = re.compile(rf"NVRM: The NVIDIA GPU {_PCI}")
 _LOST_LAST_LINE = "NVRM: fallen off the bus"
+# This line begins with a process's name, which is its user's choice.
+_OUT_OF_MEMORY = re.compile(r".{0,60} invoked oom-killer: ")
 _OLDER_LINK = re.compile(r"\b[Ll]ink (\d{1,2})\b")
 _LINK_MASK = re.compile(r"\blinks 0x([0-9a-fA-F]{1,16})\(")
 _NVLINK = re.compile(
@@ -169,6 +171,8 @@ def parse(line: str) -> Finding | None:
 
 
 def _parse(text: str) -> Finding | None:
+    if _OUT_OF_MEMORY.match(text):
+        return None
     if found := _XID.match(text):
         code, name = f"xid_{int(found['code'])}", f"Xid {int(found['code'])}"
         diagnosis = _judge_xid(int(found["code"]), found["text"] or "")

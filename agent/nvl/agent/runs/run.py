@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Self
 
 from nvl.agent import state
+from nvl.agent.runs.containment import remove_soon
+from nvl.agent.runs.control_groups import MEMORY, PIDS, Group
 from nvl.agent.runs.hosts import Host
 from nvl.agent.runs.launch import MEMBERSHIP_FILE, MEMBERSHIP_VARIABLE, REPORT_SOCKET
 from nvl.agent.runs.output import RunOutput
@@ -26,6 +28,7 @@ from nvl.common.files import replace_file
 from nvl.proto.v1 import control_pb2
 
 _LAST_LINES, _LAST_BYTES = 20, 4096
+_LIMITS = {MEMORY: control_pb2.LIMIT_MEMORY, PIDS: control_pb2.LIMIT_PROCESSES}
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,9 @@ class Run:
         on_end: Callable[[], None],
         on_urgent: Callable[[], None] | None = None,
         supervisor: WaitingSupervisor | Host | None = None,
+        contain: Callable[[], int | None] | None = None,
     ) -> None:
+        """`contain` makes its control group, and may give a descriptor for the supervisor."""
         self.folder.mkdir()
         self.folder.chmod(0o711)
         if on_urgent:
@@ -135,7 +140,10 @@ class Run:
         supervisor = supervisor or WaitingSupervisor(self.folder.parent)
         with open(self.folder / "control", "r+b", buffering=0) as control:
             self._child = supervisor.process
-            supervisor.start_run(spec, control.fileno())
+            if contain and isinstance(supervisor, WaitingSupervisor):
+                supervisor.start_run(spec, control.fileno(), contain())
+            else:
+                supervisor.start_run(spec, control.fileno())
             self._follow(on_end)
         self.holds_gpus = True
 
@@ -207,15 +215,18 @@ class Run:
         asyncio.get_running_loop().add_reader(self._control, ended)
 
     def _read_end(self, *, rebooted: bool) -> None:
+        group = Group.of_run(str(self.folder))
         try:
-            (status, at, is_unstarted), note = _read_exit(self.folder / "exit"), ""
+            (status, at, remark), note = _read_exit(self.folder / "exit"), ""
         except (OSError, ValueError):
             if rebooted:
                 self.end = control_pb2.RunEnd(at=time.time(), last_lines="rebooted")
                 return
             kill_strays(str(self.folder), MEMBERSHIP_VARIABLE)
-            status, at, is_unstarted = -signal.SIGKILL, time.time(), False
+            status, at, remark = -signal.SIGKILL, time.time(), ""
             note = "nvl-agent: the run's supervisor was killed, so the run was too\n"
+        finally:
+            remove_soon(group)
         with contextlib.suppress(OSError):
             hook = (self.folder / "unfit").read_text()
             self.unfit_reason = f"a job's {hook} found it unfit; `nvlctl node clear` returns it"
@@ -229,13 +240,15 @@ class Run:
         if status or self.record.is_check:
             last_lines = output.last_lines(_LAST_LINES, _LAST_BYTES)
         self.end = control_pb2.RunEnd(status=status, at=at, last_lines=last_lines + note)
-        self.end.not_started = is_unstarted or (self.folder / "unstarted").exists()
+        self.end.not_started = remark == "unstarted" or (self.folder / "unstarted").exists()
+        if remark in group.paths:
+            self.end.exceeded = _LIMITS[remark]
 
 
-def _read_exit(path: Path) -> tuple[int, float, bool]:
+def _read_exit(path: Path) -> tuple[int, float, str]:
     """A host is its user's own process, and may have written anything."""
     with path.open("rb") as file:
         status, at, *rest = file.read(EXIT_FILE_BYTES).split()
     if not (abs(int(status)) < 256 and 0 < float(at) < 1e10):
         raise ValueError
-    return int(status), float(at), rest == [b"unstarted"]
+    return int(status), float(at), b" ".join(rest).decode(errors="replace")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import shutil
 import signal
 import time
@@ -12,8 +13,10 @@ import structlog
 
 from nvl.agent.config import AgentConfig
 from nvl.agent.runs import launch, master_port, reconcile
+from nvl.agent.runs.containment import Containment, remove_soon
+from nvl.agent.runs.control_groups import GROUP_FILE, Group
 from nvl.agent.runs.history import RunHistory
-from nvl.agent.runs.hosts import Host
+from nvl.agent.runs.hosts import HOSTED_FILE, Host
 from nvl.agent.runs.output import RunOutput, copy_of
 from nvl.agent.runs.run import Run
 from nvl.agent.runs.waiting_supervisor import WaitingSupervisor
@@ -48,6 +51,7 @@ class Runner:
         self._folder = config.state_dir.absolute() / "runs"
         self._folder.mkdir(exist_ok=True)
         self._folder.chmod(0o711)
+        self._containment = Containment(config.jobs, config.state_dir)
         self._assignment: pb.Assignment | None = None
         self._membership = b""
         #: Set while this node has rank 0 of a generation that it cannot begin.
@@ -65,11 +69,24 @@ class Runner:
             if run := Run.adopt(folder, boot_id, self._converge):
                 self._runs.append(run)
             else:
+                remove_soon(Group.of_run(str(folder)))
                 shutil.rmtree(folder, ignore_errors=True)
         self._runs.sort(key=lambda run: run.record.number)
         for run in self._live():
             run.listen(on_change)
             log.info("run_adopted", job_id=run.record.job_id, launch=run.record.launch)
+        self._adopted_without_group = [
+            run
+            for run in self._live()
+            if not run.record.is_check
+            and not any((run.folder / name).exists() for name in (GROUP_FILE, HOSTED_FILE))
+        ]
+
+    @property
+    def uncontained(self) -> str:
+        """Why runs here get no limits on their memory and processes. Empty if they get both."""
+        is_older = any(run.end is None for run in self._adopted_without_group)
+        return self._containment.problem or "its present run began without limits" * is_older
 
     @property
     def problem(self) -> str:
@@ -97,6 +114,7 @@ class Runner:
 
     async def run(self) -> None:
         """When this is cancelled, the runs carry on."""
+        mending = asyncio.create_task(self._containment.run())
         try:
             while True:
                 self._ended.clear()
@@ -104,6 +122,7 @@ class Runner:
                     await self._await_release(run)
                 await self._ended.wait()
         finally:
+            mending.cancel()
             for timer in filter(None, (self._retry, self._waiting_timer)):
                 timer.cancel()
             if self._waiting_supervisor:
@@ -316,16 +335,20 @@ class Runner:
         spec = launch.spec(job, member, self._node, run.folder, self._config, grace_seconds)
         if job.HasField("check"):
             launch.make_check(spec, job.check, self._burn_in)
+        # The burn-in is the site's own command, and may mean to fill the node's memory.
+        contain = functools.partial(self._containment.contain, spec, job.memory_bytes)
+        limit = None if job.check.is_burn_in else contain
         supervisor, self._waiting_supervisor = self._waiting_supervisor, None
         try:
             ready = supervisor if supervisor and supervisor.is_waiting else None
             starter = host if is_hosted else ready
-            run.start(self._membership, spec, self._converge, self._on_change, starter)
+            run.start(self._membership, spec, self._converge, self._on_change, starter, limit)
             log.info("run_started", job=job.name, rank=member.rank, launch=member.launch)
         except OSError as error:
             if supervisor:
                 supervisor.kill()
             run.detach()
+            remove_soon(Group.of_run(str(run.folder)))
             cause = f"could not start its run ({error.strerror})"
             run.end = pb.RunEnd(at=time.time(), last_lines=cause)
             self._note_problem(error)

@@ -2,8 +2,8 @@
 
 It ends only when every process of the run has. It starts as `python -I -S supervisor.py
 RUNS_FOLDER`, and imports only modules that are built in and quick to load. Its input is a socket,
-which brings two descriptors: a marshalled `SupervisorSpec`, and the control FIFO. A run's folder
-holds:
+which brings descriptors: a marshalled `SupervisorSpec`, the control FIFO, and perhaps one that need
+only stay open. A run's folder holds:
 
     control    a FIFO that this process reads; the line `stop GRACE_SECONDS` stops the run,
                `warn SIGNAL` warns it, once until `withdraw`, and `copy PATH_IN_HEX` names a
@@ -11,6 +11,7 @@ holds:
     output.N   the run's output from byte N on; only the last two such files are retained
     copy       how much of that has gone to the job's own file
     prepared   there once the prolog has succeeded, so that shells may open
+    group      the agent's note of the command's control group, which this process removes
     unstarted  there if the command never began
     report     the agent's socket for the run's own reports, which is given to the job's user
     released   the agent's note that the run has left nothing on the GPUs
@@ -18,7 +19,8 @@ holds:
     warned     the agent's note that it has warned the run
     epilog     the byte of the output at which the epilog's begins
     unfit      `prolog` or `epilog`, if that has said that the node must take no work
-    exit       blank from the start, and `STATUS UNIX_TIME` once all is over
+    exit       blank from the start, and `STATUS UNIX_TIME` once all is over, followed by
+               ` memory` or ` pids` if the run was killed for exceeding that limit
     hosted     there if a host of `nvlctl run` supervises the run, in place of this program. It is
                given only `control` and `exit`, and writes ` unstarted` after the time
 
@@ -38,6 +40,8 @@ if __name__ == "__main__":
     sys.path.append(__file__.rsplit("/", 4)[0])
 
 from nvl.agent.runs import processes, spawn
+from nvl.agent.runs.control_groups import Group
+from nvl.agent.runs.limit_watch import LimitWatch
 from nvl.agent.runs.output_copy import Copier
 
 TYPE_CHECKING = False
@@ -98,11 +102,20 @@ class Supervisor:
     """Runs one command until all its processes have ended.
 
     `control` is the FIFO, if any. With no `output`, the command writes where this process does.
+    With `limits`, it runs in that watch's control group, and is killed whole if it exceeds one.
     """
 
     def __init__(
-        self, spec: "CommandSpec", output: Output | None, control: int | None, mark: int
+        self,
+        spec: "CommandSpec",
+        output: Output | None,
+        control: int | None,
+        mark: int,
+        limits: LimitWatch | None = None,
     ) -> None:
+        self._limits = limits or LimitWatch(Group({}))
+        #: The controller whose limit ended the command.
+        self.exceeded = ""
         self._grace_seconds = spec["grace_seconds"]
         self._output = output
         self._control = control
@@ -116,7 +129,7 @@ class Supervisor:
         # The write end stays open here too, so that the pipe never reads as ended.
         self._pipe, sink = os.pipe()
         self._failure, failure = os.pipe()
-        self._leader = os.fork()
+        self._leader = self._limits.group.fork(complaints=sink)
         if self._leader == 0:
             for descriptor in (1, 2) if output else ():
                 os.dup2(sink, descriptor)
@@ -139,6 +152,8 @@ class Supervisor:
                 if time.monotonic() >= self._kill_at:
                     processes.send(processes.descendants(), signal.SIGKILL)
             self._wait(timeout_ms)
+        # Others may have joined the group, as a user's shell does.
+        self._limits.group.remove()
         with contextlib.suppress(BlockingIOError):
             for _ in range(64):
                 self._write(os.read(self._pipe, 65536))
@@ -162,11 +177,23 @@ class Supervisor:
                 poll.register(descriptor, select.POLLIN)
         if (to_copier := copier.descriptor if copier else None) is not None:
             poll.register(to_copier, select.POLLOUT)
+        for alarm in (alarms := {**self._limits.alarms}).items():
+            poll.register(*alarm)
         for descriptor, _ in poll.poll(timeout_ms):
             if copier and descriptor == to_copier:
                 copier.send()
+            elif descriptor in alarms:
+                self._enforce_limits()
             else:
                 self._handle(descriptor, os.read(descriptor, 65536))
+
+    def _enforce_limits(self) -> None:
+        """There is no grace: the run has no room left in which to save anything."""
+        if exceeded := self._limits.look():
+            if self._end is None:
+                self._end, self.exceeded = (-signal.SIGKILL, time.time()), exceeded
+            self._limits.group.kill()
+            self._kill_at = time.monotonic()
 
     def _write(self, data: bytes) -> None:
         if self._output:
@@ -206,8 +233,10 @@ class Supervisor:
         """Whether any process is left. As a subreaper, we inherit those that daemonise."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._leader and self._end is None:
-                    self._end = os.waitstatus_to_exitcode(ended[1]), time.time()
+                if ended[0] == self._leader:
+                    # It may have ended because of a limit, even with status 0.
+                    self._enforce_limits()
+                    self._end = self._end or (os.waitstatus_to_exitcode(ended[1]), time.time())
         except ChildProcessError:
             return False
         return True
@@ -219,8 +248,11 @@ class Supervisor:
         self._kill_at = min(deadline, self._kill_at or deadline)
 
 
-def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> tuple[int, float]:
-    """The epilog runs whatever came before it, and only its deadline stops it."""
+def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> str:
+    """Returns what the exit file is to hold.
+
+    The epilog runs whatever came before it, and only its deadline stops it.
+    """
     folder, mark = spec["folder"], processes.mark_of(spec["folder"])
 
     def note(name: str, text: str = "") -> None:
@@ -241,24 +273,31 @@ def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> tupl
             note("unstarted")
         return not status
 
+    if "notice" in spec:
+        output.write(f"nvl-agent: {spec['notice']}\n".encode(errors="replace"))
+    group, exceeded = Group.of_run(folder), ""
     is_ready = "prolog" not in spec or hook("prolog", spec["prolog"], control)
     # The file is open only between the hooks, which may mount and unmount its file system.
     output.copier.allow()
     if is_ready:
         if "prolog" in spec:
             note("prepared")
-        supervisor = Supervisor(spec["main"], output, control, mark)
+        supervisor = Supervisor(spec["main"], output, control, mark, LimitWatch(group))
         end = supervisor.run()
+        if exceeded := supervisor.exceeded:
+            limit = spec["limits"][exceeded]
+            output.write(f"nvl-agent: killed for exceeding its limit of {limit}\n".encode())
         if not supervisor.has_begun():
             note("unstarted")
     else:
+        group.remove()
         end = _PROLOG_FAILED, time.time()
     output.copier.finish()
     if epilog := spec.get("epilog"):
         note("epilog", str(output.offset))
         epilog["environment"]["NVL_EXIT_STATUS"] = str(end[0])
         hook("epilog", epilog, None)
-    return end
+    return f"{end[0]} {end[1]} {exceeded}"
 
 
 def become_subreaper() -> None:
@@ -269,11 +308,11 @@ def main() -> None:
     copier = Copier()
     become_subreaper()
     agent = _socket.socket(fileno=0)
-    _, rights, *_ = agent.recvmsg(1, _socket.CMSG_SPACE(8), _socket.MSG_CMSG_CLOEXEC)
+    _, rights, *_ = agent.recvmsg(1, _socket.CMSG_SPACE(12), _socket.MSG_CMSG_CLOEXEC)
     os.dup2(os.open(os.devnull, os.O_RDONLY), agent.detach())
     if not rights:
         return
-    spec_file, control = memoryview(rights[0][2]).cast("i")
+    spec_file, control, *_ = memoryview(rights[0][2]).cast("i")
     with open(spec_file, "rb") as file:
         spec: SupervisorSpec = marshal.loads(file.read())
     folder = spec["folder"]
@@ -283,8 +322,7 @@ def main() -> None:
 
     copier.prepare(spec.get("output_copy"), folder)
     output = Output(folder, spec["output_limit_bytes"], copier)
-    status, ended_at = run_with_hooks(spec, output, control)
-    os.pwrite(exit_file, f"{status} {ended_at}".encode(), 0)
+    os.pwrite(exit_file, run_with_hooks(spec, output, control).encode(), 0)
     os.fdatasync(exit_file)
 
 

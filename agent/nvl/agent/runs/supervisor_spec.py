@@ -51,3 +51,7 @@ class SupervisorSpec(TypedDict):
     prolog: NotRequired[CommandSpec]
     epilog: NotRequired[CommandSpec]
     output_copy: NotRequired[CopySpec]
+    #: By controller, each limit on `main` in words. The run's folder names the control group.
+    limits: NotRequired[dict[str, str]]
+    #: A line for the top of the output.
+    notice: NotRequired[str]

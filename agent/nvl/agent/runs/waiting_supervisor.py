@@ -32,12 +32,13 @@ class WaitingSupervisor:
     def is_waiting(self) -> bool:
         return self.process.poll() is None
 
-    def start_run(self, spec: SupervisorSpec, control: int) -> None:
+    def start_run(self, spec: SupervisorSpec, control: int, lease: int | None = None) -> None:
         # The environment travels through memory: never a file, never a command line.
         with self._socket, open(os.memfd_create("spec"), "w+b") as spec_file:
             spec_file.write(marshal.dumps(dict(spec)))
             spec_file.seek(0)
-            socket.send_fds(self._socket, [b"."], [spec_file.fileno(), control])
+            descriptors = [spec_file.fileno(), control, *([] if lease is None else [lease])]
+            socket.send_fds(self._socket, [b"."], descriptors)
 
     def kill(self) -> None:
         self._socket.close()

@@ -18,6 +18,7 @@ from nvl.agent.config import AgentConfig
 from nvl.agent.gpus.health import judge
 from nvl.agent.gpus.source import read_once
 from nvl.agent.kernel.kmsg import KernelLog
+from nvl.agent.runs.containment import UNCONTAINED_FILE
 from nvl.cli.commands.config import MODELS, Kind
 from nvl.cli.durations import spell
 from nvl.client import Client, ClientConfig
@@ -39,6 +40,7 @@ from nvl.proto.v1.access_pb2_grpc import AccessStub
 _CLOCK_SECONDS = 5
 _CONNECT_SECONDS = 5
 _ISSUE = "Issue a new one with `nvlctl pki issue`, or enrol the node again."
+_CONTAIN = "Run the agent as root, from nvl-agent.service. See docs/containment.md."
 
 
 class Result(NamedTuple):
@@ -73,6 +75,7 @@ def examine(files: Mapping[Kind, Path]) -> Iterator[Result]:
         if isinstance(config, AgentConfig):
             yield _certificate(kind, config.tls, Identity(Role.AGENT, config.node))
             yield from (_reach(config), _nvml(config), _kernel_log(config.gpus.kernel_log))
+            yield from _own_limits(config)
         elif isinstance(config, ControllerConfig):
             yield _certificate(kind, config.tls)
             if config.enrolment and (left := keys_left_in(config.enrolment.authority_dir)):
@@ -170,6 +173,27 @@ def _kernel_log(path: Path) -> Result:
     return Result("kernel log", "ok", f"{path} can be read")
 
 
+def _own_limits(config: AgentConfig) -> Iterator[Result]:
+    """Only the agent can tell, since that depends on how it was started."""
+    try:
+        cause = (config.state_dir / UNCONTAINED_FILE).read_text()
+    except OSError:
+        return
+    if cause:
+        yield Result("agent's job limits", "warning", f"not enforced ({cause})", _CONTAIN)
+    else:
+        yield Result("agent's job limits", "ok", "memory and processes are limited")
+
+
+def _limits(agents: Sequence[pb.Agent]) -> Result:
+    causes = {agent.node: agent.uncontained for agent in agents if agent.uncontained}
+    if not causes:
+        return Result("job limits", "ok", "no node that runs nvlctl's jobs lacks them")
+    node, cause = next(iter(causes.items()))
+    detail = f"not enforced on {compress(causes)} ({f'{node}: ' * (len(causes) > 1)}{cause})"
+    return Result("job limits", "warning", detail, _CONTAIN)
+
+
 def _receiver(name: str, receiver: ReceiverConfig) -> Result:
     check = f"receiver {name}"
     try:
@@ -215,6 +239,7 @@ def _cluster(config: ClientConfig) -> Iterator[Result]:
     ahead |= {agent.node: agent.clock_ahead_seconds for agent in agents}
     yield _clocks("clocks", ahead, f"all are within {_CLOCK_SECONDS} s of the controller's")
     yield _versions(status.version, agents)
+    yield _limits(agents)
     if not status.receivers:
         fix = "Add a [receivers.NAME] table to the controller's config."
         yield Result(

@@ -74,6 +74,7 @@ def in_full(node: Data) -> None:
         ("Driver", hardware["driver_version"]),
         ("Kernel", hardware["kernel"]),
         ("Agent", node["agent_version"]),
+        ("Limits", node["uncontained"] and f"not enforced ({node['uncontained']})"),
         ("BMC", node["bmc"] and _bmc(node["bmc"])),
         ("Idle GPUs", ", ".join(map(str, node["idle_gpus"]))),
     )

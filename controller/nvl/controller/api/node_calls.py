@@ -138,7 +138,12 @@ class NodeCalls:
         return pb.RemovedNodes(nodes=names)
 
     async def ListAgents(self, _: pb.ListAgentsRequest, _context: Context) -> pb.ListAgentsResponse:
-        return pb.ListAgentsResponse(agents=self._control.agents())
+        agents = self._control.agents()
+        async with self._writer.reading() as cluster:
+            for agent in agents:
+                if node := cluster.nodes.get(agent.node):
+                    agent.uncontained = views.uncontained(cluster, node)
+        return pb.ListAgentsResponse(agents=agents)
 
     async def _changed(self, nodes: Iterable[str], racks: Iterable[str] = ()) -> pb.ChangedNodes:
         async with self._writer.reading() as cluster:

@@ -201,6 +201,11 @@ def _hold(owner: str, hold: Hold, since: float) -> pb.Hold:
     )
 
 
+def uncontained(cluster: ClusterView, node: Node) -> str:
+    """An outside scheduler limits its own jobs."""
+    return "" if cluster.scheduler_of(node) else cluster.contacts[node.name].uncontained
+
+
 def node_in_full(cluster: ClusterView, node: Node) -> pb.GetNodeResponse:
     causes = [node.failure.cause.finding] if node.failure else []
     findings = [f for f in causes + node.findings if f.verdict is not Verdict.IGNORE]
@@ -215,7 +220,7 @@ def node_in_full(cluster: ClusterView, node: Node) -> pb.GetNodeResponse:
         recent_failures=failure_history.recent_failures(cluster, node),
         failure_window_seconds=cluster.policy.failure_window_seconds,
         line_counts=node.line_counts,
-        uncontained=cluster.contacts[node.name].uncontained,
+        uncontained=uncontained(cluster, node),
         checks=[
             pb.CheckResult(
                 check=name,

@@ -170,7 +170,8 @@ def _why_leaving(
         return why
     if end and end.status is None and not cluster.is_usable_by(job, node):
         return end.last_lines
-    if node.not_ready and confirmed and not remaining_gpus:
+    # An agent that has just started reports such an end before it has read its GPUs.
+    if node.not_ready and confirmed and not remaining_gpus and not (end and end.exceeded):
         return f"was not ready when a member crashed ({node.not_ready})"
     if (fault_of_node := crashes.hardware_drain(node)) and confirmed and not remaining_gpus:
         return f"{_DRAINING} ({fault_of_node})"

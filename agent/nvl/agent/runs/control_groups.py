@@ -1,0 +1,144 @@
+"""A run's control group: entering it, emptying it and removing it.
+
+Under cgroup v2 it is one folder. Under v1 it is a folder in each controller's hierarchy.
+The supervisor imports this module, so it may import only built-in modules.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import signal
+import time
+
+from nvl.agent.runs import processes
+from nvl.agent.runs.spawn import libc
+
+#: The controllers, as the kernel names them.
+MEMORY, PIDS = "memory", "pids"
+#: In a run's folder: a line `CONTROLLER PATH` for each limit that the run has.
+GROUP_FILE = "group"
+#: Under v1, the limits are on a folder of this name, within an empty one that is also the run's.
+INNER = "limited"
+_SYS_CLONE3, _CLONE_INTO_CGROUP = 435, 1 << 33
+
+
+def join(run_folder: str) -> None:
+    """Move the caller, which must have one thread, into the run's group if it has one.
+
+    Raises OSError if that group is gone, as it is once the run's command has ended.
+    """
+    Group.of_run(run_folder).join()
+
+
+def read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
+
+
+def write(path: str, value: object) -> None:
+    """Unlike `open`, it never asks to create the file, so a missing one is reported as missing."""
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)
+
+
+def is_v1(path: str) -> bool:
+    return os.path.exists(f"{path}/tasks")
+
+
+class Group:
+    """With no paths, it stands for a run that has no group, and does nothing."""
+
+    def __init__(self, paths: dict[str, str]) -> None:
+        #: By controller.
+        self.paths = paths
+        self._folders = sorted({*paths.values()})
+
+    @classmethod
+    def of_run(cls, run_folder: str) -> "Group":
+        try:
+            lines = read(f"{run_folder}/{GROUP_FILE}").split("\n")[:-1]
+        except (FileNotFoundError, NotADirectoryError):
+            lines = []
+        return cls({name: path for name, _, path in (line.partition(" ") for line in lines)})
+
+    def as_file(self) -> bytes:
+        return os.fsencode("".join(f"{name} {path}\n" for name, path in self.paths.items()))
+
+    def doors(self) -> list[str]:
+        """A process enters by writing 0 to each. Under v1, moving one thread is far quicker."""
+        return [f"{path}/{'tasks' if is_v1(path) else 'cgroup.procs'}" for path in self._folders]
+
+    def join(self) -> None:
+        for door in self.doors():
+            write(door, 0)
+
+    def fork(self, complaints: int) -> int:
+        """As `os.fork`, for a caller with one thread, but the child is in the group.
+
+        A child that cannot enter it writes the reason to `complaints`, and goes on.
+        """
+        if len(self._folders) == 1 and (pid := _fork_into(self._folders[0])) >= 0:
+            return pid
+        if (pid := os.fork()) == 0:
+            try:
+                self.join()
+            except OSError as error:
+                cause = f"cannot enter its control group: {error.strerror}"
+                os.write(complaints, f"nvl-agent: this run has no limits: {cause}\n".encode())
+        return pid
+
+    def kill(self) -> None:
+        """A process that is forking may need a second call, on a kernel without `cgroup.kill`."""
+        if PIDS in self.paths:
+            with contextlib.suppress(OSError):
+                write(f"{self.paths[PIDS]}/pids.max", 0)
+        for top in self._folders:
+            with contextlib.suppress(OSError):
+                write(f"{top}/cgroup.kill", 1)
+                continue
+            for path, _, _ in os.walk(top):
+                with contextlib.suppress(OSError):
+                    # A process of another namespace is listed as 0.
+                    pids = filter(None, map(int, read(f"{path}/cgroup.procs").split()))
+                    processes.send([*pids], signal.SIGKILL)
+
+    def try_to_remove(self) -> bool:
+        """False if it still has processes, which have then been sent SIGKILL."""
+        is_busy = False
+        for folder in self._folders:
+            for path, _, _ in os.walk(folder.removesuffix(f"/{INNER}"), topdown=False):
+                try:
+                    os.rmdir(path)
+                except OSError as error:
+                    is_busy |= error.errno == errno.EBUSY
+        if is_busy:
+            self.kill()
+        return not is_busy
+
+    def remove(self) -> None:
+        """Returns only once its processes are dead."""
+        seconds = 0.001
+        while not self.try_to_remove():
+            time.sleep(seconds := min(2 * seconds, 0.2))
+
+
+def _fork_into(path: str) -> int:
+    """Negative under v1, and before Linux 5.7.
+
+    To move a process under v2 waits for an RCU grace period, which is longer than a whole swap.
+    One that is born in its group does not. The C library has no wrapper for that.
+    """
+    try:
+        descriptor = os.open(path, os.O_PATH)
+    except OSError:
+        return -1
+    arguments = (ctypes.c_uint64 * 11)()
+    arguments[0], arguments[4], arguments[10] = _CLONE_INTO_CGROUP, signal.SIGCHLD, descriptor
+    size = ctypes.c_size_t(ctypes.sizeof(arguments))
+    pid: int = libc.syscall(ctypes.c_long(_SYS_CLONE3), arguments, size)
+    os.close(descriptor)
+    return pid
