@@ -50,7 +50,9 @@ def booted(root, *kernel_words):
     disk = root.with_name("disk")
     subprocess.run([need("mke2fs"), "-qFt", "ext4", "-d", root, disk, "2G"], check=True)
     words = ["root=/dev/vda", "rw", "console=ttyS0", "systemd.wants=test-shell.service"]
-    command = [need("qemu-system-x86_64"), "-accel", "tcg", "-cpu", "max", "-m", "2G"]
+    # An emulated processor is slow.
+    words += ["mitigations=off", "systemd.default_timeout_start_sec=900"]
+    command = [need("qemu-system-x86_64"), "-accel", "tcg", "-cpu", "Nehalem", "-m", "2G"]
     command += ["-nodefaults", "-display", "none", "-nic", "none", "-no-reboot"]
     command += ["-kernel", root / "vmlinuz", "-initrd", root / "initrd.img"]
     command += ["-append", " ".join([*words, *kernel_words])]

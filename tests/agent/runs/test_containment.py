@@ -13,7 +13,7 @@ import pytest
 
 from nvl.agent.config import JobsConfig
 from nvl.agent.runs import control_groups, group_home
-from nvl.agent.runs.containment import limits_for
+from nvl.agent.runs.containment import limits_for, usual_memory_bytes
 from nvl.agent.runs.control_groups import GROUP_FILE, MEMORY, PIDS, Group
 from nvl.agent.runs.group_home import Home, Limits, folders_in
 from nvl.agent.runs.limit_watch import LimitWatch
@@ -219,10 +219,18 @@ async def test_the_limit_of_a_group_above_is_not_the_runs(contained, controller,
 
 def test_the_default_leaves_a_job_nearly_all_of_the_memory_and_its_swap():
     total, limits = psutil.virtual_memory().total, limits_for(0, JobsConfig())
-    assert total - (2 << 30) <= limits.memory_bytes < total
+    assert 0.9 * total < limits.memory_bytes < total
     assert limits.may_swap
     assert limits.processes < int(Path("/proc/sys/kernel/pid_max").read_text())
     assert limits_for(64 * MIB, JobsConfig()) == (64 * MIB, False, limits.processes)
+
+
+@pytest.mark.parametrize(("available_gib", "limit_gib"), [(1580, 1578), (300, 1548)])
+def test_the_default_allows_for_the_nodes_services_but_not_for_leftovers(available_gib, limit_gib):
+    meminfo = (
+        f"MemTotal: {1600 << 20} kB\nMemAvailable: {available_gib << 20} kB\nHugePages_Free: 0"
+    )
+    assert usual_memory_bytes(meminfo) == limit_gib << 30
 
 
 V2 = "30 23 0:26 {} /sys/fs/cgroup{} rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import threading
 from pathlib import Path
 
@@ -36,14 +35,21 @@ def _home_other_than(old: Home | None) -> Home:
         return _home
 
 
-def limits_for(asked_bytes: int, config: JobsConfig) -> Limits:
-    """`asked_bytes` is the job's `--memory`, or 0.
+def usual_memory_bytes(meminfo: str) -> int:
+    """Nearly all that a job could have had before the machine itself ran out.
 
-    The machine is read for each run, since a coherent GPU's memory is added to it when the driver
-    loads. That memory is not subtracted: a job may use it as ordinary memory, and is charged then.
+    A coherent GPU's memory is part of the total, and stays so: a job may use it as any other.
     """
-    total_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    usual_bytes = total_bytes - min(_RESERVE_BYTES, total_bytes // 16)
+    kib = {name: int(count) for name, count, *_ in map(str.split, meminfo.splitlines())}
+    total, available = kib["MemTotal:"] << 10, kib["MemAvailable:"] << 10
+    # Past what the node's own services could need, memory that is in use now may yet be freed.
+    in_use = min(total - available, total // 32)
+    return total - in_use - min(_RESERVE_BYTES, total // 16)
+
+
+def limits_for(asked_bytes: int, config: JobsConfig) -> Limits:
+    """`asked_bytes` is the job's `--memory`, or 0. The driver can add memory, so none is cached."""
+    usual_bytes = usual_memory_bytes(read("/proc/meminfo"))
     most_bytes = config.memory_limit_mib << 20 if config.memory_limit_mib else usual_bytes
     room = min(int(read(f"/proc/sys/kernel/{name}")) for name in ("pid_max", "threads-max"))
     return Limits(
