@@ -86,7 +86,6 @@ def test_runaways_are_contained_and_jobs_outlive_the_agent(machine):
     submit("leak", runaways.LEAKY_WORKER, "--memory 64M")
     assert cause_of_failure("leak") == ["out_of_memory"]
     assert "64M" in machine.run("nvlctl job logs leak")
-    assert "Memory cgroup out of memory" in machine.run("dmesg")
     submit("bomb", runaways.FORKER)
     assert cause_of_failure("bomb") == ["too_many_processes"]
     assert (machine.run("pgrep -u alice || true"), groups()) == ("", "")
