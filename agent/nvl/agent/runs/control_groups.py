@@ -69,7 +69,7 @@ class Group:
         return os.fsencode("".join(f"{name} {path}\n" for name, path in self.paths.items()))
 
     def doors(self) -> list[str]:
-        """A process enters by writing 0 to each. Under v1, moving one thread is far quicker."""
+        """A process enters by writing 0 to each. Under v1, `tasks` can spare it a global lock."""
         return [f"{path}/{'tasks' if is_v1(path) else 'cgroup.procs'}" for path in self._folders]
 
     def join(self) -> None:
@@ -129,8 +129,8 @@ class Group:
 def _fork_into(path: str) -> int:
     """Negative under v1, and before Linux 5.7.
 
-    To move a process under v2 waits for an RCU grace period, which is longer than a whole swap.
-    One that is born in its group does not. The C library has no wrapper for that.
+    To move a process under v2 takes a machine-wide lock, and can wait for an RCU grace period.
+    One that is born in its group does neither. The C library has no wrapper for that.
     """
     try:
         descriptor = os.open(path, os.O_PATH)
