@@ -1,6 +1,7 @@
 """Limits on a simulated cluster, on a machine that allows them and on one that does not."""
 
 import subprocess
+import sys
 
 import pytest
 
@@ -20,6 +21,11 @@ def test_a_runaway_fails_for_its_reason_and_sim_down_leaves_no_group(start_lab):
     lab.submit("leak", 2, "--memory", "32M", script=LEAKY_WORKER)
     assert lab.await_job("leak", state="failed")["reason_codes"] == ["out_of_memory"]
     assert {node["health"] for node in lab.nodes()} == {"healthy"}
+
+    prompt = "job", "submit", "--interactive", "--name", "typed", "--memory", "32M", "--"
+    killed = lab.nvlctl(*prompt, sys.executable, "-c", "b'x' * 300_000_000", expect=1)
+    assert "has ended" in killed.stderr
+    assert lab.await_job("typed", state="failed")["reason_codes"] == ["out_of_memory"]
 
     lab.run_job("steady", 2)
     groups = [Group.of_run(str(start.membership.parent)) for start in lab.starts("steady")]

@@ -236,7 +236,8 @@ def test_the_assignment_has_the_options_that_an_agent_needs(member):
     assert only(sent, member.job) == as_json(sent)
 
 
-@pytest.mark.parametrize("option", sorted(OPTIONS - NOT_SENT_TO_AGENT))
+# The limit on memory goes to the run's control group, which the tests of containment check.
+@pytest.mark.parametrize("option", sorted(OPTIONS - NOT_SENT_TO_AGENT - {"memory_bytes"}))
 def test_each_option_in_the_assignment_changes_what_is_launched(member, option):
     def launched():
         config = JobsConfig(launch_wrapper=["env", "IMAGE={image}"])

@@ -49,7 +49,8 @@ def is_gone(group):
 def shell_in(node, script):
     """A process in the run's group that is no descendant of its supervisor."""
     program = (
-        "import os, sys; from nvl.agent.runs.control_groups import join; join(sys.argv[1]);"
+        "import os, sys; from nvl.agent.runs.control_groups import Group;"
+        "Group.of_run(sys.argv[1]).join();"
         "print(flush=True); os.execvp('sh', ['sh', '-c', sys.argv[2]])"
     )
     command = [sys.executable, "-c", program, node.runner.current.folder, script]
@@ -135,7 +136,7 @@ async def test_a_shell_that_joined_is_dead_by_the_runs_end_and_no_other_can_join
         assert (await contained.end()).status == 0
         assert shell.wait(30) == -signal.SIGKILL
     with pytest.raises(FileNotFoundError):
-        control_groups.join(str(contained.runner.current.folder))
+        control_groups.Group.of_run(str(contained.runner.current.folder)).join()
 
 
 async def test_a_shell_that_joined_counts_against_the_limit(contained):
@@ -181,7 +182,7 @@ async def test_a_run_from_before_limits_is_adopted_and_said_to_have_none(contain
     await contained.start_agent()
     assert "without limits" in contained.runner.uncontained
     before = Path("/proc/self/cgroup").read_text()
-    control_groups.join(str(folder))
+    control_groups.Group.of_run(str(folder)).join()
     assert Path("/proc/self/cgroup").read_text() == before
     (contained.folder / "go").touch()
     assert ((await contained.end()).status, contained.runner.uncontained) == (0, "")

@@ -23,14 +23,6 @@ INNER = "limited"
 _SYS_CLONE3, _CLONE_INTO_CGROUP = 435, 1 << 33
 
 
-def join(run_folder: str) -> None:
-    """Move the caller, which must have one thread, into the run's group if it has one.
-
-    Raises OSError if that group is gone, as it is once the run's command has ended.
-    """
-    Group.of_run(run_folder).join()
-
-
 def read(path: str) -> str:
     with open(path, "rb", buffering=0) as file:
         return os.fsdecode(file.read())
@@ -73,6 +65,7 @@ class Group:
         return [f"{path}/{'tasks' if is_v1(path) else 'cgroup.procs'}" for path in self._folders]
 
     def join(self) -> None:
+        """For a caller with one thread. Raises OSError once the run's command has ended."""
         for door in self.doors():
             write(door, 0)
 
@@ -105,6 +98,12 @@ class Group:
                     # A process of another namespace is listed as 0.
                     pids = filter(None, map(int, read(f"{path}/cgroup.procs").split()))
                     processes.send([*pids], signal.SIGKILL)
+
+    def was_killed(self) -> bool:
+        try:
+            return PIDS in self.paths and read(f"{self.paths[PIDS]}/pids.max").strip() == "0"
+        except OSError:
+            return True
 
     def try_to_remove(self) -> bool:
         """False if it still has processes, which have then been sent SIGKILL."""

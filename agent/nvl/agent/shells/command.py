@@ -92,7 +92,7 @@ class Command:
             self.process = ShellProcess(spec, streams)
 
     def take(self, message: ShellMessage) -> None:
-        if message.HasField("size") and self._has_terminal:
+        if message.HasField("size") and self._has_terminal and not self._input.file.closed:
             self._resize(message.size)
 
     def _resize(self, size: TerminalSize) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import signal
 import time
 
 import grpc
@@ -10,6 +11,7 @@ import structlog
 
 from nvl.agent.config import AgentConfig
 from nvl.agent.runs import launch
+from nvl.agent.runs.control_groups import Group
 from nvl.agent.runs.run import Run
 from nvl.agent.runs.runner import Runner
 from nvl.agent.shells.command import Command
@@ -139,7 +141,17 @@ class Shells:
             await run_together(relay(), self._follow_run(shell, run))
         if (status := await asyncio.shield(work.process.status)) is None or plan.port:
             raise NvlError(f"the shell's process on {node} was killed, or could not start")
+        if status == 128 + signal.SIGKILL:
+            await self._check_not_killed_with(run)
         return status
+
+    async def _check_not_killed_with(self, run: Run) -> None:
+        """A shell dies with its run's group, before the run is known to have ended."""
+        group = Group.of_run(str(run.folder))
+        for _ in range(round(_GRACE_SECONDS / _LOOK_SECONDS)):
+            if group.was_killed():
+                raise NvlError(f"the job's run on {self._config.node} has ended")
+            await asyncio.sleep(_LOOK_SECONDS)
 
     async def _await_run(self, order: ShellOrder, stream: ShellStream) -> Run:
         """An order can arrive before its run has started, or while the prolog prepares the node."""

@@ -23,7 +23,7 @@ import time
 if __name__ == "__main__":
     sys.path.append(__file__.rsplit("/", 4)[0])
 
-from nvl.agent.runs import processes, spawn
+from nvl.agent.runs import control_groups, processes, spawn
 from nvl.agent.runs.supervisor import become_subreaper
 
 TYPE_CHECKING = False
@@ -45,7 +45,7 @@ def _become_user(spec: "ShellSpec", streams: list[int]) -> "NoReturn":
     try:
         for number, descriptor in enumerate(streams):
             os.dup2(descriptor, number)
-        # The place to join the limits of the run in spec["run_folder"].
+        control_groups.Group.of_run(spec["run_folder"]).join()
         if spec["port"]:
             processes.set_mark(mark)
             spawn.switch_user(main["user"], allow_root=main["allow_root"])

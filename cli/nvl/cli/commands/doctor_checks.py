@@ -26,13 +26,13 @@ from nvl.common.client import config_path
 from nvl.common.config import load_config, problems_of
 from nvl.common.errors import BadInput, Denied, NvlError
 from nvl.common.hostlist import compress
-from nvl.common.identity import Identity, Role, identify
+from nvl.common.identity import Identity, Role
 from nvl.common.service import release
 from nvl.common.tls import TlsConfig, silence_grpc
 from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.config.receivers import ReceiverConfig
 from nvl.pki.authority import keys_left_in
-from nvl.pki.certificates import life_of
+from nvl.pki.certificates import identity_of, life_of
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1.access_pb2 import RenewRequest
 from nvl.proto.v1.access_pb2_grpc import AccessStub
@@ -102,7 +102,7 @@ def _certificate(kind: Kind, tls: TlsConfig, wanted: Identity | None = None) -> 
     roots = x509.load_pem_x509_certificates(material.ca)
     if not any(_has_issued(root, link) for root in roots for link in chain):
         return Result(check, "failed", f"{tls.cert} is not from the authority in {tls.ca}", _ISSUE)
-    holder = _holder(chain[0])
+    holder = identity_of(chain[0])
     if holder is None or holder != (wanted or holder):
         whose = holder.uri if holder else "no role"
         fix = f"Set `node` to the certificate's name. Or: {_ISSUE}" if wanted else _ISSUE
@@ -125,14 +125,6 @@ def _has_issued(root: x509.Certificate, certificate: x509.Certificate) -> bool:
     except (ValueError, TypeError, InvalidSignature):
         return False
     return True
-
-
-def _holder(certificate: x509.Certificate) -> Identity | None:
-    try:
-        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except x509.ExtensionNotFound:
-        return None
-    return identify(names.get_values_for_type(x509.UniformResourceIdentifier))
 
 
 def _unreachable(check: str, error: NvlError) -> Result:

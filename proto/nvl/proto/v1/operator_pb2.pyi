@@ -1934,21 +1934,25 @@ class Agent(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     CLOCK_AHEAD_SECONDS_FIELD_NUMBER: _builtins.int
+    UNCONTAINED_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     version: _builtins.str
     """Its release."""
     clock_ahead_seconds: _builtins.float
     """How far its clock was ahead of the controller's, less its last message's time on the way."""
+    uncontained: _builtins.str
+    """As in GetNodeResponse."""
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         version: _builtins.str = ...,
         clock_ahead_seconds: _builtins.float | None = ...,
+        uncontained: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_clock_ahead_seconds", b"_clock_ahead_seconds", "clock_ahead_seconds", b"clock_ahead_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clock_ahead_seconds", b"_clock_ahead_seconds", "clock_ahead_seconds", b"clock_ahead_seconds", "node", b"node", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_clock_ahead_seconds", b"_clock_ahead_seconds", "clock_ahead_seconds", b"clock_ahead_seconds", "node", b"node", "uncontained", b"uncontained", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__clock_ahead_seconds: _TypeAlias = _typing.Literal["clock_ahead_seconds"]  # noqa: Y015
     _WhichOneofArgType__clock_ahead_seconds: _TypeAlias = _typing.Literal["_clock_ahead_seconds", b"_clock_ahead_seconds"]  # noqa: Y015
