@@ -65,6 +65,7 @@ def test_the_history_outlives_the_window_and_comes_back_from_a_backup(start_lab)
     until(lambda: lab.json("incident", "list"))
     for name in ("later", "saved"):
         assert not lab.json("restore", name)["history_problem"]
+        until(lambda: not lab.status()["problems"])
         assert past(lab) == before
         listed = lab.json("incident", "list", "--since", "1h")
         assert [each["labels"]["node"] for each in listed] == ["r001-n01", "r001-n09"]

@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import time
 from types import SimpleNamespace
 
 from nvl.common.identity import Identity, Role
 from nvl.controller.api.archive_calls import ArchiveCalls
+from nvl.controller.store.archive.in_backups import Export, Spool
 from nvl.controller.store.archive.keeper import Archive
 from nvl.controller.store.etcd import EtcdStore
 from nvl.controller.store.sqlite import SqliteStore
 from nvl.controller.store.writer import Writer
 from nvl.core.state import inputs
+from nvl.formats import backup_file
 from nvl.options.spec import JobSpec
 from nvl.proto.v1 import history_pb2 as pb
 from tests.support.in_process_controller import certified_rig
+from tests.support.waiting import eventually
 
 OPERATOR = Identity(Role.OPERATOR, "sam")
 
@@ -76,6 +80,23 @@ class ArchiveRig:
             spec = JobSpec(f"j{number}", "ana", 1, (command(number),), environment={"K": "hunter2"})
             batch += [inputs.Submit(f"{number:032x}", spec), inputs.Cancel(spec.name, "ana")]
         await asyncio.gather(*map(self.writer.apply, batch))
+
+    async def backup(self):
+        """Of the history alone."""
+        await self.archive.settle()
+        return [*backup_file.pack(backup_file.Backup(time.time(), {}), Export(self.archive.file))]
+
+    def begin_merge(self, pieces=None):
+        """By default, of a backup that has no history."""
+        pieces = pieces or backup_file.pack(backup_file.Backup(time.time(), {}), [b"{}"])
+        with contextlib.closing(Spool(self.archive.file)) as spool:
+            spool.finish(backup_file.unpack(pieces, on_history=spool.add))
+            self.archive.merge(spool)
+        return spool.problem
+
+    async def merge(self, pieces=None):
+        assert not self.begin_merge(pieces)
+        await eventually(lambda: not self.archive.is_merging)
 
     async def _all(self, call, request, field, reader=OPERATOR):
         context, found = SimpleNamespace(peer_identities=lambda: [reader.uri.encode()]), []

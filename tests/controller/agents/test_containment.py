@@ -14,7 +14,7 @@ from nvl.controller.agents.telemetry import Feed, Telemetry
 from nvl.controller.config.etcd import EtcdConfig
 from nvl.controller.store.etcd import EtcdStore
 from nvl.controller.store.interface import Deposed
-from nvl.controller.store.restore import restored
+from nvl.controller.store.restore import check
 from nvl.controller.telemetry_worker import Digester
 from nvl.core.state.hardware import Hardware
 from nvl.formats import backup_file
@@ -39,7 +39,7 @@ def test_a_nodes_largest_tables_make_no_digest_that_the_leader_would_refuse():
 def test_a_backup_that_the_next_term_could_not_load_is_refused(key):
     pieces = backup_file.pack(backup_file.Backup(1, {key: b"{}"}))
     with pytest.raises(BadInput, match="nothing was changed"):
-        restored(backup_file.unpack(pieces), {}, "admin")
+        check(backup_file.unpack(pieces))
 
 
 def test_a_census_gives_its_node_one_rank_of_a_job_and_leaves_room_for_more_generations():

@@ -117,4 +117,6 @@ def restore(
         said = f"The store is newer than the backup and lacks nothing, so it keeps its {what}."
     if problem := done["history_problem"]:
         note(f"Not all of the backup's history was restored: {problem}")
+    else:
+        said += " The history is merged in the background, which `nvlctl status` shows until done."
     emit(output, done, lambda _: line(said))

@@ -5,7 +5,6 @@ import math
 import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from sqlite3 import Connection
 from typing import Any, TypeVar, cast
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -14,7 +13,8 @@ from nvl.common.identity import Identity
 from nvl.controller.api import outside_views, views
 from nvl.controller.api.list_calls import LAUNCH_FIELDS, check_event_kinds
 from nvl.controller.rpc.interceptor import Context, caller
-from nvl.controller.store.archive import entries, failures, queries, rows, usage
+from nvl.controller.store.archive import entries, failures, marks, queries, rows, usage
+from nvl.controller.store.archive.database import Connection
 from nvl.controller.store.archive.keeper import Archive
 from nvl.controller.store.archive.queries import Period, Place
 from nvl.controller.store.interface import StoreError
@@ -196,9 +196,11 @@ class ArchiveCalls(ArchiveServicer):
         after: Place | None = None,
     ) -> tuple[T, Timestamp | None]:
         """With the answer's `complete_since`."""
+        is_merging = self._archive.is_merging
 
         def ask(db: Connection) -> tuple[T, Timestamp | None]:
-            start = 0 if after else queries.complete_since(db, kind) or time.time()
+            known = 0 if after or is_merging else marks.complete_since(db, kind)
+            start = 0 if after else known or time.time()
             return query(db), views.timestamp(start) if start > max(0, period.since) else None
 
         return await self._archive.scan(ask)

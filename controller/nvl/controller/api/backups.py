@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
-from itertools import chain
 from typing import NoReturn
 
 import structlog
@@ -13,7 +12,6 @@ from nvl.common.errors import BadInput
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.archive.in_backups import Export, Spool
 from nvl.controller.store.archive.keeper import Archive
-from nvl.controller.store.archive.unarchived import entries_in
 from nvl.controller.store.interface import Deposed, Store, StoreError
 from nvl.controller.store.restore import check, restored
 from nvl.controller.store.writer import Writer
@@ -29,7 +27,7 @@ class Backups(BackupsServicer):
     def __init__(self, writer: Writer, store: Store, archive: Archive) -> None:
         self._writer, self._store, self._archive = writer, store, archive
         self._restores = asyncio.Queue[
-            tuple[backup_file.Backup, str, asyncio.Future[pb.RestoreResponse]]
+            tuple[backup_file.Backup, Spool, str, asyncio.Future[pb.RestoreResponse]]
         ](1)
         # An upload that waits its turn takes no memory.
         self._one_restore = asyncio.Lock()
@@ -42,12 +40,12 @@ class Backups(BackupsServicer):
             await self._archive.settle()
         except StoreError as error:
             problem = str(error)
-        history = await asyncio.to_thread(Export, self._archive.file)
+        history = await asyncio.to_thread(Export, self._archive.file, problem)
         pieces = backup_file.pack(backup, history)
         while piece := await asyncio.to_thread(next, pieces, b""):
             yield pb.BackupPiece(data=piece)
-        if problem := history.problem or problem:
-            yield pb.BackupPiece(history_problem=problem)
+        if history.problem:
+            yield pb.BackupPiece(history_problem=history.problem)
         log.info("backup_made", actor=caller(context).name, records=len(backup.records))
 
     async def Restore(
@@ -65,36 +63,35 @@ class Backups(BackupsServicer):
         try:
             async with self._one_restore:
                 known = await self._store.dump()
-                with contextlib.closing(Spool(self._archive.file)) as spool:
+                with contextlib.ExitStack() as on_failure:
+                    spool = on_failure.enter_context(contextlib.closing(Spool(self._archive.file)))
                     unpack = backup_file.unpack
                     backup = await asyncio.to_thread(unpack, received(), known, spool.add)
                     await asyncio.to_thread(check, backup)
-                    problem = await self._merge_history(backup, spool)
-                outcome = asyncio.Future[pb.RestoreResponse]()
-                await self._restores.put((backup, caller(context).name, outcome))
-                answer = await asyncio.shield(outcome)
+                    await asyncio.to_thread(spool.finish, backup)
+                    # The merged store may have no room for all of this one's window.
+                    await self._archive.try_to_settle()
+                    outcome = asyncio.Future[pb.RestoreResponse]()
+                    await self._restores.put((backup, spool, caller(context).name, outcome))
+                    on_failure.pop_all()
+                return await asyncio.shield(outcome)
         except BadInput as error:
             raise Invalid(str(error)) from None
-        answer.history_problem = problem
-        return answer
-
-    async def _merge_history(self, backup: backup_file.Backup, spool: Spool) -> str:
-        """Returns what went wrong, which must not stop the restore of the store."""
-        # A merge of stores keeps only a window's worth, and an old backup has no other history.
-        window = await asyncio.to_thread(entries_in, backup.records)
-        try:
-            invalid = await self._archive.merge(chain(spool, window), backup.made_at)
-        except StoreError as error:
-            return str(error)
-        return f"{invalid:,} of its entries are damaged" if invalid else spool.problem
 
     async def run(self) -> NoReturn:
         """Here and not in the call, which its caller could cancel halfway."""
         while True:
-            await self._restore(*await self._restores.get())
+            backup, spool, actor, outcome = await self._restores.get()
+            with contextlib.closing(spool):
+                await self._restore(backup, spool, actor, outcome)
+            del backup  # One that was refused must not stay in memory.
 
     async def _restore(
-        self, backup: backup_file.Backup, actor: str, outcome: asyncio.Future[pb.RestoreResponse]
+        self,
+        backup: backup_file.Backup,
+        spool: Spool,
+        actor: str,
+        outcome: asyncio.Future[pb.RestoreResponse],
     ) -> None:
         # No commit may fall between the reading of the live store and its replacement.
         async with self._writer.reading():
@@ -109,6 +106,8 @@ class Backups(BackupsServicer):
                 # As a refusal, so that `nvlctl` does not fill etcd over and over.
                 outcome.set_exception(StoreError(f"the restore was cut short: {error}"))
             else:
+                self._archive.merge(spool)
+                answer.history_problem = spool.problem
                 outcome.set_result(answer)
             # The answer must leave before the term's calls are ended.
             await asyncio.sleep(0.1)

@@ -38,7 +38,7 @@ def check(backup: Backup) -> None:
 def restored(
     backup: Backup, live: _Records, actor: str, unix: float | None = None
 ) -> tuple[_Records, pb.RestoreResponse]:
-    check(backup)
+    """The backup must have passed `check`."""
     now = Instant(time.time() if unix is None else unix, 0)
     if is_older := _descends(live, backup.records):
         records, what = dict(live), "the store already had all of it, and is unchanged"

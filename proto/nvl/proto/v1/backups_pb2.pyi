@@ -75,7 +75,9 @@ class RestoreResponse(_message.Message):
     was_current: _builtins.bool
     """The store already had everything in the backup, or newer, so it was not changed."""
     history_problem: _builtins.str
-    """Why the backup's history was not merged whole. Empty if it was."""
+    """Why the backup's history will not be merged. If empty, it is merged after this answer, and
+    Status has a problem that says so until that is done.
+    """
     def __init__(
         self,
         *,

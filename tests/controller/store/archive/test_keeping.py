@@ -171,14 +171,14 @@ async def test_with_etcd_each_controller_has_the_history_and_etcd_a_bounded_part
                 jobs, events = await first.jobs(), await first.events()
                 assert len(jobs) == MAX_FINISHED_JOBS + 20
                 await eventually(lambda: not spilled(first))
-                await standby.archive.merge([], 0)
+                await standby.merge()
 
             # So all that has left the window must come from the standby's own file.
             assert (await call("DeleteRange")).deleted
             async with standby.leading():
                 assert (await standby.jobs(), await standby.events()) == (jobs, events)
                 await standby.submit_and_cancel(range(2000, 2150), noise)
-                await standby.archive.merge([], 0)
+                await standby.merge()
                 jobs = await standby.jobs()
             assert 1 << 19 < sum(len(pair.value) for pair in (await call("Range")).kvs) <= 1 << 20
 

@@ -11,7 +11,6 @@ wait for its turn.
 """
 
 import json
-import time
 from typing import Any, NamedTuple
 
 from aetcd import rpc
@@ -62,11 +61,11 @@ class EtcdLog:
         found = await self._range(after_number + 1, limit=_READ_AT_ONCE)
         return [(self._parse(pair.key)[0], pair.value) for pair in found]
 
-    async def append(self, head: Head, batch: bytes, most_bytes: int, seconds: float) -> Head:
+    async def append(self, head: Head, batch: bytes, most_bytes: int, expired_at: float) -> Head:
         """`head` is the one last read. The oldest batches go in the same transaction."""
         number, size = after(head.last), len(batch) + _OVERHEAD_BYTES
         new = Head(head.origin or number, number, head.dropped, head.size + size)
-        expired, end = (time.time() - seconds) * 1e6, 0
+        expired, end = expired_at * 1e6, 0
         for pair in await self._range(0, limit=_TRIMMED_AT_ONCE, keys_only=True):
             oldest, freed = self._parse(pair.key)
             if new.size <= most_bytes and oldest > expired:

@@ -6,16 +6,18 @@ It lasts as long as the process. One thread writes the file, and two others read
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from sqlite3 import Connection
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import structlog
 
+from nvl.common import service
 from nvl.controller.config.controller import ControllerConfig
-from nvl.controller.store.archive.database import Database, Source
+from nvl.controller.store.archive import in_backups, marks
+from nvl.controller.store.archive.database import MOST_SKIPPED, Connection, Database, Source
 from nvl.controller.store.archive.entries import Entry
 from nvl.controller.store.archive.unarchived import Unarchived, entries_in
 from nvl.controller.store.interface import StoreError
@@ -31,8 +33,11 @@ _PAUSE_SECONDS = 1
 _WRITTEN_AT_ONCE = 500
 # Large batches compress better. Meanwhile the next leader would find these in the store's window.
 _SHARED_AT_ONCE, _SHARE_SECONDS = 500, 600
-#: How long a look-up waits for a history that is catching up.
-_LOOK_UP_SECONDS = 5
+#: How long a look-up or a restore waits for a history that is catching up.
+_PATIENCE_SECONDS = 5
+#: How many times faster than real time the history's clock may go, to reach the machine's.
+_CLOCK_SPEED = 2
+_CLOCK_SAVED_SECONDS = 60
 
 
 class Archive:
@@ -51,34 +56,49 @@ class Archive:
         self._writer: Writer | None = None
         self._share_at = 0.0
         self._has_pulled = self._lacks_window = self._has_damaged_file = False
-        self._failure = ""
+        self._failures: dict[object, str] = {}
+        self._merge_problem = ""
+        #: What ages are counted by, so that a clock which jumps ahead does not empty the history.
+        self._clock, self._clock_set_at = 0.0, time.monotonic()
+        self._kept: in_backups.Kept | None = None
+        self._has_spool = asyncio.Event()
+        in_backups.remove_uploads(config().state_dir)
+        if in_backups.waiting(config().state_dir):
+            self._has_spool.set()
+
+    @property
+    def is_merging(self) -> bool:
+        return self._has_spool.is_set()
 
     @property
     def problem(self) -> str:
         """For `nvlctl status`."""
         unarchived = self._writer and self._writer.unarchived
-        if self._failure and unarchived and unarchived.has_lost:
-            return f"{self._failure}. Jobs, events and incidents are being lost to the history"
-        if self._has_damaged_file and not self._failure:
-            return (
+        failure = next(iter(self._failures.values()), "")
+        if failure and unarchived and unarchived.has_lost:
+            return f"{failure}. Jobs, events and incidents are being lost to the history"
+        if failure:
+            return failure
+        said = [self._merge_problem]
+        if self.is_merging:
+            percent = self._kept.percent if self._kept else 0
+            said.append(f"a backup's history is being merged, and is {percent}% done")
+        elif self._has_damaged_file:
+            said.append(
                 "the history was damaged, and has begun again; `nvlctl restore` a backup to fill "
-                f"it in, and then remove {self.file.damaged_path}"
+                f"it in, and then remove {self.file.damaged_paths[0]}*"
             )
-        return self._failure
+        if count := len(self.file.skipped):
+            said.append(
+                f"the history skips {count:,}{' or more' * (count >= MOST_SKIPPED)} of its "
+                "entries as damaged or from a newer release; `nvlctl restore` a backup to mend them"
+            )
+        return "; also, ".join(filter(None, said))
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
+        """Ends only when it is cancelled, whatever becomes of the history."""
         try:
-            while True:
-                try:
-                    async with self._lock:
-                        await self._catch_up(pulls=True)
-                        await self._share()
-                    self._failure = ""
-                except StoreError as error:
-                    if not self._failure:
-                        log.error("history_failed", cause=str(error))
-                    self._failure = str(error)
-                await asyncio.sleep(_PAUSE_SECONDS)
+            await service.run_together(self._keep_up(), self._merge_spools())
         finally:
             if self._sharing:
                 await self._sharing.close()
@@ -99,8 +119,16 @@ class Archive:
 
     async def settle(self) -> None:
         """Returns once the file has all that was committed before. Raises `StoreError`."""
-        async with self._lock:
-            await self._catch_up(pulls=not self._has_pulled)
+        try:
+            async with self._lock:
+                await self._catch_up(pulls=not self._has_pulled)
+        except Exception as error:
+            raise StoreError(_explain(error)) from error
+
+    async def try_to_settle(self) -> None:
+        with contextlib.suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await self.settle()
 
     async def scan(self, query: Callable[[Connection], T]) -> T:
         """Raises `StoreError` rather than answer from a history that has fallen behind."""
@@ -109,26 +137,86 @@ class Archive:
 
     async def look_up(self, query: Callable[[Connection], T]) -> T:
         """For a quick query, to which a history that has fallen behind may still have an answer."""
-        with contextlib.suppress(StoreError, TimeoutError):
-            async with asyncio.timeout(_LOOK_UP_SECONDS):
-                await self.settle()
+        await self.try_to_settle()
         return await asyncio.wrap_future(self._looking.submit(self._read, query))
 
-    async def merge(self, entries: Iterable[Entry], made_at: float) -> int:
-        """Adds a backup's entries, which are read on a thread. Returns how many were not valid."""
-        await self.settle()
-        if await self._on_thread(self.file.mark, "gap_until") <= made_at:
-            await self._on_thread(self.file.set_mark, "gap_until", 0)
-        invalid, rest = 0, iter(entries)
-        while some := await self._on_thread(lambda: [*islice(rest, _WRITTEN_AT_ONCE)]):
-            async with self._lock:
-                invalid += await self._on_thread(self.file.write, some, Source.BACKUP)
-                await self._keep_in_bounds()
-        async with self._lock:
-            self._share_at = 0
+    def merge(self, spool: in_backups.Spool) -> None:
+        """Has a finished spool merged in the background, even if the controller restarts."""
+        spool.keep()
+        self._merge_problem = ""
+        self._has_spool.set()
+
+    async def _keep_up(self) -> NoReturn:
+        async def step() -> None:
             await self._catch_up(pulls=True)
             await self._share()
-        return invalid
+
+        while True:
+            await self._insist(step)
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _insist(self, step: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        """Tries until it works. Meanwhile `problem` says why it does not."""
+        while True:
+            try:
+                async with self._lock:
+                    result = await step(*arguments)
+            except Exception as error:
+                if step not in self._failures:
+                    is_bug = not isinstance(error, StoreError)
+                    log.error("history_failed", cause=str(error), exc_info=is_bug)
+                self._failures[step] = _explain(error)
+                await asyncio.sleep(_PAUSE_SECONDS)
+            else:
+                self._failures.pop(step, None)
+                return result
+
+    async def _merge_spools(self) -> NoReturn:
+        while True:
+            await self._has_spool.wait()
+            try:
+                while paths := in_backups.waiting(self.file.path.parent):
+                    await self._merge(paths[0])
+            except Exception as error:
+                self._note_unmerged(str(error))
+            self._kept = None
+            self._has_spool.clear()
+
+    async def _merge(self, path: Path) -> None:
+        """After a restart it begins again, which does no harm."""
+
+        async def begin() -> None:
+            await self._catch_up(pulls=True)
+            arguments = kept.made_at, kept.complete_since
+            await self._on_thread(self.file.change, marks.note_backup, *arguments)
+
+        async def write(some: list[Entry]) -> int:
+            await self._keep_in_bounds()
+            return await self._on_thread(self.file.write, some, Source.BACKUP)
+
+        async def end() -> None:
+            await self._catch_up(pulls=True)
+            if kept.problem:
+                await self._on_thread(self.file.change, marks.note_gap, kept.made_at)
+            # The restore ended a term, so the controller that needs these may be another.
+            await self._push()
+
+        log.info("history_merging", file=str(path))
+        with path.open("rb") as file:
+            self._kept = kept = in_backups.Kept(file)
+            await self._insist(begin)
+            invalid = 0
+            while some := await self._on_thread(kept.take, _WRITTEN_AT_ONCE):
+                invalid += await self._insist(write, some)
+            await self._insist(end)
+        await self._on_thread(path.unlink)
+        log.info("history_merged", file=str(path))
+        if kept.problem or invalid:
+            self._note_unmerged(kept.problem or f"{invalid:,} of its entries cannot be read")
+
+    def _note_unmerged(self, cause: str) -> None:
+        log.error("history_not_merged", cause=cause)
+        self._merge_problem = f"not all of a backup's history was restored: {cause}"
 
     def _read(self, query: Callable[[Connection], T]) -> T:
         with self.file.reading() as db:
@@ -139,7 +227,7 @@ class Archive:
 
     def _open(self) -> None:
         self._lacks_window |= self.file.open()
-        self._has_damaged_file = self.file.damaged_path.is_file()
+        self._has_damaged_file = any(path.is_file() for path in self.file.damaged_paths)
 
     async def _catch_up(self, *, pulls: bool) -> None:
         writer = self._writer
@@ -167,13 +255,25 @@ class Archive:
                 unarchived.release(some)
             await self._keep_in_bounds()
         if unarchived.has_lost:
-            await self._on_thread(self.file.set_mark, "gap_until", time.time())
+            await self._on_thread(self.file.change, marks.note_gap, time.time())
             unarchived.has_lost = False
 
+    def _advance_clock(self, db: Connection) -> None:
+        now, saved, monotonic = time.time(), marks.get(db, "clock"), time.monotonic()
+        clock, most = self._clock or saved or now, (monotonic - self._clock_set_at) * _CLOCK_SPEED
+        self._clock, self._clock_set_at = max(clock - most, min(now, clock + most)), monotonic
+        if abs(self._clock - saved) > _CLOCK_SAVED_SECONDS:
+            marks.put(db, "clock", self._clock)
+
+    def _expired_at(self) -> float:
+        return min(self._clock, time.time()) - self._config().history.days * 86400
+
     async def _keep_in_bounds(self) -> None:
-        bounds = self._config().history
-        before = time.time() - bounds.days * 86400
-        while await self._on_thread(self.file.drop_some, before, bounds.max_mib << 20):
+        # A full disk may refuse the mark, and dropping is what makes room.
+        with contextlib.suppress(StoreError):
+            await self._on_thread(self.file.change, self._advance_clock)
+        before, most_bytes = self._expired_at(), self._config().history.max_mib << 20
+        while await self._on_thread(self.file.drop_some, before, most_bytes):
             pass
 
     async def _share(self) -> None:
@@ -182,6 +282,14 @@ class Archive:
         written = unarchived.written()
         is_due = len(written) >= _SHARED_AT_ONCE or time.monotonic() >= self._share_at
         if is_due or unarchived.spilled_bytes:
-            await self._sharing.push(self._config().history)
+            await self._push()
             unarchived.release(written)
             self._share_at = time.monotonic() + _SHARE_SECONDS
+
+    async def _push(self) -> None:
+        if self._sharing:
+            await self._sharing.push(self._config().history.etcd_mib << 20, self._expired_at())
+
+
+def _explain(error: Exception) -> str:
+    return str(error) if isinstance(error, StoreError) else f"the history has failed ({error!r})"

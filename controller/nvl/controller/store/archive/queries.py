@@ -2,21 +2,18 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
-from sqlite3 import Connection
 from typing import Any, NamedTuple
 
 from nvl.controller.store.archive import entries, failures, rows, usage
-from nvl.controller.store.archive.database import mark
+from nvl.controller.store.archive.database import Connection
 from nvl.controller.store.archive.rows import EVENT, INCIDENT, JOB
 from nvl.core.state.alert import Incident
-from nvl.core.state.events import EventKind
 from nvl.core.state.job import Job
 from nvl.core.state.outside_job import OutsideJob
 
 _PAGE_ROWS, _PAGE_BYTES = 1000, 1 << 20
-_ENDINGS = tuple(map(str, (EventKind.JOB_SUCCEEDED, EventKind.JOB_FAILED, EventKind.JOB_CANCELLED)))
 
 
 class Period(NamedTuple):
@@ -43,28 +40,6 @@ class Condition(NamedTuple):
     values: Sequence[object]
 
 
-def complete_since(db: Connection, kind: str) -> float | None:
-    """Nothing of that kind is known to be missing after this. None if the history is empty.
-
-    A history begins with a store's window, which reaches back differently far for each kind.
-    """
-    first = "SELECT at, number, began FROM entries WHERE kind = ? ORDER BY at LIMIT 1"
-    if (event := db.execute(first, (EVENT,)).fetchone()) is None:
-        return mark(db, "gap_until") or None
-    since: float = event[0]
-    if kind != EVENT and (own := db.execute(first, (kind,)).fetchone()):
-        at, number, began = own
-        ended = "SELECT 1 FROM entries WHERE kind = ? AND at < ? "
-        ended += f"AND json_extract(value, '$.kind') IN {_ENDINGS}"
-        if kind == INCIDENT:
-            has_first = "SELECT 1 FROM entries WHERE kind = ? AND number = 1"
-            is_whole = number <= 1 or db.execute(has_first, (INCIDENT,)).fetchone()
-            since = min(since, began) if is_whole else at
-        elif at < since or db.execute(ended, (EVENT, at)).fetchone():
-            since = at
-    return max(since, mark(db, "gap_until"))
-
-
 def jobs(db: Connection, period: Period, user: str, after: Place | None) -> Page:
     where = Condition("name IS NOT NULL AND began < ? AND ? IN ('', user)", (period.until, user))
     return _page(db, JOB, where, after or Place(period.since))
@@ -73,10 +48,10 @@ def jobs(db: Connection, period: Period, user: str, after: Place | None) -> Page
 def job(db: Connection, name_or_id: str) -> Job | OutsideJob | None:
     """An id comes before a name, and the latest before the rest."""
     for column in ("id", "name"):
-        query = f"SELECT key, value FROM entries WHERE {column} = ? ORDER BY at DESC LIMIT 1"
+        query = f"SELECT key, value FROM entries WHERE {column} = ? ORDER BY at DESC LIMIT 5"
         for found in db.execute(query, (name_or_id,)).fetchall():
-            record: Job | OutsideJob = _decode(*found)
-            return record
+            if isinstance(record := db.read(rows.record_of, *found), Job | OutsideJob):
+                return record
     return None
 
 
@@ -90,7 +65,7 @@ def event_condition(
     until: float, job: str, actor: str, kinds: Collection[str], nodes: Iterable[Collection[str]]
 ) -> Condition:
     """An event must be about a node of each set in `nodes`."""
-    parts: list[tuple[str, object]] = [("at < ?", until)]
+    parts: list[tuple[str, object]] = []
     listed = "(SELECT atom FROM json_each(?))"
     if job:
         parts.append(("? IN (json_extract(value, '$.job'), json_extract(value, '$.job_id'))", job))
@@ -101,7 +76,10 @@ def event_condition(
     for names in nodes:
         about = f"EXISTS (SELECT 1 FROM json_each(entries.value, '$.nodes') WHERE atom IN {listed})"
         parts.append((about, json.dumps([*names])))
-    return Condition(" AND ".join(sql for sql, _ in parts), [value for _, value in parts])
+    # SQLite fails a query at a row that is not JSON. Such a row passes, so that it is counted.
+    about = " AND ".join(sql for sql, _ in parts)
+    sql = f"at < ? AND iif(json_valid(value), {about}, TRUE)" if parts else "at < ?"
+    return Condition(sql, [until, *(value for _, value in parts)])
 
 
 def events(db: Connection, since: float, where: Condition, limit: int, after: Place | None) -> Page:
@@ -126,8 +104,8 @@ def incident(db: Connection, name: str, until: float) -> Incident | None:
     order = "SELECT rowid FROM entries WHERE kind = ? AND began < ? "
     order += "AND number = coalesce(?, number) ORDER BY began DESC"
     for row in db.execute(order, (INCIDENT, until, number)):
-        found: Incident = _decode(*db.execute(query, row).fetchone())
-        if is_named(found, name):
+        found = db.read(rows.record_of, *db.execute(query, row).fetchone())
+        if isinstance(found, Incident) and is_named(found, name):
             return found
     return None
 
@@ -151,7 +129,7 @@ def use_by_user(
     live = not_superseded(db, {key: rank for key, (rank, _) in unfinished.items()})
     query = "SELECT key, at, use FROM entries WHERE kind = ? AND at > ? AND began < ? "
     found = db.execute(query + "ORDER BY at DESC", (JOB, *period))
-    past = ((at, usage.Use(*json.loads(use))) for key, at, use in found if key not in live)
+    past = filter(None, (db.read(rows.use_in, *row) for row in found if row[0] not in live))
     return usage.add_up(chain(((math.inf, unfinished[key][1]) for key in live), past), *period)
 
 
@@ -165,20 +143,20 @@ def failure_report(
     live = not_superseded(db, {key: rank for key, (rank, _) in still_open.items()})
     query = "SELECT key, value FROM entries WHERE kind = ? AND at >= ? AND began < ?"
     found = (row for row in db.execute(query, (INCIDENT, *period)) if row[0] not in live)
-    faults = [fault for row in found for fault in failures.faults_of(_decode(*row))]
+    closed = filter(None, (db.read(rows.record_of, *row) for row in found))
+    faults = [fault for incident in closed for fault in failures.faults_of(incident)]
     faults += [fault for key in live for fault in still_open[key][1]]
     return failures.add_up(faults, *period, now)
 
 
-def row_span(db: Connection) -> range:
-    query = "SELECT (SELECT min(rowid) FROM entries), (SELECT max(rowid) FROM entries)"
-    first, last = db.execute(query).fetchone()
-    return range(first, last + 1) if last else range(0)
+def count(db: Connection) -> int:
+    return int(db.execute("SELECT count(*) FROM entries").fetchone()[0])
 
 
-def entries_between(db: Connection, first: int, end: int) -> Iterator[entries.Entry]:
-    query = "SELECT key, value FROM entries WHERE rowid >= ? AND rowid < ?"
-    return (rows.entry_of(*row) for row in db.execute(query, (first, end)))
+def entries_after(db: Connection, row: int, limit: int) -> list[tuple[int, entries.Entry | None]]:
+    """With their rows. None for one that is unreadable."""
+    query = "SELECT rowid, key, value FROM entries WHERE rowid > ? ORDER BY rowid LIMIT ?"
+    return [(at, db.read(rows.entry_of, *cells)) for at, *cells in db.execute(query, (row, limit))]
 
 
 def _page(db: Connection, kind: str, where: Condition, after: Place) -> Page:
@@ -186,12 +164,11 @@ def _page(db: Connection, kind: str, where: Condition, after: Place) -> Page:
     query += f"AND (at, number, rowid) > (?, ?, ?) AND {where.sql} ORDER BY at, number, rowid"
     records, size = [], 0
     for *place, key, value in db.execute(query, (kind, after.at, *after, *where.values)):
-        entry = rows.entry_of(key, value)
-        records.append(entries.decode(entry))
+        entry = db.read(rows.entry_of, key, value)
+        record = entry and db.read(lambda *each: entries.decode(entries.Entry(*each)), *entry)
+        if not (entry and record):
+            continue
+        records.append(record)
         if (size := size + len(entry.value)) >= _PAGE_BYTES or len(records) >= _PAGE_ROWS:
             return Page(records, Place(*place))
     return Page(records, None)
-
-
-def _decode(key: str, value: str | bytes) -> Any:
-    return entries.decode(rows.entry_of(key, value))

@@ -3,12 +3,12 @@
 import json
 import zlib
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nvl.controller.store import codec
 from nvl.controller.store.archive import entries
 from nvl.controller.store.archive.entries import Entry
-from nvl.controller.store.archive.usage import use_of
+from nvl.controller.store.archive.usage import Use, use_of
 from nvl.core.state.alert import Incident
 from nvl.core.state.events import Event
 from nvl.core.state.job import Job
@@ -41,7 +41,7 @@ class Row(NamedTuple):
     #: None for a `nvlctl run`, which shows as a part of its outside job.
     name: str | None = None
     id: str | None = None
-    #: A job's `Use`.
+    #: A job's `Use`, after its checksum.
     use: str | None = None
     #: An event's is text, which SQL can search. The others are deflated.
     value: str | bytes = ""
@@ -67,9 +67,28 @@ def row_of(entry: Entry) -> Row:
             at, number = record.facts.ended_at or record.had_nodes_until or began, 0
         use = use_of(record, at)
         name, text = None if use.is_inner else record.name, json.dumps(use, separators=(",", ":"))
-        row = Row(entry.key, JOB, at, number, 0, began, use.user, name, record.id, text)
+        row = Row(entry.key, JOB, at, number, 0, began, use.user, name, record.id, _summed(text))
     return row._replace(rank=entries.rank_of(record), value=zlib.compress(codec.encode(record)))
 
 
 def entry_of(key: str, value: str | bytes) -> Entry:
-    return Entry(key, value.encode() if isinstance(value, str) else zlib.decompress(value))
+    """Raises unless it is fit to `pack`, as do the next two. A damaged cell can be of any type."""
+    key.encode()
+    if not isinstance(value, str):
+        return Entry(key, zlib.decompress(value))
+    json.loads(value)
+    return Entry(key, value.replace("\n", " ").encode())
+
+
+def record_of(key: str, value: str | bytes) -> Any:
+    return entries.decode(entry_of(key, value))
+
+
+def use_in(_key: str, at: float, cell: str) -> tuple[float, Use]:
+    if cell != _summed(text := cell[8:]):
+        raise ValueError("its checksum is wrong")
+    return float(at), Use(*json.loads(text))
+
+
+def _summed(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}{text}"

@@ -1,14 +1,14 @@
 """Keeping a controller's file of the history and the log in etcd in step."""
 
+import time
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import structlog
 
 from nvl.controller.config.etcd import EtcdConfig
-from nvl.controller.config.history import HistoryConfig
-from nvl.controller.store.archive import entries
+from nvl.controller.store.archive import entries, marks
 from nvl.controller.store.archive.database import Database, Source
 from nvl.controller.store.archive.etcd_log import EtcdLog, Head
 
@@ -40,27 +40,29 @@ class Sharing:
             for taken, batch in batches:
                 await self._on_thread(self._take, taken, batch)
 
-    async def push(self, bounds: HistoryConfig) -> None:
+    async def push(self, most_bytes: int, expired_at: float) -> None:
         """Call straight after `pull`. Returns once etcd has had every row."""
-        most_bytes = bounds.etcd_mib << 20
         await self._on_thread(self._file.share_only_newest, most_bytes * _COMPRESSION)
         while some := await self._on_thread(self._file.unshared, _BATCH_BYTES):
-            batch = await self._on_thread(zlib.compress, entries.pack(some))
-            self._head = await self._log.append(self._head, batch, most_bytes, bounds.days * 86400)
+            batch = await self._on_thread(zlib.compress, entries.pack(filter(None, some.values())))
+            self._head = await self._log.append(self._head, batch, most_bytes, expired_at)
             await self._on_thread(self._note_pushed, some, self._head)
 
     def _resume(self, head: Head) -> int:
         """The number of the last batch of this log that the file has."""
         file = self._file
-        origin, taken = file.mark("log_origin"), int(file.mark("log_taken"))
+        origin, taken = (
+            file.change(marks.get, "log_origin"),
+            int(file.change(marks.get, "log_taken")),
+        )
         if origin != head.origin or taken > head.last:
             if taken:
                 # etcd has been lost, or put back.
                 file.share_again()
-            file.set_mark("log_taken", taken := 0)
-            file.set_mark("log_origin", head.origin)
+            file.change(marks.put, "log_taken", taken := 0)
+            file.change(marks.put, "log_origin", head.origin)
         if 0 < taken < head.dropped:
-            file.set_mark("gap_until", max(file.mark("gap_until"), head.dropped / 1e6))
+            file.change(marks.note_gap, min(head.dropped / 1e6, time.time()))
         return taken
 
     def _take(self, number: int, batch: bytes) -> None:
@@ -68,9 +70,9 @@ class Sharing:
             self._file.write(entries.unpack(zlib.decompress(batch)), Source.ETCD)
         except (zlib.error, ValueError) as error:
             log.warning("history_batch_invalid", number=number, cause=str(error))
-        self._file.set_mark("log_taken", number)
+        self._file.change(marks.put, "log_taken", number)
 
-    def _note_pushed(self, pushed: list[entries.Entry], head: Head) -> None:
+    def _note_pushed(self, pushed: Iterable[int], head: Head) -> None:
         self._file.note_shared(pushed)
-        self._file.set_mark("log_origin", head.origin)
-        self._file.set_mark("log_taken", head.last)
+        self._file.change(marks.put, "log_origin", head.origin)
+        self._file.change(marks.put, "log_taken", head.last)
