@@ -102,7 +102,7 @@ def test_the_operators_table_and_the_examples_run(start_lab):
     until(lab.firing)
     (lab.folder / "dmesg").write_text(XID_79)
     values = {"NODES": "r001-n17", "NODE": "r001-n17", "RACK": "r001", "NUMBER": "1"}
-    values |= {"FILE": "dmesg", "NAME": "pretrain", "2h": "0"}
+    values |= {"FILE": "dmesg", "NAME": "pretrain", "2h": "0", "TIME": "1d"}
     table = re.search(r"(?m)(^\|.*\n)+", (DOCS / "operate.md").read_text())[0]
     *lines, rename, remove_node, remove_rack = re.findall(r"`nvlctl ([^`]*)`", table)
     (down,) = (line for line in lines if line.startswith("node down"))

@@ -37,7 +37,7 @@ def test_the_history_outlives_the_window_and_comes_back_from_a_backup(start_lab)
     (row,) = csv.DictReader(io.StringIO(sheet.stdout))
     assert (row["node"], row["cause"], row["tickets"]) == ("r001-n01", "xid_79", "'=cmd|x")
     assert row["serial"] == before[1]["parts"][0]["serial"]
-    assert "reaches back only" in sheet.stderr
+    assert "is complete only since" in sheet.stderr
     assert "xid_79" in lab.nvlctl("incident", "report", "--since", "1h").stdout
     assert USER in lab.nvlctl("usage", "--since", "1h").stdout
     for flags in (["--node", "r001-n01"], ["--rack", "r001", "--limit", "3"], ["--actor", USER]):

@@ -32,6 +32,6 @@ def check(since: float | None, until: float | None) -> None:
 def note_gap(complete_since: float) -> None:
     start = datetime.fromtimestamp(complete_since, UTC)
     note(
-        f"The history reaches back only to {start:%Y-%m-%d %H:%M:%S}Z, so anything that ended "
+        f"The history is complete only since {start:%Y-%m-%d %H:%M:%S}Z, so anything that ended "
         "before then may be missing."
     )

@@ -136,7 +136,7 @@ async def test_a_shell_that_joined_is_dead_by_the_runs_end_and_no_other_can_join
         assert (await contained.end()).status == 0
         assert shell.wait(30) == -signal.SIGKILL
     with pytest.raises(FileNotFoundError):
-        control_groups.Group.of_run(str(contained.runner.current.folder)).join()
+        Group.of_run(str(contained.runner.current.folder)).join()
 
 
 async def test_a_shell_that_joined_counts_against_the_limit(contained):
@@ -182,7 +182,7 @@ async def test_a_run_from_before_limits_is_adopted_and_said_to_have_none(contain
     await contained.start_agent()
     assert "without limits" in contained.runner.uncontained
     before = Path("/proc/self/cgroup").read_text()
-    control_groups.Group.of_run(str(folder)).join()
+    Group.of_run(str(folder)).join()
     assert Path("/proc/self/cgroup").read_text() == before
     (contained.folder / "go").touch()
     assert ((await contained.end()).status, contained.runner.uncontained) == (0, "")
