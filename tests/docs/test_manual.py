@@ -106,7 +106,8 @@ def test_the_operators_table_and_the_examples_run(start_lab):
     table = re.search(r"(?m)(^\|.*\n)+", (DOCS / "operate.md").read_text())[0]
     *lines, rename, remove_node, remove_rack = re.findall(r"`nvlctl ([^`]*)`", table)
     (down,) = (line for line in lines if line.startswith("node down"))
-    lines.remove(down)
+    (rollout,) = (line for line in lines if line.startswith("maintenance start"))
+    lines = [line for line in lines if line not in (down, rollout)]
     for line in lines:
         words = shlex.split(re.sub(r" \[--[^]]*\]", "", line))
         lab.nvlctl(*(values.get(word, word) for word in words))
@@ -116,3 +117,5 @@ def test_the_operators_table_and_the_examples_run(start_lab):
     for line in blocks("availability.md", "sh")[0].splitlines():
         lab.nvlctl(*line.split()[1:])
     assert lab.node("r001-n01")["rack"] == "pretrain"
+    values |= {"RACKS": "pretrain", "ACTION": "reboot"}
+    lab.nvlctl(*(values.get(word, word) for word in rollout.split()))

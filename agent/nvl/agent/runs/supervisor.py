@@ -248,16 +248,17 @@ class Supervisor:
         self._kill_at = min(deadline, self._kill_at or deadline)
 
 
+def _note(folder: str, name: str, text: str = "") -> None:
+    with contextlib.suppress(OSError), open(f"{folder}/{name}", "x") as file:
+        file.write(text)
+
+
 def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> str:
     """Returns what the exit file is to hold.
 
     The epilog runs whatever came before it, and only its deadline stops it.
     """
     folder, mark = spec["folder"], processes.mark_of(spec["folder"])
-
-    def note(name: str, text: str = "") -> None:
-        with contextlib.suppress(OSError), open(f"{folder}/{name}", "x") as file:
-            file.write(text)
 
     def hook(name: str, command: "CommandSpec", orders: int | None) -> bool:
         supervisor = Supervisor(command, output, orders, mark)
@@ -268,9 +269,9 @@ def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> str:
         if status:
             output.write(f"nvl-agent: the site's {name} failed with status {status}\n".encode())
         if status == _UNFIT:
-            note("unfit", name)
+            _note(folder, "unfit", name)
         elif status and name == "prolog":
-            note("unstarted")
+            _note(folder, "unstarted")
         return not status
 
     if "notice" in spec:
@@ -281,20 +282,20 @@ def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> str:
     output.copier.allow()
     if is_ready:
         if "prolog" in spec:
-            note("prepared")
+            _note(folder, "prepared")
         supervisor = Supervisor(spec["main"], output, control, mark, LimitWatch(group))
         end = supervisor.run()
         if exceeded := supervisor.exceeded:
             limit = spec["limits"][exceeded]
             output.write(f"nvl-agent: killed for exceeding its limit of {limit}\n".encode())
         if not supervisor.has_begun():
-            note("unstarted")
+            _note(folder, "unstarted")
     else:
         group.remove()
         end = _PROLOG_FAILED, time.time()
     output.copier.finish()
     if epilog := spec.get("epilog"):
-        note("epilog", str(output.offset))
+        _note(folder, "epilog", str(output.offset))
         epilog["environment"]["NVL_EXIT_STATUS"] = str(end[0])
         hook("epilog", epilog, None)
     return f"{end[0]} {end[1]} {exceeded}"
