@@ -50,6 +50,7 @@ class Node:
     inquiry: int = 0
     #: A run that is slow to stop.
     lingers: bool = False
+    is_over_limit: bool = False
     conditions: tuple = ()
     cleared: int = 0
     tasks: frozenset = frozenset()
@@ -108,6 +109,7 @@ class Node:
             live_jobs=frozenset([self.run[0]] if self.run and not self.end else []),
             exits=(self.end,) if self.end else (),
             answered_inquiry=self.inquiry,
+            is_over_limit=self.is_over_limit and self.is_live,
             conditions=self.conditions,
             cleared=self.cleared,
             tasks=self.tasks,

@@ -72,6 +72,18 @@ async def test_one_worker_over_the_limit_fails_the_whole_run(contained, script):
     assert is_gone(group)
 
 
+async def test_an_excess_is_reported_before_the_run_has_ended(contained):
+    go = contained.folder / "go"
+    await contained.start_agent(
+        epilog_command=["sh", "-c", f"until [ -e {go} ]; do sleep 0.05; done"]
+    )
+    contained.assign(LEAKY_WORKER, memory_bytes=32 * MIB)
+    await eventually(lambda: contained.runner.report()[0].is_over_limit)
+    go.touch()
+    assert (await contained.end()).exceeded == pb.LIMIT_MEMORY
+    assert not contained.runner.report()[0].is_over_limit
+
+
 async def test_a_run_that_keeps_forking_is_ended_whole(contained):
     await contained.start_agent(process_limit=25)
     contained.assign(FORKER, grace_seconds=600)

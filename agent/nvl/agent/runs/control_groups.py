@@ -20,6 +20,7 @@ MEMORY, PIDS = "memory", "pids"
 GROUP_FILE = "group"
 #: Under v1, the limits are on a folder of this name, within an empty one that is also the run's.
 INNER = "limited"
+_REMOVE_SECONDS = 2
 _SYS_CLONE3, _CLONE_INTO_CGROUP = 435, 1 << 33
 
 
@@ -119,9 +120,9 @@ class Group:
         return not is_busy
 
     def remove(self) -> None:
-        """Returns only once its processes are dead."""
-        seconds = 0.001
-        while not self.try_to_remove():
+        """It gives up on a process that is stuck in the kernel. The agent then goes on trying."""
+        seconds, deadline = 0.001, time.monotonic() + _REMOVE_SECONDS
+        while not self.try_to_remove() and time.monotonic() < deadline:
             time.sleep(seconds := min(2 * seconds, 0.2))
 
 

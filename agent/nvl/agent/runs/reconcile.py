@@ -110,6 +110,7 @@ def report(runs: Sequence[Run]) -> list[pb.Run]:
             nodes=run.record.nodes,
             was_stopped=run.was_stopped,
             was_warned=run.was_warned,
+            is_over_limit=run.is_over_limit,
         )
         for run in runs
         if run.record.launch and (run.end is None or run.holds_gpus or run is runs[-1])

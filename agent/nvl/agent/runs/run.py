@@ -105,6 +105,10 @@ class Run:
     def membership_path(self) -> Path:
         return self.folder / MEMBERSHIP_FILE
 
+    @property
+    def is_over_limit(self) -> bool:
+        return self.end is None and (self.folder / "exceeded").exists()
+
     def write_membership(self, content: bytes) -> None:
         replace_file(self.membership_path, content, mode=0o644)
 

@@ -12,6 +12,7 @@ only stay open. A run's folder holds:
     copy       how much of that has gone to the job's own file
     prepared   there once the prolog has succeeded, so that shells may open
     group      the agent's note of the command's control group, which this process removes
+    exceeded   there once the run has been killed for exceeding a limit
     unstarted  there if the command never began
     report     the agent's socket for the run's own reports, which is given to the job's user
     released   the agent's note that the run has left nothing on the GPUs
@@ -46,6 +47,8 @@ from nvl.agent.runs.output_copy import Copier
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from nvl.agent.runs.supervisor_spec import CommandSpec, SupervisorSpec
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -112,7 +115,9 @@ class Supervisor:
         control: int | None,
         mark: int,
         limits: LimitWatch | None = None,
+        on_exceeded: "Callable[[], None]" = lambda: None,
     ) -> None:
+        self._on_exceeded = on_exceeded
         self._limits = limits or LimitWatch(Group({}))
         #: The controller whose limit ended the command.
         self.exceeded = ""
@@ -190,9 +195,10 @@ class Supervisor:
     def _enforce_limits(self) -> None:
         """There is no grace: the run has no room left in which to save anything."""
         if exceeded := self._limits.look():
+            self._limits.group.kill()
             if self._end is None:
                 self._end, self.exceeded = (-signal.SIGKILL, time.time()), exceeded
-            self._limits.group.kill()
+                self._on_exceeded()
             self._kill_at = time.monotonic()
 
     def _write(self, data: bytes) -> None:
@@ -283,7 +289,14 @@ def run_with_hooks(spec: "SupervisorSpec", output: Output, control: int) -> str:
     if is_ready:
         if "prolog" in spec:
             _note(folder, "prepared")
-        supervisor = Supervisor(spec["main"], output, control, mark, LimitWatch(group))
+        supervisor = Supervisor(
+            spec["main"],
+            output,
+            control,
+            mark,
+            LimitWatch(group),
+            lambda: _note(folder, "exceeded"),
+        )
         end = supervisor.run()
         if exceeded := supervisor.exceeded:
             limit = spec["limits"][exceeded]

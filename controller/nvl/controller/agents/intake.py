@@ -76,6 +76,7 @@ def read_report(
         live_jobs=frozenset(_name(run.job_id) for run in message.runs if _is_live(run)),
         exits=tuple(_exit(run, clock_ahead_seconds) for run in message.runs if run.HasField("end")),
         answered_inquiry=message.answered_inquiry,
+        is_over_limit=any(run.is_over_limit for run in message.runs),
         line_counts={_name(key): count for key, count in message.line_counts.items()},
         cleared=min(message.cleared, _MAX_NUMBER) if message.HasField("cleared") else None,
         tasks=frozenset(_TASKS[kind] for kind in message.tasks if kind in _TASKS),

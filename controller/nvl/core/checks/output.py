@@ -38,12 +38,14 @@ def require_values(trials: Sequence[Trial]) -> None:
 
 
 def _is_broken(end: Exit) -> bool:
-    return end.not_started or end.status in _CANNOT_TEST
+    return end.not_started or end.status in _CANNOT_TEST or end.exceeded is not None
 
 
 def _ending(check: Check, end: Exit) -> tuple[Ending, str]:
     if end.status is None:
         return Ending.BROKEN, "was cut short"
+    if end.exceeded:
+        return Ending.BROKEN, f"exceeded its limit on {end.exceeded}"
     if _is_broken(end):
         return Ending.BROKEN, f"could not run (status {end.status})"
     if end.status == -signal.SIGALRM:

@@ -45,6 +45,7 @@ def take_report(cluster: Cluster, report: Report) -> None:
         contact.connected, contact.has_failed_hook = True, report.has_failed_hook
         contact.live_jobs = report.live_jobs
         contact.answered_inquiry = report.answered_inquiry
+        contact.is_over_limit = report.is_over_limit
         contact.tasks, contact.gpus_in_use = report.tasks, report.gpus_in_use
         contact.run_history, contact.port_taken = report.run_history, report.port_taken
         contact.imex_running, contact.can_check = report.imex_running, report.can_check

@@ -118,6 +118,7 @@ def _count_against_node(cluster: Cluster, job: Job, crashes: list[Crash]) -> boo
     Returns whether the last crash was on that node too.
     """
     crash, earlier = first(crashes), job.crash
+    earlier = None if earlier and earlier.exit.exceeded else earlier
     is_everywhere = _is_everywhere(job, crashes)
     if crash.exit.exceeded:
         return False

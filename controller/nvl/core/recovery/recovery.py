@@ -26,6 +26,7 @@ from nvl.core.state.words import in_words
 from nvl.options.spec import Recovery
 
 _DRAINING = "takes no new work"
+_OVER_LIMIT_SECONDS = 300
 
 
 @dataclass
@@ -355,19 +356,26 @@ def _judge_crash(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) 
         why = f"did not answer within {cluster.policy.inquiry_seconds:g} s of a member's crash"
         damage.leaving = dict.fromkeys(unanswered, why)
         _recover(cluster, job, trouble, damage)
-    elif unanswered is None:
+    elif unanswered is None or _awaits_limit(cluster, job, trouble):
         trouble.withheld = ""
     elif _handles_failed_start(cluster, job, trouble, damage) or crashes.restart_after_swap(
         cluster, job, first
     ):
         return
-    elif first.node in job.kept_gpus:
+    elif first.node in job.kept_gpus and not first.exit.exceeded:
         # The fault may not have been confined after all, so the crash spends no retry.
         damage.leaving = {first.node: "crashed on the GPUs that it had left"}
         _recover(cluster, job, trouble, damage)
     else:
         trouble.withheld = ""
         crashes.blame_application(cluster, job, trouble, damage.crashes)
+
+
+def _awaits_limit(cluster: Cluster, job: Job, trouble: Trouble) -> bool:
+    """A member that is killed for its memory ends long after the peers that it brought down."""
+    remaining = trouble.asked_at + _OVER_LIMIT_SECONDS - cluster.now.serving
+    is_dying = any(cluster.contacts[name].is_over_limit for name in job.ranks)
+    return is_dying and not cluster.work.jobs.has_elapsed(job.id, remaining)
 
 
 def _handles_failed_start(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:

@@ -97,6 +97,7 @@ class Report:
     live_jobs: frozenset[str] = frozenset()
     exits: tuple[Exit, ...] = ()
     answered_inquiry: int = 0
+    is_over_limit: bool = False
     line_counts: Mapping[str, int] = field(default_factory=dict)
     #: The last `Node.cleared` that it has acted on. None from an agent that cannot.
     cleared: int | None = None

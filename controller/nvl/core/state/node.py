@@ -322,6 +322,8 @@ class Contact:
     #: The jobs that have live processes on the node, or had when it was last heard.
     live_jobs: frozenset[str] = frozenset()
     answered_inquiry: int = 0
+    #: Its run has been killed for exceeding a limit, but has not yet ended.
+    is_over_limit: bool = False
     #: Its member's run was launched while the agent was away, so it cannot have begun yet.
     missed_launch: bool = False
     #: The commands that its agent's config has.

@@ -886,6 +886,7 @@ class Run(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     WAS_STOPPED_FIELD_NUMBER: _builtins.int
     WAS_WARNED_FIELD_NUMBER: _builtins.int
+    IS_OVER_LIMIT_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     launch: _builtins.int
     """The generation at which it was started."""
@@ -904,6 +905,8 @@ class Run(_message.Message):
     either, its exit status does not show whether its work is done.
     """
     was_warned: _builtins.bool
+    is_over_limit: _builtins.bool
+    """It has been killed for exceeding a limit, but has not ended: to free its memory takes time."""
     @_builtins.property
     def end(self) -> Global___RunEnd:
         """Unset while any of its processes lives."""
@@ -922,10 +925,11 @@ class Run(_message.Message):
         nodes: _builtins.int = ...,
         was_stopped: _builtins.bool = ...,
         was_warned: _builtins.bool = ...,
+        is_over_limit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "generation", b"generation", "holds_gpus", b"holds_gpus", "job_id", b"job_id", "job_name", b"job_name", "job_number", b"job_number", "launch", b"launch", "nodes", b"nodes", "user", b"user", "was_stopped", b"was_stopped", "was_warned", b"was_warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "generation", b"generation", "holds_gpus", b"holds_gpus", "is_over_limit", b"is_over_limit", "job_id", b"job_id", "job_name", b"job_name", "job_number", b"job_number", "launch", b"launch", "nodes", b"nodes", "user", b"user", "was_stopped", b"was_stopped", "was_warned", b"was_warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
