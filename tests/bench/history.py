@@ -30,10 +30,11 @@ def _run_jobs(client, numbers, seed):
     rng, running, total = random.Random(seed), deque(), Counter()
 
     def end_oldest():
-        job_id, nodes = running.popleft()
+        job_id, size, spares = running.popleft()
         job = client.cancel(job_id)
         seconds = _seconds(job.finished_at) - _seconds(job.started_at)
-        total["gpu_seconds"] += nodes * _GPUS_PER_NODE * seconds
+        total["gpu_seconds"] += (size + spares) * _GPUS_PER_NODE * seconds
+        total["spare_gpu_seconds"] += spares * _GPUS_PER_NODE * seconds
 
     for number in numbers:
         size, spares = rng.choices([(1, 0), (2, 0), (2, 1)], [16, 3, 1])[0]
@@ -41,7 +42,7 @@ def _run_jobs(client, numbers, seed):
         job = client.submit(f"job{number}", nodes=size, spares=spares, command=command)
         assert job.state == pb.JOB_STATE_RUNNING, job.reason
         assert len(job.slices[0].spares) == spares
-        running.append((job.id, size + spares))
+        running.append((job.id, size, spares))
         if len(running) > _RUNNING_EACH:
             end_oldest()
     while running:
@@ -105,6 +106,9 @@ def whole_run(size):
         row(
             "GPU-hours by `usage`; by the callers' own sum", f"{usage.gpu_hours:.4f}; {own_sum:.4f}"
         )
+        row("jobs by `usage`", f"{usage.jobs:,}")
+        spares = f"{usage.spare_gpu_hours:.4f}; {total['spare_gpu_seconds'] / 3600:.4f}"
+        row("of those GPU-hours, the spares'", spares)
         # Answers give times to the millisecond.
         assert abs(usage.gpu_hours / own_sum - 1) < 1e-3
         assert usage.jobs == count

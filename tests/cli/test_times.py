@@ -39,3 +39,8 @@ def test_a_length_counts_from_now(read, text, offset):
 def test_what_could_be_misread_is_refused(text):
     with pytest.raises(typer.BadParameter, match="is not a time"):
         times.past(text)
+
+
+def test_what_could_be_a_month_is_not_read_as_a_minute():
+    with pytest.raises(typer.BadParameter, match="months or minutes"):
+        times.past("1M")

@@ -24,7 +24,7 @@ def test_a_runaway_fails_for_its_reason_and_sim_down_leaves_no_group(start_lab):
 
     prompt = "job", "submit", "--interactive", "--name", "typed", "--memory", "32M", "--"
     killed = lab.nvlctl(*prompt, sys.executable, "-c", "b'x' * 300_000_000", expect=1)
-    assert "has ended" in killed.stderr
+    assert "exceeded a limit" in killed.stderr
     assert lab.await_job("typed", state="failed")["reason_codes"] == ["out_of_memory"]
 
     lab.run_job("steady", 2)

@@ -86,4 +86,6 @@ def test_a_service_is_its_users_and_an_update_that_is_never_ready_stops(start_la
     lab.nvlctl("sim", "restart", "controller")
     lab.nvlctl("sim", "restart", "agents")
     assert lab.json("service", "endpoints", "echo") == before
+    lab.nvlctl("service", "update", "echo", "--ready-timeout=1h", *command, "worse")
+    until(lambda: "HTTP status 503" in lab.nvlctl("service", "show", "echo").stdout)
     assert lab.json("service", "stop", "echo", "--wait", config=sam)["replicas"] == []

@@ -98,8 +98,8 @@ class EverydaySteps:
     def do_stop_rollout(self):
         self.fleet.put(rollout.StopRollout("sam"))
 
-    def do_resume_rollout(self):
-        self.fleet.put(rollout.ResumeRollout("sam"))
+    def do_resume_rollout(self, flag=None):
+        self.fleet.put(rollout.ResumeRollout("sam", flag == "--retry"))
 
     def do_rollout(self):
         view = plain(maintenance_api.rollout_view(self.fleet.cluster))

@@ -50,7 +50,8 @@ class ServerWatch:
         if plan.is_leaving:
             seen.is_ready, seen.is_idle = True, await asyncio.to_thread(_is_idle, plan.port)
         else:
-            seen.is_ready = await asyncio.to_thread(_answers, member.job.master_addr, plan)
+            seen.problem = await asyncio.to_thread(_probe, member.job.master_addr, plan)
+            seen.is_ready = not seen.problem
         if self._assigned.is_set():
             return
         self._misses = 0 if seen.is_ready else self._misses + 1
@@ -59,19 +60,21 @@ class ServerWatch:
             self._on_change()
 
 
-def _answers(host: str, plan: pb.ServicePlan) -> bool:
-    """At the address that routers are given, so a server that listens on loopback is not ready."""
+def _probe(host: str, plan: pb.ServicePlan) -> str:
+    """What is wrong, at the address that routers are given. So loopback alone will not do."""
     try:
         with closing(http.client.HTTPConnection(host, plan.port, _TIMEOUT_SECONDS)) as connection:
             connection.connect()
             if not plan.ready_path:
-                return True
+                return ""
             connection.request("GET", plan.ready_path, headers={"Connection": "close"})
             with connection.getresponse() as response:
                 response.read(65536)
-                return 200 <= response.status < 300
-    except (OSError, ValueError, http.client.HTTPException):
-        return False
+                return "" if 200 <= response.status < 300 else f"HTTP status {response.status}"
+    except OSError as error:
+        return f"{host}:{plan.port}: {error.strerror or error}"
+    except (ValueError, http.client.HTTPException):
+        return "the answer is not HTTP"
 
 
 def _is_idle(port: int) -> bool:

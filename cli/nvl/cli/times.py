@@ -31,6 +31,10 @@ def _moment(text: str, direction: int) -> float:
         return datetime.fromisoformat(written).timestamp()
     except (ValueError, OverflowError, OSError):
         pass
+    if text.strip().endswith("M") and written[:-1].isdecimal():
+        raise typer.BadParameter(
+            f"{text[:80]!r} could mean months or minutes. Write it like 30d or 5m."
+        )
     # Slurm's forms of a length are left out: 2026-03 and 14:30 would be read as lengths.
     if written.endswith(("D", "H", "M", "S")):
         try:

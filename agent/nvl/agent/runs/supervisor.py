@@ -195,10 +195,10 @@ class Supervisor:
     def _enforce_limits(self) -> None:
         """There is no grace: the run has no room left in which to save anything."""
         if exceeded := self._limits.look():
-            self._limits.group.kill()
             if self._end is None:
                 self._end, self.exceeded = (-signal.SIGKILL, time.time()), exceeded
                 self._on_exceeded()
+            self._limits.group.kill()
             self._kill_at = time.monotonic()
 
     def _write(self, data: bytes) -> None:

@@ -150,7 +150,7 @@ class Shells:
         group = Group.of_run(str(run.folder))
         for _ in range(round(_GRACE_SECONDS / _LOOK_SECONDS)):
             if group.was_killed():
-                raise NvlError(f"the job's run on {self._config.node} has ended")
+                raise self._ended(run)
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def _await_run(self, order: ShellOrder, stream: ShellStream) -> Run:
@@ -184,9 +184,15 @@ class Shells:
         node = self._config.node
         if run.end is not None and run.end.not_started:
             raise NvlError(f"the job could not start on {node}: {run.end.last_lines.strip()}")
-        if run.end is not None or run.is_stopping:
-            how = "is being stopped" if run.end is None else "has ended"
-            raise NvlError(f"the job's run on {node} {how}")
+        if run.end is not None:
+            raise self._ended(run)
+        if run.is_stopping:
+            raise NvlError(f"the job's run on {node} is being stopped")
+
+    def _ended(self, run: Run) -> NvlError:
+        has_exceeded = run.end.exceeded if run.end else run.is_over_limit
+        why = ", since it exceeded a limit; `nvlctl job logs` says which" if has_exceeded else ""
+        return NvlError(f"the job's run on {self._config.node} has ended{why}")
 
     def _spec(self, plan: ShellPlan, run: Run) -> ShellSpec:
         """As the rank would be started now, with another command."""

@@ -100,10 +100,16 @@ def stop(output: Output = Format.TABLE) -> None:
     _call(lambda api: api.StopRollout(pb.RolloutRequest()), output, wait=False)
 
 
-@app.command(epilog=examples("nvlctl maintenance resume"))
-def resume(wait: Wait = False, output: Output = Format.TABLE) -> None:
-    """Go on with a stopped rollout. The nodes that failed stay drained."""
-    _call(lambda api: api.ResumeRollout(pb.RolloutRequest()), output, wait=wait)
+@app.command(epilog=examples("nvlctl maintenance resume --retry"))
+def resume(
+    retry: Annotated[
+        bool, typer.Option("--retry", help="Run the action again on the nodes that failed.")
+    ] = False,
+    wait: Wait = False,
+    output: Output = Format.TABLE,
+) -> None:
+    """Go on with a stopped rollout. Without --retry, the nodes that failed stay drained."""
+    _call(lambda api: api.ResumeRollout(pb.ResumeRolloutRequest(retry=retry)), output, wait=wait)
 
 
 def _call(call: Callable[[MaintenanceStub], pb.Rollout], output: Format, *, wait: bool) -> None:

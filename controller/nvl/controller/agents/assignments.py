@@ -33,8 +33,8 @@ def describe(
     assignment.master_port_first = cluster.policy.master_port_first
     assignment.master_port_count = cluster.policy.master_port_count
     assignment.wants_census = bool(cluster.unconfirmed)
-    live = filter(None, map(cluster.jobs.get, cluster.contacts[name].live_jobs))
-    assignment.known_jobs.extend(job.id for job in live if _is_answered_for(job))
+    live = cluster.contacts[name].live_jobs
+    assignment.known_jobs.extend(each for each in live if _is_answered_for(cluster, each))
     if (task := node.task) and task.kind is not TaskKind.POWER_CYCLE:
         assignment.task.id, assignment.task.action = task.id, task.action
         assignment.task.kind = pb.TaskKind.Value(f"TASK_KIND_{task.kind.name}")
@@ -87,8 +87,10 @@ def _describe_outside(cluster: ClusterView, orders: pb.OutsideOrders, node: Node
         orders.watched_job = watched.attempt_id
 
 
-def _is_answered_for(job: Job) -> bool:
+def _is_answered_for(cluster: ClusterView, job_id: str) -> bool:
     """To name a job to an agent has its unwanted runs stopped."""
+    if (job := cluster.jobs.get(job_id)) is None:
+        return job_id in cluster.forgotten
     return job.state is JobState.CANCELLED if job.is_unrecorded else not job.is_unconfirmed
 
 

@@ -105,7 +105,8 @@ def read_report(
 
 
 def _serving(message: control_pb2.Serving) -> Serving:
-    return Serving(_name(message.job_id), message.launch, message.is_ready, message.is_idle)
+    job_id, problem = _name(message.job_id), shorten(message.problem, 200)
+    return Serving(job_id, message.launch, message.is_ready, message.is_idle, problem)
 
 
 def _host_fault(message: control_pb2.HostFault) -> inputs.HostFault:

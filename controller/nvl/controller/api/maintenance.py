@@ -40,9 +40,9 @@ class Maintenance(MaintenanceServicer):
         await self._writer.apply(StopRollout(caller(context).name))
         return await self.GetRollout(request, context)
 
-    async def ResumeRollout(self, request: pb.RolloutRequest, context: Context) -> pb.Rollout:
-        await self._writer.apply(ResumeRollout(caller(context).name))
-        return await self.GetRollout(request, context)
+    async def ResumeRollout(self, request: pb.ResumeRolloutRequest, context: Context) -> pb.Rollout:
+        await self._writer.apply(ResumeRollout(caller(context).name, request.retry))
+        return await self.GetRollout(pb.RolloutRequest(), context)
 
 
 def rollout_view(cluster: ClusterView) -> pb.Rollout:

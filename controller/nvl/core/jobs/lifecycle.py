@@ -12,7 +12,7 @@ from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import CONTROLLER, EventKind
 from nvl.core.state.goodput import Cause
 from nvl.core.state.job import Generation, Job, JobState, Slice, members_of
-from nvl.core.state.policy import MAX_FINISHED_JOBS, MAX_GENERATIONS
+from nvl.core.state.policy import MAX_FINISHED_JOBS, MAX_FORGOTTEN_JOBS, MAX_GENERATIONS
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 from nvl.options.spec import Recovery
@@ -226,6 +226,10 @@ def _forget(cluster: Cluster, job: Job) -> None:
     if cluster.latest_by_name.get(job.name) is job:
         alerts.resolve(cluster, AlertName.JOB_FAILED, {"job": job.name})
     cluster.delete(job)
+    if job.generation and (job.state is JobState.CANCELLED or not job.is_unrecorded):
+        cluster.transient.forgotten[job.id] = None
+        if len(cluster.forgotten) > MAX_FORGOTTEN_JOBS:
+            cluster.transient.forgotten.popitem(last=False)
 
 
 def next_port(cluster: Cluster, wanted: int | None = None) -> int:

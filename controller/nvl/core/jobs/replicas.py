@@ -3,6 +3,7 @@
 from collections import Counter
 
 from nvl.core.state.job import Job, JobState
+from nvl.core.state.replica import Serving
 from nvl.core.state.service import Service
 from nvl.core.state.view import ClusterView
 
@@ -21,7 +22,17 @@ def why_not_ready(cluster: ClusterView, job: Job) -> str:
             return f"{node.name} is silent"
     if job.is_warned:
         return "it is about to be stopped"
-    return "" if job.replica.ready_generation == job.generation else "it does not pass its probe"
+    if job.replica.ready_generation == job.generation:
+        return ""
+    seen = last_seen(cluster, job)
+    return "it does not pass its probe" + (f" ({seen.problem})" if seen and seen.problem else "")
+
+
+def last_seen(cluster: ClusterView, job: Job) -> Serving | None:
+    if job.state is not JobState.RUNNING:
+        return None
+    seen = cluster.contacts[job.ranks[0]].serving
+    return seen if seen and (seen.job_id, seen.launch) == (job.id, job.launches[0]) else None
 
 
 def is_ready(cluster: ClusterView, job: Job) -> bool:
@@ -58,3 +69,8 @@ def has_never_served(cluster: ClusterView, job: Job) -> bool:
     service = cluster.services.get(job.replica.service_id)
     known = filter(None, (service.latest, service.previous)) if service else ()
     return not any(each.has_served and each.number == job.replica.revision for each in known)
+
+
+def stays_for_good(job: Job) -> bool:
+    """It neither ends nor can be moved for a waiting job, so there is no use in waiting for it."""
+    return bool(job.replica and job.replica.left_at is None and not job.spec.restartable)

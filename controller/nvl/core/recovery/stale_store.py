@@ -39,7 +39,7 @@ def take_runs(cluster: Cluster, report: Report) -> None:
             cluster.save(cluster.counters)
     for run in report.runs:
         job, is_live = cluster.jobs.get(run.job_id), run.job_id in report.live_jobs
-        if job is None and is_live:
+        if job is None and is_live and run.job_id not in cluster.forgotten:
             job = _record(cluster, run)
         if job and (job.is_unrecorded or not job.spec.command):
             _take_run(cluster, job, report)
@@ -52,7 +52,8 @@ def _is_newer(cluster: ClusterView, report: Report, run: Run) -> bool:
     """Whether it was started, warned or stopped by a controller that knew more than the store."""
     job = cluster.jobs.get(run.job_id)
     if job is None:
-        return run.job_id in report.live_jobs or run.job_number > cluster.counters.job
+        is_unknown = run.job_id in report.live_jobs and run.job_id not in cluster.forgotten
+        return is_unknown or run.job_number > cluster.counters.job
     if job.is_in_doubt or job.is_finished:
         return False
     if run.user not in ("", job.spec.user):

@@ -2,7 +2,7 @@
 
 from nvl.core.alerts import alerts
 from nvl.core.recovery.drains import named_nodes
-from nvl.core.rollouts import visits
+from nvl.core.rollouts import turns, visits
 from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
@@ -29,6 +29,13 @@ def start(cluster: Cluster, command: StartRollout) -> None:
         raise Refused(
             f"rollout {last.number} is under way; wait for it, or `nvlctl maintenance stop`"
         )
+    if all(turns.why_skipped(cluster, name) for name in names):
+        has_failed = last and not last.failed.keys().isdisjoint(names)
+        advice = "; `nvlctl maintenance resume --retry` tries a failed node again"
+        raise Refused(
+            f"a rollout skips nodes that are out of service, and that would leave none of "
+            f"{first_and_more(names)}{advice if has_failed else ''}"
+        )
     alerts.resolve(cluster, AlertName.ROLLOUT_STOPPED, {})
     rollout = Rollout(
         last.number + 1 if last else 1,
@@ -42,6 +49,8 @@ def start(cluster: Cluster, command: StartRollout) -> None:
     )
     cluster.save(rollout)
     message = f"started on {counted(len(names), 'node')}: {rollout.hold_reason}"
+    if last and (left := {*last.waiting}.difference(names)):
+        message += f"; it leaves out {counted(len(left), 'node')} of rollout {last.number}"
     cluster.log(EventKind.ROLLOUT_STARTED, message, actor=command.actor)
 
 
@@ -78,9 +87,19 @@ def stop(cluster: Cluster, command: StopRollout) -> None:
 
 
 def resume(cluster: Cluster, command: ResumeRollout) -> None:
-    rollout = _unfinished(cluster)
-    if rollout.stopped:
-        rollout.stopped = ""
+    retries = command.retries and bool(latest(cluster).failed)
+    rollout = latest(cluster) if retries else _unfinished(cluster)
+    if retries:
+        ready = [node for node in cluster.known_nodes(rollout.failed) if visits.can_act(node)]
+        if not ready:
+            raise Refused(
+                f"{first_and_more([*rollout.failed])} is failed, silent or drained for another "
+                "reason; `nvlctl node show` says which"
+            )
+        for node in ready:
+            visits.retry(rollout, node)
+    if rollout.stopped or retries:
+        rollout.stopped, rollout.finished_at = "", None
         cluster.save(rollout)
         alerts.resolve(cluster, AlertName.ROLLOUT_STOPPED, {})
         cluster.log(

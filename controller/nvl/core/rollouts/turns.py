@@ -39,11 +39,11 @@ def review(cluster: Cluster) -> None:
     # In a step with a swap, the replacement is told first.
     if len(rollout.visits) < rollout.at_once and not cluster.changes.is_urgent:
         _take_nodes(cluster, rollout)
-    if not rollout.visits and all(_why_skipped(cluster, name) for name in rollout.waiting):
+    if not rollout.visits and all(why_skipped(cluster, name) for name in rollout.waiting):
         _finish(cluster, rollout)
 
 
-def _why_skipped(cluster: ClusterView, name: str) -> str:
+def why_skipped(cluster: ClusterView, name: str) -> str:
     """Someone may be at work on a node that is out of service, so it is left as it is."""
     if (node := cluster.nodes.get(name)) is None:
         return "was removed"
@@ -52,7 +52,7 @@ def _why_skipped(cluster: ClusterView, name: str) -> str:
 
 
 def _finish(cluster: Cluster, rollout: Rollout) -> None:
-    rollout.skipped |= {name: _why_skipped(cluster, name) for name in rollout.waiting}
+    rollout.skipped |= {name: why_skipped(cluster, name) for name in rollout.waiting}
     rollout.waiting, rollout.finished_at = [], cluster.now.unix
     cluster.save(rollout)
     missed = len(rollout.failed) + len(rollout.skipped)
@@ -166,7 +166,7 @@ def why_waiting(cluster: ClusterView, rollout: Rollout) -> dict[str, str]:
     for name in rollout.waiting:
         seat = cluster.members.get(name)
         seat = seat if seat and not cluster.nodes[name].is_outside else None
-        if _why_skipped(cluster, name):
+        if why_skipped(cluster, name):
             whys[name] = "is out of service, and will be skipped if it stays so"
         elif seat and not _why_rack_waits(cluster, rollout, cluster.nodes[name].rack_id or ""):
             if seat[:2] not in of_slice:

@@ -42,6 +42,24 @@ def put_back(cluster: Cluster, rollout: Rollout, name: str) -> None:
     cluster.save(rollout)
 
 
+def retry(rollout: Rollout, node: Node) -> None:
+    """One that is still drained stays so, since its action may have left it half done."""
+    del rollout.failed[node.name]
+    if _has_hold(rollout, node):
+        rollout.visits[node.name] = Visit()
+    else:
+        rollout.waiting.insert(0, node.name)
+
+
+def can_act(node: Node) -> bool:
+    """The rollout may have drained it, and it may owe its checks for an action that failed."""
+    return _is_well(node) and not (node.draining_for or node.task) and len(node.holds) <= 1
+
+
+def _is_well(node: Node) -> bool:
+    return node.health in (Health.HEALTHY, Health.DEGRADED) and not node.is_fenced
+
+
 def stop(cluster: Cluster, rollout: Rollout, why: str, actor: str = CONTROLLER) -> None:
     """Nodes whose action has begun see it through."""
     rollout.stopped = why
@@ -88,7 +106,7 @@ def _review_emptying(cluster: Cluster, rollout: Rollout, node: Node, visit: Visi
     contact = cluster.contacts[node.name]
     if not _has_hold(rollout, node):
         stop(cluster, rollout, f"someone undrained {node.name}")
-    elif not node.is_sound or len(node.holds) > 1:
+    elif not can_act(node):
         put_back(cluster, rollout, node.name)
     elif contact.connected and not (why_not_empty(cluster, node) or is_braked(cluster)):
         if rollout.action not in contact.actions:
@@ -126,8 +144,7 @@ def why_not_empty(cluster: ClusterView, node: Node) -> str:
 
 
 def _is_back(cluster: ClusterView, node: Node) -> bool:
-    is_well = node.health in (Health.HEALTHY, Health.DEGRADED) and not node.is_fenced
-    return is_well and cluster.is_heard(node.name)
+    return _is_well(node) and cluster.is_heard(node.name)
 
 
 def _problem(cluster: Cluster, rollout: Rollout, node: Node, visit: Visit) -> str:
@@ -166,7 +183,8 @@ def _fail(cluster: Cluster, rollout: Rollout, node: Node, problem: str) -> None:
     notes = {
         "summary": f"the rollout of {rollout.action} has stopped: {node.name} {problem}",
         "impact": "That node stays drained, and no other will have the action.",
-        "action": "See `nvlctl maintenance show`. `nvlctl maintenance resume` goes on without it.",
+        "action": "See `nvlctl maintenance show`. `nvlctl maintenance resume` goes on without it, "
+        "and `--retry` tries it again.",
     }
     alerts.fire(cluster, AlertName.ROLLOUT_STOPPED, {}, Severity.WARNING, notes)
 

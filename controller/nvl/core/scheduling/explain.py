@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from nvl.core.jobs import dependencies, pods
+from nvl.core.jobs import dependencies, pods, replicas
 from nvl.core.nodes import unreachable
 from nvl.core.scheduling import quotas
 from nvl.core.scheduling.placement import (
@@ -91,6 +91,8 @@ def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
         code = JobReason.NODES_OUT_OF_SERVICE
         why += " It cannot fit until nodes return to service"
         why += ", other pods leave, or more nodes suit its pods." if job.group else "."
+    elif not (too_large or job.is_promised or job.replica):
+        why += _behind_services(cluster, job)
     rivals = (other for other in cluster.planned.values() if other.scheduler == job.scheduler)
     if job.destination and not job.is_promised:
         reserved, idle = len(members_of(job.destination)), len(idle_reserved_nodes(cluster, job))
@@ -102,6 +104,20 @@ def _why_no_nodes(cluster: ClusterView, job: Job) -> Reason:
         verdict = defrag_search.verdict or "the controller is looking for jobs to move"
         why += f" {verdict[0].upper()}{verdict[1:]}."
     return Reason(code, why)
+
+
+def _behind_services(cluster: ClusterView, job: Job) -> str:
+    all_replicas = (each for known in cluster.services for each in cluster.replicas_of(known))
+    fixed = filter(replicas.stays_for_good, all_replicas)
+    taken = {name for each in fixed for name in each.seats()}
+    if not taken or job.slice_count <= cluster.in_service.slices_that_fit(
+        job.slice_size, taken.union(cluster.barred(job))
+    ):
+        return ""
+    return (
+        " Services' replicas are in the way, and do not end, so no nodes are reserved for it. "
+        "`nvlctl node drain` moves a replica."
+    )
 
 
 def _outlasts_drain(cluster: ClusterView, job: Job) -> str:
@@ -119,10 +135,8 @@ def _outlasts_drain(cluster: ClusterView, job: Job) -> str:
     soon = in_words(max(1, round((min(times) - cluster.now.unix) / 60)) * 60)
     limit = job.spec.time_limit_seconds
     why = f"its time limit is {in_words(limit)}" if limit else "it has no time limit"
-    return (
-        f"It needs nodes that are to be drained in about {soon}, and {why}. With a --time that "
-        "ends before then, it could use them."
-    )
+    advice = "" if job.replica else " With a --time that ends before then, it could use them."
+    return f"It needs nodes that are to be drained in about {soon}, and {why}.{advice}"
 
 
 def _in_a_plan(cluster: ClusterView, job: Job) -> str:

@@ -1,8 +1,9 @@
 """Preemption: choosing the jobs to preempt, or to wait for, so that a waiting job fits."""
 
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import filterfalse, islice
 
+from nvl.core.jobs import replicas
 from nvl.core.nodes import unreachable
 from nvl.core.scheduling.placement import (
     by_rack,
@@ -79,7 +80,7 @@ def by_waiting(cluster: ClusterView, job: Job) -> dict[int, Slice] | None:
             (0, 0) if gives_way(other, job) else (other.ends_by, MAX_NODES if other.replica else 1)
         )
 
-    return _cheapest(cluster, job, others, cost)
+    return _cheapest(cluster, job, filterfalse(replicas.stays_for_good, others), cost)
 
 
 def _cheapest(

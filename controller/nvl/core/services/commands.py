@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from nvl.core.scheduling import admission
+from nvl.core.services import replica_life
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Invalid, Refused
@@ -116,6 +117,7 @@ def _running(cluster: ClusterView, name: str) -> Service:
 def scale(cluster: Cluster, command: ScaleService) -> None:
     service = _running(cluster, command.name)
     _check_count(command.replicas)
+    replica_life.release(cluster, service)
     if command.replicas != service.replicas:
         message = f"{service.name} is scaled from {service.replicas:,} to {command.replicas:,}"
         service.replicas = command.replicas
@@ -141,12 +143,14 @@ def update(cluster: Cluster, command: UpdateService) -> None:
     service.ready_seconds = _seconds(
         "--ready-timeout", command.ready_seconds, service.ready_seconds, least=1
     )
-    service.previous = service.trusted if service.trusted.has_served else None
+    # A revision from a backup may be one that its user has since replaced for a good reason.
+    is_known_good = service.trusted.has_served and not service.is_held
+    service.previous = service.trusted if is_known_good else None
     service.latest, service.update_problem = (
         Revision(old.number + 1, cluster.now.unix, spec, path),
         "",
     )
-    cluster.save(service)
+    replica_life.release(cluster, service)
     message = f"{service.name} is being updated to revision {service.latest.number}"
     cluster.log(EventKind.UPDATE_STARTED, message, actor=service.user)
 
@@ -159,5 +163,5 @@ def stop(cluster: Cluster, command: StopService) -> None:
     service.previous, service.update_problem, service.problem = None, "", ""
     # Environments hold secrets, and this one is not needed again.
     service.latest.spec = replace(service.latest.spec, environment={})
-    cluster.save(service)
+    replica_life.release(cluster, service)
     cluster.log(EventKind.SERVICE_STOPPED, f"{service.name} is stopped", actor=command.actor)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nvl.core.alerts import brakes
+from nvl.core.jobs import replicas
 from nvl.core.jobs.lifecycle import leave_plan
 from nvl.core.scheduling import moves, quotas
 from nvl.core.scheduling.placement import nodes_due, place
@@ -109,7 +110,9 @@ def _why_update_stops(cluster: Cluster, service: Service, new: Member) -> str:
     if is_crashing and not new.replica.has_served:
         return f"kept crashing before it was ready; `nvlctl job logs {new.job.name}` has its output"
     if _is_overdue(cluster, service, new):
-        return f"was not ready after {in_words(service.ready_seconds)}"
+        seen = replicas.last_seen(cluster, new.job)
+        cause = f" ({seen.problem})" if seen and seen.problem else ""
+        return f"was not ready after {in_words(service.ready_seconds)}{cause}"
     return ""
 
 

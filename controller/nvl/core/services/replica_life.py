@@ -12,12 +12,16 @@ from nvl.core.state.inputs import Refused
 from nvl.core.state.job import Job, JobState
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import SUBMITTERS
-from nvl.core.state.replica import Replica, Serving
+from nvl.core.state.replica import Replica
 from nvl.core.state.service import Revision, Service
 from nvl.core.state.view import ClusterView
 
 #: A router has this long to notice that a replica has left, even if nothing is connected to it.
 NOTICE_SECONDS = 5
+HELD = (
+    "it may have been updated, scaled or stopped since the backup that its record is from; "
+    "`nvlctl service update` or `scale` lets it go on, and `stop` ends it"
+)
 
 
 class Member(NamedTuple):
@@ -35,8 +39,30 @@ def staying(cluster: ClusterView, service: Service) -> list[Member]:
     return [member for member in members(cluster, service) if member.replica.left_at is None]
 
 
+def unrecorded(cluster: ClusterView, service: Service) -> list[Job]:
+    """Replicas that run, but were added after the store's record of their service was made."""
+    found = (job for job in cluster.unrecorded.values() if not job.is_finished)
+    return [
+        job for job in found if job.id[:12] == service.id[:12] and job.spec.user == service.user
+    ]
+
+
+def has_stopped_unseen(job: Job) -> bool:
+    return job.is_held and job.reason_code is not JobReason.USER_REVOKED
+
+
+def release(cluster: Cluster, service: Service) -> None:
+    """A person has said what it should be. What is not on record is on no list of endpoints."""
+    service.is_held = False
+    cluster.save(service)
+    for job in unrecorded(cluster, service):
+        finish(cluster, job, JobReason.RETIRED, "retired: the store has no record of it")
+
+
 def draft(cluster: ClusterView, service: Service, revision: Revision, replaces: str = "") -> Job:
     """A job that is not yet on record. Raises `Refused`."""
+    if service.is_held:
+        raise Refused(HELD)
     admission.check_room(cluster)
     _check_access(cluster, service)
     serial = service.serial + 1
@@ -86,22 +112,15 @@ def review(cluster: Cluster, service: Service, member: Member) -> None:
     job, replica = member
     if replica.left_at is not None:
         _linger(cluster, service, member, replica.left_at)
-    elif job.is_held and job.reason_code is not JobReason.USER_REVOKED:
+    elif has_stopped_unseen(job):
         retire(cluster, member, "it had stopped when a backup was restored")
     else:
         _follow_probe(cluster, service, member)
 
 
-def _seen(cluster: ClusterView, job: Job) -> Serving | None:
-    if job.state is not JobState.RUNNING:
-        return None
-    seen = cluster.contacts[job.ranks[0]].serving
-    return seen if seen and (seen.job_id, seen.launch) == (job.id, job.launches[0]) else None
-
-
 def _linger(cluster: Cluster, service: Service, member: Member, since: float) -> None:
     job, replica = member
-    seen, seconds = _seen(cluster, job), service.linger_seconds
+    seen, seconds = replicas.last_seen(cluster, job), service.linger_seconds
     if seen and seen.is_idle:
         seconds = min(seconds, NOTICE_SECONDS)
     remaining = since + seconds - cluster.now.unix
@@ -115,7 +134,7 @@ def _follow_probe(cluster: Cluster, service: Service, member: Member) -> None:
     """What was last seen stands while its agent or the controller restarts."""
     job, replica = member
     before = replace(replica)
-    if seen := _seen(cluster, job):
+    if seen := replicas.last_seen(cluster, job):
         replica.ready_generation = job.generation if seen.is_ready else 0
     if why := replicas.why_not_ready(cluster, job):
         is_running = job.state is JobState.RUNNING

@@ -22,10 +22,11 @@ def review(cluster: Cluster, service: Service) -> None:
     members = replica_life.members(cluster, service)
     if any(member.job.is_in_doubt for member in members):
         return
+    _hold_if_outdated(cluster, service, members)
     for member in members:
         replica_life.review(cluster, service, member)
     _note_ready(cluster, service)
-    problem = ""
+    problem = f"no replica can be added: {replica_life.HELD}" if service.is_held else ""
     if cluster.unheard and cluster.now.serving < cluster.policy.reconnect_seconds:
         # Until agents have found this controller, the cluster seems to have no room.
         cluster.work.services.add_in(service.id, 1)
@@ -43,6 +44,16 @@ def review(cluster: Cluster, service: Service) -> None:
         cluster.save(service)
     _notice_updated(cluster, service)
     _review_alert(cluster, service)
+
+
+def _hold_if_outdated(cluster: Cluster, service: Service, members: list[Member]) -> None:
+    """After a restore, new replicas might bring back an old revision, or a stopped service."""
+    has_changed = replica_life.unrecorded(cluster, service) or any(
+        replica_life.has_stopped_unseen(member.job) for member in members
+    )
+    if has_changed and not (service.is_held or service.stopped_at):
+        service.is_held = True
+        cluster.save(service)
 
 
 def _note_ready(cluster: Cluster, service: Service) -> None:

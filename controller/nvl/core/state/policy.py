@@ -20,6 +20,8 @@ MAX_SUSPECTS = 32
 #: Of a slice. Any beyond these give way to a waiting job.
 USUAL_SPARES = 2
 MAX_FINISHED_JOBS = 1000
+#: Of the jobs that have run and left those, how many a controller still knows by their ids.
+MAX_FORGOTTEN_JOBS = 10_000
 #: Stopped ones included; and the replicas of one.
 MAX_SERVICES, MAX_REPLICAS = 1000, 1000
 #: Of an outside scheduler's jobs: those that have not finished, and of those that have, each of

@@ -34,3 +34,5 @@ class Serving:
     is_ready: bool
     #: No connection to its port is open. Only known of a replica that is leaving.
     is_idle: bool = False
+    #: Why it is not ready.
+    problem: str = ""

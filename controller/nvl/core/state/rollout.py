@@ -77,3 +77,4 @@ class StopRollout:
 @dataclass(frozen=True, slots=True)
 class ResumeRollout:
     actor: str
+    retries: bool = False

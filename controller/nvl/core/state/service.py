@@ -46,6 +46,8 @@ class Service:
     #: The last number that was given to a replica.
     serial: int = 0
     stopped_at: float | None = None
+    #: It may have been changed since its record was made, so no replica is added unasked.
+    is_held: bool = False
 
     @property
     def name(self) -> str:

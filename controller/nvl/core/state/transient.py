@@ -1,6 +1,6 @@
 """Work under way that is never stored: a new controller starts it afresh."""
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 
 from nvl.core.scheduling.packing.search import Search
@@ -123,5 +123,7 @@ class Transient:
     paces: dict[str, Pace] = field(default_factory=dict)
     #: By interactive job, when its user was last there, on the serving clock.
     attended_at: dict[str, float] = field(default_factory=dict)
+    #: The ids of jobs that are no longer on record, but whose runs may be slow to stop.
+    forgotten: OrderedDict[str, None] = field(default_factory=OrderedDict)
     #: Agents have shown that the store is older than what they were last told.
     has_gone_back: bool = False

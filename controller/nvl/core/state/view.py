@@ -81,6 +81,7 @@ class ClusterView:
         self.awaiting_repair: Mapping[str, TaskKind] = transient.awaiting_repair
         self.power_orders: Mapping[str, PowerOrder] = transient.power_orders
         self.troubles: Mapping[str, Trouble] = transient.troubles
+        self.forgotten: Mapping[str, None] = transient.forgotten
         self.defrag_searches: Mapping[str, DefragSearch] = transient.defrag_searches
         self.groups: Mapping[str, GroupContact] = transient.groups
         self.eviction_inquiries: Mapping[str, EvictionInquiry] = transient.eviction_inquiries

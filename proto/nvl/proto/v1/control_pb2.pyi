@@ -665,6 +665,7 @@ class Serving(_message.Message):
     LAUNCH_FIELD_NUMBER: _builtins.int
     IS_READY_FIELD_NUMBER: _builtins.int
     IS_IDLE_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """As in Run."""
     launch: _builtins.int
@@ -672,6 +673,8 @@ class Serving(_message.Message):
     """It passes its readiness probe."""
     is_idle: _builtins.bool
     """While ServicePlan.is_leaving is set: no connection to its port is open."""
+    problem: _builtins.str
+    """Why it does not pass, such as "HTTP status 404"."""
     def __init__(
         self,
         *,
@@ -679,10 +682,11 @@ class Serving(_message.Message):
         launch: _builtins.int = ...,
         is_ready: _builtins.bool = ...,
         is_idle: _builtins.bool = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_idle", b"is_idle", "is_ready", b"is_ready", "job_id", b"job_id", "launch", b"launch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_idle", b"is_idle", "is_ready", b"is_ready", "job_id", b"job_id", "launch", b"launch", "problem", b"problem"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

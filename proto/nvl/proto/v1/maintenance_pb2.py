@@ -26,15 +26,15 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from nvl.proto.v1 import operator_pb2 as nvl_dot_proto_dot_v1_dot_operator__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1envl/proto/v1/maintenance.proto\x12\x0cnvl.proto.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bnvl/proto/v1/operator.proto\"\xb8\x01\n\x13StartRolloutRequest\x12\x0e\n\x06\x61\x63tion\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\r\n\x05racks\x18\x04 \x03(\t\x12\x14\n\x07\x61t_once\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x0ftimeout_seconds\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x07 \x01(\x08\x42\n\n\x08_at_onceB\x12\n\x10_timeout_seconds\"\x10\n\x0eRolloutRequest\"\xc7\x02\n\x07Rollout\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12)\n\x05state\x18\x05 \x01(\x0e\x32\x1a.nvl.proto.v1.RolloutState\x12\x0f\n\x07stopped\x18\x06 \x01(\t\x12\x0f\n\x07\x61t_once\x18\x07 \x01(\r\x12.\n\nstarted_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inished_at\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\x06groups\x18\n \x03(\x0b\x32\x1a.nvl.proto.v1.RolloutGroup\x12#\n\x06\x65vents\x18\x0b \x03(\x0b\x32\x13.nvl.proto.v1.Event\"<\n\x0cRolloutGroup\x12\r\n\x05stage\x18\x01 \x01(\t\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t*\x7f\n\x0cRolloutState\x12\x1d\n\x19ROLLOUT_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15ROLLOUT_STATE_RUNNING\x10\x01\x12\x19\n\x15ROLLOUT_STATE_STOPPED\x10\x02\x12\x1a\n\x16ROLLOUT_STATE_FINISHED\x10\x03\x32\xa4\x02\n\x0bMaintenance\x12H\n\x0cStartRollout\x12!.nvl.proto.v1.StartRolloutRequest\x1a\x15.nvl.proto.v1.Rollout\x12\x41\n\nGetRollout\x12\x1c.nvl.proto.v1.RolloutRequest\x1a\x15.nvl.proto.v1.Rollout\x12\x42\n\x0bStopRollout\x12\x1c.nvl.proto.v1.RolloutRequest\x1a\x15.nvl.proto.v1.Rollout\x12\x44\n\rResumeRollout\x12\x1c.nvl.proto.v1.RolloutRequest\x1a\x15.nvl.proto.v1.Rolloutb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1envl/proto/v1/maintenance.proto\x12\x0cnvl.proto.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bnvl/proto/v1/operator.proto\"\xb8\x01\n\x13StartRolloutRequest\x12\x0e\n\x06\x61\x63tion\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\r\n\x05racks\x18\x04 \x03(\t\x12\x14\n\x07\x61t_once\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x1c\n\x0ftimeout_seconds\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x07 \x01(\x08\x42\n\n\x08_at_onceB\x12\n\x10_timeout_seconds\"\x10\n\x0eRolloutRequest\"\xc7\x02\n\x07Rollout\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0e\n\x06\x61\x63tion\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x04 \x01(\t\x12)\n\x05state\x18\x05 \x01(\x0e\x32\x1a.nvl.proto.v1.RolloutState\x12\x0f\n\x07stopped\x18\x06 \x01(\t\x12\x0f\n\x07\x61t_once\x18\x07 \x01(\r\x12.\n\nstarted_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inished_at\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\x06groups\x18\n \x03(\x0b\x32\x1a.nvl.proto.v1.RolloutGroup\x12#\n\x06\x65vents\x18\x0b \x03(\x0b\x32\x13.nvl.proto.v1.Event\"<\n\x0cRolloutGroup\x12\r\n\x05stage\x18\x01 \x01(\t\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"%\n\x14ResumeRolloutRequest\x12\r\n\x05retry\x18\x01 \x01(\x08*\x7f\n\x0cRolloutState\x12\x1d\n\x19ROLLOUT_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15ROLLOUT_STATE_RUNNING\x10\x01\x12\x19\n\x15ROLLOUT_STATE_STOPPED\x10\x02\x12\x1a\n\x16ROLLOUT_STATE_FINISHED\x10\x03\x32\xaa\x02\n\x0bMaintenance\x12H\n\x0cStartRollout\x12!.nvl.proto.v1.StartRolloutRequest\x1a\x15.nvl.proto.v1.Rollout\x12\x41\n\nGetRollout\x12\x1c.nvl.proto.v1.RolloutRequest\x1a\x15.nvl.proto.v1.Rollout\x12\x42\n\x0bStopRollout\x12\x1c.nvl.proto.v1.RolloutRequest\x1a\x15.nvl.proto.v1.Rollout\x12J\n\rResumeRollout\x12\".nvl.proto.v1.ResumeRolloutRequest\x1a\x15.nvl.proto.v1.Rolloutb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nvl.proto.v1.maintenance_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLLOUTSTATE']._serialized_start=707
-  _globals['_ROLLOUTSTATE']._serialized_end=834
+  _globals['_ROLLOUTSTATE']._serialized_start=746
+  _globals['_ROLLOUTSTATE']._serialized_end=873
   _globals['_STARTROLLOUTREQUEST']._serialized_start=111
   _globals['_STARTROLLOUTREQUEST']._serialized_end=295
   _globals['_ROLLOUTREQUEST']._serialized_start=297
@@ -43,6 +43,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROLLOUT']._serialized_end=643
   _globals['_ROLLOUTGROUP']._serialized_start=645
   _globals['_ROLLOUTGROUP']._serialized_end=705
-  _globals['_MAINTENANCE']._serialized_start=837
-  _globals['_MAINTENANCE']._serialized_end=1129
+  _globals['_RESUMEROLLOUTREQUEST']._serialized_start=707
+  _globals['_RESUMEROLLOUTREQUEST']._serialized_end=744
+  _globals['_MAINTENANCE']._serialized_start=876
+  _globals['_MAINTENANCE']._serialized_end=1174
 # @@protoc_insertion_point(module_scope)

@@ -52,7 +52,7 @@ class MaintenanceStub:
                 _registered_method=True)
         self.ResumeRollout = channel.unary_unary(
                 '/nvl.proto.v1.Maintenance/ResumeRollout',
-                request_serializer=nvl_dot_proto_dot_v1_dot_maintenance__pb2.RolloutRequest.SerializeToString,
+                request_serializer=nvl_dot_proto_dot_v1_dot_maintenance__pb2.ResumeRolloutRequest.SerializeToString,
                 response_deserializer=nvl_dot_proto_dot_v1_dot_maintenance__pb2.Rollout.FromString,
                 _registered_method=True)
 
@@ -108,7 +108,7 @@ def add_MaintenanceServicer_to_server(servicer, server):
             ),
             'ResumeRollout': grpc.unary_unary_rpc_method_handler(
                     servicer.ResumeRollout,
-                    request_deserializer=nvl_dot_proto_dot_v1_dot_maintenance__pb2.RolloutRequest.FromString,
+                    request_deserializer=nvl_dot_proto_dot_v1_dot_maintenance__pb2.ResumeRolloutRequest.FromString,
                     response_serializer=nvl_dot_proto_dot_v1_dot_maintenance__pb2.Rollout.SerializeToString,
             ),
     }
@@ -219,7 +219,7 @@ class Maintenance:
             request,
             target,
             '/nvl.proto.v1.Maintenance/ResumeRollout',
-            nvl_dot_proto_dot_v1_dot_maintenance__pb2.RolloutRequest.SerializeToString,
+            nvl_dot_proto_dot_v1_dot_maintenance__pb2.ResumeRolloutRequest.SerializeToString,
             nvl_dot_proto_dot_v1_dot_maintenance__pb2.Rollout.FromString,
             options,
             channel_credentials,

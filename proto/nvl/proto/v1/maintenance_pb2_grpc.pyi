@@ -38,7 +38,7 @@ class MaintenanceStub:
     """Returns the latest."""
     StopRollout: _grpc.UnaryUnaryMultiCallable[_maintenance_pb2.RolloutRequest, _maintenance_pb2.Rollout]
     """No more nodes are taken. Those whose action has begun see it through."""
-    ResumeRollout: _grpc.UnaryUnaryMultiCallable[_maintenance_pb2.RolloutRequest, _maintenance_pb2.Rollout]
+    ResumeRollout: _grpc.UnaryUnaryMultiCallable[_maintenance_pb2.ResumeRolloutRequest, _maintenance_pb2.Rollout]
     """Goes on with a stopped rollout, without the nodes that failed."""
 
 @_typing.type_check_only
@@ -51,7 +51,7 @@ class MaintenanceAsyncStub(MaintenanceStub):
     """Returns the latest."""
     StopRollout: _aio.UnaryUnaryMultiCallable[_maintenance_pb2.RolloutRequest, _maintenance_pb2.Rollout]  # type: ignore[assignment]
     """No more nodes are taken. Those whose action has begun see it through."""
-    ResumeRollout: _aio.UnaryUnaryMultiCallable[_maintenance_pb2.RolloutRequest, _maintenance_pb2.Rollout]  # type: ignore[assignment]
+    ResumeRollout: _aio.UnaryUnaryMultiCallable[_maintenance_pb2.ResumeRolloutRequest, _maintenance_pb2.Rollout]  # type: ignore[assignment]
     """Goes on with a stopped rollout, without the nodes that failed."""
 
 class MaintenanceServicer(metaclass=_abc_1.ABCMeta):
@@ -83,7 +83,7 @@ class MaintenanceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def ResumeRollout(
         self,
-        request: _maintenance_pb2.RolloutRequest,
+        request: _maintenance_pb2.ResumeRolloutRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_maintenance_pb2.Rollout, _abc.Awaitable[_maintenance_pb2.Rollout]]:
         """Goes on with a stopped rollout, without the nodes that failed."""
