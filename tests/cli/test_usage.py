@@ -94,8 +94,8 @@ def commands(group, path=()):
 def test_each_command_has_an_example_and_takes_json(path):
     text = CliRunner().invoke(app, [*path, "--help"]).output
     assert f"nvlctl {' '.join(path)}" in text.partition("Examples:")[2]
-    # What `run` prints is its command's.
-    assert ("--output" in text) == ([*path] != ["run"])
+    # These pass on another program's bytes.
+    assert ("--output" in text) == (" ".join(path) not in ("run", "job exec", "job forward"))
 
 
 def test_shell_completion():

@@ -41,7 +41,9 @@ class Repairs:
         self._assignment = pb.Assignment()
         self._assigned, self._ended = asyncio.Event(), asyncio.Event()
         self._run = Run.adopt(self._folder, boot_id, self._ended.set)
-        self.is_running = self._run is not None and self._run.end is None
+        self.is_running = bool(
+            self._run and self._run.end is None and self._run.record.boot_id == boot_id
+        )
         #: Set only once the hardware has been read after the command.
         self.end: pb.TaskEnd | None = None
 
