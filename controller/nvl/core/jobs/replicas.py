@@ -24,8 +24,12 @@ def why_not_ready(cluster: ClusterView, job: Job) -> str:
         return "it is about to be stopped"
     if job.replica.ready_generation == job.generation:
         return ""
+    return with_probes_cause(cluster, job, "it does not pass its probe")
+
+
+def with_probes_cause(cluster: ClusterView, job: Job, text: str) -> str:
     seen = last_seen(cluster, job)
-    return "it does not pass its probe" + (f" ({seen.problem})" if seen and seen.problem else "")
+    return f"{text} ({seen.problem})" if seen and seen.problem else text
 
 
 def last_seen(cluster: ClusterView, job: Job) -> Serving | None:

@@ -110,9 +110,8 @@ def _why_update_stops(cluster: Cluster, service: Service, new: Member) -> str:
     if is_crashing and not new.replica.has_served:
         return f"kept crashing before it was ready; `nvlctl job logs {new.job.name}` has its output"
     if _is_overdue(cluster, service, new):
-        seen = replicas.last_seen(cluster, new.job)
-        cause = f" ({seen.problem})" if seen and seen.problem else ""
-        return f"was not ready after {in_words(service.ready_seconds)}{cause}"
+        late = f"was not ready after {in_words(service.ready_seconds)}"
+        return replicas.with_probes_cause(cluster, new.job, late)
     return ""
 
 
