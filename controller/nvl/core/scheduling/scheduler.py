@@ -14,6 +14,7 @@ from nvl.core.state.job import Job, JobPhase, Slice, members_of
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import in_words
+from nvl.core.state.work_lists import QueuePass
 
 #: How long a reservation stands before a better one is looked for.
 _RESERVATION_SECONDS = 10
@@ -22,7 +23,6 @@ _JOBS_A_STEP = 32
 
 
 def begin_step(cluster: Cluster) -> None:
-    cluster.work.queue_changed |= cluster.work.queue_is_unfinished
     cluster.work.queue_allowance, cluster.work.queue_is_unfinished = _JOBS_A_STEP, False
 
 
@@ -36,11 +36,19 @@ def schedule(cluster: Cluster) -> bool:
     """Returns whether it went through the queue, which may call for going through it again."""
     if cluster.unheard and cluster.now.serving < cluster.policy.reconnect_seconds:
         return False
-    cluster.work.queue_timers.advance()
-    if not (cluster.work.queue_timers.take() or cluster.work.queue_changed):
+    work = cluster.work
+    work.queue_timers.advance()
+    if work.queue_timers.take() or work.queue_changed:
+        work.queue_changed, work.queue_pass = False, QueuePass()
+        _carry_out_plans(cluster)
+    elif work.queue_is_unfinished or not cluster.pending.next_in_front(work.queue_pass.reached):
         _top_up_spares(cluster)
         return False
-    cluster.work.queue_changed = False
+    _work_through_queue(cluster)
+    return True
+
+
+def _carry_out_plans(cluster: Cluster) -> None:
     moves.review(cluster)
     for job in [job for job in cluster.planned.values() if job.id in cluster.pending]:
         if (
@@ -50,8 +58,6 @@ def schedule(cluster: Cluster) -> bool:
             and (slices := place(cluster, job))
         ):
             _start(cluster, job, slices)
-    _work_through_queue(cluster)
-    return True
 
 
 def _top_up_spares(cluster: Cluster) -> None:
@@ -60,50 +66,50 @@ def _top_up_spares(cluster: Cluster) -> None:
 
 
 def _work_through_queue(cluster: Cluster) -> None:
+    work, so_far = cluster.work, cluster.work.queue_pass
+    due = nodes_due(cluster)
+    while job := cluster.pending.next_in_front(so_far.reached):
+        if not work.queue_allowance:
+            work.queue_is_unfinished = True
+            return
+        so_far.reached = job.queue_order
+        if job.scheduler not in so_far.paused and not _is_blocked(cluster, job):
+            _serve(cluster, job, so_far, due)
+
+
+def _serve(cluster: Cluster, job: Job, so_far: QueuePass, due: list[str]) -> None:
     """A stopped job's nodes come free one by one. No job may take the first of them from under one
     that is ahead of it and needs them all.
     """
-    due = nodes_due(cluster)
-    # By scheduler, the jobs that have had nodes reserved; and those where one awaits nodes due.
-    heads: dict[str, list[Job]] = {}
-    paused: set[str] = set()
-    # By kind of job, the fewest slices that were too many. No job further back can do better.
-    too_many: dict[object, int] = {}
-    for job in cluster.pending:
-        if not cluster.work.queue_allowance:
-            cluster.work.queue_is_unfinished = True
-            return
-        if job.scheduler in paused or _is_blocked(cluster, job):
-            continue
-        demands = pods.demands(cluster, job) or job.choice
-        kind = (
-            job.slice_size,
-            job.spec.preemptible,
-            job.scheduler,
-            demands,
-            *cluster.barring_drains(job),
-        )
-        is_hopeless = job.slice_count >= too_many.get(kind, math.inf)
-        if job.is_promised or (is_hopeless and not (job.slices or job.destination)):
-            continue
-        if job.spec.preemptible:
-            # It can borrow a spare, and so need not keep a node from becoming one.
-            _top_up_spares(cluster)
-        ahead = heads.setdefault(job.scheduler, [])
-        if slices := _find_room(cluster, job, ahead):
-            _start(cluster, job, slices)
-        elif fits_soon(cluster, job, due):
-            cluster.work.queue_timers.add_in("due", 1)
-            paused.add(job.scheduler)
-        elif _is_whole(cluster, job) and (slices := preemption.by_preemption(cluster, job)):
-            moves.adopt(cluster, job, slices, {})
-        else:
-            if _may_reserve(job, ahead) and _reserve_nodes(cluster, job):
-                ahead.append(job)
-            if not (job.slices or job.destination):
-                too_many[kind] = job.slice_count
-        if job.is_promised or job.id not in cluster.pending:
-            cluster.work.queue_allowance -= 1
+    demands = pods.demands(cluster, job) or job.choice
+    asks = (
+        job.slice_size,
+        job.spec.preemptible,
+        job.scheduler,
+        demands,
+        *cluster.barring_drains(job),
+    )
+    is_hopeless = job.slice_count >= so_far.too_many.get(asks, math.inf)
+    if job.is_promised or (is_hopeless and not (job.slices or job.destination)):
+        return
+    if job.spec.preemptible:
+        # It can borrow a spare, and so need not keep a node from becoming one.
+        _top_up_spares(cluster)
+    ahead = so_far.heads.setdefault(job.scheduler, [])
+    if slices := _find_room(cluster, job, ahead):
+        _start(cluster, job, slices)
+    elif fits_soon(cluster, job, due):
+        cluster.work.queue_timers.add_in("due", 1)
+        so_far.paused.add(job.scheduler)
+    elif _is_whole(cluster, job) and (slices := preemption.by_preemption(cluster, job)):
+        moves.adopt(cluster, job, slices, {})
+    else:
+        if _may_reserve(job, ahead) and _reserve_nodes(cluster, job):
+            ahead.append(job)
+        if not (job.slices or job.destination):
+            so_far.too_many[asks] = job.slice_count
+    if job.is_promised or job.id not in cluster.pending:
+        cluster.work.queue_allowance -= 1
 
 
 def _is_blocked(cluster: Cluster, job: Job) -> bool:

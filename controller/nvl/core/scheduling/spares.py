@@ -131,7 +131,7 @@ def top_up(cluster: Cluster, rack_id: str) -> None:
     names = cluster.rack_nodes.get(rack_id, ())
     seats = {seat[:2] for name in names if (seat := cluster.members.get(name))}
     short = sorted(
-        (job.spec.preemptible, job.queue_order, job.id, index)
+        (job.spec.preemptible, job.queue_order, job_id, index)
         for job_id, index in seats
         if (job := cluster.jobs[job_id]).state is JobState.RUNNING
         and job.slices[index].rack_id == rack_id
@@ -159,7 +159,7 @@ def top_up(cluster: Cluster, rack_id: str) -> None:
 
 def _allowed(cluster: ClusterView, job: Job, part: Slice) -> int:
     wanted = job.spares_wanted
-    rivals = (other for other in cluster.pending if other.scheduler == job.scheduler)
+    rivals = (other for other in cluster.pending.in_front() if other.scheduler == job.scheduler)
     if wanted > USUAL_SPARES and any(waits_for_nodes(cluster, other) for other in rivals):
         wanted = USUAL_SPARES
     return min(wanted, len(part.spares) + quotas.room_for_spares(cluster, job.spec.user))
@@ -192,7 +192,7 @@ def _queue_needs(cluster: ClusterView, rack_id: str) -> bool:
         job.slice_size <= len(unowned)
         and job.slice_size <= sum(not cluster.is_barred(job, node) for node in unowned)
         and waits_for_nodes(cluster, job)
-        for job in cluster.pending
+        for job in cluster.pending.in_front()
     )
 
 

@@ -269,8 +269,13 @@ class Cluster(ClusterView):
     def _follow_job(self, job: Job) -> None:
         before, saved = self._saved_jobs.get(job.id), _SavedJob.of(job)
         self._saved_jobs[job.id], was_queued = saved, job.id in self.pending
+        was_in_front, was_planned = self.pending.is_in_front(job), job.id in self.planned
         has_new_options = before is not None and before.spec is not job.spec and not job.is_finished
-        self.work.queue_changed |= self._indexes.put_job(job) or has_new_options
+        if self._indexes.put_job(job):
+            # A job that starts makes room for no other.
+            has_given_way = was_in_front and job.state is not JobState.RUNNING
+            self.work.queue_changed |= has_given_way or self._is_passed_over(job)
+        self.work.queue_changed |= has_new_options or was_planned != (job.id in self.planned)
         self.work.jobs.add(job.id)
         self.work.changed_jobs[job.id] = job
         if was_queued and job.id not in self.pending:
@@ -291,6 +296,10 @@ class Cluster(ClusterView):
             self.reassign(job.ranks or job.unrecorded_runs)
             if job.spec.warm_spares:
                 self.reassign(name for part in job.slices.values() for name in part.spares)
+
+    def _is_passed_over(self, job: Job) -> bool:
+        reached = self.work.queue_pass.reached
+        return self.pending.is_in_front(job) and reached is not None and job.queue_order <= reached
 
     def _follow_outside_job(self, job: OutsideJob) -> None:
         # The agent of a node with one job watches that job's traffic.

@@ -22,6 +22,21 @@ class Usage:
 
     members: Counter[str] = field(default_factory=Counter)
     spares: Counter[str] = field(default_factory=Counter)
+    _counted: dict[str, tuple[str, int, int]] = field(default_factory=dict)
+
+    def put(self, job: Job) -> None:
+        if before := self._counted.pop(job.id, None):
+            self._add(*before, sign=-1)
+        if job.counts_against_quota:
+            spares = sum(len(part.spares) for part in job.slices.values())
+            self._counted[job.id] = now = job.spec.user, job.spec.nodes, spares
+            self._add(*now, sign=1)
+
+    def _add(self, user: str, members: int, spares: int, *, sign: int) -> None:
+        self.members[user] += sign * members
+        self.spares[user] += sign * spares
+        if not self.members[user]:
+            del self.members[user], self.spares[user]
 
 
 class Indexes:
@@ -83,28 +98,17 @@ class Indexes:
         self.dependents: dict[str, dict[str, Job]] = {}
         self.replicas: dict[str, dict[str, Job]] = {}
         self._awaited_by: dict[str, tuple[str, ...]] = {}
-        self._usage: Usage | None = None
+        self.usage = Usage()
 
         self.outside = OutsideIndex()
 
         #: By node, the run of a check that has it. That keeps no job off the node.
         self.testing: dict[str, CheckRun] = {}
 
-    @property
-    def usage(self) -> Usage:
-        if self._usage is None:
-            self._usage = usage = Usage()
-            for job in self._records.jobs.values():
-                if job.counts_against_quota:
-                    usage.members[job.spec.user] += job.spec.nodes
-                    usage.spares[job.spec.user] += sum(len(s.spares) for s in job.slices.values())
-        return self._usage
-
     def put_job(self, job: Job) -> bool:
-        """Returns whether the queue, or the set of jobs that are part of a plan, has changed."""
-        phase, was_planned = job.phase, job.id in self.planned
-        is_planned = bool(job.destination or job.leaves_for)
-        self._usage = None
+        """Returns whether it has joined the queue or left it, or has another place there."""
+        phase = job.phase
+        self.usage.put(job)
         if job.number >= self.latest_by_name.get(job.name, job).number:
             self.latest_by_name[job.name] = job
         for index, belongs in (
@@ -112,7 +116,7 @@ class Indexes:
             (self.unrecorded, phase is JobPhase.UNRECORDED),
             (self.preemptible, phase is JobPhase.RUNNING and job.spec.preemptible),
             (self.reduced, job.is_reduced),
-            (self.planned, is_planned),
+            (self.planned, job.destination or job.leaves_for),
             (self.awaiting_drained, job.is_in_queue and job.choice and job.choice.drained),
             (self.finished, phase is JobPhase.FINISHED),
         ):
@@ -124,8 +128,7 @@ class Indexes:
             _list(self.replicas, job.replica.service_id, job, belongs=not job.is_finished)
         if job.awaits or job.id in self._awaited_by:
             self._put_dependent(job)
-        has_moved = self.pending.add(job) if job.is_in_queue else self.pending.discard(job)
-        return has_moved or is_planned != was_planned
+        return self.pending.add(job) if job.is_in_queue else self.pending.discard(job)
 
     def _put_dependent(self, job: Job) -> None:
         for awaited in self._awaited_by.pop(job.id, ()):

@@ -326,8 +326,8 @@ class Job:
         return [index for index in range(self.slice_count) if index not in self.slices]
 
     @property
-    def queue_order(self) -> tuple[int, bool, int]:
-        return -self.spec.priority, self.requeued_at is None, self.number
+    def queue_order(self) -> tuple[int, bool, int, str]:
+        return -self.spec.priority, self.requeued_at is None, self.number, self.id
 
     @property
     def ends_by(self) -> float:

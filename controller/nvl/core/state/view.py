@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from nvl.core.state.alert import Alert
 from nvl.core.state.checks import CheckRun
 from nvl.core.state.group import EvictionInquiry, GroupContact
-from nvl.core.state.indexes import Indexes, Usage
+from nvl.core.state.indexes import Indexes
 from nvl.core.state.inputs import Instant, NotFound
 from nvl.core.state.job import Job, JobPhase, JobState, Seat
 from nvl.core.state.node import Chassis, Contact, Exit, Node, Rack, TaskKind, Tray
@@ -64,7 +64,7 @@ class ClusterView:
         self.in_service = indexes.in_service
         self.returning: Mapping[str, float] = indexes.returning
         self.latest_by_name: Mapping[str, Job] = indexes.latest_by_name
-        self.pending = indexes.pending
+        self.pending, self.usage = indexes.pending, indexes.usage
         self.unconfirmed: Mapping[str, Job] = indexes.unconfirmed
         self.unrecorded: Mapping[str, Job] = indexes.unrecorded
         self.preemptible: Mapping[str, Job] = indexes.preemptible
@@ -88,10 +88,6 @@ class ClusterView:
         self.gatherings: Mapping[str, Gathering] = transient.gatherings
         #: nvlctl chooses nodes on an outside scheduler's racks too.
         self.has_groups = bool(policy.outside and policy.outside.has_groups)
-
-    @property
-    def usage(self) -> Usage:
-        return self._indexes.usage
 
     @property
     def rollout(self) -> Rollout | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from nvl.core.state.job import Job
 from nvl.core.state.outside_job import OutsideJob
+from nvl.core.state.queue import Order
 
 #: In `WorkLists.checks`, when the site's checks may have changed.
 EVERY_RACK = ""
@@ -65,6 +66,21 @@ class Agenda:
 
 
 @dataclass(slots=True)
+class QueuePass:
+    """How far the scheduler has come through the queue, and what it has found there.
+
+    While nothing changes but that jobs join further back, it carries on from here.
+    """
+
+    reached: Order | None = None
+    #: By scheduler, the jobs that have had nodes reserved; and those where one awaits nodes due.
+    heads: dict[str, list[Job]] = field(default_factory=dict)
+    paused: set[str] = field(default_factory=set)
+    #: By what a job asks of a slice, the fewest slices that were too many.
+    too_many: dict[object, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
 class WorkLists:
     """`Cluster` fills these as records change, and `step` works through them."""
 
@@ -87,7 +103,9 @@ class WorkLists:
     #: Racks whose free nodes are being left for a waiting job instead of becoming spares.
     racks_short_of_spares: dict[str, None] = field(default_factory=dict)
 
+    #: The scheduler must go through the queue from its start.
     queue_changed: bool = True
+    queue_pass: QueuePass = field(default_factory=QueuePass)
     #: When to go through the queue although nothing has changed. Each name is one kind of wait.
     queue_timers: Agenda = field(default_factory=Agenda)
     #: How many more waiting jobs this step may serve, and whether some were left for the next.
