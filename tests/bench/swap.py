@@ -115,13 +115,13 @@ def whole_run(size):
         fleet.settle()
         large = track.measure(_OFF_THE_BUS, size.scaled(20))
         # Each is in another rack, since several in one would be taken for its switch's.
-        link = track.measure(_LINK_DOWN, size.scaled(2))
+        link = track.measure(_LINK_DOWN, size.scaled(REAL_RACKS))
     return {
         f"Xid 79, {REAL_RACKS} racks": pair(small.whole, small.floor),
         f"Xid 79, {size.racks} racks": pair(large.whole, large.floor),
         "The same, the slowest swap of a run": Pair(max(large.whole), max(large.floor)),
         "The same, only until the spare has its assignment": pair(large.until_assigned),
-        f"An NVLink fault, {size.racks} racks": pair(link.whole),
+        f"An NVLink Xid, {size.racks} racks, against Xid 79": pair(link.whole, large.whole),
     }
 
 

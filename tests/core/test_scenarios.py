@@ -130,16 +130,11 @@ class Story(EverydaySteps, PortSteps, StoreSteps, SuspectSteps, TrainingSteps, T
         print(*(part.node or part.name for part in self.fleet.cluster.incidents.find(name).parts))
 
     def do_mode(self, mode):
-        self.fleet.policy = replace(self.fleet.policy, mode=Mode(mode))
-        self.fleet.restart()
-        self.fleet.report(self.fleet.nodes)
+        self.fleet.reconfigure(mode=Mode(mode))
 
     def do_limit(self, user, *words):
         quota = Quota(**{key: int(value) for key, _, value in (w.partition("=") for w in words)})
-        self.fleet.policy = replace(
-            self.fleet.policy, users={**self.fleet.policy.users, user: quota}
-        )
-        self.do_mode(self.fleet.policy.mode)
+        self.fleet.reconfigure(users={**self.fleet.policy.users, user: quota})
 
     def do_cannot_start(self, nodes):
         self.fleet.exit(expand(nodes), 126, "no such directory\n", not_started=True)

@@ -96,7 +96,7 @@ class Tray:
         self.logged = [each for each in self.logged if each not in taken]
         self.told += [each for each in taken if each.boot_id == self.boot_id]
         self.told = [] if assignment.cleared > self.cleared else self.told
-        self._answered = assignment.member.inquiry or self._answered
+        self._answered = assignment.inquiry or self._answered
         self.cleared = max(self.cleared, assignment.cleared)
         self.converge()
 

@@ -273,7 +273,7 @@ class Fleet:
         waiting = [e for e in node.logged if e.sequence > told.acknowledged.get(e.stream, -1)]
         node.told += (*(e for e in node.logged if e not in waiting),)
         node.logged, node.told = waiting, () if told.cleared > node.cleared else node.told
-        node.cleared, node.inquiry = max(node.cleared, told.cleared), member.inquiry or node.inquiry
+        node.cleared, node.inquiry = max(node.cleared, told.cleared), told.inquiry or node.inquiry
         node.is_asked_for_census = told.wants_census
         wanted = (job.id, member.launch) if job.id else None
         may_stop = node.is_live and node.run[0] in (job.id, *told.known_jobs) and not node.lingers
@@ -358,6 +358,12 @@ class Fleet:
         self.cluster = self.reload()
         for node in self.nodes.values():
             node.is_asked_for_census = False
+        self.put()
+
+    def reconfigure(self, **settings):
+        """As a reload does."""
+        self.policy = replace(self.policy, **settings)
+        self.cluster.set_policy(self.policy)
         self.put()
 
     def back_up(self):

@@ -50,13 +50,11 @@ class SuspectSteps:
     def do_define(self, name, *settings):
         table = {"command": "test"} | tomllib.loads("\n".join(settings))
         checks = {**self.fleet.policy.checks, name: CheckConfig(**table).check(name)}
-        self.fleet.policy = replace(self.fleet.policy, checks=checks)
-        self.do_mode(self.fleet.policy.mode)
+        self.fleet.reconfigure(checks=checks)
 
     def do_undefine(self, name):
         checks = {key: check for key, check in self.fleet.policy.checks.items() if key != name}
-        self.fleet.policy = replace(self.fleet.policy, checks=checks)
-        self.do_mode(self.fleet.policy.mode)
+        self.fleet.reconfigure(checks=checks)
 
     def do_join(self, rack, tray, busy=None):
         name = f"r{rack}-n{int(tray):02}"

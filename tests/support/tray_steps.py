@@ -1,7 +1,5 @@
 """The steps of a story about hosts' faults, tools' reports and BMCs."""
 
-from dataclasses import replace
-
 from nvl.common.hostlist import expand
 from nvl.core.state import inputs
 from nvl.core.state.findings import Finding, Verdict
@@ -15,10 +13,6 @@ def dead_mount(path):
 
 
 class TraySteps:
-    def _set_policy(self, **settings):
-        self.fleet.policy = replace(self.fleet.policy, **settings)
-        self.do_mode(self.fleet.policy.mode)
-
     def do_mount(self, nodes, path, state):
         for node in map(self.fleet.nodes.get, expand(nodes)):
             node.host_faults = {p: f for p, f in node.host_faults.items() if p != path}
@@ -32,7 +26,7 @@ class TraySteps:
         self.fleet.report([name])
 
     def do_verdict(self, code, verdict):
-        self._set_policy(verdicts={code: Verdict(verdict)})
+        self.fleet.reconfigure(verdicts={code: Verdict(verdict)})
 
     def do_report(self, nodes, code, verdict, evidence="", drain=""):
         verdict = None if verdict == "--clear" else Verdict(verdict)
@@ -57,6 +51,6 @@ class TraySteps:
 
     def do_leak(self, node, state):
         if not self.fleet.policy.signals:
-            self._set_policy(signals={"tray_leak": Response(evacuates=False)})
+            self.fleet.reconfigure(signals={"tray_leak": Response(evacuates=False)})
         rack = node.partition("-")[0]
         self.fleet.put(inputs.FacilitySignal("tray_leak", rack, state == "wet", "a leak", node))

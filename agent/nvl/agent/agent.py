@@ -187,8 +187,8 @@ class Agent:
             )
         if self.monitor.journal.acknowledge(assignment.acknowledged):
             self.monitor.save_journal_soon()
-        if member.inquiry not in (0, self._inquiry):
-            self._inquiry = member.inquiry
+        if (inquiry := assignment.inquiry or member.inquiry) not in (0, self._inquiry):
+            self._inquiry = inquiry
             self._asked.set()
         if assignment.cleared > self._cleared:
             self._cleared = assignment.cleared

@@ -52,9 +52,7 @@ from nvl.proto.v1 import (
     telemetry_pb2_grpc,
 )
 
-#: Changing one of these settings starts a new term. Their effects are spread over the records, or
-#: need every agent's report again.
-_TAKE_A_NEW_TERM = ("rack_names", "verdicts", "scale_out", "switches", "bmc")
+_TAKE_A_NEW_TERM = ("switches", "bmc")
 
 
 class Term:
@@ -170,6 +168,9 @@ class Term:
                 raise Deposed("it is taking up its new config")
             if new.policy() != old.policy():
                 await self._writer.reconfigure(new.policy())
+                self._control.retake_reports()
+            if new.scale_out != old.scale_out:
+                await self._scale_out.set_thresholds(new.scale_out.thresholds())
             self._config = new
             self._integrations.configure(new)
 

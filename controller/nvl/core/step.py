@@ -149,6 +149,7 @@ def step(cluster: Cluster, batch: Sequence[inputs.Input], now: inputs.Instant) -
     if not cluster.changes.records:
         # A step that may have work to hand out does not stop to search.
         defrag.advance(cluster)
+    cluster.work.take_from_backlog()
     facility.review(cluster)
     after_restore.review(cluster)
     _settle(cluster)
@@ -212,7 +213,12 @@ def _settle(cluster: Cluster) -> None:
         if not (scheduler.schedule(cluster) or any(agendas) or due_checks.review(cluster)):
             break
     _review_alerts(cluster, nodes | dict.fromkeys(cluster.work.displaced), rack_ids)
-    cluster.work.displaced.clear()
+    # A node that was replaced before its blame has yet to get its alert.
+    cluster.work.displaced = {
+        name: job
+        for name, job in cluster.work.displaced.items()
+        if nvlink_blame.awaits_blame(cluster.nodes[name])
+    }
     cluster.work.harmed.clear()
     for job in cluster.work.changed_jobs.values():
         spares.review_alerts(cluster, job)

@@ -29,7 +29,7 @@ def describe(
             filter(None, [assignment.holds.get(owner), hold.reason])
         )
     assignment.is_spare = name in cluster.spares
-    assignment.cleared = node.cleared
+    assignment.cleared, assignment.inquiry = node.cleared, cluster.contacts[name].inquiry
     assignment.master_port_first = cluster.policy.master_port_first
     assignment.master_port_count = cluster.policy.master_port_count
     assignment.wants_census = bool(cluster.unconfirmed)
@@ -95,9 +95,9 @@ def _is_answered_for(cluster: ClusterView, job_id: str) -> bool:
 
 
 def _describe_member(cluster: ClusterView, member: pb.Member, job: Job, rank: int) -> None:
-    trouble, policy = cluster.troubles.get(job.id), cluster.policy
+    policy = cluster.policy
     member.rank, member.launch = rank, job.launches[rank]
-    member.inquiry = trouble.inquiry if trouble else 0
+    member.inquiry = cluster.contacts[job.ranks[rank]].inquiry
     if job.warned_at is not None or (job.notice and rank in job.notice.ranks):
         member.warning = job.spec.warning_signal or policy.warning_signal
     if job.spec.degradable and policy.power_boost_watts:

@@ -57,7 +57,8 @@ class _Session:
         #: For output, stacks, history and shells.
         self.requests: deque[pb.ControllerMessage] = deque(maxlen=_MAX_REQUESTS)
         self.answers: dict[int, asyncio.Future[pb.AgentMessage]] = {}
-        self.superseded = False
+        #: Its last report is to be taken again, when it is next heard.
+        self.is_stale = self.superseded = False
         self.wake = asyncio.Event()
 
     def read_clock(self, message: pb.AgentMessage) -> None:
@@ -167,8 +168,15 @@ class Control(ControlServicer):
                 if self._is_rack_wanted and (is_changed or message.report.HasField("hardware")):
                     async with self._writer.reading() as cluster:
                         self._update_racks(cluster, [node], {})
+            elif session.is_stale:
+                await self._put(session, report)
             elif not session.superseded:
                 self._writer.post_latest(inputs.Heartbeat(node))
+
+    def retake_reports(self) -> None:
+        """A new policy may make something else of them."""
+        for session in self._sessions.values():
+            session.is_stale = True
 
     def _route(self, sessions: Iterable[_Session]) -> None:
         address_for = functools.cache(self.workers.address_for)
@@ -182,6 +190,7 @@ class Control(ControlServicer):
 
     async def _put(self, session: _Session, item: inputs.Input) -> None:
         """Keeps trying while the store is unwritable. The writer paces the attempts."""
+        session.is_stale = False
         while not session.superseded:
             try:
                 await self._writer.apply(item)

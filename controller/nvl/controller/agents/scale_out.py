@@ -40,11 +40,15 @@ class ScaleOut:
     """Its clock is `time.monotonic`."""
 
     def __init__(self, writer: Writer, thresholds: Thresholds, cabling: Cabling) -> None:
-        self._writer = writer
-        self._detector = Detector(thresholds)
-        self._detector.set_cabling(cabling)
+        self._writer, self._cabling = writer, cabling
         # Laying a large fleet out afresh takes a while, so a thread does it, under this lock.
         self._lock = asyncio.Lock()
+        self._begin(thresholds)
+
+    def _begin(self, thresholds: Thresholds) -> None:
+        detector = Detector(thresholds)
+        detector.set_cabling(self._cabling)
+        self._detector = detector
         self._places: dict[str, _Place] = {}
         self._jobs: dict[str, str] = {}
         self._has_restored = False
@@ -58,9 +62,15 @@ class ScaleOut:
         async with self._lock:
             yield self._detector
 
+    async def set_thresholds(self, thresholds: Thresholds) -> None:
+        """A new detector carries on from the alerts, as after a restart."""
+        async with self._lock:
+            await asyncio.to_thread(self._begin, thresholds)
+
     async def set_cabling(self, cabling: Cabling) -> None:
         """Must not be cancelled: its thread would run on without the lock."""
         async with self._lock:
+            self._cabling = cabling
             await asyncio.to_thread(self._detector.set_cabling, cabling)
             await self._follow_cluster()
 

@@ -104,9 +104,9 @@ class Writer:
             yield self._cluster
 
     async def reconfigure(self, policy: Policy) -> None:
-        """Everything is looked at again, as after a restart, but no agent has to reconnect."""
         async with self._lock:
-            self._rebuild(policy)
+            self._cluster.set_policy(policy)
+        self._wake.set()
 
     async def rehearse(self, item: Input) -> tuple[ClusterView, list[Event]]:
         """What the input would do, to a copy. That is made in a thread, since it takes a while."""
@@ -198,11 +198,8 @@ class Writer:
         if not self.problem:
             log.error("store_failed", cause=str(error))
         self.problem = str(error)
-        self._rebuild(self._cluster.policy)
-
-    def _rebuild(self, policy: Policy) -> None:
         old, records = self._cluster, codec.decode_core(self._stored)
-        self._cluster = Cluster(policy, old.now, records, old.contacts, old.start, old.groups)
+        self._cluster = Cluster(old.policy, old.now, records, old.contacts, old.start, old.groups)
         self._cluster.reassign(self._cluster.nodes)
 
 

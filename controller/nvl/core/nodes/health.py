@@ -43,9 +43,8 @@ def fail(cluster: Cluster, node: Node, finding: Finding, boot_id: str) -> None:
 def note(cluster: Cluster, node: Node, kind: EventKind, message: str, evidence: str = "") -> None:
     """Store a change to the node, log it, and have what depends on it reviewed."""
     cluster.save(node)
-    cluster.log(
-        kind, message, evidence=evidence, job=cluster.occupant(node.name), nodes=[node.name]
-    )
+    job = cluster.occupant(node.name) or cluster.work.displaced.get(node.name)
+    cluster.log(kind, message, evidence=evidence, job=job, nodes=[node.name])
 
 
 def log_finding(cluster: Cluster, node: Node, finding: Finding) -> None:

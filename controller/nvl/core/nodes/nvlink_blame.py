@@ -3,6 +3,9 @@
 Link N of every GPU in a rack ends at switch chip N. So a node that reports an NVLink fault is only
 a suspect, until its neighbours have had a moment to report the same. Any other fatal finding fails
 its node at once.
+
+A suspect's job need not wait so long. The rack's agents are asked at once, and if all are well, the
+suspect *stands alone* and can be swapped.
 """
 
 import math
@@ -10,7 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from nvl.core.alerts import brakes
-from nvl.core.nodes import failure_history, health
+from nvl.core.nodes import failure_history, health, inquiries
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.findings import Finding, Noted, Scope, Verdict
@@ -114,6 +117,34 @@ def review_rack(cluster: Cluster, rack: Rack) -> None:
             and _has_waited(cluster, node, rack, nodes)
         ):
             health.fail(cluster, node, own[0], node.boot_id)
+        elif awaits_blame(node) and _needs_reset(node) and evidence.keys() == {node.name}:
+            _ask_rack(cluster, node, nodes)
+
+
+def _ask_rack(cluster: Cluster, node: Node, nodes: Sequence[Node]) -> None:
+    running, contact = cluster.running_rank(node.name), cluster.contacts[node.name]
+    if running is None or node.suspect_since is None:
+        return
+    if contact.rack_inquiry is None or contact.rack_inquiry[0] != node.suspect_since:
+        others = [other.name for other in nodes if other is not node]
+        contact.rack_inquiry = node.suspect_since, inquiries.ask(cluster, others, urgent=True)
+    elif stands_alone(cluster, node):
+        cluster.work.jobs.add(running[0].id)
+
+
+def stands_alone(cluster: ClusterView, node: Node) -> str:
+    """Its NVLink fault, if each neighbour has since read its own hardware and is well."""
+    asked, found = cluster.contacts[node.name].rack_inquiry, _own_and_shareable(node)[1]
+    if not (found and asked and asked[0] == node.suspect_since and node.rack_id):
+        return ""
+    others = (cluster.nodes[name] for name in cluster.rack_nodes[node.rack_id] - {node.name})
+    are_well = all(
+        inquiries.has_answered(cluster, other.name, asked[1])
+        and not (other.not_ready or _own_and_shareable(other)[1])
+        for other in others
+        if _can_vote(cluster, other)
+    )
+    return str(found[0]) if are_well else ""
 
 
 def _can_vote(cluster: ClusterView, node: Node) -> bool:

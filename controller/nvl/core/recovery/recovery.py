@@ -7,8 +7,8 @@ from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import pods, progress, replicas, shards
 from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
 from nvl.core.jobs.progress import Activity
-from nvl.core.nodes import chosen_last, unreachable
-from nvl.core.nodes.nvlink_blame import awaits_blame, describe
+from nvl.core.nodes import chosen_last, inquiries, unreachable
+from nvl.core.nodes.nvlink_blame import awaits_blame, describe, stands_alone
 from nvl.core.recovery import crashes, failed_starts, ladder, switch_off
 from nvl.core.scheduling import allocations
 from nvl.core.scheduling.placement import Draft
@@ -54,16 +54,18 @@ def notice_success(cluster: Cluster, job: Job) -> None:
 
 
 def review_running(cluster: Cluster, job: Job) -> None:
-    damage = _damage(cluster, job)
+    damage, members = _damage(cluster, job), [cluster.nodes[name] for name in job.ranks]
+    suspects = [*filter(awaits_blame, members)]
+    if len(suspects) == 1 and _swaps_before_blame(cluster, job, suspects[0], damage):
+        return
     if not damage.causes and _changes_port(cluster, job):
         return
     if not (damage.causes or damage.crashes):
         end_trouble(cluster, job)
         return
     trouble = cluster.transient.troubles.setdefault(job.id, Trouble(cluster.now.serving))
-    members = [cluster.nodes[name] for name in job.ranks]
     is_plain = any(n.failure or n.is_fenced for n in members if n.name in damage.leaving)
-    if not is_plain and (any(map(awaits_blame, members)) or _is_relocating(cluster, job, damage)):
+    if not is_plain and (suspects or _is_relocating(cluster, job, damage)):
         # In a moment it will be known whether to swap a node, move a slice, or blame nobody.
         return
     if damage.causes:
@@ -102,6 +104,21 @@ def _damage(cluster: Cluster, job: Job) -> _Damage:
         elif why := _why_given_up(cluster, job, cluster.nodes[name], activity, returned):
             damage.quiet[name] = why
     return damage
+
+
+def _swaps_before_blame(cluster: Cluster, job: Job, node: Node, damage: _Damage) -> bool:
+    """It needs a reset whoever is to blame. Anything but a swap depends on the blame, and waits."""
+    fault = stands_alone(cluster, node)
+    if not fault or damage.causes.keys() - {node.name} or unreachable.cut_off(cluster, job):
+        return False
+    replacement = _plan(cluster, job, {node.name: f"had an NVLink fault ({fault})"}, {})
+    if replacement.unswappable:
+        return False
+    brakes.charge(cluster, [node])
+    if brakes.why_stopped(cluster):
+        return False
+    ladder.carry_out(cluster, replacement)
+    return True
 
 
 def _changes_port(cluster: Cluster, job: Job) -> bool:
@@ -407,12 +424,11 @@ def _inquire(cluster: Cluster, job: Job, trouble: Trouble) -> list[str] | None:
         remaining = trouble.since + policy.crash_settle_seconds - now.serving
         if not cluster.work.jobs.has_elapsed(job.id, remaining):
             return None
-        trouble.inquiry, trouble.asked_at = int(now.unix * 1e6) + 1, now.serving
-        cluster.reassign(job.ranks)
+        trouble.inquiry, trouble.asked_at = inquiries.ask(cluster, job.ranks), now.serving
     unanswered = [
         name
         for rank, name in enumerate(job.ranks)
-        if cluster.contacts[name].answered_inquiry != trouble.inquiry
+        if not inquiries.has_answered(cluster, name, trouble.inquiry)
         and not ((end := cluster.exit_of(job, rank)) and end.status == 0)
     ]
     remaining = trouble.asked_at + policy.inquiry_seconds - now.serving

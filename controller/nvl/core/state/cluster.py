@@ -4,6 +4,7 @@ Code changes a record and then calls `save`. That stores it, brings the indexes 
 whatever depends on it looked at again, and sends new assignments to the agents that it concerns.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Self
@@ -105,6 +106,31 @@ class Cluster(ClusterView):
             self.work.parts.add(part)
         self.changes = Changes()
 
+    def set_policy(self, policy: Policy) -> None:
+        """It holds from now. What it changes for each record follows in the next steps."""
+        is_outside_new = policy.outside != self.policy.outside
+        self.policy, self.has_groups = policy, policy.has_groups
+        for node in self.nodes.values() if is_outside_new else ():
+            self._relist(node)
+        work = self.work
+        self._wake_withheld()
+        work.checks.add(EVERY_RACK)
+        work.rollout.add(ROLLOUT)
+        # In the order of a step, which puts blame before recovery.
+        everything = (
+            (work.parts, self.faulty_parts),
+            (work.racks, self.racks),
+            (work.nodes, self.nodes),
+            (work.outside_jobs, self.outside_jobs),
+            (work.jobs, self.jobs),
+            (work.services, self.services),
+            (work.spares, self.racks),
+            (work.check_runs, self.check_runs),
+            (work.checks, self.racks),
+        )
+        work.backlog = deque((agenda, iter([*names])) for agenda, names in everything)
+        self.reassign(self.nodes)
+
     def set_time(self, now: Instant) -> None:
         self.now = now
         self.work.set_time(now.serving)
@@ -113,7 +139,8 @@ class Cluster(ClusterView):
     def has_more_to_do(self) -> bool:
         """Whether to step again at once: long work is done in parts, with faults heard between."""
         searches = self.defrag_searches.values()
-        return self.work.queue_is_unfinished or any(each.search is not None for each in searches)
+        is_searching = any(each.search is not None for each in searches)
+        return self.work.queue_is_unfinished or bool(self.work.backlog) or is_searching
 
     def save(self, record: Record) -> None:
         """Call after making or changing any record."""
@@ -205,14 +232,15 @@ class Cluster(ClusterView):
         It is not stored, but has the same effects as `save`.
         """
         contact = self.contacts[node.name]
-        for_jobs, has_imex = self._seen_by_jobs(node), contact.imex_running
+        for_jobs = self._seen_by_jobs(node)
+        for_rack = contact.imex_running, contact.answered_inquiry
         yield contact
         self._relist(node)
         self.work.nodes.add(node.name)
         # Most reports only say that a run has started. They must not cost a look at the whole job.
         if for_jobs != self._seen_by_jobs(node):
             self._wake_jobs_on(node.name)
-        if node.rack_id and has_imex != contact.imex_running:
+        if node.rack_id and for_rack != (contact.imex_running, contact.answered_inquiry):
             self.work.racks.add(node.rack_id)
 
     def log(
@@ -325,10 +353,7 @@ class Cluster(ClusterView):
     def _follow_brakes(self, brakes: Brakes) -> None:
         if self._saved_brakes != brakes.flags:
             self._saved_brakes = brakes.flags
-            self.work.queue_changed = True
-            for job_id in (*self.troubles, *self.reduced):
-                self.work.jobs.add(job_id)
-            self._wake_repairs()
+            self._wake_withheld()
             for node in self.nodes.values() if self.policy.outside else ():
                 if node.is_outside and not node.is_fit:
                     self._wake_jobs_on(node.name)
@@ -384,6 +409,12 @@ class Cluster(ClusterView):
         for job in self.outside.failed_on(name):
             if job.is_fresh(self.now.unix):
                 self.work.outside_jobs.add(job.id)
+
+    def _wake_withheld(self) -> None:
+        self.work.queue_changed = True
+        for job_id in (*self.troubles, *self.reduced):
+            self.work.jobs.add(job_id)
+        self._wake_repairs()
 
     def _wake_repairs(self) -> None:
         for name in self.awaiting_repair:

@@ -321,7 +321,11 @@ class Contact:
     connected: bool = False
     #: The jobs that have live processes on the node, or had when it was last heard.
     live_jobs: frozenset[str] = frozenset()
+    #: The latest inquiry that its agent has been sent, and the latest that it has answered.
+    inquiry: int = 0
     answered_inquiry: int = 0
+    #: Its `suspect_since` when its rack was asked about that fault, and that inquiry.
+    rack_inquiry: tuple[float, int] | None = None
     #: Its run has been killed for exceeding a limit, but has not yet ended.
     is_over_limit: bool = False
     #: Its member's run was launched while the agent was away, so it cannot have begun yet.

@@ -126,3 +126,8 @@ class Policy:
     @property
     def look_seconds(self) -> float:
         return self.straggler_seconds / STRAGGLER_LOOKS
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether nvlctl chooses nodes on an outside scheduler's racks too."""
+        return bool(self.outside and self.outside.has_groups)

@@ -86,8 +86,7 @@ class ClusterView:
         self.groups: Mapping[str, GroupContact] = transient.groups
         self.eviction_inquiries: Mapping[str, EvictionInquiry] = transient.eviction_inquiries
         self.gatherings: Mapping[str, Gathering] = transient.gatherings
-        #: nvlctl chooses nodes on an outside scheduler's racks too.
-        self.has_groups = bool(policy.outside and policy.outside.has_groups)
+        self.has_groups = policy.has_groups
 
     @property
     def rollout(self) -> Rollout | None:

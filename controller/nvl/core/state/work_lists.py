@@ -1,7 +1,10 @@
 """Work lists and timers: what the core has yet to review, now or later. None of it is stored."""
 
 import heapq
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from nvl.core.state.job import Job
 from nvl.core.state.outside_job import OutsideJob
@@ -10,6 +13,7 @@ from nvl.core.state.queue import Order
 #: In `WorkLists.checks`, when the site's checks may have changed.
 EVERY_RACK = ""
 ROLLOUT = "rollout"
+_BACKLOG_A_STEP = 8
 
 
 class Agenda:
@@ -103,6 +107,9 @@ class WorkLists:
     #: Racks whose free nodes are being left for a waiting job instead of becoming spares.
     racks_short_of_spares: dict[str, None] = field(default_factory=dict)
 
+    #: After a change of policy: names that have yet to go on an agenda, in order.
+    backlog: deque[tuple[Agenda, Iterator[str]]] = field(default_factory=deque)
+
     #: The scheduler must go through the queue from its start.
     queue_changed: bool = True
     queue_pass: QueuePass = field(default_factory=QueuePass)
@@ -132,6 +139,16 @@ class WorkLists:
         )
         for agenda in (self.racks, self.nodes, self.parts, *jobs, self.spares, self.queue_timers):
             agenda.now = serving
+
+    def take_from_backlog(self) -> None:
+        """A few at each step, so that no fault waits for a look at the whole fleet."""
+        if self.backlog:
+            agenda, names = self.backlog[0]
+            some = [*islice(names, _BACKLOG_A_STEP)]
+            for name in some:
+                agenda.add(name)
+            if len(some) < _BACKLOG_A_STEP:
+                self.backlog.popleft()
 
     def offer_spares(self) -> None:
         """Free nodes that were being left for a waiting job may no longer be needed."""

@@ -519,7 +519,7 @@ class Report(_message.Message):
     not_ready: _builtins.str
     """Why the node cannot take work although nothing has failed. Empty when it can."""
     answered_inquiry: _builtins.int
-    """The last Member.inquiry for which the agent has read its hardware afresh."""
+    """The last Assignment.inquiry for which the agent has read its hardware afresh."""
     cleared: _builtins.int
     """The last Assignment.cleared that the agent has acted on, and has read its hardware since."""
     gpus_in_use: _builtins.bool
@@ -1079,6 +1079,7 @@ class Assignment(_message.Message):
     MASTER_PORT_FIRST_FIELD_NUMBER: _builtins.int
     MASTER_PORT_COUNT_FIELD_NUMBER: _builtins.int
     OUTSIDE_FIELD_NUMBER: _builtins.int
+    INQUIRY_FIELD_NUMBER: _builtins.int
     stop_grace_seconds: _builtins.float
     """The time between SIGTERM and SIGKILL for runs that must stop."""
     heartbeat_seconds: _builtins.float
@@ -1094,6 +1095,10 @@ class Assignment(_message.Message):
     master_port_first: _builtins.int
     """The site's range for JobPlan.master_port."""
     master_port_count: _builtins.int
+    inquiry: _builtins.int
+    """When this changes, read the hardware afresh, then echo it in Report.answered_inquiry. A member
+    has crashed, or a neighbour has an NVLink fault. 0 asks nothing.
+    """
     @_builtins.property
     def stamp(self) -> Global___Stamp: ...
     @_builtins.property
@@ -1151,10 +1156,11 @@ class Assignment(_message.Message):
         master_port_first: _builtins.int = ...,
         master_port_count: _builtins.int = ...,
         outside: Global___OutsideOrders | None = ...,
+        inquiry: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "outside", b"outside", "rack", b"rack", "stamp", b"stamp", "standby", b"standby", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "cleared", b"cleared", "heartbeat_seconds", b"heartbeat_seconds", "holds", b"holds", "is_spare", b"is_spare", "known_jobs", b"known_jobs", "master_port_count", b"master_port_count", "master_port_first", b"master_port_first", "member", b"member", "outside", b"outside", "rack", b"rack", "stamp", b"stamp", "standby", b"standby", "stop_grace_seconds", b"stop_grace_seconds", "task", b"task", "wants_census", b"wants_census"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "cleared", b"cleared", "heartbeat_seconds", b"heartbeat_seconds", "holds", b"holds", "inquiry", b"inquiry", "is_spare", b"is_spare", "known_jobs", b"known_jobs", "master_port_count", b"master_port_count", "master_port_first", b"master_port_first", "member", b"member", "outside", b"outside", "rack", b"rack", "stamp", b"stamp", "standby", b"standby", "stop_grace_seconds", b"stop_grace_seconds", "task", b"task", "wants_census", b"wants_census"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1338,9 +1344,7 @@ class Member(_message.Message):
     alone, and only its membership file is rewritten.
     """
     inquiry: _builtins.int
-    """When not 0, a member has crashed: read the hardware afresh, then echo this number in
-    Report.answered_inquiry.
-    """
+    """As Assignment.inquiry, which agents and controllers of an earlier release lack."""
     warning: _builtins.str
     """A signal's name, such as "SIGUSR1", set when the job is about to be stopped. The agent sends
     the signal once, and again only after this has been empty.
