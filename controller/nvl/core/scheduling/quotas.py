@@ -8,12 +8,15 @@ from nvl.options.spec import MAX_NODES, JobSpec
 
 #: Stands for each user who has no entry.
 EVERYONE = "*"
+_NONE = Quota()
 
 
 def _of(cluster: ClusterView, user: str) -> Quota:
     """An outside scheduler's users have their own entry for everyone."""
+    if not cluster.policy.users:
+        return _NONE
     everyone = "".join(user.rpartition(":")[:2]) + EVERYONE
-    own, common = (cluster.policy.users.get(name, Quota()) for name in (user, everyone))
+    own, common = (cluster.policy.users.get(name, _NONE) for name in (user, everyone))
     return Quota(
         common.nodes if own.nodes is None else own.nodes,
         common.priority if own.priority is None else own.priority,

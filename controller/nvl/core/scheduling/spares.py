@@ -93,6 +93,8 @@ def vacate(cluster: Cluster, job: Job, slices: Mapping[int, Slice]) -> dict[int,
     """Clear these members for the job: borrowers go, and lenders give up what it cannot borrow."""
     members = members_of(slices)
     for name in members:
+        if name in cluster.capacity:
+            continue
         borrower = cluster.occupant(name) if name in cluster.members else None
         if borrower and borrower is not job:
             _evict(cluster, borrower, f"gave {name} back to {job.name}")

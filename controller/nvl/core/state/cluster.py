@@ -198,18 +198,21 @@ class Cluster(ClusterView):
         job.slices = dict(sorted(slices.items()))
         changed = self._indexes.reseat(before, job.seats())
         for name in changed:
-            self._relist(self.nodes[name])
+            # To give a node a rank is most of a placement, and changes nothing but its being free.
+            if name in self.members:
+                self._indexes.list_busy(name)
+            else:
+                self._list(self.nodes[name])
+        self._wake_for_nodes(changed)
         self.reassign(changed)
         self.work.queue_changed |= bool(changed) and job.is_in_queue
         self._note_holdings(job)
         self.save(job)
 
     def _note_holdings(self, job: Job) -> None:
-        def gpus(names: Iterable[str]) -> int:
-            return sum(len(self.nodes[name].hardware.gpus) for name in names)
-
-        members = gpus(name for part in job.slices.values() for name in part.members)
-        spares = gpus(name for part in job.slices.values() for name in part.spares)
+        nodes, parts = self.nodes, job.slices.values()
+        members = sum([len(nodes[name].hardware.gpus) for part in parts for name in part.members])
+        spares = sum([len(nodes[name].hardware.gpus) for part in parts for name in part.spares])
         working = members if job.state is JobState.RUNNING else 0
         job.holdings.note(self.now.unix, working, members - working + spares)
 
@@ -360,6 +363,10 @@ class Cluster(ClusterView):
                     self.reassign([node.name])
 
     def _relist(self, node: Node) -> None:
+        self._list(node)
+        self._wake_for_nodes([node.name])
+
+    def _list(self, node: Node) -> None:
         """Bring the indexes of nodes that can take work up to date."""
         outside, rack = self.policy.outside, self.racks.get(node.rack_id or "")
         node.is_slurms = outside is not None and not (rack and rack.label in outside.nvlctl_racks)
@@ -370,18 +377,23 @@ class Cluster(ClusterView):
             for job_id in self.reduced:
                 work.jobs.add(job_id)
         is_in_service = is_schedulable or self.is_in_service(node)
-        has_changed = indexes.list_in_service(
+        work.queue_changed |= indexes.list_in_service(
             node, self.now.serving, is_in_service=is_in_service, is_schedulable=is_schedulable
         )
-        is_awaited = node.name in self.reserved or bool(node.holds and indexes.awaiting_drained)
-        work.queue_changed |= has_changed or is_awaited
+
+    def _wake_for_nodes(self, names: Iterable[str]) -> None:
+        """Whatever may be waiting for these nodes, or using them while they are idle."""
+        work, has_checks = self.work, self.policy.checks
+        for node in map(self.nodes.__getitem__, names):
+            if node.name in self.reserved or (node.holds and self._indexes.awaiting_drained):
+                work.queue_changed = True
+            if node.name in self.testing:
+                work.check_runs.add(self.testing[node.name].id)
+            elif node.rack_id and (has_checks or node.awaits_checks):
+                # Nodes that join or come free together are then tested together.
+                work.checks.add_in(node.rack_id, 1)
         if (rollout := self.rollout) and rollout.is_active:
             work.rollout.add(ROLLOUT)
-        if run := self.testing.get(node.name):
-            work.check_runs.add(run.id)
-        elif rack and (self.policy.checks or node.awaits_checks):
-            # Nodes that join or come free together are then tested together.
-            work.checks.add_in(rack.id, 1)
 
     def _seen_by_jobs(self, node: Node) -> object:
         contact = self.contacts[node.name]

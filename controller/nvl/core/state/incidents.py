@@ -25,7 +25,7 @@ class Incidents:
         self._closed: deque[int] = deque()
         self._open_by_node: dict[str, list[Incident]] = {}
         # An alert follows the events that it is about, so a new timeline starts from these.
-        self._recent: dict[str, deque[Event]] = {}
+        self._recent: dict[str, tuple[Event, ...]] = {}
 
     def find(self, name: str) -> Incident:
         """By its number; or a node's or rack's latest; or with no name, the latest of all."""
@@ -75,8 +75,9 @@ class Incidents:
         """Returns the incidents whose timelines gained the event."""
         touched: dict[int, Incident] = {}
         for node in event.nodes:
-            self._recent.setdefault(node, deque(maxlen=_RECENT_EVENTS)).append(event)
-            touched |= {incident.number: incident for incident in self._open_by_node.get(node, ())}
+            self._recent[node] = (*self._recent.get(node, ())[1 - _RECENT_EVENTS :], event)
+            for incident in self._open_by_node.get(node, ()):
+                touched[incident.number] = incident
         for incident in touched.values():
             append(incident, event)
         return touched.values()

@@ -152,15 +152,16 @@ class Indexes:
 
     def reseat(self, before: Mapping[str, Seat], after: Mapping[str, Seat]) -> list[str]:
         """Returns the nodes whose seats have changed."""
-        changed = [name for name in {**before, **after} if before.get(name) != after.get(name)]
-        for name in changed:
-            if seat := before.get(name):
-                del (self.spares if seat.rank is None else self.members)[name]
-            if seat := after.get(name):
+        changed = {}
+        for name, seat in before.items():
+            if after.get(name) != seat:
+                changed[name] = (self.spares if seat.rank is None else self.members).pop(name)
+        for name, seat in after.items():
+            if name in changed or name not in before:
                 index = self.spares if seat.rank is None else self.members
                 assert name not in index, f"{name} would have two owners"
-                index[name] = seat
-        return changed
+                changed[name] = index[name] = seat
+        return [*changed]
 
     def reserve(self, job: Job, before: Iterable[str], after: Iterable[str]) -> None:
         for name in before:
@@ -245,6 +246,11 @@ class Indexes:
     def _unlist(self, name: str) -> None:
         for index in (self.capacity, self.lendable, self.in_service):
             index.discard(name)
+
+    def list_busy(self, name: str) -> None:
+        self.capacity.discard(name)
+        self.lendable.discard(name)
+        self.returning.pop(name, None)
 
     def list_free(self, node: Node, *, is_schedulable: bool) -> bool:
         """Returns whether the node has newly become one that some job could have."""
