@@ -7,6 +7,7 @@ import time
 
 from tests.bench import (
     bmc,
+    busy,
     core_scale,
     fabric_accuracy,
     fabric_cost,
@@ -15,6 +16,7 @@ from tests.bench import (
     fleet,
     floods,
     footprint,
+    full_queue,
     history,
     incidents,
     kubernetes,
@@ -72,6 +74,8 @@ REPEATED = {
     "kubernetes": kubernetes.report,
     "swap": swap.report,
     "swap-under-test": swap.report_under_test,
+    "full-queue": full_queue.report,
+    "busy": busy.report,
     "bmc": bmc.report,
     "scrape": scrape.report,
     "shells": shells.report,

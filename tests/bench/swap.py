@@ -29,7 +29,7 @@ REAL_RACKS = 4
 # Both sides start from rest, as a real fault finds them.
 _REST_SECONDS = 0.3
 _COMMAND = ["sh", "-c", "echo > began; exec sleep 3600"]
-_OFF_THE_BUS, _LINK_DOWN = Fault(kmsg=(XID_79,)), Fault(link_down=4)
+OFF_THE_BUS, _LINK_DOWN = Fault(kmsg=(XID_79,)), Fault(link_down=4)
 
 
 class Swaps(NamedTuple):
@@ -68,7 +68,7 @@ class Track:
         os.read(self._began, 1)
         return time.time()
 
-    def _ours(self, fault):
+    def ours(self, fault):
         self._turns += 1
         name, rank = f"run{self._turns % REAL_RACKS}", self._turns // REAL_RACKS % 16
         part = until(lambda: len((part := self._client.job(name).slices[0]).spares) == 2 and part)
@@ -96,24 +96,33 @@ class Track:
         return seconds
 
     def measure(self, fault, count):
-        turns = [(*self._ours(fault), self._bare()) for _ in range(count)]
+        turns = [(*self.ours(fault), self._bare()) for _ in range(count)]
         return Swaps(*zip(*turns, strict=True))
+
+
+def begin(folder, stack):
+    """The racks of real agents, each with a job."""
+    lab = Lab(folder)
+    stack.callback(lab.down)
+    lab.up(REAL_RACKS, None, {"probation_seconds": 0, "failure_limit": 999, "budget_nodes": 999})
+    client = stack.enter_context(Client(lab.config))
+    return lab, client, Track(lab, client, stack)
+
+
+def add_stand_ins(folder, client, size, stack):
+    address = client.config.controller[0]
+    stack.enter_context(stand_ins(folder, address, size.racks, f"--skip={REAL_RACKS}"))
+    fleet.await_nodes(client, size.nodes)
+    fleet.fill(client, size.racks - REAL_RACKS)
+    fleet.settle()
 
 
 def whole_run(size):
     with scratch() as folder, contextlib.ExitStack() as stack:
-        lab = Lab(folder)
-        stack.callback(lab.down)
-        settings = {"probation_seconds": 0, "failure_limit": 999, "budget_nodes": 999}
-        lab.up(REAL_RACKS, None, settings)
-        track = Track(lab, client := stack.enter_context(Client(lab.config)), stack)
-        small = track.measure(_OFF_THE_BUS, size.scaled(8))
-        address = client.config.controller[0]
-        stack.enter_context(stand_ins(folder, address, size.racks, f"--skip={REAL_RACKS}"))
-        fleet.await_nodes(client, size.nodes)
-        fleet.fill(client, size.racks - REAL_RACKS)
-        fleet.settle()
-        large = track.measure(_OFF_THE_BUS, size.scaled(20))
+        _, client, track = begin(folder, stack)
+        small = track.measure(OFF_THE_BUS, size.scaled(8))
+        add_stand_ins(folder, client, size, stack)
+        large = track.measure(OFF_THE_BUS, size.scaled(20))
         # Each is in another rack, since several in one would be taken for its switch's.
         link = track.measure(_LINK_DOWN, size.scaled(REAL_RACKS))
     return {
@@ -137,7 +146,7 @@ def _from_a_taken_spare(lab, client, began, by_check):
     os.read(began, 1)
     time.sleep(_REST_SECONDS)
     with ThreadPoolExecutor(1) as thread:
-        injection = thread.submit(lab.cluster.inject, part.nodes[:1], _OFF_THE_BUS)
+        injection = thread.submit(lab.cluster.inject, part.nodes[:1], OFF_THE_BUS)
         os.read(began, 1)
         seconds = time.time() - injection.result()
     if not by_check:

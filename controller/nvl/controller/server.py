@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha import reflection
 
 from nvl.common import service
 from nvl.common.errors import NvlError
+from nvl.controller import garbage
 from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.config.settings import Settings
 from nvl.controller.rpc.interceptor import ALLOWED, SERVER_OPTIONS, Interceptor
@@ -59,6 +60,8 @@ async def serve(settings: Settings) -> None:
                 notes.follow(store),
                 service.until_stopped(None if config.etcd else ready),
                 settings.run(),
+                garbage.collect_young(),
+                garbage.collect_old(),
             )
         finally:
             await server.stop(grace=None)

@@ -84,7 +84,7 @@ def raise_open_file_limit() -> None:
 def favour_latency() -> None:
     """For a process with thousands of streams, where Python's own pauses are the longest."""
     # The store's thread and gRPC's each wait this long for a busy loop, whenever they wake.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.0001)
     # Few objects here are in cycles, and a full collection stops everything.
     gc.freeze()
     gc.set_threshold(20_000, 10, 100)

@@ -1,5 +1,6 @@
 """Tables of counters and gauges, and their packed form in telemetry.proto."""
 
+import functools
 from array import array
 from dataclasses import dataclass
 
@@ -64,6 +65,12 @@ def pack(table: Table, previous: Table | None) -> telemetry_pb2.Table:
     return packed
 
 
+@functools.lru_cache(maxsize=64)
+def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Most of a fleet has the same layouts."""
+    return names
+
+
 def unpack(packed: telemetry_pb2.Table, previous: Table | None) -> Table:
     """Raises ValueError for a malformed table."""
     if packed.HasField("layout"):
@@ -72,6 +79,7 @@ def unpack(packed: telemetry_pb2.Table, previous: Table | None) -> Table:
             raise ValueError(f"a table has over {MAX_ROWS} rows or {MAX_COLUMNS} columns")
         if not all(0 < len(name) <= _MAX_NAME_LENGTH for name in rows + columns):
             raise ValueError(f"a row or column name is empty or over {_MAX_NAME_LENGTH} long")
+        rows, columns = _shared(rows), _shared(columns)
     elif previous is not None:
         rows, columns = previous.rows, previous.columns
     else:

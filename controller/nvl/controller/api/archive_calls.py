@@ -32,7 +32,6 @@ from nvl.proto.v1.history_pb2_grpc import ArchiveServicer
 T = TypeVar("T")
 
 _MAX_NAMED_INCIDENTS = 20
-_USES_PER_TURN = 100
 
 
 class ArchiveCalls(ArchiveServicer):
@@ -145,8 +144,8 @@ class ArchiveCalls(ArchiveServicer):
             if not job.is_finished:
                 unfinished[entries.key_of(job)] = entries.rank_of(job), usage.use_of(job, now)
 
-        await read_in_turns(self._writer, lambda c: c.jobs, note, _USES_PER_TURN)
-        await read_in_turns(self._writer, lambda c: c.outside_jobs, note, _USES_PER_TURN)
+        await read_in_turns(self._writer, lambda c: c.jobs, note)
+        await read_in_turns(self._writer, lambda c: c.outside_jobs, note)
         totals, start = await self._scan(
             lambda db: queries.use_by_user(db, period, unfinished), rows.JOB, period
         )

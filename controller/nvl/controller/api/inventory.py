@@ -36,7 +36,7 @@ class Inventory(InventoryServicer):
             return part.ByteSize()
 
         placed |= {} if request.racks else {"1": ""}
-        answer.next_page_token = await fill_page(self._writer, request, placed, add, per_turn=1)
+        answer.next_page_token = await fill_page(self._writer, request, placed, add)
         return answer
 
     def _of_rack(self, cluster: ClusterView, name: str) -> pb.ListInventoryResponse:

@@ -13,6 +13,7 @@ from nvl.controller.agents.stacks import StackReader, has_stopped
 from nvl.controller.agents.telemetry import Telemetry
 from nvl.controller.api import outside_views, training_views, views
 from nvl.controller.api.archive_calls import ArchiveCalls
+from nvl.controller.api.forecasts import expected_starts
 from nvl.controller.rpc.interceptor import Context, Forbidden, caller
 from nvl.controller.store import receipts
 from nvl.controller.store.writer import Writer
@@ -42,10 +43,14 @@ class JobCalls:
         return await self.GetJob(pb.GetJobRequest(name=submit.job_id), context)
 
     async def PreviewSubmit(self, request: pb.SubmitJobRequest, context: Context) -> pb.Preview:
-        submit = submission(request, context)
-        cluster, events = await self._writer.rehearse(submit)
-        job = views.job_in_full(cluster, cluster.job(submit.job_id), caller(context))
-        _add_forecast(cluster, job)
+        submit, reader = submission(request, context), caller(context)
+
+        def show(cluster: ClusterView) -> pb.Job:
+            job = views.job_in_full(cluster, cluster.job(submit.job_id), reader)
+            views.set_place_in_queue(cluster, job, forecast.expected_starts(cluster, job.id))
+            return job
+
+        job, events = await self._writer.rehearse(submit, show)
         return pb.Preview(events=map(views.event, events), job=job)
 
     async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.Job:
@@ -78,12 +83,14 @@ class JobCalls:
                 view = outside_views.job_view(cluster, outside, caller(context), in_full=True)
             else:
                 view = views.job_in_full(cluster, cluster.job(request.name), caller(context))
-            if request.with_forecast:
-                _add_forecast(cluster, view)
             for node in cluster.known_nodes(name for part in view.slices for name in part.nodes):
                 job, idle = idle_gpus(cluster, node, self._telemetry.table(node.name, "gpus"))
                 if idle and job == view.name and view.state == pb.JOB_STATE_RUNNING:
                     view.idle_gpus.add(node=node.name, gpus=idle)
+        if request.with_forecast:
+            starts = await expected_starts(self._writer, until=view.id)
+            async with self._writer.reading() as cluster:
+                views.set_place_in_queue(cluster, view, starts)
         if view.steps.HasField("slowest"):
             slowest = view.steps.slowest
             gpus = self._telemetry.readings(slowest.node, "gpus")
@@ -157,12 +164,6 @@ class JobCalls:
             copy=chunk.copy if chunk.HasField("copy") else None,
             files=_files(job, request.rank, node, [chunk.launch]),
         )
-
-
-def _add_forecast(cluster: ClusterView, view: pb.Job) -> None:
-    if view.id in cluster.pending:
-        view.queue_position = cluster.pending.position(cluster.jobs[view.id])
-        views.set_expected_start(view, forecast.expected_starts(cluster, until=view.id))
 
 
 def submission(request: pb.SubmitJobRequest, context: Context) -> inputs.Submit:

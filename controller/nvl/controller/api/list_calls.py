@@ -7,10 +7,12 @@ from typing import Final, TypeVar
 from google.protobuf.message import Message
 
 from nvl.controller.api import outside_views, views
+from nvl.controller.api.forecasts import expected_starts
 from nvl.controller.api.pages import fill_page
 from nvl.controller.rpc.interceptor import Context, caller
 from nvl.controller.store.writer import Writer
 from nvl.core.scheduling import forecast
+from nvl.core.scheduling.explain import Waits
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import Invalid
 from nvl.core.state.job import Job
@@ -33,10 +35,12 @@ class ListCalls:
         reader, answer, size = caller(context), pb.ListJobsResponse(), 0
         async with self._writer.reading() as cluster:
             jobs = [job for job in cluster.jobs.values() if not job.allocation]
-            placed: dict[str, Job | OutsideJob] = {f"{j.number:020} {j.id}": j for j in jobs}
+            placed: dict[str, Job | OutsideJob] = {_place_of(job): job for job in jobs}
             placed |= {f"~{len(key):03} {key}": job for key, job in cluster.outside_jobs.items()}
-            positions = {job.id: number for number, job in enumerate(cluster.pending, 1)}
-            starts = forecast.expected_starts(cluster)
+            first = forecast.jobs_to_book(cluster).values()
+            is_due = any(_place_of(job) > request.page_token for job in first)
+        starts = await expected_starts(self._writer) if is_due else {}
+        waits: Waits = {}
 
         def add(cluster: ClusterView, job: Job | OutsideJob) -> int:
             nonlocal size
@@ -46,10 +50,8 @@ class ListCalls:
             if isinstance(latest, OutsideJob):
                 view = outside_views.job_view(cluster, latest, reader)
             else:
-                view = views.job_summary(cluster, latest, reader)
-            if job.id in positions and view.state == pb.JOB_STATE_PENDING:
-                view.queue_position = positions[job.id]
-                views.set_expected_start(view, starts)
+                view = views.job_summary(cluster, latest, reader, waits)
+                views.set_place_in_queue(cluster, view, starts)
             if request.brief or size > _UNPAGED_DETAIL_BYTES:
                 for field in LAUNCH_FIELDS:
                     view.ClearField(field)
@@ -79,7 +81,7 @@ class ListCalls:
             rack = cluster.racks.get(rack_id)
             return _append(answer.racks, views.rack_summary(cluster, rack)) if rack else 0
 
-        answer.next_page_token = await fill_page(self._writer, request, racks, add, per_turn=1)
+        answer.next_page_token = await fill_page(self._writer, request, racks, add)
         if not answer.next_page_token:
             async with self._writer.reading() as cluster:
                 answer.unplaced.extend(views.unplaced(cluster))
@@ -135,9 +137,12 @@ class ListCalls:
             request,
             placed,
             lambda _, each: _append(answer.events, views.event(each)),
-            per_turn=100,
         )
         return answer
+
+
+def _place_of(job: Job) -> str:
+    return f"{job.number:020} {job.id}"
 
 
 def check_event_kinds(kinds: Iterable[str]) -> None:

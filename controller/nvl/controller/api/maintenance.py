@@ -25,8 +25,7 @@ class Maintenance(MaintenanceServicer):
         if request.HasField("timeout_seconds"):
             command = replace(command, timeout_seconds=request.timeout_seconds)
         if request.dry_run:
-            cluster, events = await self._writer.rehearse(command)
-            view = rollout_view(cluster)
+            view, events = await self._writer.rehearse(command, rollout_view)
             view.events.extend(map(views.event, events))
             return view
         await self._writer.apply(command)

@@ -53,10 +53,10 @@ class NodeCalls:
         return await self._changed(request.nodes, request.racks)
 
     async def PreviewDrain(self, request: pb.DrainNodesRequest, context: Context) -> pb.Preview:
-        cluster, events = await self._writer.rehearse(
-            replace(_drain(request, context), warns=False)
+        nodes, events = await self._writer.rehearse(
+            replace(_drain(request, context), warns=False),
+            lambda copy: _summaries(copy, request.nodes, request.racks),
         )
-        nodes = _summaries(cluster, request.nodes, request.racks)
         return pb.Preview(events=map(views.event, events), nodes=nodes)
 
     async def UndrainNodes(

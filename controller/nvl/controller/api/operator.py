@@ -65,7 +65,7 @@ class Operator(JobCalls, NodeCalls, ListCalls, OperatorServicer):
             if idle:
                 view.idle_gpus[job] += len(idle)
 
-        await read_in_turns(self._writer, lambda c: c.nodes, count_idle, per_turn=256)
+        await read_in_turns(self._writer, lambda c: c.nodes, count_idle)
         if slurm := self._integrations.slurm:
             view.scheduler_settings.extend(slurm.setting_checks)
         if request.checks_access and (kubernetes := self._integrations.kubernetes):

@@ -35,8 +35,9 @@ class Services(ServicesServicer):
             job.is_by_operator,
         )
         if request.dry_run:
-            cluster, events = await self._writer.rehearse(command)
-            view = in_full(cluster, cluster.service(job.job_id), is_shown_command=True)
+            view, events = await self._writer.rehearse(
+                command, lambda copy: in_full(copy, copy.service(job.job_id), is_shown_command=True)
+            )
             view.events.extend(map(views.event, events))
             return view
         await self._writer.apply(command)

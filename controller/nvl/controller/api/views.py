@@ -27,7 +27,7 @@ from nvl.core.nodes import (
 )
 from nvl.core.outside import explain as outside_explain
 from nvl.core.scheduling import spares
-from nvl.core.scheduling.explain import reason_of
+from nvl.core.scheduling.explain import Waits, reason_of
 from nvl.core.scheduling.placement import by_rack
 from nvl.core.state.alert import Alert, Incident
 from nvl.core.state.events import Event
@@ -68,8 +68,10 @@ def may_manage_for(identity: Identity, user: str) -> bool:
     return is_operator(identity) or (identity.role is Role.USER and identity.name == user)
 
 
-def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
-    codes, reason = reason_of(cluster, job)
+def job_summary(
+    cluster: ClusterView, job: Job, reader: Identity, waits: Waits | None = None
+) -> pb.Job:
+    codes, reason = reason_of(cluster, job, waits)
     view = pb.Job(
         state=pb.JobState.Value(f"JOB_STATE_{job.shown_state.name}"),
         phase=pb.JobPhase.Value(f"JOB_PHASE_{job.phase.name}"),
@@ -110,9 +112,11 @@ def job_summary(cluster: ClusterView, job: Job, reader: Identity) -> pb.Job:
     return view
 
 
-def set_expected_start(view: pb.Job, starts: Mapping[str, float]) -> None:
-    if view.id in starts:
-        view.expected_start.FromSeconds(math.ceil(starts[view.id]))
+def set_place_in_queue(cluster: ClusterView, view: pb.Job, starts: Mapping[str, float]) -> None:
+    if view.id in cluster.pending:
+        view.queue_position = cluster.pending.position(cluster.jobs[view.id])
+        if view.id in starts:
+            view.expected_start.FromSeconds(math.ceil(starts[view.id]))
 
 
 def suspect(named: Suspect) -> pb.Suspect:

@@ -70,15 +70,17 @@ def encode_changes(changes: Changes) -> dict[str, bytes | None]:
 
 def decode_all(kind: type[T], stored: Mapping[str, bytes]) -> list[T]:
     """The records of one kind, in the order of their keys."""
-    records = []
+    return [*_decode_each(kind, stored)]
+
+
+def _decode_each(kind: type[T], stored: Mapping[str, bytes]) -> Iterator[T]:
     prefix = key(kind, "")
     for name in sorted(name for name in stored if name.startswith(prefix)):
         try:
-            records.append(_ADAPTERS[kind].validate_json(stored[name]))
+            yield _ADAPTERS[kind].validate_json(stored[name])
         except ValidationError as error:
             raise DamagedRecord(name, f"damaged ({error.errors()[0]['msg']})") from None
-    return records
 
 
 def decode_core(stored: Mapping[str, bytes]) -> Iterator[Record]:
-    return upgraded(record for kind in _CORE_KINDS for record in decode_all(kind, stored))
+    return upgraded(record for kind in _CORE_KINDS for record in _decode_each(kind, stored))

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import copy
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import TypeVar
 
 import structlog
 
@@ -14,6 +14,7 @@ from nvl.controller.store import codec, receipts
 from nvl.controller.store.archive.unarchived import Unarchived
 from nvl.controller.store.interface import Store, StoreError
 from nvl.controller.store.outbox import Notification, Outbox, OutboxChange
+from nvl.controller.store.rehearsal import Rehearsal
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import Event
 from nvl.core.state.inputs import Heartbeat, Input, Instant
@@ -21,12 +22,14 @@ from nvl.core.state.policy import MAX_EVENTS, Policy
 from nvl.core.state.progress import Progress
 from nvl.core.state.records import Changes
 from nvl.core.state.view import ClusterView
-from nvl.core.step import step, step_to_rest
+from nvl.core.step import step
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
 _MAX_BATCH = 256
-_TICK_SECONDS = 0.1
+_TICK_SECONDS, _REST_SECONDS = 0.1, 0.005
 # A longer gap between steps means that this process was frozen or overloaded, and could not hear
 # agents.
 _MAX_SERVING_GAP_SECONDS = 1.0
@@ -63,7 +66,7 @@ class Writer:
         self._latest: dict[tuple[type, str], Input] = {}
         self._wake = asyncio.Event()
         self._lock = asyncio.Lock()
-        self._rehearsal = asyncio.Lock()
+        self._rehearsing = asyncio.Lock()
         self._stepped_at = time.monotonic()
 
     @property
@@ -108,31 +111,21 @@ class Writer:
             self._cluster.set_policy(policy)
         self._wake.set()
 
-    async def rehearse(self, item: Input) -> tuple[ClusterView, list[Event]]:
+    async def rehearse(
+        self, item: Input, show: Callable[[ClusterView], T]
+    ) -> tuple[T, list[Event]]:
         """What the input would do, to a copy. That is made in a thread, since it takes a while."""
-        async with self._rehearsal:
+        async with self._rehearsing:
             async with self.reading() as live:
-                stored, policy, now, start = (
-                    dict(self._stored),
-                    live.policy,
-                    live.now,
-                    live.start,
-                )
-                contacts = {name: copy.copy(contact) for name, contact in live.contacts.items()}
-                groups = {job_id: copy.copy(group) for job_id, group in live.groups.items()}
-
-            def play() -> tuple[Cluster, list[Event]]:
-                cluster = Cluster(policy, now, codec.decode_core(stored), contacts, start, groups)
-                step_to_rest(cluster, [], now)
-                return cluster, step_to_rest(cluster, [item], now)
-
-            return await asyncio.to_thread(play)
+                rehearsal = Rehearsal(live, self._stored)
+            return await asyncio.to_thread(rehearsal.play, item, show)
 
     async def run(self, send_owed: Sender) -> None:
         is_more_owed = False
         while True:
-            if not (self._inbox or self._cluster.has_more_to_do or is_more_owed):
-                await wait_for_event(self._wake, _TICK_SECONDS)
+            if not (self._inbox or self._cluster.is_in_a_hurry or is_more_owed):
+                has_more = self._cluster.has_more_to_do
+                await wait_for_event(self._wake, _REST_SECONDS if has_more else _TICK_SECONDS)
             self._wake.clear()
             latest, self._latest = self._latest, {}
             batch: list[_Queued] = [(item, None) for item in latest.values()]

@@ -1,6 +1,7 @@
 """Explaining a job's state. Why a job waits is worked out afresh each time, with the numbers."""
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from nvl.core.jobs import dependencies, pods, replicas
@@ -20,6 +21,7 @@ from nvl.core.scheduling.placement import (
 from nvl.core.state.job import Job, JobPhase, members_of
 from nvl.core.state.node import Health, Node, natural
 from nvl.core.state.outside import NVLCTL
+from nvl.core.state.queue import needs_of
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.view import ClusterView
 from nvl.core.state.words import counted, in_words
@@ -28,6 +30,10 @@ from nvl.core.state.words import counted, in_words
 class Reason(NamedTuple):
     code: JobReason
     text: str
+
+
+#: By their needs, why jobs find no nodes. A list of thousands has only a few answers.
+Waits = dict[Hashable, Reason]
 
 
 def slices_the_fleet_could_hold(cluster: ClusterView, size: int) -> int:
@@ -54,13 +60,17 @@ def why_blocked(cluster: ClusterView, job: Job) -> Reason | None:
     return Reason(JobReason.QUOTA, over) if over else None
 
 
-def reason_of(cluster: ClusterView, job: Job) -> tuple[list[JobReason], str]:
+def reason_of(
+    cluster: ClusterView, job: Job, waits: Waits | None = None
+) -> tuple[list[JobReason], str]:
     """Why it waits, why it ended, or what last happened to it: the codes, and the same in words."""
     reasons, trouble = [Reason(job.reason_code, job.reason)], cluster.troubles.get(job.id)
     separator = "; "
     if job.is_in_queue:
         if (wait := why_blocked(cluster, job)) is None:
-            wait, separator = _why_no_nodes(cluster, job), ". "
+            waits, needs = {} if waits is None else waits, (needs_of(job), bool(job.replica))
+            waits[needs] = waits.get(needs) or _why_no_nodes(cluster, job)
+            wait, separator = waits[needs], ". "
         reasons = [*reasons, wait] if job.generation else [wait]
     elif job.phase is JobPhase.DEPENDENT:
         reasons = [Reason(JobReason.DEPENDENCY, dependencies.explain(cluster, job))]

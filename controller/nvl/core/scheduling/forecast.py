@@ -10,29 +10,49 @@ from itertools import islice
 
 from nvl.core.scheduling.explain import could_fit, why_blocked
 from nvl.core.state.job import Job
-from nvl.core.state.node import Node
+from nvl.core.state.node import Node, Rack
 from nvl.core.state.view import ClusterView
 
 MAX_FORECAST = 100
 
 
-def expected_starts(cluster: ClusterView, until: str = "") -> dict[str, float]:
-    """By job id, for those of the first jobs that limits say enough about. It stops at `until`."""
-    jobs = [*islice(cluster.pending, MAX_FORECAST)]
-    if not jobs or (until and all(job.id != until for job in jobs)):
-        return {}
-    # By rack, when each of its nodes comes free, soonest first.
-    racks = {
-        rack_id: sorted((_free_at(cluster, cluster.nodes[name]), name) for name in names)
-        for rack_id, names in cluster.rack_nodes.items()
-    }
-    starts = {}
-    for job in jobs:
-        if could_fit(cluster, job) and not why_blocked(cluster, job):
-            starts[job.id] = _book(cluster, job, racks)
+def jobs_to_book(cluster: ClusterView, until: str = "") -> dict[str, Job]:
+    """By id, the first of the queue. With `until`, up to that job if it is one of them."""
+    jobs = {}
+    for job in islice(cluster.pending, MAX_FORECAST):
+        jobs[job.id] = job
         if job.id == until:
-            break
-    return {job_id: at for job_id, at in starts.items() if at < math.inf}
+            return jobs
+    return {} if until else jobs
+
+
+class Forecast:
+    """Add each rack, and then book each job. The cluster may change in between."""
+
+    def __init__(self) -> None:
+        #: By job id, for those that limits say enough about.
+        self.starts: dict[str, float] = {}
+        # By rack, when each of its nodes comes free, soonest first.
+        self._racks: dict[str, list[tuple[float, str]]] = {}
+
+    def add_rack(self, cluster: ClusterView, rack: Rack) -> None:
+        nodes = cluster.known_nodes(cluster.rack_nodes[rack.id])
+        self._racks[rack.id] = sorted((_free_at(cluster, node), node.name) for node in nodes)
+
+    def book(self, cluster: ClusterView, job: Job) -> None:
+        may_start = job.is_in_queue and could_fit(cluster, job) and not why_blocked(cluster, job)
+        if may_start and (at := _book(cluster, job, self._racks)) < math.inf:
+            self.starts[job.id] = at
+
+
+def expected_starts(cluster: ClusterView, until: str = "") -> dict[str, float]:
+    """All at once, for a cluster that no fault waits for."""
+    forecast = Forecast()
+    for rack in cluster.racks.values():
+        forecast.add_rack(cluster, rack)
+    for job in jobs_to_book(cluster, until).values():
+        forecast.book(cluster, job)
+    return forecast.starts
 
 
 def _free_at(cluster: ClusterView, node: Node) -> float:

@@ -7,6 +7,7 @@ whatever depends on it looked at again, and sends new assignments to the agents 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import NamedTuple, Self
 
 from nvl.core.state.checks import CheckRun
@@ -16,6 +17,7 @@ from nvl.core.state.indexes import Indexes
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.node import Contact, Node, Rack
+from nvl.core.state.outside import NVLCTL
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Brakes, Changes, Record, Records, name_of
@@ -25,6 +27,8 @@ from nvl.core.state.transient import Start, Transient
 from nvl.core.state.view import ClusterView
 from nvl.core.state.work_lists import EVERY_RACK, ROLLOUT, WorkLists
 from nvl.options.spec import JobSpec
+
+_BACKLOG_A_STEP = 8
 
 
 class _SavedJob(NamedTuple):
@@ -122,14 +126,29 @@ class Cluster(ClusterView):
             (work.racks, self.racks),
             (work.nodes, self.nodes),
             (work.outside_jobs, self.outside_jobs),
-            (work.jobs, self.jobs),
+            (
+                work.jobs,
+                [j.id for j in self.jobs.values() if j.generation or j.scheduler != NVLCTL],
+            ),
             (work.services, self.services),
             (work.spares, self.racks),
             (work.check_runs, self.check_runs),
             (work.checks, self.racks),
         )
         work.backlog = deque((agenda, iter([*names])) for agenda, names in everything)
-        self.reassign(self.nodes)
+
+    def take_from_backlog(self) -> None:
+        """A few at each step, so that no fault waits for a look at the whole fleet."""
+        if not (backlog := self.work.backlog):
+            return
+        agenda, names = backlog[0]
+        some = [*islice(names, _BACKLOG_A_STEP)]
+        for name in some:
+            agenda.add(name)
+        if agenda is self.work.nodes:
+            self.reassign(some)
+        if len(some) < _BACKLOG_A_STEP:
+            backlog.popleft()
 
     def set_time(self, now: Instant) -> None:
         self.now = now
@@ -137,10 +156,14 @@ class Cluster(ClusterView):
 
     @property
     def has_more_to_do(self) -> bool:
-        """Whether to step again at once: long work is done in parts, with faults heard between."""
+        """Whether to step again soon: long work is done in parts, with faults heard between."""
+        return self.is_in_a_hurry or bool(self.work.backlog)
+
+    @property
+    def is_in_a_hurry(self) -> bool:
+        """A waiting job depends on that work."""
         searches = self.defrag_searches.values()
-        is_searching = any(each.search is not None for each in searches)
-        return self.work.queue_is_unfinished or bool(self.work.backlog) or is_searching
+        return self.work.queue_is_unfinished or any(each.search is not None for each in searches)
 
     def save(self, record: Record) -> None:
         """Call after making or changing any record."""

@@ -19,19 +19,19 @@ class _Entry(NamedTuple):
 _order = itemgetter(0)
 
 
-def _kind_of(job: Job) -> Hashable:
-    """Where one job of a kind cannot start, none behind it can."""
+def needs_of(job: Job) -> Hashable:
+    """The same nodes would do for jobs that have the same needs."""
     if job.generation or job.slices or job.destination or job.group:
         return job.id
     spec = job.spec
-    return (
-        *(spec.nodes, job.slice_size, spec.preemptible, job.choice),
-        *(spec.user, spec.time_limit_seconds),
-    )
+    return spec.nodes, job.slice_size, spec.preemptible, job.choice, spec.time_limit_seconds
 
 
 class Queue:
-    """Only the first job of each kind is *in front*, and worth the scheduler's look."""
+    """A user's jobs with the same needs are one *kind*. If the first cannot start, none can.
+
+    So only that one is *in front*, and worth the scheduler's look.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
@@ -65,7 +65,8 @@ class Queue:
 
     def add(self, job: Job) -> bool:
         """Returns whether it has joined, or changed its place or its kind."""
-        entry, old = _Entry(job.queue_order, job, _kind_of(job)), self._entries.get(job.id)
+        entry = _Entry(job.queue_order, job, (needs_of(job), job.spec.user))
+        old = self._entries.get(job.id)
         if old and (old.order, old.kind) == (entry.order, entry.kind):
             return False
         self.discard(job)

@@ -4,7 +4,6 @@ import heapq
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 
 from nvl.core.state.job import Job
 from nvl.core.state.outside_job import OutsideJob
@@ -13,7 +12,6 @@ from nvl.core.state.queue import Order
 #: In `WorkLists.checks`, when the site's checks may have changed.
 EVERY_RACK = ""
 ROLLOUT = "rollout"
-_BACKLOG_A_STEP = 8
 
 
 class Agenda:
@@ -139,16 +137,6 @@ class WorkLists:
         )
         for agenda in (self.racks, self.nodes, self.parts, *jobs, self.spares, self.queue_timers):
             agenda.now = serving
-
-    def take_from_backlog(self) -> None:
-        """A few at each step, so that no fault waits for a look at the whole fleet."""
-        if self.backlog:
-            agenda, names = self.backlog[0]
-            some = [*islice(names, _BACKLOG_A_STEP)]
-            for name in some:
-                agenda.add(name)
-            if len(some) < _BACKLOG_A_STEP:
-                self.backlog.popleft()
 
     def offer_spares(self) -> None:
         """Free nodes that were being left for a waiting job may no longer be needed."""
