@@ -50,10 +50,10 @@ class Timing(NamedTuple):
 
 
 class Burst(NamedTuple):
-    """Seconds until the last job of a queue had its nodes."""
-
+    #: Seconds until the last job of a queue had its nodes.
     since_release: float
-    since_first: float
+    #: While it was under way.
+    jobs_a_second: float
 
 
 class Theirs:
@@ -118,7 +118,7 @@ class Theirs:
         subprocess.run(release, check=True, **self._options)
         released = self._relay.connections[-1][0][0][0]
         (first,), *_, (last,) = self._await(_ALLOCATED, len(jobs))
-        return Burst(last - released, last - first)
+        return Burst(last - released, (len(jobs) - 1) / (last - first))
 
 
 @contextlib.contextmanager
@@ -175,15 +175,19 @@ class Ours:
         client = self._client
         racks = [rack.name for rack in client.topology().racks]
         client.operator.DrainNodes(pb.DrainNodesRequest(racks=racks, reason="hold"))
-        first, *_, last = (self._submit(f"queued{n}", job) for n, job in enumerate(jobs))
+        *_, last = (self._submit(f"queued{n}", job) for n, job in enumerate(jobs))
         assert client.status().jobs["pending"] == len(jobs)
         began = time.time()
         client.operator.UndrainNodes(pb.UndrainNodesRequest(racks=racks))
         until(lambda: client.job(last.id).state == pb.JOB_STATE_RUNNING)
         released, allocated = self._since(began)
         assert client.status().jobs["running"] == len(jobs)
-        first_at = client.job(first.id).started_at.ToMilliseconds() / 1e3
-        return Burst(allocated - released, allocated - first_at)
+        # A job's start is that of its step, which follows the last step's commit. The first step
+        # also undrains every node.
+        started = [job.started_at.ToMilliseconds() / 1e3 for job in client.jobs(unfinished=True)]
+        _, second, *_, final = sorted({*started})
+        count = sum(second <= at < final for at in started)
+        return Burst(allocated - released, count / (final - second))
 
 
 @contextlib.contextmanager
@@ -210,7 +214,10 @@ def our_steps(racks, jobs):
 
 
 def whole_run(size):
-    jobs, queued = (each[: size.scaled(len(each))] for each in (ONE_BY_ONE, QUEUED))
+    jobs, queued = (
+        ONE_BY_ONE[: size.scaled(len(ONE_BY_ONE))],
+        QUEUED if size.share == 1 else [(1, 1)] * 200,
+    )
     with _empty_slurm(size.racks) as slurm:
         salloc = Timing(*zip(*map(slurm.salloc, jobs), strict=True))
     with _empty_slurm(size.racks) as slurm:
@@ -234,7 +241,9 @@ def whole_run(size):
         f"A queue of {len(queued)} jobs, release to last allocation": Pair(
             burst.since_release, their_burst.since_release
         ),
-        "The same, first allocation to last": Pair(burst.since_first, their_burst.since_first),
+        "The same, for each job while that is under way": Pair(
+            1 / burst.jobs_a_second, 1 / their_burst.jobs_a_second
+        ),
     }
 
 

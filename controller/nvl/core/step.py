@@ -155,6 +155,7 @@ def step(cluster: Cluster, batch: Sequence[inputs.Input], now: inputs.Instant) -
     _settle(cluster)
     silences.review(cluster)
     changes, cluster.changes = cluster.changes, Changes()
+    changes.has_more_to_place = cluster.work.queue_is_unfinished
     return Outcome(changes, refusals)
 
 

@@ -26,10 +26,12 @@ class Backlog:
         for name in reversed(changes.reassigned) if changes.is_urgent else ():
             self._nodes.move_to_end(name, last=False)
 
-    def take(self, fleet_size: int, now: float) -> list[str]:
+    def take(self, fleet_size: int, now: float, *, is_writer_busy: bool = False) -> list[str]:
         """This turn's share, most urgent first."""
         waited = 0 if self._waiting_since is None else now - self._waiting_since
-        count = max(_FEWEST, math.ceil(fleet_size * waited / _FLEET_SECONDS))
+        count = max(
+            1 if is_writer_busy else _FEWEST, math.ceil(fleet_size * waited / _FLEET_SECONDS)
+        )
         names = [self._nodes.popitem(last=False)[0] for _ in range(min(count, len(self)))]
         self._waiting_since = now if self._nodes else None
         return names

@@ -203,7 +203,8 @@ class Control(ControlServicer):
         if changes.records or changes.reassigned:
             self._plans.clear()
         self._backlog.add(changes)
-        names = self._backlog.take(len(cluster.nodes), time.monotonic())
+        is_busy = changes.has_more_to_place and not changes.is_urgent
+        names = self._backlog.take(len(cluster.nodes), time.monotonic(), is_writer_busy=is_busy)
         for number, name in enumerate(names):
             self._assign(cluster, name, self._plans)
             if number == 0:

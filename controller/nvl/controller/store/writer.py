@@ -151,7 +151,7 @@ class Writer:
                 continue
             for watch in self.watchers:
                 watch(cluster, changes)
-            if changes.reassigned and not changes.is_urgent:
+            if changes.reassigned and not changes.is_urgent and any(a for _, a in batch):
                 # Unless a job is waiting for them, a caller's answer leaves before its nodes are
                 # told.
                 await asyncio.sleep(_ANSWER_SECONDS)

@@ -19,7 +19,7 @@ from nvl.core.state.work_lists import QueuePass
 #: How long a reservation stands before a better one is looked for.
 _RESERVATION_SECONDS = 10
 #: The most waiting jobs that one step serves, so that a fault never waits long for its turn.
-_JOBS_A_STEP = 32
+_JOBS_A_STEP = 64
 
 
 def begin_step(cluster: Cluster) -> None:

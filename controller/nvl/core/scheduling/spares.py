@@ -107,9 +107,10 @@ def vacate(cluster: Cluster, job: Job, slices: Mapping[int, Slice]) -> dict[int,
     # An earlier replacement of the same plan may have taken some of this job's spares since.
     taken = set(members)
     return {
-        index: replace(
-            part,
-            spares=tuple(n for n in part.spares if n not in taken and _is_left(cluster, n, job)),
+        index: Slice(
+            part.rack_id,
+            part.members,
+            tuple(n for n in part.spares if n not in taken and _is_left(cluster, n, job)),
         )
         for index, part in slices.items()
     }

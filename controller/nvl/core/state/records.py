@@ -114,9 +114,11 @@ Record = (
 def name_of(record: Record) -> str:
     """Its key among the records of its type."""
     match record:
+        case Counters() | Brakes() | Site():
+            return "last"
         case Node():
             return record.name
-        case Rack() | Job() | OutsideJob() | CheckRun() | Service():
+        case Job() | Rack() | OutsideJob() | CheckRun() | Service():
             return record.id
         case Stacks():
             return record.job_id
@@ -130,7 +132,6 @@ def name_of(record: Record) -> str:
             return record.digest
         case Holder():
             return record.identity
-    return "last"
 
 
 class Records:
@@ -214,3 +215,5 @@ class Changes:
     reassigned: dict[str, None] = field(default_factory=dict)
     #: A job cannot go on until one of those nodes has its new assignment.
     is_urgent: bool = False
+    #: It has started as many jobs as a step may, and the next will go on.
+    has_more_to_place: bool = False
