@@ -20,7 +20,7 @@ from nvl.core.state.node import Contact, Node, Rack
 from nvl.core.state.outside import NVLCTL
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
-from nvl.core.state.records import Brakes, Changes, Counters, Record, Records, name_of
+from nvl.core.state.records import Brakes, Changes, Record, Records, name_of
 from nvl.core.state.rollout import Rollout
 from nvl.core.state.service import Service
 from nvl.core.state.transient import Start, Transient
@@ -170,8 +170,6 @@ class Cluster(ClusterView):
         name = name_of(record)
         self._records.put(name, record)
         self.changes.records[type(record), name] = record
-        if isinstance(record, Counters):
-            return
         if isinstance(record, Node):
             self._follow_node(record)
         elif isinstance(record, Job):

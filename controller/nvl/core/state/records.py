@@ -114,11 +114,9 @@ Record = (
 def name_of(record: Record) -> str:
     """Its key among the records of its type."""
     match record:
-        case Counters() | Brakes() | Site():
-            return "last"
         case Node():
             return record.name
-        case Job() | Rack() | OutsideJob() | CheckRun() | Service():
+        case Rack() | Job() | OutsideJob() | CheckRun() | Service():
             return record.id
         case Stacks():
             return record.job_id
@@ -132,6 +130,7 @@ def name_of(record: Record) -> str:
             return record.digest
         case Holder():
             return record.identity
+    return "last"
 
 
 class Records:
