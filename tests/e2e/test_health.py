@@ -13,7 +13,7 @@ XID_45 = xid_line(1, 45, "pid=60110, name=python, Ch 00000001 caused by previous
 
 
 def test_one_bad_link_in_a_loud_rack_is_one_incident_fit_for_a_ticket(start_lab, receiver):
-    lab = start_lab()
+    lab = start_lab(1, fabric_settle_seconds=4)
     lab.run_job("run", 16)
     lab.inject("r001-n[01-18]", "--kmsg", XID_145, "--kmsg", XID_45)
     lab.inject("r001-n03", "--gpu", "2", "--link-down", "4")
@@ -23,7 +23,9 @@ def test_one_bad_link_in_a_loud_rack_is_one_incident_fit_for_a_ticket(start_lab,
     assert alert["annotations"]["runbook_url"].endswith("runbook.md#nodefailed")
 
     ticket = lab.nvlctl("incident", "show", alert["annotations"]["incident"]).stdout
-    for fact in ("NVLink 4 went down", "17 other nodes", "r001-n17 took rank 2", "Reset the GPU"):
+    swap = "r001-n17 took rank 2: r001-n03 had an NVLink fault"
+    assert swap in alert["annotations"]["impact"]
+    for fact in ("NVLink 4 went down", "17 other nodes", swap, "Reset the GPU"):
         assert fact in ticket
     assert re.search(r"r001-n03 +1820000000001 +12 +2 +1560000010200\+1560000010201 +580", ticket)
     assert "GPU 2: NVIDIA GB200 at PCI 0018:01:00, on board 1560000010201" in ticket

@@ -120,7 +120,7 @@ class Run:
     def promote(self, launch: int, membership: bytes) -> None:
         """Make a standby a member. The record is saved first, so a later agent knows that too."""
         record = dataclasses.replace(self.record, launch=launch)
-        state.save(self.folder / "run.json", dataclasses.asdict(record))
+        state.save(self.folder / "run.json", vars(record))
         self.record = record
         self.write_membership(membership)
 
@@ -140,7 +140,7 @@ class Run:
             self.listen(on_urgent)
         self.write_membership(membership)
         os.mkfifo(self.folder / "control", 0o600)
-        state.save(self.folder / "run.json", dataclasses.asdict(self.record))
+        state.save(self.folder / "run.json", vars(self.record))
         supervisor = supervisor or WaitingSupervisor(self.folder.parent)
         with open(self.folder / "control", "r+b", buffering=0) as control:
             self._child = supervisor.process

@@ -32,6 +32,7 @@ import _socket
 import contextlib
 import marshal
 import os
+import pwd
 import select
 import signal
 import sys
@@ -321,6 +322,9 @@ def become_subreaper() -> None:
 def main() -> None:
     copier = Copier()
     become_subreaper()
+    # The first look-up of a user loads the means for it.
+    with contextlib.suppress(KeyError):
+        pwd.getpwuid(0)
     agent = _socket.socket(fileno=0)
     _, rights, *_ = agent.recvmsg(1, _socket.CMSG_SPACE(12), _socket.MSG_CMSG_CLOEXEC)
     os.dup2(os.open(os.devnull, os.O_RDONLY), agent.detach())

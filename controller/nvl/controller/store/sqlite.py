@@ -22,7 +22,7 @@ from nvl.controller.store.interface import (
 from nvl.formats.store_version import FORMAT
 
 _APPLICATION_ID = int.from_bytes(b"nvlc")
-_ROWS_AT_ONCE = 32
+_ROWS_AT_ONCE = 256
 _ERASE_SECONDS = 1
 _LOCK_WAIT_MILLISECONDS = 5000
 
@@ -131,10 +131,12 @@ class SqliteStore:
                 "ON CONFLICT (key) DO UPDATE SET format = excluded.format, value = excluded.value",
                 [cell for row in some for cell in row],
             )
-        self._db.executemany(
-            "DELETE FROM records WHERE key = ?",
-            [(key,) for key, value in records.items() if value is None],
-        )
+        gone = [key for key, value in records.items() if value is None]
+        for start in range(0, len(gone), _ROWS_AT_ONCE):
+            keys = gone[start : start + _ROWS_AT_ONCE]
+            self._db.execute(
+                f"DELETE FROM records WHERE key IN ({','.join('?' * len(keys))})", keys
+            )
 
     def _commit(self, records: Mapping[str, bytes | None]) -> None:
         if self._is_replaced:
