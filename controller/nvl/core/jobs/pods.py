@@ -22,6 +22,12 @@ def of_rank(cluster: ClusterView, job: Job, rank: int) -> list[Pod]:
     return group.by_rank.get(rank, []) if group else []
 
 
+def placed(cluster: ClusterView, job: Job) -> list[Pod]:
+    """Its pods that are on their nodes or on their way there, of any launch."""
+    group = cluster.groups.get(job.id)
+    return [pod for pod in group.facts.pods if pod.has_node] if group else []
+
+
 def current(cluster: ClusterView, job: Job, rank: int) -> Pod | None:
     """The latest pod that was steered for the rank's present launch."""
     place = job.ranks[rank], job.launches[rank]
@@ -67,8 +73,7 @@ def nodes_not_yet_left(cluster: ClusterView, job: Job) -> list[str]:
     """A waiting group may start again where its old pods are, or a refusal to evict them would
     keep it out for ever.
     """
-    group = cluster.groups.get(job.id)
-    names = (pod.node for pod in (group.facts.pods if group else ()) if pod.has_node)
+    names = (pod.node for pod in placed(cluster, job))
     unowned = (name for name in names if name in cluster.nodes and cluster.seat(name) is None)
     return [name for name in unowned if cluster.reserved.get(name, job) is job]
 
@@ -78,11 +83,10 @@ def keep_places(cluster: ClusterView, job: Job, new: Mapping[int, Slice]) -> dic
 
     Otherwise one rank could wait for another's pod, which may not be evicted until the first runs.
     """
-    group, size = cluster.groups.get(job.id), job.slice_size
-    placed = (pod for pod in (group.facts.pods if group else ()) if pod.has_node)
-    ranks = {pod.node: pod.rank for pod in placed if pod.rank is not None}
+    ranks = {pod.node: pod.rank for pod in placed(cluster, job) if pod.rank is not None}
     if not ranks:
         return dict(new)
+    size = job.slice_size
     found: dict[int, Slice] = {}
     for part in sorted(new.values(), key=lambda part: ranks.keys().isdisjoint(part.members)):
         old = {ranks[name]: name for name in part.members if name in ranks}

@@ -129,7 +129,7 @@ def _follow(cluster: Cluster, job: Job, facts: GroupFacts) -> None:
     _note_restarts(group)
     if sum(pod.state is PodState.RUNNING for pod in facts.pods) >= job.spec.nodes:
         group.refused_generations = frozenset()
-    if any(pod.has_node and pod.launch > job.generation for pod in facts.pods):
+    if any(pod.launch > job.generation for pod in pods.placed(cluster, job)):
         after_restore.mark_unconfirmed(cluster, job, cluster.start.known_until)
     cluster.work.jobs.add(job.id)
     if is_first or (old.unsuited, old.end) != (facts.unsuited, facts.end) or job.generation:

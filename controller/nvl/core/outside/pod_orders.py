@@ -54,7 +54,7 @@ def orders(cluster: ClusterView, job: Job) -> dict[str, Order]:
     if (group := cluster.groups.get(job.id)) is None or group.facts.end:
         return {}
     found: dict[str, Order] = {}
-    placed = [pod for pod in group.facts.pods if pod.has_node]
+    placed = pods.placed(cluster, job)
     for pod in () if job.is_in_doubt else placed:
         if (
             pod.rank is not None

@@ -7,14 +7,13 @@ core, is looked at afresh; and in case a change was missed, so is everything els
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable
 
 from nvl.common.hostlist import compress
 from nvl.common.service import run_together
 from nvl.common.text import shorten
 from nvl.controller.config.kubernetes import NAME, KubernetesConfig
-from nvl.controller.integrations.kubernetes import group_facts, node_facts
+from nvl.controller.integrations.kubernetes import news, node_facts
 from nvl.controller.integrations.kubernetes.access import Access
 from nvl.controller.integrations.kubernetes.events import Events
 from nvl.controller.integrations.kubernetes.group_facts import Reading
@@ -24,15 +23,13 @@ from nvl.controller.integrations.kubernetes.notices import Notices
 from nvl.controller.integrations.kubernetes.pod_writes import PodWrites
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
-from nvl.core.outside import groups, pod_orders
+from nvl.core.outside import pod_orders
 from nvl.core.outside.pod_orders import Order, Wait
 from nvl.core.state.alert import Incident
 from nvl.core.state.group import PodState
-from nvl.core.state.inputs import GroupReport, Input, OutsideChange, OutsideJobs, OutsideReport
+from nvl.core.state.inputs import OutsideChange
 from nvl.core.state.job import Job, members_of
 from nvl.core.state.node import natural
-from nvl.core.state.outside import OutsideNode
-from nvl.core.state.outside_job import JobFacts
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.records import Brakes, Changes
 from nvl.core.state.view import ClusterView
@@ -129,17 +126,14 @@ class KubernetesBridge:
     async def _look(self) -> None:
         """Everything is told in one batch, so the core never places on half of what has changed."""
         inventory = self.inventory
-        names, job_ids, uids = (
-            [*inventory.changed_nodes],
-            [*inventory.changed_groups],
-            {*inventory.changed_others},
-        )
+        names, job_ids = [*inventory.changed_nodes], [*inventory.changed_groups]
+        uids = {*inventory.changed_others}
         for taken in (inventory.changed_nodes, inventory.changed_groups, inventory.changed_others):
             taken.clear()
         async with self._writer.reading() as cluster:
-            readings = {job_id: self._read_group(cluster, job_id) for job_id in job_ids}
-            news = [*self._news(cluster, names, uids, readings)]
-        answers = await asyncio.gather(*map(self._writer.apply, news), return_exceptions=True)
+            readings = {job_id: news.read_group(cluster, inventory, job_id) for job_id in job_ids}
+            batch = [*news.gather(cluster, inventory, names, uids, readings)]
+        answers = await asyncio.gather(*map(self._writer.apply, batch), return_exceptions=True)
         if errors := [*filter(None, answers)]:
             if not all(isinstance(error, StoreError) for error in errors):
                 raise errors[0]
@@ -153,58 +147,18 @@ class KubernetesBridge:
         for start in range(0, len(names), _AT_A_TIME):
             async with self._writer.reading() as cluster:
                 for name in names[start : start + _AT_A_TIME]:
+                    self._check_scheduler_of(cluster, name)
                     self._nodes.look(cluster, name)
             await asyncio.sleep(0)
 
-    def _read_group(self, cluster: ClusterView, job_id: str) -> Reading:
-        self.inventory.drop_if_empty(job_id)
-        if (group := self.inventory.groups.get(job_id)) is None:
-            return group_facts.VANISHED
-        why_refused = partial(groups.why_refused, cluster, cluster.jobs.get(job_id))
-        return group_facts.read(self.inventory, group, why_refused)
-
-    def _news(
-        self, cluster: ClusterView, names: list[str], uids: set[str], readings: dict[str, Reading]
-    ) -> Iterator[Input]:
-        if nodes := {name: seen for name in names if (seen := self._news_of_node(cluster, name))}:
-            yield OutsideReport(nodes)
-        uids = uids.union(pod.metadata.uid for n in names for pod in self.inventory.others_on(n))
-        if others := dict(self._news_of_others(cluster, uids)):
-            yield OutsideJobs(others)
-        reports = (GroupReport(job_id, reading.facts) for job_id, reading in readings.items())
-        yield from (report for report in reports if groups.is_news(cluster, report))
-
-    def _news_of_node(self, cluster: ClusterView, name: str) -> OutsideNode | None:
+    def _check_scheduler_of(self, cluster: ClusterView, name: str) -> None:
         node, theirs = cluster.nodes.get(name), self.inventory.node(name)
-        for listed, belongs in (
-            (self._lost, node and node.is_outside and not theirs),
-            (
-                self._shared,
-                node and not node.is_outside and theirs and node_facts.takes_pods(theirs),
-            ),
-        ):
-            listed.add(name) if belongs else listed.discard(name)
-        if not (node and node.is_outside):
-            return None
-        seen = node_facts.of_node(self.inventory, name)
-        is_mirrored = any(owner.startswith(f"{NAME}:") for owner in node.holds)
-        is_known = seen == cluster.contacts[name].outside and is_mirrored == bool(seen.others_drain)
-        return None if is_known else seen
-
-    def _news_of_others(
-        self, cluster: ClusterView, uids: Iterable[str]
-    ) -> Iterator[tuple[str, JobFacts | None]]:
-        for uid in uids:
-            pod, job_id = self.inventory.others.get(uid), node_facts.id_of_other(uid)
-            node = cluster.nodes.get(self.inventory.own_name(pod.spec.node_name)) if pod else None
-            facts = (
-                node_facts.of_other(pod, node.name) if pod and node and node.is_outside else None
-            )
-            if job := cluster.outside_jobs.get(job_id):
-                if not job.is_finished and facts != job.facts:
-                    yield job_id, facts
-            elif pod and facts and not pod.has_ended:
-                yield job_id, facts
+        self._lost.discard(name)
+        self._shared.discard(name)
+        if node and node.is_outside and not theirs:
+            self._lost.add(name)
+        elif node and not node.is_outside and theirs and node_facts.takes_pods(theirs):
+            self._shared.add(name)
 
     def _give_orders(self, cluster: ClusterView, job_id: str, reading: Reading) -> None:
         job, orders = cluster.jobs.get(job_id), dict[str, Order]()

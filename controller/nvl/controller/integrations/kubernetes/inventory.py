@@ -145,7 +145,8 @@ class Inventory:
             self.others[meta.uid] = pod
             self.changed_others.add(meta.uid)
         else:
-            self.unbound.update([meta.uid] * (not pod.spec.node_name))
+            if not pod.spec.node_name:
+                self.unbound.add(meta.uid)
             return
         if name:
             self._on_node.setdefault(name, {})[meta.uid] = None

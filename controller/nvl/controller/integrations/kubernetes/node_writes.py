@@ -76,7 +76,10 @@ class NodeWrites:
     def _wanted(self, cluster: ClusterView, name: str, has: Marks) -> Marks:
         due = node_marks.due(cluster, name, has, cordons=self._cordons)
         allowed = node_marks.allowed(cluster, due, has)
-        self.held_back.discard(name) if allowed == due else self.held_back.add(name)
+        if allowed == due:
+            self.held_back.discard(name)
+        else:
+            self.held_back.add(name)
         return allowed
 
     def _log(self, name: str, before: list[str], after: list[str]) -> None:
