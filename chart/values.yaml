@@ -2,6 +2,7 @@
 image:
   repository: nvlctl
   tag: ""
+  # Such as [{name: registry-login}].
   pullSecrets: []
 
 # The name of the ConfigMap that has the authority's ca.crt, and of the Secret that has its ca.key.
@@ -21,8 +22,9 @@ controller:
   serviceType: ClusterIP
   # A Secret whose files appear beside the config, such as a webhook's.
   secret: ""
+  # It holds the store, a history of up to 1 GiB, and during a restore the backup's history too.
   storage:
-    size: 2Gi
+    size: 5Gi
     className: ""
   resources:
     requests: {cpu: "1", memory: 1Gi}

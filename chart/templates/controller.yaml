@@ -86,6 +86,8 @@ spec:
             - {name: config, mountPath: /etc/nvlctl, readOnly: true}
             - {name: certificate, mountPath: /certificate}
             - {name: state, mountPath: /var/lib/nvl-controller}
+            # SQLite fails a large sort or statement if it has nowhere to put a temporary file.
+            - {name: temporary, mountPath: /var/tmp}
       volumes:
         - name: config
           projected:
@@ -103,6 +105,8 @@ spec:
               {{- end }}
         - name: certificate
           emptyDir: {medium: Memory}
+        - name: temporary
+          emptyDir: {}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:

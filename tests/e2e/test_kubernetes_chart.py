@@ -26,6 +26,14 @@ def test_the_chart_is_clean_and_grants_only_what_is_used():
     assert f"appVersion: {release()}\n" in helm("show", "chart", ROOT / "chart")
 
 
+def test_the_controller_has_a_folder_for_sqlites_temporary_files():
+    (controller,) = (part for part in render_chart() if part["kind"] == "StatefulSet")
+    (container,) = controller["spec"]["template"]["spec"]["containers"]
+    writable = {m["mountPath"] for m in container["volumeMounts"] if not m.get("readOnly")}
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    assert "/var/tmp" in writable
+
+
 def test_the_image_is_built_from_all_that_the_wheel_needs():
     copies = re.findall(r"(?m)^COPY (?!--)(.*) /source", (ROOT / "Containerfile").read_text())
     copied = {path for line in copies for path in line.split()}
@@ -74,7 +82,7 @@ def test_the_charts_agent_enrols_with_its_controller(request, tmp_path):
         plane.add_node("tray-1")
         meta = {"name": "nvlctl-authority", "namespace": HOME}
         volume = {
-            "capacity": {"storage": "2Gi"},
+            "capacity": {"storage": "5Gi"},
             "accessModes": ["ReadWriteOnce"],
             "hostPath": {"path": "/x"},
         }

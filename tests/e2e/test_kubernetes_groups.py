@@ -277,3 +277,17 @@ def test_drains_and_defragmentation_honour_disruption_budgets(start_kubernetes, 
     assert "delete" not in [
         write[0] for write in site.plane.writes() if "guarded" in (write[2] or "")
     ]
+
+
+def test_a_drain_does_not_fail_a_job_that_counts_evictions(start_kubernetes):
+    site = start_kubernetes()
+    pods = template({"nodes": 2}, {"app": "lax"}, restartPolicy="Never")
+    job = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "template": pods}
+    site.add("Job", "lax", spec=job | {"backoffLimit": 1})
+    before = site.settle("lax", 1)
+    site.lab.nvlctl("node", "drain", node_of(before[0]), "--reason=work", "--deadline=1s")
+    until(lambda: "podFailurePolicy" in site.job("lax")["reason"])
+    assert site.pods("lax") == before
+
+    site.add("Job", "lax", spec=job | {"backoffLimit": 2})
+    site.await_job("lax", generation=2)

@@ -302,8 +302,9 @@ def test_a_calm_cluster_causes_no_writes_and_cleaning_leaves_nothing(start_kuber
     time.sleep(5)
     assert plane.writes() == written
 
-    lab.cluster.controller.kill()
     clean = "kubernetes", "clean", "--kubeconfig", str(plane.admin_config)
+    assert "controller" in lab.nvlctl(*clean, expect=1).stderr
+    lab.cluster.controller.kill()
     counts = lab.json(*clean, "--dry-run")
     assert (counts["nodes"], counts["pods"], counts["gated_pods"]) == (18, 20, 16)
     assert lab.json(*clean) == counts

@@ -25,6 +25,8 @@ class Site(Fleet):
         self.guarded, self.refusing, self.removed = set(), set(), []
         #: Groups of which only one pod at a time may be away.
         self.careful = set()
+        #: Nodes that the scheduler does not hear.
+        self.lost = set()
         self._ids = map(str, itertools.count())
         self.settle()
 
@@ -69,7 +71,10 @@ class Site(Fleet):
         for name, pods in self.pods.items():
             for pod in filter(lambda pod: pod.has_node, pods.values()):
                 on.setdefault(pod.node, set()).add(id_of(name))
-        nodes = {n: OutsideNode(bool(ids), False, groups=frozenset(ids)) for n, ids in on.items()}
+        nodes = {
+            n: OutsideNode(bool(ids), False, groups=frozenset(ids), is_lost=n in self.lost)
+            for n, ids in on.items()
+        }
         reports = [
             inputs.GroupReport(id_of(name), replace(facts, pods=(*self.pods[name].values(),)))
             for name, facts in self.owners.items()

@@ -13,6 +13,8 @@ from nvl.kubernetes import names
 Json = dict[str, Any]
 
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+#: The condition of a pod that is stopped through no fault of its own.
+DISRUPTION = "DisruptionTarget"
 
 
 class _Part(Struct, rename="camel", kw_only=True):
@@ -233,13 +235,19 @@ class OwnerSpec(_Part):
     completion_mode: str = ""
     suspend: bool = False
     pod_failure_policy: Json = {}
+    backoff_limit: int = 0
+    backoff_limit_per_index: int | None = None
+
+
+class OwnerStatus(Status):
+    failed: int = 0
 
 
 class Owner(Object):
     """A Job or a StatefulSet."""
 
     spec: OwnerSpec = field(default_factory=OwnerSpec)
-    status: Status = field(default_factory=Status)
+    status: OwnerStatus = field(default_factory=OwnerStatus)
 
     @property
     def kind(self) -> str:
@@ -248,3 +256,19 @@ class Owner(Object):
     @property
     def size(self) -> int:
         return self.spec.replicas or self.spec.completions or 0
+
+    @property
+    def counts_disruptions(self) -> bool:
+        """It is a Job that takes a pod's eviction or deletion for a failure."""
+        rules = self.spec.pod_failure_policy.get("rules") or ()
+        ignored = (
+            c for r in rules if r["action"] == "Ignore" for c in r.get("onPodConditions") or ()
+        )
+        return self.kind == "Job" and not any(each["type"] == DISRUPTION for each in ignored)
+
+    @property
+    def may_fail_if_evicted(self) -> bool:
+        """The Job's status does not say how many retries each index has left."""
+        has_room = self.status.failed + self.size <= self.spec.backoff_limit
+        is_safe = has_room and self.spec.backoff_limit_per_index is None
+        return self.counts_disruptions and not is_safe

@@ -52,6 +52,23 @@ async def test_a_command_waits_for_its_environment_and_keeps_its_own_count(start
     assert (tmp_path / "pods").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.parametrize(("is_evicted", "status"), [(True, 143), (False, 7)])
+async def test_a_command_that_was_stopped_never_seems_to_have_succeeded(
+    start_agent, tmp_path, is_evicted, status
+):
+    start_agent().assign(assignment(1, 1))
+    script = "trap 'echo saved; exit 0' TERM; echo ready; read status; exit $status"
+    command = ["sh", tmp_path / "pods/shared/start", "sh", "-c", script]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"NVL_RUN": f"{JOB}.1"}, **pipes) as pod:
+        assert pod.stdout.readline() == "ready\n"
+        if is_evicted:
+            pod.terminate()
+        else:
+            print(status, file=pod.stdin, flush=True)
+        assert (pod.stdout.read(), pod.wait()) == ("saved\n" * is_evicted, status)
+
+
 async def test_a_replaced_pod_keeps_its_generation_and_loses_its_environment(start_agent, tmp_path):
     files = start_agent()
     for generation, launch in ((1, 1), (2, 1), (3, 3)):

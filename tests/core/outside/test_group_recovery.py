@@ -129,3 +129,28 @@ def test_an_idle_node_that_its_scheduler_may_have_switched_off_is_not_marked_dow
         site.power_off(name)
     site.tick(9)
     assert [site.cluster.nodes[name].is_off for name in names] == [True, False]
+
+
+def with_a_silent_agent():
+    site = Site(silence_seconds=2, replace_after_seconds=4)
+    site.add("a", 3, recovery=Recovery.IN_PLACE)
+    site.cut_off(["r1-n02"])
+    site.wait(6)
+    return site
+
+
+def test_a_silent_agents_pod_is_left_running_until_its_scheduler_loses_the_node():
+    site = with_a_silent_agent()
+    site.restart()
+    site.report(site.nodes)
+    site.wait(12)
+    assert (site.group("a").generation, site.removed) == (1, [])
+    site.lost.add("r1-n02")
+    site.settle()
+    assert site.removed == [("a", 1, Removal.FORCE)]
+
+
+def test_a_silent_agents_pod_is_replaced_once_it_misses_a_generation():
+    site = with_a_silent_agent()
+    site.fail("r1-n01")
+    assert {rank for _, rank, _ in site.removed} == {0, 1}

@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import pytest
+
 from nvl.core.outside import groups
 from nvl.core.outside.pod_orders import Removal
 from nvl.core.scheduling.explain import reason_of
+from nvl.core.state import inputs
 from nvl.core.state.group import GroupFacts, PodState
 from nvl.core.state.job import JobState
 from nvl.core.state.policy import Quota
@@ -79,3 +82,8 @@ def test_a_group_that_comes_back_or_changes_size_keeps_its_id():
     site.owners["a"] = GroupFacts(replace(site.owners["a"].spec, nodes=3))
     site.lose_pod("a", 2)
     assert {pod.launch for pod in site.pods["a"].values()} == {3}
+
+
+def test_a_job_of_nvlctls_own_is_refused_if_it_has_no_rack():
+    with pytest.raises(inputs.Refused, match=r"k\.nvlctl_racks"):
+        Site().submit(JobSpec("own", "ana", 1, ("x",)))

@@ -35,7 +35,7 @@ def clean(
 ) -> None:
     """Remove nvlctl's taints, cordons, labels, conditions, annotations and Events.
 
-    Turn the bridge off first, or it writes them again. No pod is stopped.
+    It refuses while a controller still writes them. No pod is stopped.
     """
     if why := names.why_unusable():
         raise NvlError(why)

@@ -156,6 +156,17 @@ def is_only_closed(cluster: ClusterView, job: Job, name: str) -> bool:
     return bool(job.group and is_sound and is_absent and seen and not seen.is_lost)
 
 
+def runs_without_agent(cluster: ClusterView, job: Job, name: str) -> bool:
+    """Its scheduler still hears a silent member's node, and says that its pod is running.
+
+    That holds only until the next generation, of which no agent is there to tell the pod.
+    """
+    contact, now = cluster.contacts[name], cluster.now
+    pod, seen = current(cluster, job, job.ranks.index(name)), contact.outside
+    is_running = pod and pod.state is PodState.RUNNING and seen and not seen.is_lost
+    return bool(is_running) and now.unix - job.history[-1].at >= now.serving - contact.heard_at
+
+
 def note_cause(job: Job, cause: Cause) -> None:
     """Call when members are made to stop. The job is saved by whatever stops them."""
     if job.group:

@@ -64,7 +64,7 @@ def why_refused(cluster: ClusterView, job: Job | None, spec: JobSpec) -> str:
         admission.check_options(replace(spec, name="group", command=("pod",)))
         if job is None or job.is_finished:
             admission.check_room(cluster)
-        admission.new_job(cluster, "", spec, is_by_operator=False)
+        admission.new_job(cluster, "", spec, is_by_operator=False, group=Group(""))
     except Refused as refusal:
         return str(refusal)
     if spec.slice_size or spec.nodes <= DEFAULT_SLICE or not spec.nodes % DEFAULT_SLICE:
@@ -82,10 +82,9 @@ def take_answer(cluster: Cluster, answer: EvictionAnswer) -> None:
 
 
 def _new_job(cluster: ClusterView, job_id: str, spec: JobSpec, facts: GroupFacts) -> Job:
-    job = admission.new_job(cluster, job_id, spec, is_by_operator=False)
     assert cluster.policy.outside
-    job.group = Group(cluster.policy.outside.name, facts.may_return)
-    return job
+    group = Group(cluster.policy.outside.name, facts.may_return)
+    return admission.new_job(cluster, job_id, spec, is_by_operator=False, group=group)
 
 
 def _submit(cluster: Cluster, job: Job, facts: GroupFacts) -> None:

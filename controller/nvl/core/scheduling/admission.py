@@ -9,6 +9,7 @@ from nvl.core.scheduling.placement import DEFAULT_SLICE
 from nvl.core.state.alert import AlertName
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
+from nvl.core.state.group import Group
 from nvl.core.state.inputs import Invalid, Refused
 from nvl.core.state.job import Job
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS, USUAL_SPARES
@@ -33,8 +34,21 @@ def check_room(cluster: ClusterView) -> None:
         raise Refused(f"the queue is at its limit of {MAX_UNFINISHED_JOBS:,} jobs; try later")
 
 
-def new_job(cluster: ClusterView, job_id: str, spec: JobSpec, *, is_by_operator: bool) -> Job:
+def new_job(
+    cluster: ClusterView,
+    job_id: str,
+    spec: JobSpec,
+    *,
+    is_by_operator: bool,
+    group: Group | None = None,
+) -> Job:
     """Raises `Refused`."""
+    outside = cluster.policy.outside
+    if outside and outside.has_groups and not (group or outside.nvlctl_racks):
+        raise Refused(
+            f"every rack belongs to {outside.title}; run this there as a group of pods, or keep "
+            f"racks for nvlctl's own jobs with {outside.name}.nvlctl_racks"
+        )
     quotas.check(cluster, spec, is_by_operator=is_by_operator)
     interactive.check_stays(spec, is_by_operator=is_by_operator)
     choice = chosen_nodes.choice_of(cluster, spec, is_by_operator=is_by_operator)
@@ -45,7 +59,8 @@ def new_job(cluster: ClusterView, job_id: str, spec: JobSpec, *, is_by_operator:
     warning = spec.warning_signal and warning_signal(spec.warning_signal)
     spec = replace(spec, restartable=spec.restartable or spec.preemptible, warning_signal=warning)
     number, awaits = cluster.counters.job + 1, dependencies.awaited(cluster, spec.after)
-    return Job(job_id, number, spec, size, spares, cluster.now.unix, choice=choice, awaits=awaits)
+    now = cluster.now.unix
+    return Job(job_id, number, spec, size, spares, now, choice=choice, awaits=awaits, group=group)
 
 
 def enqueue(cluster: Cluster, job: Job) -> None:

@@ -12,11 +12,10 @@ from nvl.controller.integrations.kubernetes.inventory import Inventory
 from nvl.core.state.group import GroupFacts, Pod, PodState
 from nvl.core.state.reasons import JobReason
 from nvl.kubernetes import names
-from nvl.kubernetes.objects import Owner
+from nvl.kubernetes.objects import DISRUPTION, Owner
 from nvl.options.spec import BadOption, JobSpec
 
-DISRUPTION = "DisruptionTarget"
-#: The reason of that condition, on a pod that is about to be deleted.
+#: The reason of the condition `DISRUPTION`, on a pod that is about to be deleted.
 REPLACED = "ReplacedByNvlctl"
 
 _End = tuple[JobReason, str]

@@ -44,11 +44,10 @@ def _of_nodes(
 ) -> Iterator[tuple[str, OutsideNode]]:
     for node in cluster.known_nodes(names):
         if node.is_outside:
+            told = cluster.contacts[node.name].outside
             seen = node_facts.of_node(inventory, node.name)
             is_mirrored = any(owner.startswith(f"{NAME}:") for owner in node.holds)
-            if seen != cluster.contacts[node.name].outside or is_mirrored != bool(
-                seen.others_drain
-            ):
+            if seen != told or is_mirrored != bool(seen.others_drain):
                 yield node.name, seen
 
 

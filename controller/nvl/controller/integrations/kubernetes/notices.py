@@ -1,13 +1,12 @@
 """Events that follow from no order: incidents on their nodes, and advice on workloads."""
 
 from nvl.controller.integrations.kubernetes.events import Events
-from nvl.controller.integrations.kubernetes.group_facts import DISRUPTION
 from nvl.controller.integrations.kubernetes.inventory import Inventory
 from nvl.core.state.alert import Incident
 from nvl.core.state.policy import MAX_CLOSED_INCIDENTS
 from nvl.core.state.view import ClusterView
 from nvl.kubernetes.names import GATE
-from nvl.kubernetes.objects import Owner
+from nvl.kubernetes.objects import DISRUPTION
 
 _NOTES = ("summary", "impact", "action")
 _ADVICE = (
@@ -59,11 +58,8 @@ class Notices:
     def advise(self, job_id: str) -> None:
         if (group := self._inventory.groups.get(job_id)) and not group.is_advised:
             group.is_advised = True
-            for owner in filter(_lacks_failure_policy, self._inventory.owners_of(group)):
-                self._events.add("Job", owner.metadata, "NoFailurePolicy", _ADVICE, is_warning=True)
-
-
-def _lacks_failure_policy(owner: Owner) -> bool:
-    rules = owner.spec.pod_failure_policy.get("rules") or ()
-    ignored = (c for r in rules if r["action"] == "Ignore" for c in r.get("onPodConditions") or ())
-    return owner.kind == "Job" and not any(each["type"] == DISRUPTION for each in ignored)
+            for owner in self._inventory.owners_of(group):
+                if owner.counts_disruptions:
+                    self._events.add(
+                        "Job", owner.metadata, "NoFailurePolicy", _ADVICE, is_warning=True
+                    )

@@ -10,7 +10,7 @@ from nvl.common.service import run_together
 from nvl.common.text import printable, shorten
 from nvl.controller.integrations.kubernetes.demands import HOST_LABEL, NAME_FIELD
 from nvl.controller.integrations.kubernetes.events import Events
-from nvl.controller.integrations.kubernetes.group_facts import DISRUPTION, REPLACED
+from nvl.controller.integrations.kubernetes.group_facts import REPLACED
 from nvl.controller.integrations.kubernetes.grouping import Member
 from nvl.controller.integrations.kubernetes.inventory import Inventory
 from nvl.controller.integrations.kubernetes.node_writes import NodeWrites
@@ -24,7 +24,7 @@ from nvl.core.state.reasons import JobReason
 from nvl.kubernetes import names
 from nvl.kubernetes.api import POD_STATUS, PODS, TOO_MANY_REQUESTS, Api, KubernetesError
 from nvl.kubernetes.marks import timestamp
-from nvl.kubernetes.objects import Json, Pod
+from nvl.kubernetes.objects import DISRUPTION, Json, Pod
 
 #: Most waits are shorter than this, and are not worth a write.
 _FIRST_WORD_SECONDS = 0.5
@@ -170,8 +170,16 @@ class PodWrites:
                 return
             placed = [pod.id for pod in pods.of_rank(cluster, job, inquiry.rank) if pod.has_node]
         member = self._inventory.members.get(placed[0]) if placed else None
-        refusal = await self._evict(member.pod, is_trial=True) if member else ""
-        self._writer.post(EvictionAnswer(job_id, refusal))
+        self._writer.post(EvictionAnswer(job_id, await self._why_stay(member) if member else ""))
+
+    async def _why_stay(self, member: Member) -> str:
+        for owner in self._inventory.owners_of(self._inventory.groups[member.key.job_id]):
+            if owner.may_fail_if_evicted:
+                return (
+                    f"that could fail the Job {owner.metadata.name}, since no podFailurePolicy "
+                    f"ignores the condition {DISRUPTION}"
+                )
+        return await self._evict(member.pod, is_trial=True)
 
     async def _find_words(self) -> None:
         while True:
