@@ -22,6 +22,12 @@ def of_rank(cluster: ClusterView, job: Job, rank: int) -> list[Pod]:
     return group.by_rank.get(rank, []) if group else []
 
 
+def placed(cluster: ClusterView, job: Job) -> list[Pod]:
+    """Its pods that are on their nodes or on their way there, of any launch."""
+    group = cluster.groups.get(job.id)
+    return [pod for pod in group.facts.pods if pod.has_node] if group else []
+
+
 def current(cluster: ClusterView, job: Job, rank: int) -> Pod | None:
     """The latest pod that was steered for the rank's present launch."""
     place = job.ranks[rank], job.launches[rank]
@@ -67,8 +73,7 @@ def nodes_not_yet_left(cluster: ClusterView, job: Job) -> list[str]:
     """A waiting group may start again where its old pods are, or a refusal to evict them would
     keep it out for ever.
     """
-    group = cluster.groups.get(job.id)
-    names = (pod.node for pod in (group.facts.pods if group else ()) if pod.has_node)
+    names = (pod.node for pod in placed(cluster, job))
     unowned = (name for name in names if name in cluster.nodes and cluster.seat(name) is None)
     return [name for name in unowned if cluster.reserved.get(name, job) is job]
 
@@ -78,11 +83,10 @@ def keep_places(cluster: ClusterView, job: Job, new: Mapping[int, Slice]) -> dic
 
     Otherwise one rank could wait for another's pod, which may not be evicted until the first runs.
     """
-    group, size = cluster.groups.get(job.id), job.slice_size
-    placed = (pod for pod in (group.facts.pods if group else ()) if pod.has_node)
-    ranks = {pod.node: pod.rank for pod in placed if pod.rank is not None}
+    ranks = {pod.node: pod.rank for pod in placed(cluster, job) if pod.rank is not None}
     if not ranks:
         return dict(new)
+    size = job.slice_size
     found: dict[int, Slice] = {}
     for part in sorted(new.values(), key=lambda part: ranks.keys().isdisjoint(part.members)):
         old = {ranks[name]: name for name in part.members if name in ranks}
@@ -150,6 +154,17 @@ def is_only_closed(cluster: ClusterView, job: Job, name: str) -> bool:
     is_sound = cluster.is_heard(name) and not (node.failure or node.is_fenced)
     is_absent = pod is None or pod.state in (PodState.STEERED, PodState.FAILED)
     return bool(job.group and is_sound and is_absent and seen and not seen.is_lost)
+
+
+def runs_without_agent(cluster: ClusterView, job: Job, name: str) -> bool:
+    """Its scheduler still hears a silent member's node, and says that its pod is running.
+
+    That holds only until the next generation, of which no agent is there to tell the pod.
+    """
+    contact, now = cluster.contacts[name], cluster.now
+    pod, seen = current(cluster, job, job.ranks.index(name)), contact.outside
+    is_running = pod and pod.state is PodState.RUNNING and seen and not seen.is_lost
+    return bool(is_running) and now.unix - job.history[-1].at >= now.serving - contact.heard_at
 
 
 def note_cause(job: Job, cause: Cause) -> None:

@@ -64,7 +64,7 @@ def why_refused(cluster: ClusterView, job: Job | None, spec: JobSpec) -> str:
         admission.check_options(replace(spec, name="group", command=("pod",)))
         if job is None or job.is_finished:
             admission.check_room(cluster)
-        admission.new_job(cluster, "", spec, is_by_operator=False)
+        admission.new_job(cluster, "", spec, is_by_operator=False, group=Group(""))
     except Refused as refusal:
         return str(refusal)
     if spec.slice_size or spec.nodes <= DEFAULT_SLICE or not spec.nodes % DEFAULT_SLICE:
@@ -82,10 +82,9 @@ def take_answer(cluster: Cluster, answer: EvictionAnswer) -> None:
 
 
 def _new_job(cluster: ClusterView, job_id: str, spec: JobSpec, facts: GroupFacts) -> Job:
-    job = admission.new_job(cluster, job_id, spec, is_by_operator=False)
     assert cluster.policy.outside
-    job.group = Group(cluster.policy.outside.name, facts.may_return)
-    return job
+    group = Group(cluster.policy.outside.name, facts.may_return)
+    return admission.new_job(cluster, job_id, spec, is_by_operator=False, group=group)
 
 
 def _submit(cluster: Cluster, job: Job, facts: GroupFacts) -> None:
@@ -129,7 +128,7 @@ def _follow(cluster: Cluster, job: Job, facts: GroupFacts) -> None:
     _note_restarts(group)
     if sum(pod.state is PodState.RUNNING for pod in facts.pods) >= job.spec.nodes:
         group.refused_generations = frozenset()
-    if any(pod.has_node and pod.launch > job.generation for pod in facts.pods):
+    if any(pod.launch > job.generation for pod in pods.placed(cluster, job)):
         after_restore.mark_unconfirmed(cluster, job, cluster.start.known_until)
     cluster.work.jobs.add(job.id)
     if is_first or (old.unsuited, old.end) != (facts.unsuited, facts.end) or job.generation:
