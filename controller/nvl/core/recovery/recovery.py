@@ -232,6 +232,8 @@ def _why_given_up(
     """After a partition, members come back one by one. So each return gives the rest more time."""
     if not node.silent or (_has_begun(job) and activity.is_stepping):
         return None
+    if pods.runs_without_agent(cluster, job, node.name):
+        return None
     seconds = cluster.policy.replace_after_seconds
     remaining = max(cluster.contacts[node.name].heard_at, returned) + seconds - cluster.now.serving
     if cluster.work.jobs.has_elapsed(job.id, remaining):
