@@ -1,7 +1,9 @@
 """What nvlctl does before it reaches a controller."""
 
+import importlib
 import json
 import os
+import pkgutil
 import pty
 import shlex
 import subprocess
@@ -11,12 +13,12 @@ import typer.main
 from cryptography import x509
 from typer.testing import CliRunner
 
-from nvl.cli.main import assemble
+import nvl.cli.commands
+from nvl.cli.main import app
+from tests.support.commands import commands
 from tests.support.free_ports import free_port
 from tests.support.lab import BIN, run
 from tests.support.services import write_config
-
-app = assemble()
 
 
 @pytest.fixture
@@ -82,15 +84,9 @@ def test_pki_keeps_keys_private_and_overwrites_nothing(nvlctl, certified):
     assert {path: path.read_bytes() for path in certified.glob("site/**/*.key")} == keys
 
 
-def commands(group, path=()):
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            yield from commands(command, (*path, name))
-        elif name != "demo":
-            yield (*path, name)
-
-
-@pytest.mark.parametrize("path", [*commands(typer.main.get_command(app))], ids=" ".join)
+@pytest.mark.parametrize(
+    "path", [path[1:] for path, _ in commands() if path[1] != "demo"], ids=" ".join
+)
 def test_each_command_has_an_example_and_takes_json(path):
     text = CliRunner().invoke(app, [*path, "--help"]).output
     assert f"nvlctl {' '.join(path)}" in text.partition("Examples:")[2]
@@ -113,8 +109,13 @@ def test_a_terminal_gets_styles_unless_no_color_is_set(tmp_path, no_color, style
     os.close(screen)
 
 
-def test_each_command_is_found_without_loading_the_others():
-    for name in typer.main.get_command(app).commands:
-        alone = typer.main.get_command(assemble(name)).commands
-        assert name in alone
-        assert name == "demo" or not {"status", "sim"} <= alone.keys()
+def test_each_command_in_the_source_can_be_chosen():
+    chosen = {command.callback.__wrapped__ for _, command in commands()}
+    for found in pkgutil.iter_modules(nvl.cli.commands.__path__, "nvl.cli.commands."):
+        part = getattr(importlib.import_module(found.name), "app", typer.Typer())
+        assert {each.callback for each in part.registered_commands} <= chosen, found.name
+
+
+def test_a_mistyped_command_gets_a_suggestion(nvlctl):
+    assert "'status'" in nvlctl("stauts", expect=2).stderr
+    assert "'submit'" in nvlctl("job sumbit", expect=2).stderr

@@ -15,7 +15,7 @@ import typer.main
 
 from nvl.agent.config import JobsConfig
 from nvl.agent.runs import launch
-from nvl.cli.commands import job
+from nvl.cli.commands import job_submit
 from nvl.cli.commands.job_file import JobFile
 from nvl.cli.render.output import plain
 from nvl.common.identity import Identity, Role
@@ -193,7 +193,7 @@ def test_a_job_file_sets_every_option(submit, tmp_path):
 
 
 def test_each_flag_that_describes_the_job_is_a_key_of_the_job_file():
-    parameters = typer.main.get_command(job.app).commands["submit"].params
+    parameters = typer.main.get_command(job_submit.app).commands["submit"].params
     flags = {each.opts[0].lstrip("-").replace("-", "_") for each in parameters}
     assert flags - {"file", "wait", "dry_run", "o"} == JobFile.model_fields.keys()
 

@@ -2,15 +2,31 @@
 
 import time
 from datetime import datetime
+from typing import Any
 
 import typer
 
 from nvl.cli import durations
+from nvl.options.spec import MAX_SECONDS
 
 HELP = (
     "Write it like 2026-03-01, 2026-03-01T14:30 or 2026-03-01T14:30Z, or as a length of time "
     "from now, like 2h or 30d. A time without a zone is local."
 )
+
+
+def start_time(summary: str) -> Any:
+    """The option --at, whose value is in Unix seconds."""
+    return typer.Option("--at", metavar="TIME", parser=_to_come, help=f"{summary} {HELP}")
+
+
+def _to_come(text: str) -> float:
+    """A time that has passed is more likely a mistake, in its date or zone, than a wish for now."""
+    ahead = (at := future(text)) - time.time()
+    if not -60 <= ahead <= MAX_SECONDS:
+        when = "has passed" if ahead < 0 else "is over a year away"
+        raise typer.BadParameter(f"{text[:80]!r} {when}")
+    return at
 
 
 def past(text: str) -> float:

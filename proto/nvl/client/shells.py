@@ -9,9 +9,9 @@ import grpc
 from nvl.client import Client
 from nvl.common.errors import NvlError, Unreachable
 from nvl.common.leader_channel import LeaderChannel, to_nvl_error
-from nvl.common.leader_watch import dial
 from nvl.common.service import run_together
 from nvl.common.shell_stream import ERRORS, STANDARD, ShellStream
+from nvl.common.tls import STREAM_OPTIONS
 from nvl.proto.v1.shells_pb2 import Piece, ShellEnd, ShellMessage, ShellRequest
 from nvl.proto.v1.shells_pb2_grpc import ShellsStub
 
@@ -30,8 +30,9 @@ async def run_shell(
     return when it has taken all the output. A port's is cancelled when the shell ends.
     """
     config, address = client.config, cast("LeaderChannel", client.channel).choose()
-    async with dial([address], config.tls.channel_credentials()) as dialled:
-        stream = ShellStream(ShellsStub(dialled.channels[address]).OpenShell(), request.plan)
+    credentials = config.tls.channel_credentials()
+    async with grpc.aio.secure_channel(address, credentials, STREAM_OPTIONS) as channel:
+        stream = ShellStream(ShellsStub(channel).OpenShell(), request.plan)
         for number in () if request.plan.port else (STANDARD, ERRORS):
             stream.add_pipe(number)
         await stream.send(ShellMessage(request=request))

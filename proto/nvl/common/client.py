@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
-
-from nvl.common.config import Addresses, ConfigPath, Seconds, Section, load_config
+from nvl.common.config import Addresses, ConfigPath, Seconds, load_config
 from nvl.common.errors import BadInput
+from nvl.common.sections import Field, Section
 from nvl.common.tls import TlsConfig
 
 CONFIG_VARIABLE = "NVLCTL_CONFIG"

@@ -4,21 +4,14 @@ import difflib
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic_core import ValidationError, core_schema
 
 from nvl.common.errors import BadInput
+from nvl.common.sections import AfterValidator, BeforeValidator, Field, Section
 from nvl.common.text import read_text, shorten
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -56,29 +49,7 @@ def _needs_permission(error: BaseException | None) -> bool:
     return error is not None
 
 
-def canonical_key(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
-
-
-class Section(BaseModel):
-    """A table of a config file. Its keys may be in any case, with `-` or `_`."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fold_keys(cls, table: Any) -> Any:
-        if not isinstance(table, dict):
-            return table
-        folded: dict[str, Any] = {}
-        for key, value in table.items():
-            if canonical_key(key) in folded:
-                raise ValueError(f"{key} is set twice; remove one")
-            folded[canonical_key(key)] = value
-        return folded
-
-
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
+def _beside_config(path: Path, info: core_schema.ValidationInfo) -> Path:
     folder: Path = info.context["folder"] if info.context else Path.cwd()
     try:
         return folder / path.expanduser()
@@ -117,7 +88,9 @@ def _not_boolean(value: Any) -> Any:
 #: Lets a choice among words be written in any case.
 AnyCase = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 #: A relative path starts at the config file's folder.
-ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
+ConfigPath = Annotated[
+    Path, partial(core_schema.with_info_after_validator_function, _beside_config)
+]
 ReadableFile = Annotated[ConfigPath, AfterValidator(_readable)]
 Address = Annotated[str, AfterValidator(lambda text: with_port(text))]
 EnrolmentAddress = Annotated[str, AfterValidator(lambda text: with_port(text, ENROLMENT_PORT))]
@@ -172,8 +145,14 @@ def _explain(model: type[Section], detail: Mapping[str, Any]) -> str:
             return f"{key}: unknown key; {_suggest(model, place)}"
         case "missing":
             return f"{key}: missing; add this key"
-        case "model_type":
+        case "dict_type":
             return f"{key}: should be a table; write it as [{key}] with its keys below"
+        case "tuple_type":
+            return f'{key}: should be a list, such as ["a", "b"]'
+        case "too_short":
+            return f"{key}: has no usable item; give at least one"
+        case "too_long":
+            return f"{key}: has too many items; the most is {detail['ctx']['max_length']}"
         case "value_error":
             return f"{key}: {detail['ctx']['error']}" if key else str(detail["ctx"]["error"])
     rule = detail["msg"].removeprefix("Input ")

@@ -5,8 +5,8 @@ the same id, by which any leader knows a change that has been made already.
 """
 
 import contextlib
+import os
 import queue
-import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ class LeaderChannel:
 
     def unary_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
         def call(request: Any, timeout: float | None = None) -> Any:
-            same = ((CALL_ID, secrets.token_hex(16)),) if len(self._channels) > 1 else None
+            same = ((CALL_ID, os.urandom(16).hex()),) if len(self._channels) > 1 else None
             return self._call_with_retries(
                 lambda to, left: to.unary_unary(method, **codecs).future(request, left, same),
                 timeout,

@@ -10,20 +10,9 @@ import grpc
 import structlog
 
 from nvl.common.service import wait_for_event
-from nvl.common.tls import CHANNEL_OPTIONS, LEADER_SERVICE
+from nvl.common.tls import LEADER_SERVICE, STREAM_OPTIONS
 
 log = structlog.get_logger()
-
-_OPTIONS = [
-    *CHANNEL_OPTIONS,
-    # Notice a controller that has vanished without closing the connection.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.max_reconnect_backoff_ms", 2000),
-]
 
 
 class LeaderWatch:
@@ -74,7 +63,7 @@ async def dial(
     async with contextlib.AsyncExitStack() as stack:
         channels = {
             address: await stack.enter_async_context(
-                grpc.aio.secure_channel(address, credentials, _OPTIONS)
+                grpc.aio.secure_channel(address, credentials, STREAM_OPTIONS)
             )
             for address in addresses
         }

@@ -11,7 +11,6 @@ import signal
 import socket
 import sys
 from collections.abc import Coroutine, Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,9 @@ from nvl.common.errors import NvlError
 
 
 def release() -> str:
+    # Slow to import, and few of `nvlctl`'s commands need it.
+    from importlib import metadata
+
     return metadata.version("nvlctl")
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import grpc
-from pydantic import model_validator
 
-from nvl.common.config import ReadableFile, Section
+from nvl.common.config import ReadableFile
 from nvl.common.errors import BadInput
+from nvl.common.sections import Section, model_validator
 from nvl.common.text import read_text
 
 #: The largest message that the controller accepts.
@@ -31,6 +31,17 @@ CHANNEL_OPTIONS: list[tuple[str, int]] = [
     ("grpc.max_receive_message_length", 64 << 20),
     # Otherwise channels of one process share a connection, and its reconnect back-off.
     ("grpc.use_local_subchannel_pool", 1),
+]
+#: For channels whose calls stay open.
+STREAM_OPTIONS = [
+    *CHANNEL_OPTIONS,
+    # Notice a controller that has vanished without closing the connection.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.max_reconnect_backoff_ms", 2000),
 ]
 
 _FIX = "`nvlctl pki issue` makes a matching set"

@@ -6,14 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
-from nvl.cli.arguments import connect, duration, examples, group, start_time
+from nvl.cli.arguments import connect, duration, examples
 from nvl.cli.render.output import Data, Format, Output, age, emit, line, moment, plain, state, table
+from nvl.cli.times import start_time
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.hostlist import compress, expand
 from nvl.proto.v1 import alerting_pb2 as pb
 from nvl.proto.v1.alerting_pb2_grpc import AlertingStub
 
-app = group("See, silence and test alerts.")
+app = typer.Typer()
 
 # The controller gives each receiver 20 s for each of two requests.
 _TEST_SECONDS = 50

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import Nodes, connect, duration, examples, group
+from nvl.cli.arguments import Nodes, connect, duration, examples
 from nvl.cli.commands import inherited
 from nvl.cli.render import check_views
 from nvl.cli.render.output import Format, Output, emit, note, plain
@@ -20,7 +20,7 @@ from nvl.common.hostlist import expand
 from nvl.proto.v1 import checks_pb2 as pb
 from nvl.proto.v1.checks_pb2_grpc import ChecksStub
 
-app = group("Test idle nodes, and find those that fall behind their peers.")
+app = typer.Typer()
 
 
 class Scope(StrEnum):

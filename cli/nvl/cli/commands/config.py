@@ -7,15 +7,16 @@ from typing import Annotated
 import typer
 
 from nvl.agent.config import AgentConfig
-from nvl.cli.arguments import examples, group
+from nvl.cli.arguments import examples
 from nvl.cli.commands.job_file import JobFile
 from nvl.cli.render.output import Format, Output, emit, line
 from nvl.common.client import ClientConfig
-from nvl.common.config import Section, canonical_key, load_config, read_table
+from nvl.common.config import load_config, read_table
+from nvl.common.sections import Section, canonical_key
 from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.config.worker import WorkerConfig
 
-app = group("Check config files.")
+app = typer.Typer()
 
 
 class Kind(StrEnum):

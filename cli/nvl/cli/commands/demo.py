@@ -8,7 +8,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
+
+import typer
 
 from nvl.cli.render import job_views, rack_map
 from nvl.cli.render.output import Styled, heading, line, plain, state
@@ -30,8 +32,16 @@ _XID_79 = Fault(kmsg=("NVRM: Xid (PCI:0008:01:00): 79, GPU has fallen off the bu
 _INDENT = "   "
 _MODEL = Path(sim_cluster.__file__).with_name("demo_model.py")
 
+app = typer.Typer()
 
-def run(*, is_training: bool) -> None:
+
+@app.command()
+def demo(
+    is_training: Annotated[
+        bool, typer.Option("--training", help="Watch a model train through a swap. It needs torch.")
+    ] = False,
+) -> None:
+    """Take a short tour on simulated racks. It needs no config, and cleans up afterwards."""
     if is_training and not importlib.util.find_spec("torch"):
         raise NvlError("this tour needs torch; install nvlctl[torch]")
     began = time.monotonic()

@@ -1,7 +1,6 @@
-"""`nvlctl fabric`: inspect the scale-out network, and check or import its cabling."""
+"""`nvlctl fabric`: inspect the scale-out network. fabric_cabling.py has the rest."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Iterator
 from enum import StrEnum
@@ -10,28 +9,19 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import connect, examples, group
+from nvl.cli.arguments import connect, examples
+from nvl.cli.menu import menu
 from nvl.cli.render import fabric_heatmap, fabric_views
-from nvl.cli.render.output import Data, Format, Output, emit, note, plain, write_svg
-from nvl.client import Client
-from nvl.common.errors import BadInput, NvlError
-from nvl.common.text import shorten
+from nvl.cli.render.output import Format, Output, emit, plain, write_svg
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 
-app = group("Look at the scale-out network and its cabling.")
+_CABLING = {
+    "check": ("fabric_cabling", "Find mistakes in the cabling, with no controller."),
+    "import": ("fabric_cabling", "Tell the controller which leaf each port is cabled to."),
+}
 
-Files = Annotated[
-    list[Path],
-    typer.Argument(
-        metavar="FILE...",
-        help="The output of ibnetdiscover, iblinkinfo or `lldpctl -f json`, or a CSV inventory. "
-        "A file may be gzipped. Give - to read standard input.",
-    ),
-]
-
-# The largest cabling takes far longer to store than any other call takes to answer.
-_IMPORT_SECONDS = 120
+app = typer.Typer(cls=menu(_CABLING))
 
 
 class Metric(StrEnum):
@@ -43,58 +33,6 @@ class Metric(StrEnum):
 class RowKind(StrEnum):
     RACK = "rack"
     NODE = "node"
-
-
-@app.command(
-    epilog=examples(
-        "ibnetdiscover > fabric.txt && nvlctl fabric check fabric.txt",
-        "nvlctl fabric check lldp/*.json -o json",
-    )
-)
-def check(files: Files, output: Output = Format.TABLE) -> None:
-    """Find cables on the wrong rail, missing leaves and uplinks, loops, and slow or narrow links.
-
-    This needs no controller. Findings do not change the exit status.
-    """
-    from nvl.cli.files.cabling import read_wiring
-    from nvl.scaleout.cabling.check import check
-
-    emit(output, dataclasses.asdict(check(read_wiring(files))), fabric_views.check)
-
-
-@app.command(
-    "import",
-    epilog=examples(
-        "ibnetdiscover | nvlctl fabric import -", "nvlctl fabric import rail0.txt.gz rail1.txt.gz"
-    ),
-)
-def import_cabling(files: Files, output: Output = Format.TABLE) -> None:
-    """Tell the controller which leaf each port is cabled to.
-
-    The files together replace the stored cabling. If any file is bad, nothing is changed.
-    """
-    from nvl.cli.files.cabling import read_wiring
-    from nvl.formats.cabling_stream import pieces
-    from nvl.scaleout.cabling.leaves import Cabling
-    from nvl.scaleout.cabling.wiring import BadCabling
-
-    wiring = read_wiring(files)
-    source = ", ".join("stdin" if str(path) == "-" else path.name for path in files)
-    try:
-        messages = pieces(Cabling.of(wiring), source)
-    except BadCabling as error:
-        raise BadInput(f"{shorten(source, 200)}: {error}") from None
-    with _fabric() as api:
-        answer = api.ImportCabling(iter(messages), timeout=_IMPORT_SECONDS)
-    emit(output, plain(answer), fabric_views.imported)
-    if wiring.is_excerpt:
-        note("This is only a few lines of a capture. If it was cut off, import the whole one.")
-    if answer.cabled < answer.ports:
-        note(
-            "Some ports are not in the cabling, so their alerts will name a rack and a rail, but "
-            "no leaf. A port is matched by its GUID, or else by the names of its node and NIC. "
-            "`nvlctl fabric port NODE` shows what was matched."
-        )
 
 
 @app.command(epilog=examples("nvlctl fabric status"))
@@ -158,15 +96,6 @@ def port(
     with _fabric() as api:
         ports = api.GetPorts(pb.GetPortsRequest(node=node, nic=nic)).ports
     emit(output, [plain(each) for each in ports], fabric_views.ports)
-
-
-def job_traffic(client: Client, job_id: str) -> Data | None:
-    """None if the controller cannot say, which is no reason to show nothing of the job."""
-    try:
-        return plain(FabricStub(client.channel).GetJobTraffic(pb.GetJobTrafficRequest(name=job_id)))
-    except NvlError as error:
-        note(f"The job's traffic is left out: {error}")
-        return None
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from nvl.cli import periods, times
-from nvl.cli.arguments import connect, examples, group
+from nvl.cli.arguments import connect, examples
 from nvl.cli.render import gpu_history
 from nvl.cli.render.output import (
     Data,
@@ -29,7 +29,7 @@ from nvl.common.hostlist import compress
 from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1.history_pb2 import PartFailures
 
-app = group("See what went wrong with hardware, and what was done about it.")
+app = typer.Typer()
 
 _NOTES = {
     "summary": "What",

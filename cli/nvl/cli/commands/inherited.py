@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from nvl.cli.arguments import is_utf8
 from nvl.cli.render.output import note
 from nvl.common.errors import BadInput
+from nvl.common.text import is_utf8
 
 # These describe the submitter's machine, and would mislead on a node.
 _NOT_INHERITED = {"CUDA_VISIBLE_DEVICES", "HOSTNAME", "NOTIFY_SOCKET", "NVL_SHELL", "OLDPWD"}

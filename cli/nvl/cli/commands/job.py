@@ -1,38 +1,31 @@
-"""`nvlctl job`: the commands that show, change and cancel jobs. job_submit.py has `submit`."""
+"""`nvlctl job`: the commands that show, change and cancel jobs. Other modules have the rest."""
 
 from typing import Annotated
 
 import typer
 
 from nvl.cli import periods
-from nvl.cli.arguments import (
-    DryRun,
-    connect,
-    duration,
-    examples,
-    group,
-)
-from nvl.cli.commands import fabric, job_filters, job_shells, job_submit
+from nvl.cli.arguments import DryRun, connect, duration, examples
+from nvl.cli.commands import job_filters
+from nvl.cli.menu import menu
 from nvl.cli.render import fabric_views, job_views, logs, stack_views, training_views
 from nvl.cli.render.output import Data, Format, Output, count, emit, note, plain
 from nvl.client import Client
 from nvl.common.errors import BadInput, NvlError, Unreachable
 from nvl.proto.v1 import operator_pb2 as pb
+from nvl.proto.v1.fabric_pb2 import GetJobTrafficRequest
+from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 
-app = group("Submit, watch and cancel jobs.")
+_ELSEWHERE = {
+    "submit": ("job_submit", "Submit a job."),
+    "wait": ("job_submit", "Wait for jobs to end."),
+    "exec": ("job_shells", "Run a command beside a rank of your job."),
+    "forward": ("job_shells", "Carry connections to a port beside a rank of your job."),
+}
+
+app = typer.Typer(cls=menu(_ELSEWHERE))
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A job's name or id.")]
-
-
-app.command(
-    context_settings={"allow_interspersed_args": False},
-    epilog=examples(
-        "nvlctl job submit --name pretrain --nodes 32 --slice 16 -- torchrun train.py",
-        "nvlctl job submit --name check --nodes 2 --wait --env NCCL_DEBUG=INFO -- ./check.sh",
-        "nvlctl job submit --file pretrain.toml --nodes 64 --output 'logs/%x.%t.log'",
-    ),
-)(job_submit.submit)
-app.add_typer(job_shells.app)
 
 
 @app.command(
@@ -54,10 +47,19 @@ def show(
         if megatron:
             emit(output, training_views.megatron_config(job), training_views.megatron)
             return
-        traffic = fabric.job_traffic(client, job["id"])
+        traffic = _traffic(client, job["id"])
     emit(output, job | {"traffic": traffic}, job_views.in_full)
     if traffic and output is Format.TABLE:
         fabric_views.job_traffic(traffic)
+
+
+def _traffic(client: Client, job_id: str) -> Data | None:
+    """None if the controller cannot say, which is no reason to show nothing of the job."""
+    try:
+        return plain(FabricStub(client.channel).GetJobTraffic(GetJobTrafficRequest(name=job_id)))
+    except NvlError as error:
+        note(f"The job's traffic is left out: {error}")
+        return None
 
 
 @app.command(
@@ -96,17 +98,6 @@ def _of_period(
     ended = {job.id for job in past}
     begun = (job for job in unfinished if until is None or job.submitted_at.seconds < until)
     return [*past, *(job for job in begun if job.id not in ended)]
-
-
-@app.command(epilog=examples("nvlctl job wait pretrain && ./publish.sh"))
-def wait(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Jobs' names or ids.")],
-    output: Output = Format.TABLE,
-) -> None:
-    """Wait for jobs to end. Exit with 0 if they all succeeded, or else 1."""
-    with connect() as client:
-        jobs = [*map(client.job, names)]
-        job_submit.print_ends(output, [job_submit.await_end(client, job) for job in jobs])
 
 
 @app.command(

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import BeforeValidator
 
 from nvl.cli import durations, sizes
 from nvl.cli.commands import job_flags
-from nvl.common.config import AnyCase, ConfigPath, Section, as_list, load_config
+from nvl.common.config import AnyCase, ConfigPath, as_list, load_config
 from nvl.common.errors import BadInput
+from nvl.common.sections import BeforeValidator, Field, Section
 from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
 
 
@@ -56,7 +56,7 @@ Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, st
 class JobFile(Section):
     """The keys of a job file. Each is named after its flag."""
 
-    command: Annotated[list[Text], Words] | None = None
+    command: Annotated[tuple[Text, ...], Words] | None = None
     name: Text | None = None
     nodes: Whole | None = None
     slice: Whole | None = None
@@ -80,7 +80,7 @@ class JobFile(Section):
     chdir: ConfigPath | None = None
     image: str | None = None
     output: str | None = None
-    env: dict[str, Text] = {}  # noqa: RUF012 (pydantic copies it)
+    env: dict[str, Text] = Field(default_factory=dict)
 
     def check(self, path: Path) -> None:
         """Raise what `job submit` would refuse, whatever flags supplied the missing keys."""
@@ -123,6 +123,6 @@ def _by_parameter(by_key: dict[str, Any]) -> dict[str, Any]:
 def use_as_defaults(context: typer.Context, path: Path | None) -> None:
     """Flags override the job file. Its `env` goes in `context.meta`, since flags add to that."""
     if path is not None:
-        given = load_config(path, JobFile).model_dump(exclude_none=True, mode="json")
+        given = load_config(path, JobFile).model_dump(exclude_none=True)
         context.meta["env"] = given.pop("env")
         context.default_map = _by_parameter(given)

@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from nvl.cli import sizes
-from nvl.cli.arguments import is_utf8
 from nvl.cli.commands import inherited
 from nvl.cli.render.output import Format
 from nvl.client import own_umask
 from nvl.common import output_files
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
+from nvl.common.text import is_utf8
 from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
 
 Command = Annotated[

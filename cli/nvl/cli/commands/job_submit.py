@@ -1,6 +1,6 @@
-"""`nvlctl job submit`, and waiting for a job's end."""
+"""`nvlctl job submit` and `nvlctl job wait`."""
 
-import secrets
+import os
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,20 +8,30 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import DryRun, connect, duration
+from nvl.cli.arguments import DryRun, connect, duration, examples
 from nvl.cli.commands import job_checks, job_file, job_filters, job_flags, job_shells
 from nvl.cli.render import job_views, logs
-from nvl.cli.render.output import Format, emit, note, plain
+from nvl.cli.render.output import Format, Output, emit, note, plain
 from nvl.client import Client
 from nvl.common.errors import BadInput, NvlError, Unreachable
 from nvl.options import messages
 from nvl.options.spec import JobSpec, Recovery
 from nvl.proto.v1 import operator_pb2 as pb
 
+app = typer.Typer()
+
 #: The members of an interactive job only hold their nodes.
 _HOLD = ("sleep", "infinity")
 
 
+@app.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=examples(
+        "nvlctl job submit --name pretrain --nodes 32 --slice 16 -- torchrun train.py",
+        "nvlctl job submit --name check --nodes 2 --wait --env NCCL_DEBUG=INFO -- ./check.sh",
+        "nvlctl job submit --file pretrain.toml --nodes 64 --output 'logs/%x.%t.log'",
+    ),
+)
 def submit(
     context: typer.Context,
     command: Annotated[
@@ -108,7 +118,7 @@ def submit(
     """Submit a job. Its command runs as you, once on each of its nodes."""
     output, output_pattern = job_flags.format_and_pattern(output, output_pattern)
     if interactive:
-        name = f"shell-{secrets.token_hex(3)}" if name is None else name
+        name = f"shell-{os.urandom(3).hex()}" if name is None else name
         # The shells on its other nodes outlive a node that fails.
         nodes, recovery = 1 if nodes is None else nodes, Recovery.IN_PLACE
         output_pattern = output_pattern or "/dev/null"
@@ -151,11 +161,22 @@ def submit(
             raise typer.Exit(job_shells.prompt(client, job, command or ()))
         if wait:
             job = _print_output(client, job) if output is Format.TABLE else job
-            print_ends(output, [await_end(client, job)])
+            _print_ends(output, [_await_end(client, job)])
             return
         if job.state == pb.JOB_STATE_PENDING:
             job = client.job(job.id, with_forecast=True)
     emit(output, plain(job), job_views.in_brief)
+
+
+@app.command(epilog=examples("nvlctl job wait pretrain && ./publish.sh"))
+def wait(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Jobs' names or ids.")],
+    output: Output = Format.TABLE,
+) -> None:
+    """Wait for jobs to end. Exit with 0 if they all succeeded, or else 1."""
+    with connect() as client:
+        jobs = [*map(client.job, names)]
+        _print_ends(output, [_await_end(client, job) for job in jobs])
 
 
 def _print_output(client: Client, submitted: pb.Job) -> pb.Job:
@@ -175,14 +196,14 @@ def _print_output(client: Client, submitted: pb.Job) -> pb.Job:
     return job
 
 
-def await_end(client: Client, submitted: pb.Job) -> pb.Job:
+def _await_end(client: Client, submitted: pb.Job) -> pb.Job:
     for job in client.watch(submitted.id):
         if not job.HasField("finished_at"):
             note(job_views.sentence(plain(job)))
     return job
 
 
-def print_ends(output: Format, jobs: Sequence[pb.Job]) -> None:
+def _print_ends(output: Format, jobs: Sequence[pb.Job]) -> None:
     """Exits with status 1 unless all succeeded."""
     failed = any(job.state != pb.JOB_STATE_SUCCEEDED for job in jobs)
     if len(jobs) == 1:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import DryRun, connect, duration, examples, group
+from nvl.cli.arguments import DryRun, connect, duration, examples
 from nvl.cli.commands import job_flags
 from nvl.cli.render import job_views
 from nvl.cli.render.output import (
@@ -28,7 +28,7 @@ from nvl.common.hostlist import compress, expand
 from nvl.proto.v1 import maintenance_pb2 as pb
 from nvl.proto.v1.maintenance_pb2_grpc import MaintenanceStub
 
-app = group("Roll an action, such as a driver upgrade and a reboot, over racks.")
+app = typer.Typer()
 
 Wait = Annotated[
     bool,

@@ -7,18 +7,10 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import (
-    DryRun,
-    Nodes,
-    OnlyRacks,
-    connect,
-    duration,
-    examples,
-    group,
-    start_time,
-)
+from nvl.cli.arguments import DryRun, Nodes, OnlyRacks, connect, duration, examples
 from nvl.cli.render import job_views, node_views
 from nvl.cli.render.output import Data, Format, Output, emit, line, note, plain
+from nvl.cli.times import start_time
 from nvl.client import POLL_SECONDS, Client
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.hostlist import compress, expand
@@ -27,7 +19,7 @@ from nvl.proto.v1 import reasons_pb2 as reasons
 from nvl.proto.v1.hardware_pb2 import Verdict
 from nvl.proto.v1.reasons_pb2 import JOB_REASON_EVICTION_REFUSED
 
-app = group("See nodes, and take them out of service and back.")
+app = typer.Typer()
 
 SomeNodes = Annotated[
     str | None,

@@ -7,7 +7,7 @@ from typing import Annotated
 import tomli_w
 import typer
 
-from nvl.cli.arguments import Nodes, connect, duration, examples, group
+from nvl.cli.arguments import Nodes, connect, duration, examples
 from nvl.cli.render.output import (
     Data,
     Format,
@@ -26,10 +26,13 @@ from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
 from nvl.common.hostlist import compress, expand
 from nvl.common.identity import Identity, Role
+from nvl.pki.authority import Authority, check_name, issued, note_issued, tls_table
+from nvl.pki.certificates import life_of
+from nvl.pki.holders import holder_state
 from nvl.proto.v1 import access_pb2 as pb
 from nvl.proto.v1.access_pb2_grpc import AccessStub
 
-app = group("Make the certificate authority, and issue, list, renew and revoke certificates.")
+app = typer.Typer()
 
 Folder = Annotated[
     Path, typer.Option("--dir", metavar="DIR", help="The folder of the certificate authority.")
@@ -39,8 +42,6 @@ Folder = Annotated[
 @app.command(epilog=examples("nvlctl pki init --dir pki"))
 def init(folder: Folder, output: Output = Format.TABLE) -> None:
     """Create a certificate authority. Whoever can read its key controls the cluster."""
-    from nvl.pki.authority import Authority
-
     made = {"dir": str(folder), "fingerprint": Authority.create(folder).fingerprint}
     emit(output, made, lambda _: fields(("Authority", folder), ("SHA-256", made["fingerprint"])))
 
@@ -93,9 +94,6 @@ def issue(
 
     Each gets the files ca.crt, tls.crt and tls.key, in DIR/ROLE/NAME.
     """
-    from nvl.pki.authority import Authority, check_name, note_issued, tls_table
-    from nvl.pki.certificates import life_of
-
     if host and role is not Role.CONTROLLER:
         raise BadInput("--host is only for the role controller")
     if controller and role in (Role.CONTROLLER, Role.AGENT):
@@ -166,9 +164,6 @@ def list_holders(
 
 def _with_issued(listed: list[pb.Holder], folder: Path) -> list[pb.Holder]:
     """Add the certificates that the authority has issued since each holder last called."""
-    from nvl.pki.authority import issued
-    from nvl.pki.holders import holder_state
-
     views = {f"{view.role}/{view.name}": view for view in listed}
     for key, life in issued(folder).items():
         role, _, name = key.partition("/")

@@ -1,9 +1,13 @@
 """`nvlctl plan`: the group of planning commands, which need no controller."""
 
-from nvl.cli.arguments import group
-from nvl.cli.commands import plan_capacity, plan_network, plan_place
+import typer
 
-app = group("Plan placement, usable capacity and the network, without a controller.")
-app.add_typer(plan_place.app)
-app.add_typer(plan_capacity.app)
-app.add_typer(plan_network.app)
+from nvl.cli.menu import menu
+
+_COMMANDS = {
+    "place": ("plan_place", "Show where a job would go, or why it would wait."),
+    "capacity": ("plan_capacity", "Show how many nodes each slice size can use."),
+    "network": ("plan_network", "Estimate communication times, switches and cables."),
+}
+
+app = typer.Typer(cls=menu(_COMMANDS))

@@ -1,11 +1,12 @@
 """`nvlctl plan capacity`: compare how many nodes each slice size can use."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from nvl.cli.arguments import examples
+from nvl.cli.render.chart import Axis, line_chart
 from nvl.cli.render.output import (
     Data,
     Format,
@@ -20,9 +21,7 @@ from nvl.cli.render.output import (
     write_svg,
 )
 from nvl.common.errors import BadInput
-
-if TYPE_CHECKING:
-    from nvl.planning.models.availability import Fleet
+from nvl.planning.models.availability import Fleet
 
 MAX_CHOICES = 32
 CHART_POINTS = 60
@@ -68,8 +67,6 @@ def capacity(
     output: Output = Format.TABLE,
 ) -> None:
     """Show how many nodes each slice size can use while some are down."""
-    from nvl.planning.models.availability import Fleet
-
     if not 0 < node_days <= 1e9:
         raise BadInput(f"--node-days must be above 0 and at most 1e9, not {node_days:g}")
     fleet = Fleet(racks, rack_nodes, node_days)
@@ -111,7 +108,7 @@ def _size(word: str, rack_nodes: int) -> int:
     return int(word)
 
 
-def _rows(fleet: "Fleet", sizes: list[int], share: float) -> list[Data]:
+def _rows(fleet: Fleet, sizes: list[int], share: float) -> list[Data]:
     recommended, healthy = fleet.recommended_slice(sizes, share), fleet.nodes * (1 - share)
     return [
         {
@@ -134,7 +131,7 @@ def _rows(fleet: "Fleet", sizes: list[int], share: float) -> list[Data]:
     ]
 
 
-def _draw(fleet: "Fleet", rows: list[Data], sizes: int) -> None:
+def _draw(fleet: Fleet, rows: list[Data], sizes: int) -> None:
     line(f"Usable nodes of {fleet.nodes:,}, and their share of the healthy ones")
     groups = [rows[start : start + sizes] for start in range(0, len(rows), sizes)]
     table(
@@ -163,9 +160,7 @@ def _period(hours: float) -> str:
     return f"{hours:.1f} hours" if hours >= 1 else f"{hours * 60:.3g} minutes"
 
 
-def _write_chart(path: Path, fleet: "Fleet", sizes: list[int], shares: list[float]) -> None:
-    from nvl.cli.render.chart import Axis, line_chart
-
+def _write_chart(path: Path, fleet: Fleet, sizes: list[int], shares: list[float]) -> None:
     reach = min(1, max(0.1, 1.25 * max(shares)))
     steps = [reach * point / CHART_POINTS for point in range(CHART_POINTS + 1)]
     chart = line_chart(

@@ -5,16 +5,15 @@ The defaults are the published design that docs/planning.md names.
 
 from dataclasses import asdict, replace
 from math import gcd
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from nvl.cli.arguments import examples
 from nvl.cli.render.output import Data, Format, Output, Styled, emit, heading, line, table
 from nvl.common.errors import BadInput
-
-if TYPE_CHECKING:
-    from nvl.planning.models.traffic import Training
+from nvl.planning.models import fat_tree, traffic
+from nvl.planning.models.traffic import Training, savings
 
 _MODELS = {"dense": "the dense model", "moe": "the mixture of experts"}
 
@@ -82,8 +81,6 @@ def network(
     output: Output = Format.TABLE,
 ) -> None:
     """Estimate communication times, switches and cables."""
-    from nvl.planning.models import fat_tree, traffic
-
     dense = traffic.Training(
         hidden=hidden,
         sequence=sequence,
@@ -121,7 +118,7 @@ def network(
     emit(output, view, _draw)
 
 
-def _check_experts(training: "Training") -> None:
+def _check_experts(training: Training) -> None:
     experts, replicas = training.experts, training.replicas
     if experts.active > experts.count:
         raise BadInput(f"--active-experts {experts.active} is more than --experts {experts.count}")
@@ -135,9 +132,7 @@ def _check_experts(training: "Training") -> None:
         )
 
 
-def _model(training: "Training", accumulation: int, compression: float) -> Data:
-    from nvl.planning.models.traffic import savings
-
+def _model(training: Training, accumulation: int, compression: float) -> Data:
     overhang = max(0, training.gradient_seconds - training.backward_seconds)
     return {
         "step_seconds": training.pass_steps() | training.gradient_steps(),

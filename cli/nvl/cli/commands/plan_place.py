@@ -2,15 +2,15 @@
 
 import gc
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from nvl.cli.arguments import examples
 from nvl.cli.render.output import Data, Format, Output, count, emit, heading, line, note, table
-
-if TYPE_CHECKING:
-    from nvl.planning.placement.what_if import Answer
+from nvl.planning.placement import what_if
+from nvl.planning.placement.sketch import read_sketch
+from nvl.planning.placement.what_if import Answer
 
 MAX_COUNT = 2**20
 
@@ -64,9 +64,6 @@ def place(
     output: Output = Format.TABLE,
 ) -> None:
     """Show where a job would go, or why it would wait."""
-    from nvl.planning.placement import what_if
-    from nvl.planning.placement.sketch import read_sketch
-
     # Nothing here makes cycles, so the collector would only walk a large sketch again and again.
     gc.disable()
     try:
@@ -80,7 +77,7 @@ def place(
     emit(output, _view(answer), _draw)
 
 
-def _view(answer: "Answer") -> Data:
+def _view(answer: Answer) -> Data:
     search = answer.search
     return {
         "feasible": bool(answer.slices),
@@ -96,7 +93,7 @@ def _view(answer: "Answer") -> Data:
     }
 
 
-def _reason(answer: "Answer") -> str:
+def _reason(answer: Answer) -> str:
     search = answer.search
     if not answer.slices:
         if search is None:

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import connect, examples, group
+from nvl.cli.arguments import connect, examples
 from nvl.cli.render import link_matrix, node_views
 from nvl.cli.render.output import Data, Format, Output, Styled, emit, line, plain, table
 from nvl.cli.render.rack_map import lacking
 from nvl.proto.v1 import operator_pb2 as pb
 
-app = group("List racks, see one's NVLinks and switches, or rename or remove it.")
+app = typer.Typer()
 
 Name = Annotated[str, typer.Argument(metavar="RACK")]
 _HEALTHS = ("healthy", "degraded", "failed", "unknown")

@@ -4,9 +4,11 @@ import math
 import statistics
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.progress import Progress
 
 from nvl.cli.arguments import examples
 from nvl.cli.durations import spell
@@ -14,14 +16,15 @@ from nvl.cli.render.output import Data, Format, Output, count, emit, line, note,
 from nvl.common.errors import BadInput
 from nvl.common.nvl72 import TRAYS_PER_RACK
 from nvl.options.spec import MAX_NODES, MAX_SECONDS
+from nvl.planning.replay.groups import GroupReplay, GroupSetup
+from nvl.planning.replay.player import Replay, Totals
 from nvl.planning.replay.policies import GroupPolicy, PlacementPolicy
+from nvl.planning.replay.setup import Setup, assign_outages
 from nvl.planning.replay.work import PROBATION_SECONDS, Costs
-
-if TYPE_CHECKING:
-    from nvl.planning.replay.player import Totals
-    from nvl.planning.replay.setup import Setup
-    from nvl.planning.traces.faults import FaultTrace
-    from nvl.planning.traces.jobs import JobTrace
+from nvl.planning.traces.faults import FaultTrace, read_faults
+from nvl.planning.traces.jobs import JobTrace, read_jobs
+from nvl.planning.traces.sheets import describe
+from nvl.planning.traces.times import Clock
 
 app = typer.Typer()
 
@@ -125,9 +128,6 @@ def replay(
 
     With several policies, the JSON output is a list.
     """
-    from nvl.planning.replay.groups import GroupSetup
-    from nvl.planning.replay.setup import Setup
-
     policies = _policies(policy)
     trace, traced = _read(faults, jobs, gpus_per_node)
     if traced is None and not trace.last_event_seconds:
@@ -152,13 +152,8 @@ def replay(
 
 def _read(
     faults: Path, jobs: Path | None, gpus_per_node: int
-) -> tuple["FaultTrace", "JobTrace | None"]:
+) -> tuple[FaultTrace, JobTrace | None]:
     """Both traces on one clock. It prints a note of whatever it skips or assumes."""
-    from nvl.planning.traces.faults import read_faults
-    from nvl.planning.traces.jobs import read_jobs
-    from nvl.planning.traces.sheets import describe
-    from nvl.planning.traces.times import Clock
-
     trace = read_faults(faults)
     if trace.skipped:
         note(f"{faults}: {describe(trace.skipped)}")
@@ -190,14 +185,7 @@ def _policies(text: str) -> list[PlacementPolicy | GroupPolicy]:
     return [known[name] for name in dict.fromkeys(names)]
 
 
-def _play(setup: "Setup", trace: "FaultTrace", seed: int) -> "Totals":
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from nvl.planning.replay.groups import GroupReplay, GroupSetup
-    from nvl.planning.replay.player import Replay
-    from nvl.planning.replay.setup import assign_outages
-
+def _play(setup: Setup, trace: FaultTrace, seed: int) -> Totals:
     ends = (job.submitted_seconds + job.duration_seconds for job in setup.jobs or ())
     total = max(ends, default=trace.last_event_seconds)
     with Progress(
@@ -211,7 +199,7 @@ def _play(setup: "Setup", trace: "FaultTrace", seed: int) -> "Totals":
         return played.play(trace.last_event_seconds, lambda now: bar.update(task, completed=now))
 
 
-def _view(setup: "Setup", totals: "Totals") -> Data:
+def _view(setup: Setup, totals: Totals) -> Data:
     def share(part: float, whole: float) -> float:
         return part / whole if whole else 0
 

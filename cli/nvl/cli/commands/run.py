@@ -9,12 +9,13 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import examples, is_utf8
+from nvl.cli.arguments import examples
 from nvl.cli.commands import job_flags
 from nvl.cli.slurm import calls
 from nvl.cli.slurm.driver import Driver
 from nvl.common.errors import BadInput
 from nvl.common.nvl72 import TRAYS_PER_RACK
+from nvl.common.text import is_utf8
 from nvl.options import messages
 from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
 

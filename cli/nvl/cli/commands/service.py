@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import DryRun, connect, duration, examples, group
+from nvl.cli.arguments import DryRun, connect, duration, examples
 from nvl.cli.commands import inherited, job_checks, job_flags
 from nvl.cli.render import service_views
 from nvl.cli.render.output import Format, Output, emit, line, note, plain
@@ -19,7 +19,7 @@ from nvl.options.spec import JobSpec
 from nvl.proto.v1 import services_pb2 as pb
 from nvl.proto.v1.services_pb2_grpc import ServicesStub
 
-app = group("Run inference services, whose replicas fail apart.")
+app = typer.Typer()
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A service's name.")]
 ReadyPath = Annotated[

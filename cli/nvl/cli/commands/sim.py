@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from nvl.cli.arguments import Nodes, examples, group
+from nvl.cli.arguments import Nodes, examples
 from nvl.cli.render.output import Format, Output, count, emit, line, note
 from nvl.common.client import CONFIG_VARIABLE, find_config
 from nvl.common.errors import BadInput
@@ -19,7 +19,7 @@ from nvl.sim.layout import MAX_RACKS, NIC_NAMES, BmcTrouble, HostTrouble, NvmlTr
 if TYPE_CHECKING:
     from nvl.sim.cluster import LocalCluster
 
-app = group("Run a real controller and real agents on simulated hardware.")
+app = typer.Typer()
 
 Folder = Annotated[
     Path, typer.Option("--dir", metavar="DIR", help="The folder for the simulated cluster's files.")

@@ -21,9 +21,10 @@ from nvl.cli.commands.config import MODELS, Kind
 from nvl.cli.commands.doctor import AgentFile, ControllerFile
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, plain
 from nvl.client import Client
-from nvl.common.config import NOT_TOML, canonical_key, load_config, read_table
+from nvl.common.config import NOT_TOML, load_config, read_table
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
+from nvl.common.sections import canonical_key
 from nvl.common.service import release
 from nvl.proto.v1 import fabric_pb2
 from nvl.proto.v1 import operator_pb2 as pb

@@ -10,13 +10,13 @@ import typer
 
 from nvl.agent.findings import Finding, Scope, Verdict
 from nvl.agent.kernel.xid import Scanner
-from nvl.cli.arguments import examples, group
+from nvl.cli.arguments import examples
 from nvl.cli.files import saved_logs
 from nvl.cli.files.streams import STDIN, open_input
 from nvl.cli.render.output import Data, Format, Output, count, line, note, state, table
 from nvl.common.text import decode_stream
 
-app = group("Explain hardware errors in a kernel log, with no controller.")
+app = typer.Typer()
 
 _MAX_KINDS = 1000
 

@@ -1,6 +1,7 @@
 """Printing JSON for scripts, CSV for spreadsheets, aligned text for people, and notes on stderr."""
 
 import csv
+import functools
 import json
 import os
 import sys
@@ -9,14 +10,15 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
-from google.protobuf.message import Message
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from nvl.common.errors import BadInput
 from nvl.common.text import printable
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
 
 #: A message as `plain` returns it. Tables are drawn from this too, so both formats agree.
 Data = dict[str, Any]
@@ -63,35 +65,44 @@ def state(word: str) -> Styled:
     return Styled(word, _COLOURS.get(word))
 
 
-def plain(message: Message) -> Data:
+def plain(message: "Message") -> Data:
     """Every field by its proto name, with null for what is unset and enums in lower case."""
-    data: Data = {}
-    for field in message.DESCRIPTOR.fields:
-        if field.name == "next_page_token":
-            continue
-        value = getattr(message, field.name)
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            data[field.name] = dict(sorted(value.items()))
-        elif field.is_repeated:
-            data[field.name] = [_plain_value(field.enum_type, item) for item in value]
-        elif field.has_presence and not message.HasField(field.name):
-            data[field.name] = None
-        else:
-            data[field.name] = _plain_value(field.enum_type, value)
-    return data
+    return {
+        name: None if may_be_unset and not message.HasField(name) else read(getattr(message, name))
+        for name, may_be_unset, read in _fields(message.DESCRIPTOR)
+    }
 
 
-def _plain_value(enum: Any, value: Any) -> Any:
-    if isinstance(value, Timestamp):
-        moment = value.ToDatetime().isoformat(timespec="milliseconds")
-        return f"{moment}Z"
-    if isinstance(value, Message):
-        return plain(value)
-    if enum and value in (values := enum.values_by_number):
-        prefix = values[0].name.removesuffix("UNSPECIFIED")
-        word = values[value].name.removeprefix(prefix).lower()
-        return "in-place" if word == "in_place" else word
-    return value
+@functools.cache
+def _fields(descriptor: Any) -> list[tuple[str, bool, Callable[[Any], Any]]]:
+    return [
+        (field.name, field.has_presence, _reader(field))
+        for field in descriptor.fields
+        if field.name != "next_page_token"
+    ]
+
+
+def _reader(field: Any) -> Callable[[Any], Any]:
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return lambda entries: dict(sorted(entries.items()))
+    read = _item_reader(field)
+    return (lambda items: [*map(read, items)]) if field.is_repeated else read
+
+
+def _item_reader(field: Any) -> Callable[[Any], Any]:
+    if kind := field.message_type:
+        return _timestamp if kind.full_name == "google.protobuf.Timestamp" else plain
+    if not field.enum_type:
+        return lambda value: value
+    values = field.enum_type.values_by_number
+    prefix = values[0].name.removesuffix("UNSPECIFIED")
+    words = {number: value.name.removeprefix(prefix).lower() for number, value in values.items()}
+    words |= {number: "in-place" for number, word in words.items() if word == "in_place"}
+    return lambda number: words.get(number, number)
+
+
+def _timestamp(stamp: Any) -> str:
+    return f"{stamp.ToDatetime().isoformat(timespec='milliseconds')}Z"
 
 
 def emit(output: Format, data: Any, draw: Callable[[Any], None]) -> None:
