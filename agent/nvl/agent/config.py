@@ -8,12 +8,11 @@ import socket
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-
 from nvl.agent.port_config import PortsConfig
-from nvl.common.config import Addresses, ConfigPath, Number, Seconds, Section, as_list
+from nvl.common.config import Addresses, ConfigPath, Number, Seconds, as_list
 from nvl.common.identity import NAME, NAME_RULE
 from nvl.common.logs import LogLevel
+from nvl.common.sections import AfterValidator, BeforeValidator, Field, Section, model_validator
 from nvl.common.tls import TlsConfig
 
 COMMAND_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
-
-from nvl.common.config import ConfigPath, Seconds, Section
+from nvl.common.config import ConfigPath, Seconds
+from nvl.common.sections import Field, Section
 
 
 class PortsConfig(Section):

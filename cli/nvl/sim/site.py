@@ -16,12 +16,13 @@ from typing import Any
 
 import tomli_w
 
-from nvl.common.config import canonical_key, check_config
+from nvl.common.config import check_config
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
 from nvl.common.hostlist import compress
 from nvl.common.identity import Identity, Role
 from nvl.common.nvl72 import GPU_ADDRESSES, Place, places
+from nvl.common.sections import canonical_key
 from nvl.controller.config.controller import ControllerConfig
 from nvl.pki.authority import Authority, tls_table
 from nvl.scaleout.cabling.leaves import Cable, Cabling, Leaf

@@ -2,10 +2,9 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
-
-from nvl.common.config import ConfigPath, EnrolmentAddress, Number, Section
+from nvl.common.config import ConfigPath, EnrolmentAddress, Number
 from nvl.common.errors import BadInput
+from nvl.common.sections import Field, Section, model_validator
 from nvl.pki.authority import Authority
 
 

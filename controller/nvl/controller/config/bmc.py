@@ -3,9 +3,8 @@
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
-
-from nvl.common.config import AnyCase, ReadableFile, Seconds, Section
+from nvl.common.config import AnyCase, ReadableFile, Seconds
+from nvl.common.sections import AfterValidator, Field, Section, model_validator
 from nvl.common.urls import check_url
 from nvl.controller.config.http import check_encrypted, read_login, verifying_context
 

@@ -4,10 +4,9 @@ import dataclasses
 import shlex
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
-
-from nvl.common.config import AnyCase, Number, Seconds, Section, as_list
+from nvl.common.config import AnyCase, Number, Seconds, as_list
 from nvl.common.identity import NAME, NAME_RULE
+from nvl.common.sections import AfterValidator, BeforeValidator, Field, Section
 from nvl.core.state.checks import BURN_IN, COMMAND, Check, CheckScope, Occasion
 from nvl.options.shipped_checks import SHIPPED
 from nvl.options.spec import BadOption, JobSpec, check_spec

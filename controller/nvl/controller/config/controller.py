@@ -5,20 +5,11 @@ import sys
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
-
 from nvl.common.codes import canonical_code
-from nvl.common.config import (
-    DEFAULT_PORT,
-    Address,
-    AnyCase,
-    ConfigPath,
-    Number,
-    Seconds,
-    Section,
-)
+from nvl.common.config import DEFAULT_PORT, Address, AnyCase, ConfigPath, Number, Seconds
 from nvl.common.identity import NAME, NAME_RULE
 from nvl.common.logs import LogLevel
+from nvl.common.sections import AfterValidator, Field, Section, model_validator
 from nvl.common.tls import TlsConfig
 from nvl.controller.config.access import EnrolmentConfig, UserConfig
 from nvl.controller.config.bmc import LEAK_SIGNAL, BmcConfig

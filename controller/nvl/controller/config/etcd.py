@@ -3,9 +3,8 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-
-from nvl.common.config import Section, as_list, with_port
+from nvl.common.config import as_list, with_port
+from nvl.common.sections import AfterValidator, BeforeValidator, Field, Section, model_validator
 from nvl.common.tls import TlsConfig
 
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\]):\d+")

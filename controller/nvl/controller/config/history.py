@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
-
-from nvl.common.config import Section
+from nvl.common.sections import Field, Section
 
 
 class HistoryConfig(Section):

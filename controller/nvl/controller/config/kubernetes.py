@@ -3,10 +3,9 @@
 from collections import Counter
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, model_validator
-
-from nvl.common.config import ReadableFile, Seconds, Section, as_list
+from nvl.common.config import ReadableFile, Seconds, as_list
 from nvl.common.errors import BadInput
+from nvl.common.sections import BeforeValidator, Field, Section, model_validator
 from nvl.controller.config.switches import hosts
 from nvl.core.state.outside import OutsideScheduler
 from nvl.kubernetes import names

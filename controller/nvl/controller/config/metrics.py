@@ -4,9 +4,8 @@ import re
 import ssl
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, model_validator
-
-from nvl.common.config import ReadableFile, Section, with_port
+from nvl.common.config import ReadableFile, with_port
+from nvl.common.sections import AfterValidator, Section, model_validator
 from nvl.controller.config.http import load_certificate
 
 PORT = 9472

@@ -4,10 +4,9 @@ import ssl
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-
-from nvl.common.config import AnyCase, ReadableFile, Section, with_port
+from nvl.common.config import AnyCase, ReadableFile, with_port
 from nvl.common.identity import NAME, NAME_RULE
+from nvl.common.sections import AfterValidator, BeforeValidator, Field, Section, model_validator
 from nvl.controller.config.http import load_certificate, read_secret, verifying_context
 from nvl.controller.config.switches import hosts
 from nvl.core.state.site import Response

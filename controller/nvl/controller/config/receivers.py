@@ -7,10 +7,9 @@ from enum import StrEnum
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit, urlunsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-
-from nvl.common.config import AnyCase, ReadableFile, Seconds, Section
+from nvl.common.config import AnyCase, ReadableFile, Seconds
 from nvl.common.identity import NAME, NAME_RULE
+from nvl.common.sections import AfterValidator, BeforeValidator, Field, Section, model_validator
 from nvl.common.urls import check_url
 from nvl.controller.config.http import (
     check_proxy,

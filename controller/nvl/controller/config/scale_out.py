@@ -2,9 +2,8 @@
 
 from typing import Annotated
 
-from pydantic import Field
-
-from nvl.common.config import Number, Seconds, Section
+from nvl.common.config import Number, Seconds
+from nvl.common.sections import Field, Section
 from nvl.scaleout.detection.thresholds import Thresholds
 
 Share = Annotated[Number, Field(gt=0, le=1)]

@@ -2,9 +2,8 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
-
-from nvl.common.config import ConfigPath, Seconds, Section
+from nvl.common.config import ConfigPath, Seconds
+from nvl.common.sections import BeforeValidator, Field, Section
 from nvl.controller.config.switches import hosts
 
 

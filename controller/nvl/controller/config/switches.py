@@ -2,11 +2,10 @@
 
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-
-from nvl.common.config import ReadableFile, Seconds, Section
+from nvl.common.config import ReadableFile, Seconds
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
+from nvl.common.sections import AfterValidator, BeforeValidator, Field, Section, model_validator
 from nvl.common.urls import check_url
 from nvl.controller.config.http import check_encrypted, read_login, verifying_context
 

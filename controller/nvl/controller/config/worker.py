@@ -1,7 +1,8 @@
 """A telemetry worker's config file. docs/configuration.md is made from it."""
 
-from nvl.common.config import Address, Addresses, Section
+from nvl.common.config import Address, Addresses
 from nvl.common.logs import LogLevel
+from nvl.common.sections import Section
 from nvl.common.tls import TlsConfig
 
 
