@@ -132,11 +132,12 @@ def against_cp_sat(size):
 
 def run_place(sketch, nodes):
     """The answer, the whole command's seconds, and its peak memory in MiB."""
-    program = "from nvl.cli.commands.plan import app; app()"
     arguments = ["place", "--cluster", sketch, "--nodes", str(nodes), "--slice", "16", "-o", "json"]
     start = time.perf_counter()
     with open(sketch.with_name("answer.json"), "w+") as answer:
-        _, peak, _ = run_measured([sys.executable, "-c", program, *arguments], answer)
+        _, peak, _ = run_measured(
+            [sys.executable, "-m", "nvl.cli.main", "plan", *arguments], answer
+        )
         seconds = time.perf_counter() - start
         answer.seek(0)
         return json.load(answer), seconds, peak / 2**20

@@ -1,5 +1,6 @@
 """What nvlctl does before it reaches a controller."""
 
+import gzip
 import importlib
 import json
 import os
@@ -54,6 +55,11 @@ def nvlctl(certified):
         ("sim up --racks 1 --dir .", "is not the simulator's"),
         ("sim down --dir nowhere", "holds no simulated cluster"),
         ("pki issue user .. --dir pki", "cannot be a certificate's name"),
+        ("pki issue user zoë --dir pki", "'zoë' cannot be a certificate's name"),
+        ("pki revoke user ana,zoë", "'zoë' cannot be a certificate's name"),
+        ("job cancel 'sweep-*'", "--name 'sweep-*'"),
+        ("check run n1 --check nccl --chdir /tmp", "--chdir"),
+        ("top --interval nan", "--interval"),
         ("pki issue user ana --dir nowhere", "holds no authority"),
     ],
     ids=ascii,
@@ -82,6 +88,29 @@ def test_pki_keeps_keys_private_and_overwrites_nothing(nvlctl, certified):
     nvlctl("pki init --dir site", expect=1)
     nvlctl("pki issue agent n[0-2] --dir site", expect=1)
     assert {path: path.read_bytes() for path in certified.glob("site/**/*.key")} == keys
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("backup own/file", "file"),
+        ("support-bundle own/file", "file"),
+        ("plan capacity --racks 2 --svg own/file", "file"),
+        ("pki issue user ana --dir pki --controller ctl1 --out own", "nvlctl.toml"),
+        ("pki issue user ana --dir pki --out own", "ca.crt"),
+    ],
+)
+@pytest.mark.parametrize(
+    "content",
+    [b"<svg>a year's work</svg>", gzip.compress(b"a"), b"\x1f\x8b"],
+    ids=["text", "gzip", "cut"],
+)
+def test_no_command_replaces_a_file_of_another_kind(nvlctl, certified, line, name, content):
+    (path := certified / "own" / name).parent.mkdir()
+    path.write_bytes(content)
+    assert f"own/{name} exists" in nvlctl(line, expect=1 if "pki" in line else 2).stderr
+    assert [*path.parent.iterdir()] == [path]
+    assert path.read_bytes() == content
 
 
 @pytest.mark.parametrize(

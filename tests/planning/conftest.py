@@ -4,7 +4,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from nvl.cli.commands import plan
+from nvl.cli.main import app
 from nvl.common.errors import BadInput
 
 
@@ -15,7 +15,7 @@ class Planner:
         self.folder = folder
 
     def run(self, line):
-        return CliRunner().invoke(plan.app, shlex.split(line), catch_exceptions=False)
+        return CliRunner().invoke(app, ["plan", *shlex.split(line)], catch_exceptions=False)
 
     def json(self, line):
         done = self.run(f"{line} -o json")

@@ -30,6 +30,17 @@ def duration(flag: str, summary: str) -> Any:
     )
 
 
+def number(summary: str, least: float, most: float, metavar: str = "X") -> Any:
+    """An option whose value is a float. typer's own range lets NaN through."""
+
+    def check(value: float | None) -> float | None:
+        if value is not None and not least <= value <= most:
+            raise typer.BadParameter(f"must be from {least:,.10g} to {most:,.10g}, not {value:g}")
+        return value
+
+    return typer.Option(callback=check, metavar=metavar, help=summary)
+
+
 def examples(*lines: str) -> str:
     """A help epilog. The backspace keeps its lines from being filled."""
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 from typer.testing import CliRunner
 
-from nvl.cli.arguments import group
-from nvl.cli.commands import fabric
 from nvl.cli.files.cabling import MAX_BYTES, read_wiring
+from nvl.cli.main import app
 from nvl.common.errors import BadInput
 from nvl.scaleout.cabling.check import check
 from nvl.scaleout.cabling.formats import parse
@@ -38,8 +37,6 @@ NOTED = "node,nic,leaf,notes\nn1,mlx5_0,a,ok\nn2,mlx5_0,a,{}\nn3,mlx5_0,b,{}\n"
 
 
 def nvlctl(*arguments):
-    app = group("nvlctl")
-    app.add_typer(fabric.app, name="fabric")
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any, BinaryIO, cast
 import typer
 
 from nvl.cli.arguments import connect, examples
+from nvl.cli.files import outputs
 from nvl.cli.render.output import Format, Output, count, emit, line, note, plain
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replacing
@@ -71,10 +72,10 @@ def _written(pieces: Iterable[pb.BackupPiece], file: BinaryIO) -> Iterator[bytes
 def backup(file: File, output: Output = Format.TABLE) -> None:
     """Copy the running controller's store and history to a file.
 
-    The file holds the environment variables of jobs, so keep it private.
+    It replaces an earlier backup of that name, and no other file. A backup holds the environment
+    variables of jobs, so keep it private.
     """
-    if not file.parent.is_dir() or (file.exists() and not file.is_file()):
-        raise BadInput(f"{file} must be a plain file in a folder that exists")
+    outputs.check_replaceable(file, outputs.BACKUP)
     with connect() as client, replacing(file, durable=True) as copy:
         pieces = BackupsStub(client.channel).Backup(pb.BackupRequest(), timeout=_TIMEOUT_SECONDS)
         records = backup_file.check(_written(pieces, copy))

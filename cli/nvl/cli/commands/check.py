@@ -71,6 +71,8 @@ def run(
     """Test nodes, and wait for the result. Exit with 1 unless every node has passed."""
     if check and command:
         raise BadInput("give either --check or a command")
+    if chdir and not command:
+        raise BadInput("--chdir is only for a command; give one after --")
     request = pb.StartCheckRequest(
         nodes=expand(nodes), scope=scope or "", timeout_seconds=time_limit, tolerance=tolerance
     )

@@ -10,9 +10,10 @@ from typing import Annotated
 import typer
 
 from nvl.cli.arguments import connect, examples
+from nvl.cli.files.outputs import write_svg
 from nvl.cli.menu import menu
 from nvl.cli.render import fabric_heatmap, fabric_views
-from nvl.cli.render.output import Format, Output, emit, plain, write_svg
+from nvl.cli.render.output import Format, Output, emit, plain
 from nvl.proto.v1 import fabric_pb2 as pb
 from nvl.proto.v1.fabric_pb2_grpc import FabricStub
 

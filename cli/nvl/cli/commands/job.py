@@ -1,5 +1,6 @@
 """`nvlctl job`: the commands that show, change and cancel jobs. Other modules have the rest."""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -177,7 +178,10 @@ def update(
         typer.Option(min=-1_000_000, max=1_000_000, help="A new priority. Higher starts first."),
     ] = None,
     time_limit: Annotated[
-        float | None, duration("--time", "A new time limit, or 0 for none.")
+        float | None,
+        duration(
+            "--time", "A new limit on its running time, counted from its start, or 0 for none."
+        ),
     ] = None,
     checkpointed: Annotated[
         bool,
@@ -224,6 +228,11 @@ def cancel(
     """
     if bool(names) == bool(users or states or patterns):
         raise BadInput("either name the jobs, or choose them with --user, --state or --name")
+    if pattern := next((name for name in names or () if "*" in name or "?" in name), None):
+        raise BadInput(
+            f"{pattern[:80]!r} is a pattern; give it as --name {shlex.quote(pattern[:80])}, "
+            "with --dry-run to see what it matches"
+        )
     with connect() as client:
         if names and len(names) == 1 and not dry_run:
             emit(output, plain(client.cancel(names[0])), job_views.in_brief)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from nvl.cli import durations, sizes
 from nvl.cli.commands import job_flags
 from nvl.common.config import AnyCase, ConfigPath, as_list, load_config
 from nvl.common.errors import BadInput
-from nvl.common.sections import BeforeValidator, Field, Section
+from nvl.common.sections import BeforeValidator, Field, Marker, Section
 from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
 
 
@@ -23,20 +24,17 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
-def _duration(value: Any) -> Any:
-    try:
-        durations.seconds(text := str(value))
-    except typer.BadParameter as error:
-        raise ValueError(str(error)) from None
-    return text
+def _read_by(parser: Callable[[str], object]) -> Marker:
+    """It stays text, as its flag's default must be."""
 
+    def check(value: object) -> str:
+        try:
+            parser(text := str(value))
+        except typer.BadParameter as error:
+            raise ValueError(str(error)) from None
+        return text
 
-def _size(value: Any) -> Any:
-    try:
-        sizes.size(text := str(value))
-    except typer.BadParameter as error:
-        raise ValueError(str(error)) from None
-    return text
+    return BeforeValidator(check)
 
 
 def _hostlists(value: Any) -> Any:
@@ -67,14 +65,14 @@ class JobFile(Section):
     priority: Whole | None = None
     restartable: bool | None = None
     preemptible: bool | None = None
-    time: Annotated[str, BeforeValidator(_duration)] | None = None
+    time: Annotated[str, _read_by(durations.seconds)] | None = None
     signal: str | None = None
     recovery: Annotated[Recovery, AnyCase] | None = None
     warm_spares: bool | None = None
     degradable: bool | None = None
     tensor_parallel: Whole | None = None
     retries: Whole | None = None
-    memory: Annotated[str, BeforeValidator(_size)] | None = None
+    memory: Annotated[str, _read_by(sizes.size)] | None = None
     after: Annotated[tuple[Text, ...], BeforeValidator(as_list)] | None = None
     interactive: bool | None = None
     chdir: ConfigPath | None = None

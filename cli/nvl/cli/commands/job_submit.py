@@ -153,8 +153,10 @@ def submit(
     job_checks.print_warnings(spec)
     with connect() as client:
         if dry_run:
-            preview = plain(client.operator.PreviewSubmit(request))
-            emit(output, preview["job"] | {"events": preview["events"]}, job_views.preview)
+            preview = client.operator.PreviewSubmit(request)
+            events = [*map(plain, preview.events)]
+            emit(output, plain(preview.job) | {"events": events}, job_views.preview)
+            _fail_if_cancelled(preview.job)
             return
         job = client.operator.SubmitJob(request)
         if interactive:
@@ -166,6 +168,13 @@ def submit(
         if job.state == pb.JOB_STATE_PENDING:
             job = client.job(job.id, with_forecast=True)
     emit(output, plain(job), job_views.in_brief)
+    _fail_if_cancelled(job)
+
+
+def _fail_if_cancelled(job: pb.Job) -> None:
+    """As it is at once, if it comes after a job that has failed."""
+    if job.state == pb.JOB_STATE_CANCELLED:
+        raise typer.Exit(1)
 
 
 @app.command(epilog=examples("nvlctl job wait pretrain && ./publish.sh"))

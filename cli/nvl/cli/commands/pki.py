@@ -104,15 +104,15 @@ def issue(
     except ValueError as error:
         raise BadInput(f"--controller: {error}") from None
     authority = Authority.load(folder)
-    targets = {name: out or folder / role / name for name in expand(names)}
+    targets = {name: out or folder / role / name for name in _holders(names)}
     if out and len(targets) > 1:
         raise BadInput("--out takes one name's files; issue them one at a time")
     if out and (out / "ca.key").exists():
         raise BadInput(f"--out: {out} holds an authority; choose another folder")
-    for name, target in targets.items():
-        check_name(name)
-        if (target / "tls.key").exists() and not force:
-            raise NvlError(f"{target} already holds a certificate; --force replaces it")
+    written = ["tls.key", "tls.crt", "ca.crt", *["nvlctl.toml"] * bool(client)]
+    for path in (target / file for target in targets.values() for file in written):
+        if path.exists() and not force:
+            raise NvlError(f"{path} exists already; --force replaces it")
     issued, lives = [], {}
     for name, target in targets.items():
         who = Identity(role, name)
@@ -133,6 +133,16 @@ def issue(
     emit(output, issued, _draw_issued)
     if not out and output is Format.TABLE:
         note("Move each folder to its holder: whoever can read a copy can act as them.")
+
+
+def _holders(hostlist: str) -> list[str]:
+    """Without brackets it is plain names, and a bad one is no fault of the notation."""
+    names = hostlist.replace(",", " ").split()
+    if "[" in hostlist or not names:
+        names = expand(hostlist)
+    for name in names:
+        check_name(name)
+    return names
 
 
 def _draw_issued(issued: list[Data]) -> None:
@@ -227,7 +237,7 @@ def revoke(
     output: Output = Format.TABLE,
 ) -> None:
     """Revoke every certificate issued to these names so far, and hold their waiting jobs."""
-    revoked = expand(names)
+    revoked = _holders(names)
     with connect() as client:
         done = plain(AccessStub(client.channel).Revoke(pb.RevokeRequest(role=role, names=revoked)))
     emit(output, {"role": role, "names": revoked, **done}, _draw_revoked)

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import examples
+from nvl.cli.arguments import examples, number
+from nvl.cli.files.outputs import write_svg
 from nvl.cli.render.chart import Axis, line_chart
 from nvl.cli.render.output import (
     Data,
@@ -18,7 +19,6 @@ from nvl.cli.render.output import (
     line,
     note,
     table,
-    write_svg,
 )
 from nvl.common.errors import BadInput
 from nvl.planning.models.availability import Fleet
@@ -59,7 +59,8 @@ def capacity(
         int, typer.Option(min=1, max=1024, help="The number of nodes in a rack.")
     ] = 18,
     node_days: Annotated[
-        float, typer.Option(help="The mean number of days between one node's interruptions.")
+        float,
+        number("The mean number of days between one node's interruptions.", 1e-3, 1e9, "DAYS"),
     ] = 490,
     svg: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a chart to this SVG file.")
@@ -67,8 +68,6 @@ def capacity(
     output: Output = Format.TABLE,
 ) -> None:
     """Show how many nodes each slice size can use while some are down."""
-    if not 0 < node_days <= 1e9:
-        raise BadInput(f"--node-days must be above 0 and at most 1e9, not {node_days:g}")
     fleet = Fleet(racks, rack_nodes, node_days)
     shares = [_share(word) for word in _words("--unavailable", unavailable)]
     if slices is None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nvl.cli.arguments import examples
+from nvl.cli.arguments import examples, number
 from nvl.cli.render.output import Data, Format, Output, Styled, emit, heading, line, table
 from nvl.common.errors import BadInput
 from nvl.planning.models import fat_tree, traffic
@@ -25,13 +25,7 @@ def _whole(text: str, least: int = 1) -> Any:
 
 
 def _real(text: str, least: float = 0.001) -> Any:
-    def check(value: float) -> float:
-        # Not typer's own range, which lets NaN through.
-        if not least <= value <= 1e9:
-            raise typer.BadParameter(f"must be from {least:g} to 1e9, not {value:g}")
-        return value
-
-    return typer.Option(callback=check, metavar="X", help=text)
+    return number(text, least, 1e9)
 
 
 @app.command(

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from nvl.cli.arguments import examples
+from nvl.cli.arguments import examples, number
 from nvl.cli.durations import spell
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, table
 from nvl.common.errors import BadInput
@@ -35,13 +35,8 @@ _POLICIES = (
 )
 
 
-def _number(summary: str, least: float = 0, most: float = MAX_SECONDS) -> Any:
-    def finite(value: float) -> float:
-        if math.isnan(value):
-            raise typer.BadParameter("give a number")
-        return value
-
-    return typer.Option(min=least, max=most, callback=finite, help=summary)
+def _seconds(summary: str, least: float = 0) -> Any:
+    return number(summary, least, MAX_SECONDS, "SECONDS")
 
 
 @app.command(
@@ -103,23 +98,24 @@ def replay(
             help="The number of GPUs in a node, for converting the job trace's GPUs to nodes.",
         ),
     ] = 4,
-    restart_seconds: Annotated[float, _number("How long a job takes to restart.")] = Costs.restart,
+    restart_seconds: Annotated[float, _seconds("How long a job takes to restart.")] = Costs.restart,
     checkpoint_seconds: Annotated[
-        float, _number("How long a job pauses to save a checkpoint.")
+        float, _seconds("How long a job pauses to save a checkpoint.")
     ] = Costs.checkpoint,
     checkpoint_interval_seconds: Annotated[
-        float, _number("How long a job works between two checkpoints.", 1)
+        float, _seconds("How long a job works between two checkpoints.", 1)
     ] = Costs.checkpoint_interval,
     probation_seconds: Annotated[
-        float, _number("How long a repaired node waits before it takes jobs.")
+        float, _seconds("How long a repaired node waits before it takes jobs.")
     ] = PROBATION_SECONDS,
     spanning_loss: Annotated[
         float,
-        _number(
+        number(
             "Under the policy `blind`, the share of its speed that a job loses while a slice "
             "spans racks.",
             0,
             0.99,
+            "SHARE",
         ),
     ] = Costs.spanning_loss,
     output: Output = Format.TABLE,

@@ -1,23 +1,25 @@
-"""`nvlctl sim`: run a local cluster on simulated hardware, which is imported only when used."""
+"""`nvlctl sim`: run a local cluster on simulated hardware."""
 
-import math
 import shlex
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from nvl.cli.arguments import Nodes, examples
+from nvl.cli.arguments import Nodes, examples, number
 from nvl.cli.render.output import Format, Output, count, emit, line, note
 from nvl.common.client import CONFIG_VARIABLE, find_config
 from nvl.common.errors import BadInput
 from nvl.common.hostlist import expand
 from nvl.common.nvl72 import GPU_ADDRESSES, LINKS_PER_GPU, TRAYS_PER_RACK
+from nvl.common.urls import check_url
+from nvl.sim import site
+from nvl.sim.capture import capture_node
+from nvl.sim.cluster import LocalCluster
+from nvl.sim.hardware import Fault
+from nvl.sim.injection import inject_fault
 from nvl.sim.layout import MAX_RACKS, NIC_NAMES, BmcTrouble, HostTrouble, NvmlTrouble, SwitchTrouble
-
-if TYPE_CHECKING:
-    from nvl.sim.cluster import LocalCluster
 
 app = typer.Typer()
 
@@ -31,10 +33,8 @@ class Part(StrEnum):
     AGENTS = "agents"
 
 
-def _cluster(folder: Path | None = None) -> "LocalCluster":
+def _cluster(folder: Path | None = None) -> LocalCluster:
     """By default, the one that the client's config names."""
-    from nvl.sim.cluster import LocalCluster
-
     if folder is None:
         sim = find_config().sim
         if sim is None:
@@ -79,9 +79,6 @@ def up(
     output: Output = Format.TABLE,
 ) -> None:
     """Start a cluster in the background, and wait until its nodes are ready."""
-    from nvl.common.urls import check_url
-    from nvl.sim import site
-
     try:
         webhook = webhook if webhook is None else check_url(webhook)
     except ValueError as error:
@@ -113,12 +110,6 @@ def down(folder: Folder, output: Output = Format.TABLE) -> None:
 
 def _link(summary: str) -> Any:
     return typer.Option(metavar="N", min=0, max=LINKS_PER_GPU - 1, help=summary)
-
-
-def _share(value: float | None) -> float | None:
-    if value is not None and (math.isnan(value) or not 0 <= value <= 1):
-        raise typer.BadParameter("give a share from 0 to 1, such as 0.001 for 0.1%")
-    return value
 
 
 @app.command(
@@ -183,17 +174,11 @@ def inject(
     ] = None,
     nic_loss: Annotated[
         float | None,
-        typer.Option(
-            metavar="RATIO", callback=_share, help="Make the NICs lose this share of their packets."
-        ),
+        number("Make the NICs lose this share of their packets.", 0, 1, "RATIO"),
     ] = None,
     nic_stall: Annotated[
         float | None,
-        typer.Option(
-            metavar="FRACTION",
-            callback=_share,
-            help="Make the NICs wait for credit for this share of the time.",
-        ),
+        number("Make the NICs wait for credit for this share of the time.", 0, 1, "FRACTION"),
     ] = None,
     nic: Annotated[
         list[str] | None,
@@ -206,9 +191,7 @@ def inject(
     ] = False,
     slow: Annotated[
         float | None,
-        typer.Option(
-            metavar="SHARE", callback=_share, help="Take this share off the GPUs' clocks and power."
-        ),
+        number("Take this share off the GPUs' clocks and power.", 0, 1, "SHARE"),
     ] = None,
     hot: Annotated[
         bool, typer.Option("--hot", help="Overheat the GPUs, which then slow down by 30%.")
@@ -251,9 +234,6 @@ def inject(
     output: Output = Format.TABLE,
 ) -> None:
     """Make simulated hardware fail, or recover."""
-    from nvl.sim.hardware import Fault
-    from nvl.sim.injection import inject_fault
-
     fault = Fault(
         clear=clear,
         kmsg=tuple(kmsg or ()),
@@ -319,7 +299,5 @@ def capture(
 
     The cluster need not be running.
     """
-    from nvl.sim.capture import capture_node
-
     capture_node(_cluster().folder, node, file)
     emit(output, {"captured": node, "file": str(file)}, lambda _: note(f"Wrote {file}."))

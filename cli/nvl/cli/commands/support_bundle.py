@@ -19,6 +19,7 @@ from nvl.cli.arguments import connect, examples
 from nvl.cli.commands import doctor_checks
 from nvl.cli.commands.config import MODELS, Kind
 from nvl.cli.commands.doctor import AgentFile, ControllerFile
+from nvl.cli.files import outputs
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, plain
 from nvl.client import Client
 from nvl.common.config import NOT_TOML, load_config, read_table
@@ -61,8 +62,7 @@ def support_bundle(
     """Gather the cluster's state, and this machine's configs and logs, without secrets."""
     name = time.strftime("nvlctl-support-%Y%m%dT%H%M%SZ", time.gmtime())
     file = file or Path(f"{name}.tar.gz")
-    if not file.parent.is_dir() or (file.exists() and not file.is_file()):
-        raise BadInput(f"{file} must be a plain file in a folder that exists")
+    outputs.check_replaceable(file, outputs.BUNDLE)
     configs = doctor_checks.config_files(agent_config, controller_config)
     found: dict[str, Any] = {}
     missing = {}

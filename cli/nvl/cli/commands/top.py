@@ -18,9 +18,10 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import connect, examples
+from nvl.cli.arguments import connect, examples, number
+from nvl.cli.files.outputs import write_svg
 from nvl.cli.render import screen, top_views
-from nvl.cli.render.output import Data, Format, Output, emit, line, plain, write_svg
+from nvl.cli.render.output import Data, Format, Output, emit, line, plain
 from nvl.cli.render.top_views import METRICS, Page, Position
 from nvl.client import Client
 from nvl.common.errors import NvlError
@@ -39,9 +40,7 @@ def top(
     page: Annotated[
         Page, typer.Option(case_sensitive=False, help="The page to start on.")
     ] = Page.ALL,
-    interval: Annotated[
-        float, typer.Option(min=0.2, max=3600, help="The number of seconds between refreshes.")
-    ] = 2,
+    interval: Annotated[float, number("The time between refreshes.", 0.2, 3600, "SECONDS")] = 2,
     once: Annotated[
         bool,
         typer.Option(
@@ -74,8 +73,8 @@ def _print(rows: list[screen.Row]) -> None:
 def look(client: Client) -> Data:
     heat = {}
     for metric in METRICS:
-        number = fabric_pb2.HeatmapMetric.Value(f"HEATMAP_METRIC_{metric.upper()}")
-        request = fabric_pb2.GetHeatmapRequest(metric=number)
+        kind = fabric_pb2.HeatmapMetric.Value(f"HEATMAP_METRIC_{metric.upper()}")
+        request = fabric_pb2.GetHeatmapRequest(metric=kind)
         view = FabricStub(client.channel).GetHeatmap(request)
         rows = {row.name: [None if math.isnan(v) else v for v in row.values] for row in view.rows}
         heat[metric] = {"rails": [*view.rails], "racks": rows}

@@ -41,6 +41,7 @@ class _Block:
 def topology(context: typer.Context, output: Output = Format.TABLE) -> None:
     """Draw each rack's trays by job and health."""
     if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: {"output": output}}
         return
     with connect() as client:
         emit(output, plain(client.topology()), rack_map.draw)

@@ -1,7 +1,6 @@
 """`nvlctl xid explain`: judge the errors in a saved kernel log, as the agent would."""
 
 import json
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Annotated
@@ -13,7 +12,7 @@ from nvl.agent.kernel.xid import Scanner
 from nvl.cli.arguments import examples
 from nvl.cli.files import saved_logs
 from nvl.cli.files.streams import STDIN, open_input
-from nvl.cli.render.output import Data, Format, Output, count, line, note, state, table
+from nvl.cli.render.output import Data, Format, Output, count, emit_array, line, note, state, table
 from nvl.common.text import decode_stream
 
 app = typer.Typer()
@@ -36,7 +35,7 @@ def explain(
     with open_input(file or STDIN) as stream:
         found = findings(decode_stream(stream))
         if output is Format.JSON:
-            _print_json(found)
+            emit_array(json.dumps(_entry(*each)) for each in found)
         else:
             _print_summary(found)
 
@@ -62,15 +61,6 @@ def _entry(number: int, finding: Finding) -> Data:
         "links": finding.links,
         "line": number,
     }
-
-
-def _print_json(found: Iterable[tuple[int, Finding]]) -> None:
-    """As they come, so that a log of any length takes the same memory."""
-    separator = "[\n"
-    for number, finding in found:
-        sys.stdout.write(f"{separator}  {json.dumps(_entry(number, finding))}")
-        separator = ",\n"
-    print("[]" if separator == "[\n" else "\n]")
 
 
 def _print_summary(found: Iterable[tuple[int, Finding]]) -> None:

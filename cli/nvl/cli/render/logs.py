@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable
 
+from nvl.cli.render.output import emit_array
 from nvl.client import Lines
 from nvl.common.text import printable
 
@@ -23,15 +24,7 @@ def print_json_lines(batches: Iterable[Lines]) -> None:
 
 
 def print_json_array(batches: Iterable[Lines]) -> None:
-    """It is closed even after an error, so that what could be read can be parsed."""
-    separator = "\n  "
-    sys.stdout.write("[")
-    try:
-        for batch in batches:
-            sys.stdout.write(separator + ",\n  ".join(_entries(batch)))
-            separator = ",\n  "
-    finally:
-        print("\n]")
+    emit_array(entry for batch in batches for entry in _entries(batch))
 
 
 def _entries(batch: Lines) -> list[str]:

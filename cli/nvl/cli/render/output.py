@@ -9,12 +9,10 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from nvl.common.errors import BadInput
 from nvl.common.text import printable
 
 if TYPE_CHECKING:
@@ -112,6 +110,18 @@ def emit(output: Format, data: Any, draw: Callable[[Any], None]) -> None:
         draw(data)
 
 
+def emit_array(items: Iterable[str]) -> None:
+    """Of JSON texts, as they come. It is closed even after an error, so that it can be parsed."""
+    separator = "\n  "
+    sys.stdout.write("[")
+    try:
+        for item in items:
+            sys.stdout.write(separator + item)
+            separator = ",\n  "
+    finally:
+        print("\n]" if "," in separator else "]")
+
+
 def emit_sheet(
     output: Sheet, rows: list[Data], columns: Sequence[str], draw: Callable[[Any], None]
 ) -> None:
@@ -135,13 +145,6 @@ def _cell(value: object) -> object:
     text = printable(value)
     is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if is_formula else text
-
-
-def write_svg(path: Path, image: str) -> None:
-    try:
-        path.write_text(image, "utf-8")
-    except OSError as error:
-        raise BadInput(f"--svg: cannot write {path}: {error.strerror}") from None
 
 
 def note(text: str) -> None:
