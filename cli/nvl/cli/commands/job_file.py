@@ -2,16 +2,17 @@
 
 import dataclasses
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import BeforeValidator
 
 from nvl.cli import durations, sizes
 from nvl.cli.commands import job_flags
-from nvl.common.config import AnyCase, ConfigPath, Section, as_list, load_config
+from nvl.common.config import AnyCase, ConfigPath, as_list, load_config
 from nvl.common.errors import BadInput
+from nvl.common.sections import BeforeValidator, Field, Marker, Section
 from nvl.options.spec import BadOption, JobSpec, Recovery, check_spec
 
 
@@ -23,20 +24,17 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
-def _duration(value: Any) -> Any:
-    try:
-        durations.seconds(text := str(value))
-    except typer.BadParameter as error:
-        raise ValueError(str(error)) from None
-    return text
+def _read_by(parser: Callable[[str], object]) -> Marker:
+    """It stays text, as its flag's default must be."""
 
+    def check(value: object) -> str:
+        try:
+            parser(text := str(value))
+        except typer.BadParameter as error:
+            raise ValueError(str(error)) from None
+        return text
 
-def _size(value: Any) -> Any:
-    try:
-        sizes.size(text := str(value))
-    except typer.BadParameter as error:
-        raise ValueError(str(error)) from None
-    return text
+    return BeforeValidator(check)
 
 
 def _hostlists(value: Any) -> Any:
@@ -56,7 +54,7 @@ Words = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, st
 class JobFile(Section):
     """The keys of a job file. Each is named after its flag."""
 
-    command: Annotated[list[Text], Words] | None = None
+    command: Annotated[tuple[Text, ...], Words] | None = None
     name: Text | None = None
     nodes: Whole | None = None
     slice: Whole | None = None
@@ -67,20 +65,20 @@ class JobFile(Section):
     priority: Whole | None = None
     restartable: bool | None = None
     preemptible: bool | None = None
-    time: Annotated[str, BeforeValidator(_duration)] | None = None
+    time: Annotated[str, _read_by(durations.seconds)] | None = None
     signal: str | None = None
     recovery: Annotated[Recovery, AnyCase] | None = None
     warm_spares: bool | None = None
     degradable: bool | None = None
     tensor_parallel: Whole | None = None
     retries: Whole | None = None
-    memory: Annotated[str, BeforeValidator(_size)] | None = None
+    memory: Annotated[str, _read_by(sizes.size)] | None = None
     after: Annotated[tuple[Text, ...], BeforeValidator(as_list)] | None = None
     interactive: bool | None = None
     chdir: ConfigPath | None = None
     image: str | None = None
     output: str | None = None
-    env: dict[str, Text] = {}  # noqa: RUF012 (pydantic copies it)
+    env: dict[str, Text] = Field(default_factory=dict)
 
     def check(self, path: Path) -> None:
         """Raise what `job submit` would refuse, whatever flags supplied the missing keys."""
@@ -123,6 +121,6 @@ def _by_parameter(by_key: dict[str, Any]) -> dict[str, Any]:
 def use_as_defaults(context: typer.Context, path: Path | None) -> None:
     """Flags override the job file. Its `env` goes in `context.meta`, since flags add to that."""
     if path is not None:
-        given = load_config(path, JobFile).model_dump(exclude_none=True, mode="json")
+        given = load_config(path, JobFile).model_dump(exclude_none=True)
         context.meta["env"] = given.pop("env")
         context.default_map = _by_parameter(given)

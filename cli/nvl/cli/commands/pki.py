@@ -7,7 +7,7 @@ from typing import Annotated
 import tomli_w
 import typer
 
-from nvl.cli.arguments import Nodes, connect, duration, examples, group
+from nvl.cli.arguments import Nodes, connect, duration, examples
 from nvl.cli.render.output import (
     Data,
     Format,
@@ -26,10 +26,13 @@ from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
 from nvl.common.hostlist import compress, expand
 from nvl.common.identity import Identity, Role
+from nvl.pki.authority import Authority, check_name, issued, note_issued, tls_table
+from nvl.pki.certificates import life_of
+from nvl.pki.holders import holder_state
 from nvl.proto.v1 import access_pb2 as pb
 from nvl.proto.v1.access_pb2_grpc import AccessStub
 
-app = group("Make the certificate authority, and issue, list, renew and revoke certificates.")
+app = typer.Typer()
 
 Folder = Annotated[
     Path, typer.Option("--dir", metavar="DIR", help="The folder of the certificate authority.")
@@ -39,8 +42,6 @@ Folder = Annotated[
 @app.command(epilog=examples("nvlctl pki init --dir pki"))
 def init(folder: Folder, output: Output = Format.TABLE) -> None:
     """Create a certificate authority. Whoever can read its key controls the cluster."""
-    from nvl.pki.authority import Authority
-
     made = {"dir": str(folder), "fingerprint": Authority.create(folder).fingerprint}
     emit(output, made, lambda _: fields(("Authority", folder), ("SHA-256", made["fingerprint"])))
 
@@ -93,9 +94,6 @@ def issue(
 
     Each gets the files ca.crt, tls.crt and tls.key, in DIR/ROLE/NAME.
     """
-    from nvl.pki.authority import Authority, check_name, note_issued, tls_table
-    from nvl.pki.certificates import life_of
-
     if host and role is not Role.CONTROLLER:
         raise BadInput("--host is only for the role controller")
     if controller and role in (Role.CONTROLLER, Role.AGENT):
@@ -106,15 +104,15 @@ def issue(
     except ValueError as error:
         raise BadInput(f"--controller: {error}") from None
     authority = Authority.load(folder)
-    targets = {name: out or folder / role / name for name in expand(names)}
+    targets = {name: out or folder / role / name for name in _holders(names)}
     if out and len(targets) > 1:
         raise BadInput("--out takes one name's files; issue them one at a time")
     if out and (out / "ca.key").exists():
         raise BadInput(f"--out: {out} holds an authority; choose another folder")
-    for name, target in targets.items():
-        check_name(name)
-        if (target / "tls.key").exists() and not force:
-            raise NvlError(f"{target} already holds a certificate; --force replaces it")
+    written = ["tls.key", "tls.crt", "ca.crt", *["nvlctl.toml"] * bool(client)]
+    for path in (target / file for target in targets.values() for file in written):
+        if path.exists() and not force:
+            raise NvlError(f"{path} exists already; --force replaces it")
     issued, lives = [], {}
     for name, target in targets.items():
         who = Identity(role, name)
@@ -135,6 +133,16 @@ def issue(
     emit(output, issued, _draw_issued)
     if not out and output is Format.TABLE:
         note("Move each folder to its holder: whoever can read a copy can act as them.")
+
+
+def _holders(hostlist: str) -> list[str]:
+    """Without brackets it is plain names, and a bad one is no fault of the notation."""
+    names = hostlist.replace(",", " ").split()
+    if "[" in hostlist or not names:
+        names = expand(hostlist)
+    for name in names:
+        check_name(name)
+    return names
 
 
 def _draw_issued(issued: list[Data]) -> None:
@@ -166,9 +174,6 @@ def list_holders(
 
 def _with_issued(listed: list[pb.Holder], folder: Path) -> list[pb.Holder]:
     """Add the certificates that the authority has issued since each holder last called."""
-    from nvl.pki.authority import issued
-    from nvl.pki.holders import holder_state
-
     views = {f"{view.role}/{view.name}": view for view in listed}
     for key, life in issued(folder).items():
         role, _, name = key.partition("/")
@@ -232,7 +237,7 @@ def revoke(
     output: Output = Format.TABLE,
 ) -> None:
     """Revoke every certificate issued to these names so far, and hold their waiting jobs."""
-    revoked = expand(names)
+    revoked = _holders(names)
     with connect() as client:
         done = plain(AccessStub(client.channel).Revoke(pb.RevokeRequest(role=role, names=revoked)))
     emit(output, {"role": role, "names": revoked, **done}, _draw_revoked)

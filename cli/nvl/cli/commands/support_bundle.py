@@ -19,11 +19,13 @@ from nvl.cli.arguments import connect, examples
 from nvl.cli.commands import doctor_checks
 from nvl.cli.commands.config import MODELS, Kind
 from nvl.cli.commands.doctor import AgentFile, ControllerFile
+from nvl.cli.files import outputs
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note, plain
 from nvl.client import Client
-from nvl.common.config import NOT_TOML, canonical_key, load_config, read_table
+from nvl.common.config import NOT_TOML, load_config, read_table
 from nvl.common.errors import BadInput, NvlError
 from nvl.common.files import replace_file
+from nvl.common.sections import canonical_key
 from nvl.common.service import release
 from nvl.proto.v1 import fabric_pb2
 from nvl.proto.v1 import operator_pb2 as pb
@@ -60,8 +62,7 @@ def support_bundle(
     """Gather the cluster's state, and this machine's configs and logs, without secrets."""
     name = time.strftime("nvlctl-support-%Y%m%dT%H%M%SZ", time.gmtime())
     file = file or Path(f"{name}.tar.gz")
-    if not file.parent.is_dir() or (file.exists() and not file.is_file()):
-        raise BadInput(f"{file} must be a plain file in a folder that exists")
+    outputs.check_replaceable(file, outputs.BUNDLE)
     configs = doctor_checks.config_files(agent_config, controller_config)
     found: dict[str, Any] = {}
     missing = {}
