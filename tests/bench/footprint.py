@@ -23,9 +23,7 @@ from tests.support.services import service, write_config
 from tests.support.sysfs import write_port
 from tests.support.waiting import until
 
-IMPORTS = (
-    "import grpc.aio, google.protobuf.message, pynvml, structlog; from pydantic import BaseModel"
-)
+IMPORTS = "import grpc.aio, google.protobuf.message, pydantic_core, pynvml, structlog"
 
 
 @contextlib.contextmanager

@@ -5,15 +5,13 @@ import re
 from pathlib import Path
 from typing import get_args, get_origin
 
-import typer.main
-
 from nvl.agent.config import AgentConfig
-from nvl.cli.main import assemble
 from nvl.common.client import ClientConfig
-from nvl.common.config import Section
+from nvl.common.sections import Section
 from nvl.common.tls import TlsConfig
 from nvl.controller.config.controller import ControllerConfig
 from nvl.controller.config.worker import WorkerConfig
+from tests.support.commands import commands
 
 DOCS = Path(__file__).parents[2] / "docs"
 FILES = [
@@ -111,14 +109,6 @@ def configuration():
                     lines.append(f"| `{name}` | {_default(field)} | {_meaning(table, name)} |")
             lines.append("")
     return "\n".join(lines)
-
-
-def commands(group=None, path=("nvlctl",)):
-    for name, command in (group or typer.main.get_command(assemble())).commands.items():
-        if not hasattr(command, "commands") or command.invoke_without_command:
-            yield (*path, name), command
-        if hasattr(command, "commands"):
-            yield from commands(command, (*path, name))
 
 
 def cli():

@@ -10,7 +10,7 @@ import tomllib
 import pytest
 import typer.main
 
-from nvl.cli.main import assemble
+from nvl.cli.main import app
 from tests.docs.references import DOCS, PAGES, commands
 from tests.support.lab import BIN, ROOT, XID_79
 from tests.support.waiting import until
@@ -31,7 +31,7 @@ def test_the_references_are_up_to_date(page):
 def test_each_command_and_flag_that_is_named_exists(page):
     known = dict(commands())
     groups = {path[:n] for path in known for n in (1, 2)}
-    root = {flag for each in typer.main.get_command(assemble()).params for flag in each.opts}
+    root = {flag for each in typer.main.get_command(app).params for flag in each.opts}
     text = page.read_text().replace("\\\n", " ")
     code = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
     mentions = re.findall(r"`(nvlctl\s[^`]*)`", re.sub("(?s)```.*?```", "", text))

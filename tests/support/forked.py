@@ -69,8 +69,9 @@ def _serve():
     import nvl.controller.config.controller
     import nvl.sim.cluster  # noqa: F401
     from nvl.cli import main
+    from tests.support.commands import commands
 
-    main.assemble()
+    list(commands())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=os.dup(0))
     while descriptors := socket.recv_fds(requests, 1, 4)[1]:

@@ -249,4 +249,4 @@ class AgentConfig(Section):
     repair: RepairConfig = Field(default_factory=RepairConfig)
     #: By name, the actions that an operator can [roll over
     #: racks](maintenance.md#roll-an-action-over-racks).
-    maintenance: Annotated[dict[ActionName, ActionConfig], Field(max_length=32)] = {}  # noqa: RUF012 (pydantic copies it)
+    maintenance: Annotated[dict[ActionName, ActionConfig], Field(max_length=32)] = {}  # noqa: RUF012 (each gets a copy)

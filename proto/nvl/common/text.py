@@ -1,20 +1,18 @@
 """Reading text as people save it, and showing text that cannot be trusted."""
 
-import codecs
-import contextlib
 import io
 import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
 
 from nvl.common.errors import BadInput
 
 # Control characters, line separators, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# In this order, since one of UTF-32's byte order marks begins with one of UTF-16's.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_LE, codecs.BOM_BE): "utf-16",
-}
+# In order of preference. Latin-1 accepts any bytes, so there is always an answer.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 
 def printable(text: str) -> str:
@@ -33,23 +31,23 @@ def shorten(text: str, limit: int) -> str:
 
 def decode(data: bytes) -> str:
     """Text with plain newlines, from UTF-8, UTF-16 or Windows-1252, with or without a BOM."""
-    # The first that fits is taken. Judging which text looks likelier misreads short passwords.
-    for encoding in (_marked_encoding(data), "cp1252"):
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            break
-    else:
-        text = data.decode("latin-1")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # With these settings the first encoding that fits is taken. Left to judge which text looks
+    # likelier, the library misreads short ones such as passwords.
+    found = from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=99,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    )
+    return str(found.best()).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decode_stream(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """For text of any length, which is UTF-8 unless a BOM says otherwise."""
-    return io.TextIOWrapper(stream, _marked_encoding(stream.peek(4)), errors="replace")
-
-
-def _marked_encoding(start: bytes) -> str:
-    return next((name for marks, name in _MARKS.items() if start.startswith(marks)), "utf-8-sig")
+    """For text of any length, which is UTF-8 unless a BOM says otherwise. It may keep the BOM."""
+    encoding, _ = identify_sig_or_bom(stream.peek(4)[:4])
+    return io.TextIOWrapper(stream, encoding or "utf-8", errors="replace")
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

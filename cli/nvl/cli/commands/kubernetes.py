@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
-from nvl.cli.arguments import examples, group
+from nvl.cli.arguments import examples
 from nvl.cli.render.output import Data, Format, Output, count, emit, line, note
 from nvl.common.errors import NvlError
 from nvl.kubernetes import names
 
-app = group("Work on a Kubernetes cluster directly.")
+app = typer.Typer()
 
 Kubeconfig = Annotated[
     Path | None,

@@ -151,7 +151,7 @@ class WebhookConfig(_Endpoint):
     url: Url
 
     def as_receiver(self) -> ReceiverConfig:
-        return ReceiverConfig(kind=Kind.WEBHOOK, **dict(self))
+        return ReceiverConfig(kind=Kind.WEBHOOK, **self.model_dump())
 
 
 Receivers = Annotated[

@@ -121,6 +121,8 @@ class ClusterView:
             hint = (
                 f"try {outside}" if outside in self.outside_jobs else "`nvlctl job list` shows them"
             )
+            if any(service.name == name_or_id for service in self.services.values()):
+                hint = f"it is a service, whose jobs `nvlctl service show {name_or_id}` lists"
             raise NotFound(f"no job is named {name_or_id[:80]!r}; {hint}")
         return job
 
