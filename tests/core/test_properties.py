@@ -192,6 +192,7 @@ class Operations(RuleBasedStateMachine):
     @invariant()
     def rules_hold(self):
         self.fleet.check()
+        self.fleet.check_queue()
 
     @invariant()
     def a_bmc_is_sent_commands_only_for_nodes_that_do_not_answer(self):

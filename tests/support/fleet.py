@@ -363,8 +363,14 @@ class Fleet:
     def reconfigure(self, **settings):
         """As a reload does."""
         self.policy = replace(self.policy, **settings)
-        self.cluster.set_policy(self.policy)
+        self.put(inputs.NewPolicy(self.policy))
+
+    def check_queue(self):
+        """A look at the whole queue, from its start, finds no job that could have started."""
+        waiting = [*self.cluster.pending]
+        self.cluster.work.queue_changed = True
         self.put()
+        assert [job.name for job in waiting if job.state is JobState.RUNNING] == []
 
     def back_up(self):
         return Backup(self.unix, dict(self.stored))

@@ -35,6 +35,7 @@ from nvl.controller.store.event_log import EventLog
 from nvl.controller.store.interface import Deposed, Store, Turn
 from nvl.controller.store.local_notes import StoreNotes
 from nvl.controller.store.writer import Writer
+from nvl.core.state.inputs import NewPolicy
 from nvl.proto.v1 import (
     access_pb2_grpc,
     alerting_pb2_grpc,
@@ -132,7 +133,7 @@ class Term:
             notes.add(cluster.holders.values(), Turn(writer.epoch, writer.term))
         await notes.save()
         if settings.changed.is_set():
-            await writer.reconfigure(settings.config.policy())
+            writer.post(NewPolicy(settings.config.policy()))
         return cls(store, notes, archive, writer, settings)
 
     @property
@@ -167,7 +168,7 @@ class Term:
             if any(getattr(old, key) != getattr(new, key) for key in _TAKE_A_NEW_TERM):
                 raise Deposed("it is taking up its new config")
             if new.policy() != old.policy():
-                await self._writer.reconfigure(new.policy())
+                self._writer.post(NewPolicy(new.policy()))
                 self._control.retake_reports()
             if new.scale_out != old.scale_out:
                 await self._scale_out.set_thresholds(new.scale_out.thresholds())

@@ -13,6 +13,7 @@ from nvl.core.handlers import (
     incident_notes,
     job_commands,
     node_commands,
+    reloads,
     repeated_calls,
 )
 from nvl.core.jobs import dependencies, interactive, progress, suspects
@@ -92,6 +93,7 @@ _HANDLERS: Mapping[type[inputs.Input], Callable[[Cluster, Any], None]] = {
     inputs.Once: lambda cluster, item: repeated_calls.once(
         cluster, item, _HANDLERS[type(item.command)]
     ),
+    inputs.NewPolicy: reloads.take_policy,
     inputs.Pause: brakes.pause,
     inputs.Resume: brakes.resume,
     inputs.FacilitySignal: facility.take_signal,
@@ -214,12 +216,7 @@ def _settle(cluster: Cluster) -> None:
         if not (scheduler.schedule(cluster) or any(agendas) or due_checks.review(cluster)):
             break
     _review_alerts(cluster, nodes | dict.fromkeys(cluster.work.displaced), rack_ids)
-    # A node that was replaced before its blame has yet to get its alert.
-    cluster.work.displaced = {
-        name: job
-        for name, job in cluster.work.displaced.items()
-        if nvlink_blame.awaits_blame(cluster.nodes[name])
-    }
+    cluster.work.displaced.clear()
     cluster.work.harmed.clear()
     for job in cluster.work.changed_jobs.values():
         spares.review_alerts(cluster, job)

@@ -30,6 +30,8 @@ _PASSING = {
     grpc.StatusCode.UNKNOWN,
     grpc.StatusCode.INTERNAL,
 }
+#: Refusals that another member, or a later try, may not repeat.
+_BUSY = "rpc not supported for learner", "too many requests"
 
 
 class EtcdError(Exception):
@@ -66,7 +68,7 @@ class Etcd:
             except grpc.aio.AioRpcError as error:
                 if "database space exceeded" in (error.details() or ""):
                     raise EtcdFull from None
-                if error.code() not in _PASSING:
+                if error.code() not in _PASSING and not (error.details() or "").endswith(_BUSY):
                     raise EtcdError(f"etcd refuses: {error.details()}") from None
                 causes[member] = _cause(error)
             except (NvlError, asyncio.InvalidStateError) as error:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import sqlite3
+import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -198,12 +199,15 @@ def _create(path: Path) -> None:
     # What a store that was moved away has left must not be played into this one.
     with contextlib.suppress(FileNotFoundError):
         _beside(path, "-wal").replace(_beside(path, "-wal.orphan"))
-    with contextlib.closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
-        for statement in _SCHEMA:
-            db.execute(statement)
-        db.execute("INSERT INTO leadership VALUES (?, 0)", (after(0),))
+    with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
+        with contextlib.closing(sqlite3.connect(draft.name, isolation_level=None)) as db:
+            db.execute("PRAGMA journal_mode = OFF")
+            db.execute("PRAGMA synchronous = OFF")
+            for statement in _SCHEMA:
+                db.execute(statement)
+            db.execute("INSERT INTO leadership VALUES (?, 0)", (after(0),))
         # Job environments go in here. SQLite gives its side files the same mode.
-        replace_file(path, db.serialize(), mode=0o600, durable=True)
+        replace_file(path, draft.read(), mode=0o600, durable=True)
     # The state folder may be as new as the store.
     sync_folder(path.absolute().parent.parent)
 

@@ -106,11 +106,6 @@ class Writer:
         async with self._lock:
             yield self._cluster
 
-    async def reconfigure(self, policy: Policy) -> None:
-        async with self._lock:
-            self._cluster.set_policy(policy)
-        self._wake.set()
-
     async def rehearse(
         self, item: Input, show: Callable[[ClusterView], T]
     ) -> tuple[T, list[Event]]:

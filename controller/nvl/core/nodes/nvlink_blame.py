@@ -37,7 +37,7 @@ def judge_node(cluster: Cluster, node: Node) -> None:
     """Call when its findings have changed."""
     local, shareable = _own_and_shareable(node)
     if local or (shareable and node.rack_id is None):
-        health.fail(cluster, node, (local or shareable)[0], node.boot_id)
+        _blame_node(cluster, node, (local or shareable)[0])
     elif shareable and node.suspect_since is None:
         node.suspect_since = cluster.now.unix
         cluster.save(node)
@@ -48,6 +48,16 @@ def judge_node(cluster: Cluster, node: Node) -> None:
     if not shareable and node.suspect_since is not None:
         node.suspect_since = None
         cluster.save(node)
+
+
+def _blame_node(cluster: Cluster, node: Node, finding: Finding) -> None:
+    """If it was swapped while it was a suspect, its failure is still that job's."""
+    if awaits_blame(node) and node.rack_id:
+        since = node.suspect_since or 0
+        for job in filter(None, map(cluster.occupant, cluster.rack_nodes[node.rack_id])):
+            if any(g.at >= since and node.name in g.replaced.values() for g in job.history):
+                cluster.work.displaced[node.name] = job
+    health.fail(cluster, node, finding, node.boot_id)
 
 
 def awaits_blame(node: Node) -> bool:
@@ -116,7 +126,7 @@ def review_rack(cluster: Cluster, rack: Rack) -> None:
             and _is_confirmed(cluster, node, rack)
             and _has_waited(cluster, node, rack, nodes)
         ):
-            health.fail(cluster, node, own[0], node.boot_id)
+            _blame_node(cluster, node, own[0])
         elif awaits_blame(node) and _needs_reset(node) and evidence.keys() == {node.name}:
             _ask_rack(cluster, node, nodes)
 

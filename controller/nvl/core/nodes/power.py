@@ -77,5 +77,6 @@ def is_due(cluster: ClusterView, name: str, given: PowerOrder) -> bool:
     is_current = cluster.power_orders.get(name) is given and cluster.now.serving < given.deadline
     if not is_current or brakes.why_stopped(cluster):
         return False
-    node = cluster.nodes[name]
-    return not node.holds and (bool(node.task) or not given.is_cycle)
+    node, policy = cluster.nodes[name], cluster.policy
+    may_cycle = bool(node.task) and policy.power_cycle_seconds is not None
+    return not node.holds and (may_cycle if given.is_cycle else policy.switches_off)

@@ -33,7 +33,7 @@ def review(cluster: Cluster, job: OutsideJob) -> None:
         cluster.work.outside_jobs.has_elapsed(job.id, wait)
 
 
-def concerns(cluster: ClusterView, job: OutsideJob, node: Node, at: float) -> bool:
+def concerns(cluster: Cluster, job: OutsideJob, node: Node, at: float) -> bool:
     """Under `nvlctl run`, only its members' troubles are the job's. After that run, the script may
     use its spares too, but it is not stopped on that chance.
     """
@@ -41,7 +41,8 @@ def concerns(cluster: ClusterView, job: OutsideJob, node: Node, at: float) -> bo
         return not job.run_id
     if run.finished_at is not None:
         return at > run.finished_at and (node.name in run.ranks or job.has_failed)
-    return bool((running := cluster.running_rank(node.name)) and running[0] is run)
+    running = cluster.running_rank(node.name)
+    return run is (running[0] if running else cluster.work.displaced.get(node.name))
 
 
 def take_end(cluster: Cluster, job: OutsideJob) -> None:

@@ -108,8 +108,10 @@ def _damage(cluster: Cluster, job: Job) -> _Damage:
 
 def _swaps_before_blame(cluster: Cluster, job: Job, node: Node, damage: _Damage) -> bool:
     """It needs a reset whoever is to blame. Anything but a swap depends on the blame, and waits."""
-    fault = stands_alone(cluster, node)
-    if not fault or damage.causes.keys() - {node.name} or unreachable.cut_off(cluster, job):
+    fault, end = stands_alone(cluster, node), cluster.exit_of(job, job.ranks.index(node.name))
+    if not fault or (end and end.status == 0):
+        return False
+    if damage.causes.keys() - {node.name} or unreachable.cut_off(cluster, job):
         return False
     replacement = _plan(cluster, job, {node.name: f"had an NVLink fault ({fault})"}, {})
     if replacement.unswappable:

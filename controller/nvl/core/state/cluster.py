@@ -112,11 +112,8 @@ class Cluster(ClusterView):
 
     def set_policy(self, policy: Policy) -> None:
         """It holds from now. What it changes for each record follows in the next steps."""
-        is_outside_new = policy.outside != self.policy.outside
-        self.policy, self.has_groups = policy, policy.has_groups
-        for node in self.nodes.values() if is_outside_new else ():
-            self._relist(node)
-        work = self.work
+        self.policy, self.has_groups, work = policy, policy.has_groups, self.work
+        self.transient.defrag_searches.clear()
         self._wake_withheld()
         work.checks.add(EVERY_RACK)
         work.rollout.add(ROLLOUT)
@@ -136,6 +133,11 @@ class Cluster(ClusterView):
             (work.checks, self.racks),
         )
         work.backlog = deque((agenda, iter([*names])) for agenda, names in everything)
+
+    def relist_nodes(self) -> None:
+        """Call when racks may have changed their scheduler."""
+        for node in self.nodes.values():
+            self._relist(node)
 
     def take_from_backlog(self) -> None:
         """A few at each step, so that no fault waits for a look at the whole fleet."""
@@ -325,6 +327,8 @@ class Cluster(ClusterView):
         self._saved_jobs[job.id], was_queued = saved, job.id in self.pending
         was_in_front, was_planned = self.pending.is_in_front(job), job.id in self.planned
         has_new_options = before is not None and before.spec is not job.spec and not job.is_finished
+        # Its user's next job may be waiting for that allowance.
+        self.work.queue_changed |= self.usage.counts(job) and not job.counts_against_quota
         if self._indexes.put_job(job):
             # A job that starts makes room for no other.
             has_given_way = was_in_front and job.state is not JobState.RUNNING

@@ -24,6 +24,9 @@ class Usage:
     spares: Counter[str] = field(default_factory=Counter)
     _counted: dict[str, tuple[str, int, int]] = field(default_factory=dict)
 
+    def counts(self, job: Job) -> bool:
+        return job.id in self._counted
+
     def put(self, job: Job) -> None:
         if before := self._counted.pop(job.id, None):
             self._add(*before, sign=-1)
@@ -270,16 +273,18 @@ class Indexes:
     def list_in_service(
         self, node: Node, serving: float, *, is_in_service: bool, is_schedulable: bool
     ) -> bool:
-        """Returns whether the node has entered or left service."""
+        """Returns whether the node has entered or left service, or will now be free soon."""
         name, rack_id = node.name, node.rack_id if is_in_service else None
         (self.outside_nodes if node.is_outside else self.own_nodes).add(name)
         (self.own_nodes if node.is_outside else self.outside_nodes).discard(name)
+        was_returning = name in self.returning
         if rack_id and not is_schedulable and name not in self.members:
             self.returning.setdefault(name, serving)
         else:
             self.returning.pop(name, None)
         if rack_id:
-            return self.in_service.add(name, rack_id, "", clean=True)
+            is_new = self.in_service.add(name, rack_id, "", clean=True)
+            return is_new or (name in self.returning and not was_returning)
         was_listed = name in self.in_service
         self.in_service.discard(name)
         return was_listed

@@ -12,6 +12,7 @@ from nvl.core.state.hardware import GpuSample, Hardware
 from nvl.core.state.node import Exit, Power, RunHistory, TaskKind
 from nvl.core.state.outside import OutsideNode
 from nvl.core.state.outside_job import JobFacts
+from nvl.core.state.policy import Policy
 from nvl.core.state.progress import Progress
 from nvl.core.state.replica import Serving
 from nvl.core.state.rollout import ResumeRollout, StartRollout, StopRollout
@@ -359,6 +360,11 @@ class Once:
 
 
 @dataclass(frozen=True, slots=True)
+class NewPolicy:
+    policy: Policy
+
+
+@dataclass(frozen=True, slots=True)
 class Pause:
     reason: str
     actor: str
@@ -550,6 +556,7 @@ Input = (
     | RecallRevocations
     | CallersSeen
     | Once
+    | NewPolicy
     | Pause
     | Resume
     | RaiseAlert

@@ -21,7 +21,7 @@ _order = itemgetter(0)
 
 def needs_of(job: Job) -> Hashable:
     """The same nodes would do for jobs that have the same needs."""
-    if job.generation or job.slices or job.destination or job.group:
+    if job.generation or job.slices or job.destination or job.group or job.requeued_at is not None:
         return job.id
     spec = job.spec
     return spec.nodes, job.slice_size, spec.preemptible, job.choice, spec.time_limit_seconds
