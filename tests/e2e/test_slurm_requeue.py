@@ -47,7 +47,8 @@ def test_a_job_keeps_its_rack_from_a_rival_wherever_the_controller_dies(request,
         assert not {victim, unused} & {*nodes}
         assert slurm.field(rival, "State") == "PENDING"
         comment = slurm.field(job, "admin_comment")
-        assert comment.startswith("the site's own; nvlctl: hardware: it carried on")
+        assert comment.startswith(f"the site's own{'; more' * (attempt - 1)}; nvlctl: hardware: it")
+        slurm.run("scontrol", "update", f"JobId={job}", f"AdminComment={comment}; more")
         assert f"{victim} failed: Xid 79" in comment
         assert f"slurm/{job}" in [hurt["name"] for hurt in lab.json("incident", "show")["jobs"]]
         site.repair(victim)

@@ -1,12 +1,13 @@
 """`nvlctl run`, under a real slurmctld and real slurmds."""
 
 import signal
+import sys
 
 import psutil
 
 from tests.support.lab import Start, is_running, members
 from tests.support.slurm_site import NVLCTL
-from tests.support.slurmds import ran_with_slurmds
+from tests.support.slurmds import Slurmds, ran_with_slurmds
 from tests.support.waiting import until
 
 #: Notes its start, and runs until there is a file `end`.
@@ -14,6 +15,14 @@ MEMBER = (
     'echo "$NVL_JOB $NVL_GENERATION $NODE_RANK $NVL_NODE $$ $NVL_MEMBERSHIP" >> starts;'
     "until test -e end; do sleep 0.2; done"
 )
+
+#: The step, on two of three nodes, as when one has died.
+STEP = """
+from nvl.cli.slurm.step import Step
+has = "$CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE $SLURM_CPUS_PER_TASK"
+has += " ${OMPI_MCA_btl_openib_if_include:+nic}"
+Step(["n1", "n2"], [], ["sh", "-c", f"echo {has} >&2"], bool).close(None)
+"""
 
 
 def script(flags, member=MEMBER):
@@ -42,6 +51,25 @@ def test_bad_input_is_refused_with_the_flags_that_would_do(lab):
     refused = lab.nvlctl("run", "--nodes=32", "--slice=16", "--", "true", expect=2, env=few)
     assert "--nodes=36 --segment=18" in refused.stderr
     assert "[slurm]" in lab.nvlctl("run", "--nodes=2", "--", "true", expect=1, env=few).stderr
+
+
+def test_a_task_has_its_whole_node_however_the_job_asked_for_it(request, tmp_path):
+    if ran_with_slurmds(request):
+        return
+    slurm = Slurmds(tmp_path)
+    (tmp_path / "step.py").write_text(STEP)
+    given = {
+        "": "",
+        "--gpus=12": "",
+        "--ntasks-per-node=4 --gpus-per-task=1 --cpus-per-task=1": " 1",
+        "--gres=gpu:4,nic:1": " nic",
+    }
+    with slurm.running("n[1-3]", "", "SchedulerParameters=batch_sched_delay=0\n", has_gpus=True):
+        for flags, more in given.items():
+            run = f"SLURM_STDERRMODE=elsewhere {sys.executable} step.py"
+            job = slurm.sbatch(run, "--nodes=3", "--exclusive", *flags.split())
+            slurm.await_state(job, "COMPLETED")
+            assert slurm.output(job) == f"0,1,2,3 4{more}\n" * 2, flags
 
 
 def test_output_signals_and_status_are_as_with_srun(request, start_site):

@@ -37,8 +37,13 @@ MpiDefault=none
 MailProg=/bin/true
 JobFileAppend=1
 MessageTimeout=30
-NodeName={nodes} NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-{last_port}] CPUs=4
+NodeName={nodes} NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-{last_port}] CPUs=4 {gres}
 PartitionName=all Nodes=ALL Default=YES
+"""
+#: Any device will do as a GPU or a NIC.
+_GRES = """
+Name=gpu Flags=nvidia_gpu_env File=/dev/null,/dev/zero,/dev/full,/dev/random
+Name=nic File=/dev/urandom
 """
 _UNCHECKED = "AuthType=auth/none\nCredType=cred/none\n"
 _MUNGE = "AuthType=auth/munge\nCredType=cred/munge\nAuthInfo=socket={short}/munge.socket\n"
@@ -68,7 +73,7 @@ class Slurmds(Slurm):
         return self.run("slurmd", "-V").split()[1]
 
     @contextlib.contextmanager
-    def running(self, nodes, topology, more="", topology_file="topology.conf"):
+    def running(self, nodes, topology, more="", topology_file="topology.conf", has_gpus=False):
         names, folder = expand(nodes), self.folder
         (plugins,) = self.home.glob("root/usr/lib/*/slurm-wlm")
         has_munge = "NVL_SLURM_MUNGE" in os.environ
@@ -77,7 +82,10 @@ class Slurmds(Slurm):
             topology and topology_file == "topology.conf"
         )
         values = {"plugins": plugins, "nodes": nodes, "last_port": 17000 + len(names)}
-        values["folder"] = folder
+        values |= {"folder": folder, "gres": "Gres=gpu:4,nic:1" * has_gpus}
+        if has_gpus:
+            conf += "GresTypes=gpu,nic\n"
+            (folder / "gres.conf").write_text(_GRES)
         (folder / topology_file).write_text(topology)
         (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
         (folder / "logs").mkdir()

@@ -120,7 +120,15 @@ def test_a_drain_that_a_hook_caused_is_taken_over_only_if_the_hook_was_ours():
     assert says(fleet, "IDLE+DRAIN", "Prolog error") is None
     fleet.put(replace(fleet.nodes[NODE].report(), has_failed_hook=True))
     assert says(fleet, "IDLE+DRAIN", "Prolog error").reason.endswith(OURS)
+    assert says(fleet, "IDLE+DRAIN", orders.RESUMED).reason.endswith(OURS)
     assert says(fleet, "IDLE+DRAIN", "bad fan") is None
+
+
+@pytest.mark.parametrize("states", ["ALLOCATED", "ALLOCATED+NOT_RESPONDING"])
+def test_the_core_is_told_when_slurm_has_lost_a_node(states):
+    fleet = beside_slurm()
+    says(fleet, states)
+    assert fleet.cluster.contacts[NODE].outside.is_lost == (states != "ALLOCATED")
 
 
 def test_a_repair_command_waits_until_slurms_job_has_left():

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from nvl.agent.outside import host
+from nvl.cli.slurm import resources
 from nvl.common.errors import NvlError
 from nvl.common.hostlist import compress
 
@@ -21,11 +22,11 @@ _PASSED_ON = (
 )
 #: A node that is lost, or whose task ends, must not end the step.
 _FLAGS = (
-    *("--ntasks-per-node=1", "--whole", "--cpu-bind=none", "--mpi=none", "--input=all"),
+    *("--ntasks-per-node=1", "--cpu-bind=none", "--mpi=none", "--input=all"),
     *("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--quit-on-interrupt"),
 )
 #: With these, srun would take the step for another shape, or send its notes elsewhere.
-_UNSET = ("SLURM_HOSTFILE", "SLURM_DISTRIBUTION", "SRUN_ERROR")
+_UNSET = ("SLURM_HOSTFILE", "SLURM_DISTRIBUTION", "SRUN_ERROR", "SLURM_STDERRMODE")
 
 
 class Step:
@@ -43,13 +44,17 @@ class Step:
         self.status: int | None = None
         self._on_news = on_news
         shape = f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={compress(nodes)}"
+        shares = resources.shares()
+        # The command still sees them, since scripts size their thread pools by them.
+        restore = ["/usr/bin/env", *map("=".join, shares.items())] * bool(shares)
+        hidden = {*_UNSET, *shares}
         try:
             # In a session of its own it gets a terminal's Ctrl-C only once, from this process.
             self._srun = subprocess.Popen(
-                ["srun", *_FLAGS, *flags, *shape, *task],
+                ["srun", *_FLAGS, *resources.flags(), *flags, *shape, *restore, *task],
                 stdin=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={name: value for name, value in os.environ.items() if name not in _UNSET},
+                env={name: value for name, value in os.environ.items() if name not in hidden},
                 start_new_session=True,
             )
         except OSError as error:

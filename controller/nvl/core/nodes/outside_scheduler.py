@@ -57,6 +57,18 @@ def _mirror(
     cluster.log(kind, message, actor=owner, nodes=[node.name])
 
 
+def hold_for(cluster: Cluster, job: OutsideJob) -> None:
+    """Its scheduler has left the config, so only a person can say when its nodes are free."""
+    owner = f"{job.id.partition('/')[0]}:jobs"
+    reason = f"{job.name} may still be running there"[:MAX_REASON_LENGTH]
+    for node in cluster.known_nodes(job.facts.nodes if job.has_nodes else ()):
+        if owner not in node.holds:
+            node.holds[owner] = Hold(reason, cluster.now.unix)
+            cluster.save(node)
+            message = f"{node.name} drained: {reason}"
+            cluster.log(EventKind.NODE_DRAINED, message, actor=owner, nodes=[node.name])
+
+
 def take_change(cluster: Cluster, change: OutsideChange) -> None:
     job = cluster.outside_jobs.get(change.outside_id) or cluster.jobs.get(change.outside_id)
     cluster.log(change.kind, change.message, job=job, nodes=change.nodes)

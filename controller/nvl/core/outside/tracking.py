@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import islice
 
+from nvl.core.nodes import outside_scheduler
 from nvl.core.outside import harms, requeues, runs, stalls
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.inputs import OutsideJobs
@@ -37,6 +38,7 @@ def review(cluster: Cluster, job: OutsideJob) -> None:
     scheduler = cluster.policy.outside
     is_followed = scheduler and job.id.startswith(f"{scheduler.name}/")
     if not is_followed and not job.is_finished and (not run or run.is_finished):
+        outside_scheduler.hold_for(cluster, job)
         _update(cluster, job, replace(job.facts, state=OutsideState.FORGOTTEN))
     runs.find_lost(cluster, job)
     harms.review(cluster, job)

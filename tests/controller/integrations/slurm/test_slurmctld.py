@@ -15,6 +15,19 @@ from tests.support.lab import XID_79
 from tests.support.slurm import Slurm, ran_with_slurm
 from tests.support.waiting import eventually, until
 
+#: Its user cancels the job at the last moment.
+SCONTROL = """#!/bin/bash
+[[ $1 == requeue ]] || exec {real}/scontrol "$@"
+{real}/scancel "${{@: -1}}" && {real}/scontrol "$@" && touch {folder}/asked
+"""
+#: Slurm 23.11's has no such flag.
+SQUEUE = '#!/bin/bash\n[[ $1 != --helpFormat ]] && exec {real}/squeue "$@"\n'
+
+
+async def topology_conf(rig):
+    found = export.blocks(await rig.look(topology_of), None, None)
+    return "\n".join(export.lines(export.Target.CONF, found))
+
 
 def test_a_fault_drains_a_repair_resumes_and_a_persons_drain_stays(request, start_lab, tmp_path):
     if ran_with_slurm(request):
@@ -108,9 +121,7 @@ async def test_a_node_that_slurm_also_drains_while_it_is_out_is_not_resumed(requ
         return
     slurm, names = Slurm(rig.folder), ["r1-n01", "r1-n02"]
     await rig.start([2])
-    conf = "\n".join(
-        export.lines(export.Target.CONF, export.blocks(await rig.look(topology_of), None, None))
-    )
+    conf = await topology_conf(rig)
     more = [f"{key}=/bin/true" for key in ("Epilog", "SuspendProgram", "ResumeProgram")]
     with slurm.running("r1-n[01-02]", conf, more="\n".join([*more, "SuspendTime=3600\n"])):
         slurm.submit("r1-n[01-02]")
@@ -125,3 +136,26 @@ async def test_a_node_that_slurm_also_drains_while_it_is_out_is_not_resumed(requ
         await eventually(lambda: "(nvlctl)" not in (slurm.drain_of("r1-n02") or ""))
         assert slurm.drain_of("r1-n01") is None
         assert slurm.drain_of("r1-n02").startswith("Epilog error")
+
+        # This Slurm keeps the reason of a node that was resumed, and gives it for its own drain.
+        slurm.set("r1-n01", "POWER_DOWN_ASAP")
+        await eventually(lambda: len(rig.told("node_drained")) == 2)
+        assert slurm.drain_of("r1-n01")
+        assert len(rig.told("slurm_resumed")) == 1
+
+
+async def test_a_job_that_is_cancelled_as_it_is_requeued_stays_cancelled(request, rig):
+    if ran_with_slurm(request):
+        return
+    slurm = Slurm(rig.folder)
+    for name, script in (("scontrol", SCONTROL), ("squeue", SQUEUE)):
+        (rig.folder / name).write_text(script.format(real=slurm.home / "bin", folder=rig.folder))
+        (rig.folder / name).chmod(0o755)
+    await rig.start([2])
+    with slurm.running("r1-n[01-02]", await topology_conf(rig)):
+        job = slurm.submit("r1-n01")
+        await eventually(lambda: slurm.jobs()[job][0])
+        await rig.start(slurm=slurm.settings | {"bin_dir": ".", "requeue": True})
+        await rig.fail("r1-n01")
+        await eventually((rig.folder / "asked").exists)
+        assert slurm.jobs()[job] == ("r1-n01", 0)

@@ -17,7 +17,7 @@ from nvl.common.hostlist import compress
 from nvl.common.text import shorten
 from nvl.controller.config.slurm import SlurmConfig
 from nvl.controller.integrations.slurm import settings
-from nvl.controller.integrations.slurm.orders import SlurmNode
+from nvl.controller.integrations.slurm.orders import RESUMED, SlurmNode
 
 MAX_OUTPUT_BYTES = 128 << 20
 # These change what the commands print, or which nodes and jobs they show.
@@ -78,7 +78,7 @@ class Commands:
         await self.update(f"NodeName={compress(names)}", f"State={state}", f'Reason="{reason}"')
 
     async def resume(self, names: Iterable[str]) -> None:
-        await self.update(f"NodeName={compress(names)}", "State=RESUME")
+        await self.update(f"NodeName={compress(names)}", "State=RESUME", f"Reason={RESUMED}")
 
     async def update(self, *changes: str) -> None:
         await self.run("scontrol", "update", *changes)

@@ -1,16 +1,16 @@
-"""Writing a job's verdict into its AdminComment, after whatever the site has put there."""
+"""Writing a job's verdict into its AdminComment, beside whatever the site has put there."""
 
 import re
 
 from nvl.controller.integrations.slurm.commands import Commands
 from nvl.controller.integrations.slurm.job_rows import PREFIX
-from nvl.controller.integrations.slurm.orders import one_line
+from nvl.controller.integrations.slurm.orders import MARK, one_line
 from nvl.controller.store.writer import Writer
 from nvl.core.alerts import brakes
 from nvl.core.outside.verdicts import Blame, verdict_of
 from nvl.core.state.view import ClusterView
 
-_OURS = re.compile(rf"(?:^|; )nvlctl: (?:{'|'.join(Blame)}): .*", re.DOTALL)
+_OURS = re.compile(rf"(?:^|; )nvlctl: (?:{'|'.join(Blame)}): .* {re.escape(MARK)}")
 _MAX_LENGTH = 400
 
 
@@ -33,7 +33,7 @@ class Comments:
             handle = cluster.outside_jobs[job_id].name.removeprefix(PREFIX)
         flags = "--noheader", "--all", "--states=all", "--Format=admin_comment:"
         old = await self._commands.run("squeue", *flags, f"--jobs={handle}")
-        others = _OURS.sub("", old.removesuffix("\n").removesuffix("(null)"))
+        others = _OURS.sub("", old.removesuffix("\n").removesuffix("(null)")).removeprefix("; ")
         comment = "; ".join(filter(None, [others, text]))
         await self._commands.update(f"JobId={handle}", f"AdminComment={comment}")
         self._written[job_id] = text
@@ -44,6 +44,6 @@ class Comments:
         if job is None or brakes.why_stopped(cluster):
             return None
         blame, summary = verdict_of(cluster, job)
-        text = f"nvlctl: {blame}: {one_line(summary)[:_MAX_LENGTH]}"
+        text = f"nvlctl: {blame}: {one_line(summary)[:_MAX_LENGTH]} {MARK}"
         text = "" if blame is Blame.NONE else text
         return None if text == self._written.get(job_id, "") else text

@@ -5,8 +5,9 @@ no user can know.
 """
 
 import asyncio
+import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,13 +21,13 @@ PREFIX = "slurm/"
 #: So that a swap never waits long.
 ROWS_PER_TURN = 256
 
+#: squeue leaves a field that it does not know empty: ExcNodes before 24.05, and SegmentSize before
+#: 25.05.
 _FIELDS = (
     *("JobID", "State", "RestartCnt", "JobArrayID", "UserName", "UserID", "NodeList", "SubmitTime"),
     *("StartTime", "EndTime", "exit_code", "BatchFlag", "Requeue", "Reason", "Reservation", "Name"),
-    *("Partition", "ReqNodes", "ExcNodes"),
+    *("Partition", "ReqNodes", "ExcNodes", "SegmentSize"),
 )
-#: Slurm 24.11 does not show it.
-_SEGMENT = "SegmentSize"
 _MAX_TITLE_LENGTH = 200
 #: In any other state, a job has its nodes.
 _STATES = {
@@ -40,7 +41,7 @@ _STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_FED", "EXPEDITING"), OutsideState.PENDING),
     **dict.fromkeys(("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"), OutsideState.PENDING),
 }
-_HELD = ("JobHeld", "job requeued in", "launch failed", "JobHoldMaxRequeue", "JobArrayTaskLimit")
+_HELD = re.compile("JobHeld|JobHold|JobArrayTaskLimit|requeued (?:in|held)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +65,12 @@ class JobRow:
     def is_heterogeneous(self) -> bool:
         return "+" in self.facts.name
 
-    def could_use(self, nodes: Mapping[str, SlurmNode]) -> set[str]:
-        """Empty if it insists on one of these nodes that takes no jobs."""
+    def could_use(self, nodes: Mapping[str, SlurmNode], had: Collection[str]) -> set[str]:
+        """Which of these nodes may be reserved for it, given those that it `had`."""
+        state = self.facts.state
+        if state is OutsideState.PENDING and all(nodes[n].takes_jobs for n in nodes.keys() & had):
+            # Slurm has lost none of them. It may have preempted the job, to give them to another.
+            return set()
         try:
             required, excluded = (
                 {*expand(n)} if n else set() for n in (self.required, self.excluded)
@@ -75,13 +80,18 @@ class JobRow:
         usable = {
             n for n, seen in nodes.items() if seen.takes_jobs and seen.partitions & self.partitions
         }
-        return usable - excluded if required & nodes.keys() <= usable else set()
+        if not required & nodes.keys() <= usable:
+            return set()
+        # Once the job has left one of its nodes, another may fill it.
+        is_there = state in (OutsideState.RUNNING, OutsideState.ENDING)
+        own = {n for n in usable & {*had} if is_there or "ALLOCATED" not in nodes[n].states}
+        return {n for n in usable - excluded if n in own or not nodes[n].is_busy}
 
     @classmethod
     def parse(cls, text: str) -> Self:
         """Raises `SlurmError`."""
         values = text.split("\0")
-        row = dict(zip((*_FIELDS, _SEGMENT), values, strict=False))
+        row = dict(zip(_FIELDS, values, strict=False))
         try:
             reservation, partitions = row["Reservation"], frozenset(row["Partition"].split(","))
             limits = row["ReqNodes"], row["ExcNodes"]
@@ -97,8 +107,6 @@ def _facts(row: dict[str, str]) -> JobFacts:
     is_queued = state is OutsideState.PENDING
     has_ended = not is_queued and state not in (OutsideState.RUNNING, OutsideState.ENDING)
     status, _, signal = row["exit_code"].partition(":")
-    # Some releases print the whole wait status as one number.
-    code, killer = (int(status), int(signal)) if signal else divmod(int(status) & 0xFFFF, 256)
     return JobFacts(
         id=PREFIX + row["JobID"],
         name=PREFIX + row["JobArrayID"],
@@ -110,12 +118,12 @@ def _facts(row: dict[str, str]) -> JobFacts:
         submitted_at=_number(row["SubmitTime"]),
         started_at=0 if is_queued else _number(row["StartTime"]),
         ended_at=_number(row["EndTime"]) or None if has_ended else None,
-        status=(code or -killer) * has_ended,
+        status=(_number(status) or -_number(signal)) * has_ended,
         title=row["Name"][:_MAX_TITLE_LENGTH],
         is_batch=row["BatchFlag"] != "0",
         may_requeue=row["BatchFlag"] != "0" and row["Requeue"] == "1",
-        is_held=is_queued and (row["Reason"].startswith(_HELD) or row["State"].endswith("HOLD")),
-        segment=_number(row.get(_SEGMENT, "")),
+        is_held=is_queued and bool(_HELD.search(row["Reason"]) or row["State"].endswith("HOLD")),
+        segment=_number(row["SegmentSize"]),
     )
 
 
@@ -124,33 +132,23 @@ def _number(text: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-class JobReader:
-    def __init__(self, commands: Commands) -> None:
-        self._commands = commands
-        self._fields: tuple[str, ...] = ()
-
-    async def read(self, numbers: str = "") -> dict[str, str]:
-        """By id, the row of every job that has ever started, or of these. NULs part its fields."""
-        if not self._fields:
-            known = (await self._commands.run("squeue", "--helpFormat")).split()
-            self._fields = (*_FIELDS, *[_SEGMENT] * (_SEGMENT in known))
-        # squeue takes what follows a field's colon as its width, so the word has no digit.
-        word = "".join(secrets.choice("bcdfghjklmnpqrstvwxz") for _ in range(12))
-        columns = ",".join(f"{field}:{word}" for field in self._fields)
-        flags = ["--all", "--noheader", "--states=all", f"--Format={columns}."]
-        try:
-            text = await self._commands.run(
-                "squeue", *flags, *[f"--jobs={numbers}"] * bool(numbers)
-            )
-        except SlurmError as error:
-            if numbers and "Invalid job id" in str(error):
-                return {}
-            raise
-        rows = {}
-        for count, line in enumerate(text.split(f"{word}.\n")[:-1], 1):
-            job, _, rest = (row := line.replace(word, "\0")).partition("\0")
-            if not rest.startswith("PENDING\x000\0"):
-                rows[PREFIX + job] = row
-            if count % ROWS_PER_TURN == 0:
-                await asyncio.sleep(0)
-        return rows
+async def read_rows(commands: Commands, numbers: str = "") -> dict[str, str]:
+    """By id, the row of every job that has ever started, or of these. NULs part its fields."""
+    # squeue takes what follows a field's colon as its width, so the word has no digit.
+    word = "".join(secrets.choice("bcdfghjklmnpqrstvwxz") for _ in range(12))
+    columns = ",".join(f"{field}:{word}" for field in _FIELDS)
+    flags = ["--all", "--noheader", "--states=all", f"--Format={columns}."]
+    try:
+        text = await commands.run("squeue", *flags, *[f"--jobs={numbers}"] * bool(numbers))
+    except SlurmError as error:
+        if numbers and "Invalid job id" in str(error):
+            return {}
+        raise
+    rows = {}
+    for count, line in enumerate(text.split(f"{word}.\n")[:-1], 1):
+        job, _, rest = (row := line.replace(word, "\0")).partition("\0")
+        if not rest.startswith("PENDING\x000\0"):
+            rows[PREFIX + job] = row
+        if count % ROWS_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return rows

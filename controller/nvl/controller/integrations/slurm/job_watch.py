@@ -5,7 +5,7 @@ import itertools
 import re
 
 from nvl.controller.integrations.slurm.commands import Commands, SlurmError
-from nvl.controller.integrations.slurm.job_rows import PREFIX, ROWS_PER_TURN, JobReader, JobRow
+from nvl.controller.integrations.slurm.job_rows import PREFIX, ROWS_PER_TURN, JobRow, read_rows
 from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import OutsideJobs
 from nvl.core.state.outside_job import JobFacts
@@ -20,7 +20,7 @@ _JOBS_PER_READ = 10_000
 
 class JobWatch:
     def __init__(self, commands: Commands, writer: Writer) -> None:
-        self._reader, self._writer = JobReader(commands), writer
+        self._commands, self._writer = commands, writer
         #: By id, the hash of the row that the core was last told of.
         self._told: dict[str, int] = {}
         #: Reads overlap. By id, the latest one of that job alone, which no earlier one may undo.
@@ -32,7 +32,7 @@ class JobWatch:
     async def poll(self) -> None:
         """A row that cannot be read is raised as an error after the rest have been taken."""
         number = next(self._reads)
-        rows = await self._reader.read()
+        rows = await read_rows(self._commands)
         async with self._writer.reading() as cluster:
             absent = cluster.outside_jobs.keys() - rows.keys()
             gone = sorted(key for key in absent if not cluster.outside_jobs[key].is_finished)
@@ -43,8 +43,8 @@ class JobWatch:
             self._node_count = len(cluster.nodes)
         # squeue's list folds a requeued task of an array into the row of those still waiting.
         for start in range(0, len(tasks), _JOBS_PER_READ):
-            named = tasks[start : start + _JOBS_PER_READ]
-            rows |= await self._reader.read(",".join(key.removeprefix(PREFIX) for key in named))
+            named = (key.removeprefix(PREFIX) for key in tasks[start : start + _JOBS_PER_READ])
+            rows |= await read_rows(self._commands, ",".join(named))
         for job_id in self._told.keys() - rows.keys():
             del self._told[job_id]
         news: dict[str, JobFacts | None] = {}
@@ -72,7 +72,7 @@ class JobWatch:
             return None
         async with self._turns:
             number = next(self._reads)
-            rows = await self._reader.read(found[1])
+            rows = await read_rows(self._commands, found[1])
         row = JobRow.parse(rows[job_id]) if job_id in rows else None
         if self._read_by.get(job_id, 0) < number:
             self._read_by[job_id] = number

@@ -22,6 +22,9 @@ from nvl.core.state.outside import OutsideDrain, OutsideNode
 from nvl.core.state.view import ClusterView
 
 MARK = "(nvlctl)"
+#: Before 26.05, a Slurm with no accounting database keeps a resumed node's reason, and shows it for
+#: its own next drain too. So resuming replaces our mark with this.
+RESUMED = "last resumed by nvlctl"
 _MAX_CAUSE_LENGTH = 200
 _UNREACHABLE = "Not responding"
 # Slurm adds these to a reason when the node is rebooted, as a repair needs. Anything else that it
@@ -30,7 +33,7 @@ _OURS = re.compile(
     rf"(.* {re.escape(MARK)})(?: : (?:{_UNREACHABLE}|Node unexpectedly rebooted|reboot issued))*"
 )
 _SLURMS_CAUSE = "Epilog error, or another in slurmctld's log, after nvlctl took it out for"
-_HOOK_ERROR = re.compile(r"(?:Prolog|Epilog) error")
+_HOOK_ERROR = re.compile(rf"(?:Prolog|Epilog) error|{RESUMED}")
 _OUT = {"DRAIN", "DOWN", "FAIL"}
 _BUSY = {"ALLOCATED", "MIXED", "COMPLETING"}
 # Resuming would also cancel these, or fail.
@@ -77,8 +80,12 @@ def one_line(text: str) -> str:
 
 def for_core(seen: SlurmNode) -> OutsideNode:
     drain = OutsideDrain(seen.user, _slurms_cause(seen) or seen.reason)
-    is_drained = "DRAIN" in seen.states
-    return OutsideNode(seen.is_busy, is_drained, drain if _is_someone_elses(seen) else None)
+    return OutsideNode(
+        is_busy=seen.is_busy,
+        is_drained="DRAIN" in seen.states,
+        others_drain=drain if _is_someone_elses(seen) else None,
+        is_lost="NOT_RESPONDING" in seen.states,
+    )
 
 
 def due(cluster: ClusterView, node: Node, seen: SlurmNode | None) -> Order | None:

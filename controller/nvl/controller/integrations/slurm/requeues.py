@@ -115,10 +115,15 @@ class Requeues:
             return
         with contextlib.suppress(SlurmError):
             await self._comments.write(facts.id)
-        # Slurm would also requeue a job that has just been cancelled, or has just been requeued.
+        # It may have been requeued meanwhile, and be running again.
         latest = await self._jobs.refresh(facts.id)
-        if latest and latest.facts.state in _TO_REQUEUE and await self._wanted(facts.id) == wanted:
-            await self._commands.run("scontrol", "requeue", row.handle)
+        state = latest.facts.state if latest else None
+        if state not in _TO_REQUEUE or await self._wanted(facts.id) != wanted:
+            return
+        # With this word, Slurm passes over a job that has just been cancelled or has finished.
+        condition = ["Incomplete"] * (state is OutsideState.RUNNING)
+        await self._commands.run("scontrol", "requeue", *condition, row.handle)
+        if (latest := await self._jobs.refresh(facts.id)) and latest.facts.attempt > wanted.attempt:
             message = f"{facts.name} requeued in Slurm: {wanted.cause}"
             await self._record(EventKind.SLURM_REQUEUED, facts.id, message)
 
@@ -173,7 +178,7 @@ class Requeues:
             near = [name for rack in filter(None, racks) for name in cluster.rack_nodes[rack]]
             near = [name for name in near if cluster.contacts[name].outside]
         seen = await self._commands.nodes([*{*near, *wanted.nodes}])
-        usable = {n for n in row.could_use(seen) if n in wanted.nodes or not seen[n].is_busy}
+        usable = row.could_use(seen, wanted.nodes)
         for other in existing:
             # A reservation's length is rounded up to whole minutes.
             if now < other.ends_at and other.starts_at < now + seconds + 60:
