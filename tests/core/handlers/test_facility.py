@@ -94,8 +94,7 @@ def test_an_alarm_outlasts_its_racks_domain_and_ends_with_its_config():
         node.hardware = replace(node.hardware, domain="new")
     fleet.report(fleet.nodes)
     signal(fleet, "leak", "r2", on=False)
-    fleet.policy = replace(fleet.policy, signals={})
-    fleet.restart()
+    fleet.reconfigure(signals={})
     assert ([*fleet.cluster.nodes["r2-n01"].holds], fleet.cluster.alerts) == (
         ["facility:power"],
         {},

@@ -39,9 +39,7 @@ def test_nothing_is_placed_or_recovered_in_slurms_racks_until_one_is_handed_over
     fleet.log(["r2-n01"])
     assert fleet.cluster.job("train").state is JobState.PENDING
 
-    fleet.policy = beside_slurm(ours=["r1", "r2"]).policy
-    fleet.restart()
-    fleet.report(fleet.nodes)
+    fleet.reconfigure(outside=beside_slurm(ours=["r1", "r2"]).policy.outside)
     assert fleet.cluster.job("train").ranks == ["r1-n02", "r1-n03"]
     assert [*fleet.cluster.nodes[NODE].holds] == ["slurm:ana"]
     assert says(fleet, "IDLE+DRAIN", OURS) is None

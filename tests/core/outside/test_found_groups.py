@@ -37,11 +37,9 @@ def test_a_move_that_a_lost_store_cut_short_is_begun_again():
 def test_without_its_scheduler_a_group_is_let_go_and_is_found_again_with_it():
     site = Site()
     site.add("a", 2)
-    policy, site.policy = site.policy, replace(site.policy, outside=None)
-    site.restart()
+    outside = site.policy.outside
+    site.reconfigure(outside=None)
     assert site.group("a").reason_code is JobReason.FORGOTTEN
-    site.policy = policy
-    site.restart()
-    site.report(site.nodes)
+    site.reconfigure(outside=outside)
     site.settle()
     assert (site.group("a").reason_code, site.removed) == (JobReason.FOUND_RUNNING, [])

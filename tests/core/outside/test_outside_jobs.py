@@ -1,7 +1,5 @@
 """Following an outside scheduler's jobs: their alerts, layouts and history."""
 
-from dataclasses import replace
-
 import pytest
 
 from nvl.core.outside import explain
@@ -71,9 +69,7 @@ def test_a_jobs_nodes_are_held_when_its_scheduler_leaves_the_config(has_run):
     if has_run:
         site.start_run(2)
     site.submit(JobSpec("own", "ana", 2, ("x",)))
-    site.policy = replace(site.policy, outside=None)
-    site.restart()
-    site.report(site.nodes)
+    site.reconfigure(outside=None)
     if has_run:
         site.exit(site.run.ranks, 0)
     site.tick(30)

@@ -15,4 +15,4 @@ def take_policy(cluster: Cluster, news: NewPolicy) -> None:
         for node in [*cluster.nodes.values()]:
             racks.locate(cluster, node)
     if new.outside != old.outside:
-        cluster.relist_nodes()
+        cluster.follow_schedulers()

@@ -134,10 +134,11 @@ class Cluster(ClusterView):
         )
         work.backlog = deque((agenda, iter([*names])) for agenda, names in everything)
 
-    def relist_nodes(self) -> None:
-        """Call when racks may have changed their scheduler."""
+    def follow_schedulers(self) -> None:
+        """Call when racks may have changed theirs. Their jobs must be seen to before the queue."""
         for node in self.nodes.values():
             self._relist(node)
+            self._wake_jobs_on(node.name)
 
     def take_from_backlog(self) -> None:
         """A few at each step, so that no fault waits for a look at the whole fleet."""

@@ -14,10 +14,10 @@ from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.holdings import Holdings
 from nvl.core.state.outside_job import OutsideState
 from nvl.options.spec import JobSpec
-from tests.core.outside.test_outside_jobs import Site
 from tests.formats import samples
 from tests.support.archive_rig import OPERATOR
 from tests.support.fleet import PCIS, START, Fleet, Work
+from tests.support.outside_site import Site
 
 
 def approx(expected):
