@@ -1,7 +1,6 @@
 """Limits on a simulated cluster, on a machine that allows them and on one that does not."""
 
 import subprocess
-import sys
 
 import pytest
 
@@ -9,7 +8,7 @@ from nvl.agent.runs.control_groups import Group
 from tests.agent.runs.test_containment import is_gone
 from tests.support.namespaces import ran_isolated
 from tests.support.programs import need
-from tests.support.runaways import LEAKY_WORKER
+from tests.support.runaways import HOG, LEAKY_WORKER
 
 NODE = "r001-n01"
 
@@ -22,10 +21,15 @@ def test_a_runaway_fails_for_its_reason_and_sim_down_leaves_no_group(start_lab):
     assert lab.await_job("leak", state="failed")["reason_codes"] == ["out_of_memory"]
     assert {node["health"] for node in lab.nodes()} == {"healthy"}
 
-    prompt = "job", "submit", "--interactive", "--name", "typed", "--memory", "32M", "--"
-    killed = lab.nvlctl(*prompt, sys.executable, "-c", "b'x' * 300_000_000", expect=1)
-    assert "exceeded a limit" in killed.stderr
-    assert lab.await_job("typed", state="failed")["reason_codes"] == ["out_of_memory"]
+    script = f"until [ -e {lab.folder}/go ]; do sleep 0.05; done; {LEAKY_WORKER}"
+    lab.submit("late", 1, "--memory", "32M", script=script)
+    lab.await_job("late", state="running")
+    in_shell = "job", "exec", "late", "--", "sh", "-c"
+    told = lab.nvlctl(*in_shell, f"cat /proc/self/oom_score_adj; {HOG}", expect=137)
+    assert told.stdout == "1000\n"
+    told = lab.nvlctl(*in_shell, f"touch {lab.folder}/go; sleep 120", expect=1)
+    assert "exceeded a limit" in told.stderr
+    assert lab.await_job("late", state="failed")["reason_codes"] == ["out_of_memory"]
 
     lab.run_job("steady", 2)
     groups = [Group.of_run(str(start.membership.parent)) for start in lab.starts("steady")]

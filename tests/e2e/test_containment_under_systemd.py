@@ -83,6 +83,8 @@ def test_runaways_are_contained_and_jobs_outlive_the_agent(machine):
         return machine.run("find /sys/fs/cgroup -path '*.scope/nvl-*' -prune")
 
     agent = machine.show("nvl-agent", "MainPID")
+    # A maintenance action, which is the agent's child, may install a driver.
+    machine.run(f"nsenter --mount --target {agent} touch /usr/new /etc/new /boot/new")
     submit("leak", runaways.LEAKY_WORKER, "--memory 64M")
     assert cause_of_failure("leak") == ["out_of_memory"]
     assert "64M" in machine.run("nvlctl job logs leak")
@@ -94,7 +96,13 @@ def test_runaways_are_contained_and_jobs_outlive_the_agent(machine):
     wait = "echo $$ > leader; until [ -e go ]; do sleep 1; done"
     submit("late", f"{wait}; {runaways.LEAKY_WORKER}", "--memory 64M")
     leader = until(lambda: machine.run("cat /home/alice/leader 2> /dev/null || true"), seconds=300)
-    assert "/nvl-runs-" in (place := machine.run(f"cat /proc/{leader}/cgroup"))
+    place = machine.run(f"cat /proc/{leader}/cgroup")
+    # An older systemd's reload would move a process that it took for the agent's out of its limits.
+    lines = re.findall(r"(?m)^\d+:(?:|memory|pids|name=systemd):(.*)", place)
+    assert {"/nvl-runs-" in line for line in lines} == {True}
+    # A command in a shell is held to the limit by itself, and the job goes on.
+    in_shell = f"nvlctl job exec late -- sh -c {shlex.quote(runaways.HOG)}"
+    assert machine.run(f"{in_shell} 2> /dev/null || echo $?") == "137"
     machine.run("systemctl daemon-reload; systemctl restart nvl-agent")
     machine.run(f"kill -9 {machine.show('nvl-agent', 'MainPID')}")
     until(lambda: machine.show("nvl-agent", "NRestarts") == "1")

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -19,7 +20,7 @@ from nvl.agent.runs.group_home import Home, Limits, folders_in
 from nvl.agent.runs.limit_watch import LimitWatch
 from nvl.proto.v1 import control_pb2 as pb
 from nvl.sim.processes import kill_runs
-from tests.agent.runs.test_runner import node  # noqa: F401
+from tests.agent.runs.test_runner import as_root, node  # noqa: F401
 from tests.support.lab import is_running
 from tests.support.runaways import FORKER, HOG, LEAKY_WORKER
 from tests.support.waiting import eventually
@@ -42,15 +43,16 @@ def group_of(node):
 
 def is_gone(group):
     assert group.paths
-    return not any(os.path.exists(path.removesuffix("/limited")) for path in group.paths.values())
+    paths = (*group.paths.values(), *group.shells().paths.values())
+    return not any(os.path.exists(path.removesuffix("/limited")) for path in paths)
 
 
 @contextlib.contextmanager
 def shell_in(node, script):
-    """A process in the run's group that is no descendant of its supervisor."""
+    """A process in the group of the run's shells that is no descendant of its supervisor."""
     program = (
         "import os, sys; from nvl.agent.runs.control_groups import Group;"
-        "Group.of_run(sys.argv[1]).join();"
+        "Group.of_run(sys.argv[1]).join_as_shell();"
         "print(flush=True); os.execvp('sh', ['sh', '-c', sys.argv[2]])"
     )
     command = [sys.executable, "-c", program, node.runner.current.folder, script]
@@ -147,15 +149,57 @@ async def test_a_shell_that_joined_is_dead_by_the_runs_end_and_no_other_can_join
         (contained.folder / "go").touch()
         assert (await contained.end()).status == 0
         assert shell.wait(30) == -signal.SIGKILL
-    with pytest.raises(FileNotFoundError):
-        Group.of_run(str(contained.runner.current.folder)).join()
+    group = group_of(contained)
+    assert is_gone(group)
+    try:
+        with pytest.raises(AssertionError), shell_in(contained, "true"):
+            pass
+    finally:
+        group.remove()
 
 
-async def test_a_shell_that_joined_counts_against_the_limit(contained):
+async def test_a_shell_that_exceeds_the_limit_costs_only_itself(contained):
     contained.assign(WAIT, memory_bytes=32 * MIB)
     await contained.lines()
-    with shell_in(contained, HOG):
-        assert (await contained.end()).exceeded == pb.LIMIT_MEMORY
+    with shell_in(contained, HOG) as shell:
+        assert await asyncio.to_thread(shell.wait, 60) in (128 + signal.SIGKILL, -signal.SIGKILL)
+    (contained.folder / "go").touch()
+    end = await contained.end()
+    assert (end.status, end.exceeded) == (0, 0)
+
+
+@as_root
+@pytest.mark.parametrize(("megabytes", "left"), [(64, []), (1, ["own", "reserved"])])
+async def test_only_an_excess_removes_files_in_memory_and_only_the_runs(contained, megabytes, left):
+    if not os.path.exists("/proc/kpagecgroup"):
+        pytest.skip("this kernel does not say which group paid for a page")
+    reserve = "import os; os.posix_fallocate(os.open('reserved', os.O_RDWR | os.O_CREAT), 0, 9000)"
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        (Path(name) / "anothers").write_text("kept")
+        script = f'cd {name}; cat anothers; {sys.executable} -Sc "{reserve}"; '
+        contained.assign(f"{script}head -c {megabytes}M /dev/zero > own", memory_bytes=32 * MIB)
+        await contained.end()
+        assert sorted(os.listdir(name)) == ["anothers", *left]
+
+
+def test_a_run_enters_its_group_in_the_hierarchies_by_which_systemd_knows_it():
+    own = folders_in(*(Path("/proc/self", name).read_text() for name in ("cgroup", "mountinfo")))
+    if len({*own.values()}) < 3 or not all(os.access(path, os.W_OK) for path in own.values()):
+        pytest.skip("it takes cgroup v1, and the right to make groups")
+    group = Home(own).name_group("run")
+    program = (
+        "import ast, os, sys; from nvl.agent.runs.control_groups import Group;"
+        "group = Group(ast.literal_eval(sys.argv[1]));"
+        "os.wait() if group.fork(2) else os.execlp('cat', 'cat', '/proc/self/cgroup')"
+    )
+    try:
+        group_home.make(group, Limits(1024 * MIB, may_swap=False, processes=100))
+        listing = subprocess.check_output([sys.executable, "-c", program, repr(group.paths)])
+    finally:
+        group.remove()
+    assert "name=systemd" in group.paths
+    assert folders_in(listing.decode(), Path("/proc/self/mountinfo").read_text()) == group.paths
+    assert is_gone(group)
 
 
 @pytest.mark.parametrize("how", ["supervisor", "both", "power", "before_start"])
@@ -194,7 +238,7 @@ async def test_a_run_from_before_limits_is_adopted_and_said_to_have_none(contain
     await contained.start_agent()
     assert "without limits" in contained.runner.uncontained
     before = Path("/proc/self/cgroup").read_text()
-    Group.of_run(str(folder)).join()
+    Group.of_run(str(folder)).join_as_shell()
     assert Path("/proc/self/cgroup").read_text() == before
     (contained.folder / "go").touch()
     assert ((await contained.end()).status, contained.runner.uncontained) == (0, "")

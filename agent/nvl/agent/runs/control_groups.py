@@ -1,6 +1,7 @@
 """A run's control group: entering it, emptying it and removing it.
 
-Under cgroup v2 it is one folder. Under v1 it is a folder in each controller's hierarchy.
+Under cgroup v2 it is one folder. Under v1 it is a folder in each controller's hierarchy. The run's
+shells have a second group beside it, which ends with it.
 The supervisor imports this module, so it may import only built-in modules.
 """
 
@@ -16,10 +17,19 @@ from nvl.agent.runs.spawn import libc
 
 #: The controllers, as the kernel names them.
 MEMORY, PIDS = "memory", "pids"
-#: In a run's folder: a line `CONTROLLER PATH` for each limit that the run has.
+#: In a run's folder: a line `CONTROLLER PATH` for each hierarchy in which the run has a group.
 GROUP_FILE = "group"
 #: Under v1, the limits are on a folder of this name, within an empty one that is also the run's.
 INNER = "limited"
+#: Of both versions, in an order in which they can be set.
+_LIMIT_FILES = (
+    "pids.max",
+    "memory.max",
+    "memory.swap.max",
+    "memory.limit_in_bytes",
+    "memory.memsw.limit_in_bytes",
+    "memory.swappiness",
+)
 _REMOVE_SECONDS = 2
 _SYS_CLONE3, _CLONE_INTO_CGROUP = 435, 1 << 33
 
@@ -48,7 +58,7 @@ class Group:
     def __init__(self, paths: dict[str, str]) -> None:
         #: By controller.
         self.paths = paths
-        self._folders = sorted({*paths.values()})
+        self._folders = [*dict.fromkeys(paths.values())]
 
     @classmethod
     def of_run(cls, run_folder: str) -> "Group":
@@ -65,21 +75,40 @@ class Group:
         """A process enters by writing 0 to each. Under v1, `tasks` can spare it a global lock."""
         return [f"{path}/{'tasks' if is_v1(path) else 'cgroup.procs'}" for path in self._folders]
 
-    def join(self) -> None:
-        """For a caller with one thread. Raises OSError once the run's command has ended."""
-        for door in self.doors():
+    def join_as_shell(self) -> None:
+        """For a caller with one thread. Raises OSError once the run's command has ended.
+
+        Shells get the run's limits afresh, so that a careless command costs only itself.
+        """
+        shells = self.shells()
+        for own, theirs in zip(self._folders, shells._folders, strict=True):
+            os.makedirs(theirs, exist_ok=True)
+            for name in _LIMIT_FILES:
+                with contextlib.suppress(FileNotFoundError):
+                    write(f"{theirs}/{name}", read(f"{own}/{name}"))
+        for door in shells.doors():
             write(door, 0)
+        # Asked last: a run that ends later finds this process, and kills it.
+        if self.was_killed():
+            raise OSError(errno.ESRCH, "the job's run has ended")
+
+    def shells(self) -> "Group":
+        return Group({name: f"{_top_of(path)}-shells" for name, path in self.paths.items()})
 
     def fork(self, complaints: int) -> int:
         """As `os.fork`, for a caller with one thread, but the child is in the group.
 
         A child that cannot enter it writes the reason to `complaints`, and goes on.
         """
-        if len(self._folders) == 1 and (pid := _fork_into(self._folders[0])) >= 0:
-            return pid
-        if (pid := os.fork()) == 0:
+        # It can be born in a group of v2, of which it has at most one.
+        unified = next((path for path in self._folders if not is_v1(path)), "")
+        if not unified or (pid := _fork_into(unified)) < 0:
+            pid, unified = os.fork(), ""
+        if pid == 0:
             try:
-                self.join()
+                for door in self.doors():
+                    if os.path.dirname(door) != unified:
+                        write(door, 0)
             except OSError as error:
                 cause = f"cannot enter its control group: {error.strerror}"
                 os.write(complaints, f"nvl-agent: this run has no limits: {cause}\n".encode())
@@ -87,10 +116,9 @@ class Group:
 
     def kill(self) -> None:
         """A process that is forking may need a second call, on a kernel without `cgroup.kill`."""
-        if PIDS in self.paths:
+        for top in (*self._folders, *self.shells()._folders):
             with contextlib.suppress(OSError):
-                write(f"{self.paths[PIDS]}/pids.max", 0)
-        for top in self._folders:
+                write(f"{top}/pids.max", 0)
             with contextlib.suppress(OSError):
                 write(f"{top}/cgroup.kill", 1)
                 continue
@@ -101,16 +129,19 @@ class Group:
                     processes.send([*pids], signal.SIGKILL)
 
     def was_killed(self) -> bool:
+        """Or removed."""
         try:
-            return PIDS in self.paths and read(f"{self.paths[PIDS]}/pids.max").strip() == "0"
+            if PIDS in self.paths:
+                return read(f"{self.paths[PIDS]}/pids.max").strip() == "0"
         except OSError:
             return True
+        return not all(map(os.path.exists, self._folders))
 
     def try_to_remove(self) -> bool:
         """False if it still has processes, which have then been sent SIGKILL."""
         is_busy = False
-        for folder in self._folders:
-            for path, _, _ in os.walk(folder.removesuffix(f"/{INNER}"), topdown=False):
+        for folder in (*self._folders, *self.shells()._folders):
+            for path, _, _ in os.walk(_top_of(folder), topdown=False):
                 try:
                     os.rmdir(path)
                 except OSError as error:
@@ -126,8 +157,12 @@ class Group:
             time.sleep(seconds := min(2 * seconds, 0.2))
 
 
+def _top_of(path: str) -> str:
+    return path.removesuffix(f"/{INNER}")
+
+
 def _fork_into(path: str) -> int:
-    """Negative under v1, and before Linux 5.7.
+    """For a group of v2. Negative before Linux 5.7.
 
     To move a process under v2 takes a machine-wide lock, and can wait for an RCU grace period.
     One that is born in its group does neither. The C library has no wrapper for that.

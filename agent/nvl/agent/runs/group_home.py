@@ -27,6 +27,9 @@ _SCOPE_PROPERTIES = (
     "DefaultDependencies=no",
 )
 _WHAT = {MEMORY: "memory", PIDS: "processes"}
+#: Under v1, systemd tells a process's unit by these hierarchies. Before release 246, a reload moves
+#: each process that they show in the agent's unit back there in every other hierarchy too.
+_SYSTEMDS = "name=systemd", "unified"
 
 
 class Limits(NamedTuple):
@@ -120,6 +123,8 @@ def find() -> Home:
     if home.keeper and not home.folders:
         home.keeper.communicate()
         home.keeper = None
+    elif home.keeper:
+        home.folders = {name: folders[name] for name in _SYSTEMDS if name in folders} | home.folders
     return home
 
 
@@ -184,7 +189,7 @@ def folders_in(listing: str, mounts: str) -> dict[str, str]:
         place, _, source = line.partition(" - ")
         root, mount_point = map(_unescape, place.split(" ")[3:5])
         kind, _, options = source.split(" ")[:3]
-        for controller in _WHAT:
+        for controller in (*_WHAT, *_SYSTEMDS):
             if controller in own:
                 path, is_its = (
                     own[controller],

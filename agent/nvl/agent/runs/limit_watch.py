@@ -20,9 +20,9 @@ class LimitWatch:
         #: The controller whose limit the run has exceeded.
         self.exceeded = ""
         self._counts: dict[str, _Events | _V1Shortages] = {}
-        for controller, path in group.paths.items():
+        for controller in filter(group.paths.__contains__, (MEMORY, PIDS)):
             with contextlib.suppress(OSError):
-                self._counts[controller] = counts = _counts_of(controller, path)
+                self._counts[controller] = counts = _counts_of(controller, group.paths[controller])
                 self.alarms[counts.descriptor] = counts.poll_for
 
     def look(self) -> str:
@@ -43,7 +43,6 @@ class LimitWatch:
 def _counts_of(controller: str, path: str) -> "_Events | _V1Shortages":
     if controller == PIDS:
         return _RefusedForks(path)
-    assert controller == MEMORY
     # `oom` counts only this group's own limit. `max` rises for page cache too, and `oom_kill` for
     # any killer's victim.
     return _V1Shortages(path) if is_v1(path) else _Events(f"{path}/memory.events.local", b"oom")

@@ -21,6 +21,8 @@ class CommandSpec(TypedDict):
     #: The command is stopped after this long.
     limit_seconds: NotRequired[float]
     umask: NotRequired[int]
+    #: How readily the kernel kills it when memory runs out. By default, 0.
+    oom_score_adj: NotRequired[int]
     #: Files whose owner becomes `user` before the command starts.
     chown_paths: NotRequired[list[str]]
     #: Why this node cannot run the job's image. If it is set, the command is not started.

@@ -204,6 +204,8 @@ class Shells:
         grace = min(grace, _GRACE_SECONDS)
         main = launch.spec(job, member, config.node, run.folder, config.jobs, grace)["main"]
         main["environment"][SHELL_VARIABLE] = f"{folder}/"
+        # If the node's memory runs out, the kernel kills the shell's processes before the job's.
+        main["oom_score_adj"] = 1000
         if plan.HasField("terminal"):
             main["environment"]["TERM"] = plan.terminal.name or "dumb"
             # They are the size of the terminal from which the job was submitted.

@@ -23,7 +23,8 @@ import time
 if __name__ == "__main__":
     sys.path.append(__file__.rsplit("/", 4)[0])
 
-from nvl.agent.runs import control_groups, processes, spawn
+from nvl.agent.runs import processes, spawn
+from nvl.agent.runs.control_groups import Group
 from nvl.agent.runs.supervisor import become_subreaper
 
 TYPE_CHECKING = False
@@ -39,13 +40,13 @@ _LOOK_AGAIN_SECONDS = 0.05
 _SHELL_OR_SH = ["sh", "-c", 'test -x "$0" && exec "$0"; exec sh']
 
 
-def _become_user(spec: "ShellSpec", streams: list[int]) -> "NoReturn":
+def _become_user(spec: "ShellSpec", group: Group, streams: list[int]) -> "NoReturn":
     """In the child, which still has the agent's rights."""
     main, mark = spec["main"], processes.mark_of(spec["folder"])
     try:
         for number, descriptor in enumerate(streams):
             os.dup2(descriptor, number)
-        control_groups.Group.of_run(spec["run_folder"]).join()
+        group.join_as_shell()
         if spec["port"]:
             processes.set_mark(mark)
             spawn.switch_user(main["user"], allow_root=main["allow_root"])
@@ -131,9 +132,13 @@ def main() -> None:
     spec_file, *streams = memoryview(rights[0][2]).cast("i")
     with open(spec_file, "rb") as file:
         spec: ShellSpec = marshal.loads(file.read())
+    group = Group.of_run(spec["run_folder"])
     if (leader := os.fork()) == 0:
-        _become_user(spec, streams)
+        _become_user(spec, group, streams)
     status = _supervise(leader, agent.fileno(), spec["main"]["grace_seconds"])
+    if group.was_killed():
+        # A shell that opened just as the run ended has made their group again.
+        group.shells().try_to_remove()
     with contextlib.suppress(OSError):
         agent.send(bytes([status]))
 
