@@ -40,10 +40,8 @@ class Repairs:
         self._actions = config.maintenance
         self._assignment = pb.Assignment()
         self._assigned, self._ended = asyncio.Event(), asyncio.Event()
-        self._run = Run.adopt(self._folder, boot_id, self._ended.set)
-        self.is_running = bool(
-            self._run and self._run.end is None and self._run.record.boot_id == boot_id
-        )
+        self._run = run = Run.adopt(self._folder, boot_id, self._ended.set)
+        self.is_running = run is not None and run.end is None
         #: Set only once the hardware has been read after the command.
         self.end: pb.TaskEnd | None = None
 

@@ -68,14 +68,15 @@ class Daemon:
 
 
 def kill_runs(state_dirs: Collection[Path]) -> None:
-    """As a loss of power would: each run dies whole, and leaves no exit status."""
+    """As a loss of power would: each run or repair command dies whole, and leaves no status."""
     folders = {path.resolve() for path in state_dirs}
     supervisors = [
         process
         for process in psutil.process_iter(["cmdline"])
         if len(command := process.info["cmdline"] or []) == 5
         and Path(command[3]).name == Path(SUPERVISOR).name
-        and Path(command[4]).parent in folders
+        # A repair command's supervisor is given the state folder itself.
+        and not folders.isdisjoint((Path(command[4]), Path(command[4]).parent))
     ]
     # A stopped supervisor still inherits orphans, so none of its processes can slip away.
     for supervisor in supervisors:
