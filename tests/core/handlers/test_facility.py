@@ -80,6 +80,8 @@ def test_a_person_can_overrule_a_stuck_sensor_and_a_node_that_joins_is_held():
     fleet = site([2, 2])
     signal(fleet, "leak", "r2")
     fleet.put(inputs.Undrain((), "facility:leak", "sam", racks=("r2",)))
+    (alert,) = fleet.cluster.alerts.values()
+    assert "lifted its holds on 2 of" in alert.annotations["impact"]
     signal(fleet, "leak", "r2")
     fleet.nodes["r2-n03"] = fleet.make_node("r2-n03", 2, 2)
     fleet.report(["r2-n03"])
@@ -100,6 +102,15 @@ def test_an_alarm_outlasts_its_racks_domain_and_ends_with_its_config():
         ["facility:power"],
         {},
     )
+
+
+def test_an_alert_names_the_trays_that_are_wet_now():
+    fleet = site([2, 2])
+    for name, is_on in ("r2-n01", True), ("r2-n02", True), ("r2-n01", False):
+        fleet.put(inputs.FacilitySignal("leak", "r2", is_on, f"at {name}", name))
+    (alert,) = fleet.cluster.alerts.values()
+    assert all("r2-n02" in alert.annotations[note] for note in ("action", "evidence"))
+    assert "r2-n01" not in str(alert.annotations)
 
 
 def test_an_unknown_rack_changes_nothing():

@@ -14,9 +14,13 @@ from nvl.core.state.view import ClusterView
 MAX_ALARMS = 256
 
 
+def alarm_key(signal: str, rack: str) -> str:
+    return f"{signal}/{rack}"
+
+
 def take_signal(cluster: Cluster, signal: FacilitySignal) -> None:
     """Sensors repeat themselves, and only a change counts."""
-    alarms, key = cluster.site.alarms, f"{signal.signal}/{signal.rack}"
+    alarms, key = cluster.site.alarms, alarm_key(signal.signal, signal.rack)
     response = cluster.policy.signals.get(signal.signal)
     if response is None:
         raise NotFound(f"no signal is named {signal.signal}")
@@ -27,6 +31,7 @@ def take_signal(cluster: Cluster, signal: FacilitySignal) -> None:
             _end(cluster, key, "has cleared", lifts=not response.latches)
         elif sources != alarm.sources:
             alarm.sources = sources
+            alarm.evidence = signal.evidence if signal.is_on else alarm.evidence
             cluster.save(cluster.site)
         return
     nodes = cluster.nodes_in(signal.rack)
@@ -40,7 +45,9 @@ def take_signal(cluster: Cluster, signal: FacilitySignal) -> None:
     message = f"{alarm.signal} in {alarm.rack}"
     cluster.log(EventKind.FACILITY_ALARM, message, actor=_owner(alarm), evidence=alarm.evidence)
     brakes.charge(cluster, [node for node in nodes if not node.failure])
-    _respond(cluster, alarm, response)
+    for node in nodes:
+        cluster.work.nodes.add(node.name)
+    _respond(cluster, alarm)
 
 
 def review(cluster: Cluster) -> None:
@@ -50,9 +57,9 @@ def review(cluster: Cluster) -> None:
             _end(cluster, key, "is no longer in the config", lifts=False)
         elif alarm.sources and not any(_is_in(cluster, name, alarm.rack) for name in alarm.sources):
             _end(cluster, key, "came from a node that is no longer there", lifts=False)
-    if not brakes.why_stopped(cluster):
-        for alarm in _unanswered(cluster):
-            _respond(cluster, alarm, cluster.policy.signals[alarm.signal])
+        elif cluster.changes.records or cluster.work.racks:
+            # A new controller's first step may change nothing, but has every rack to review.
+            _respond(cluster, alarm)
 
 
 def _is_in(cluster: ClusterView, name: str, rack: str) -> bool:
@@ -60,42 +67,41 @@ def _is_in(cluster: ClusterView, name: str, rack: str) -> bool:
     return node is not None and cluster.rack_name(node.rack_id or "") == rack
 
 
-def withheld(cluster: ClusterView) -> Iterator[str]:
-    if stopped := brakes.why_stopped(cluster):
-        for alarm in _unanswered(cluster):
-            yield _withholding(alarm, cluster.policy.signals[alarm.signal], stopped)
-
-
-def _unanswered(cluster: ClusterView) -> list[Alarm]:
-    if not cluster.site.alarms:
+def _nodes_of(cluster: ClusterView, alarm: Alarm) -> list[Node]:
+    """Its rack may have been renamed or removed."""
+    try:
+        return cluster.nodes_in(alarm.rack)
+    except NotFound:
         return []
-    nodes: dict[str, list[str]] = {}
-    for rack in cluster.racks.values():
-        nodes.setdefault(rack.name, []).extend(cluster.rack_nodes[rack.id])
-    return [
-        alarm
-        for alarm in cluster.site.alarms.values()
-        if alarm.signal in cluster.policy.signals
-        and not alarm.held.issuperset(nodes.get(alarm.rack, ()))
-    ]
 
 
-def _withholding(alarm: Alarm, response: Response, stopped: str) -> str:
+def withheld(cluster: ClusterView) -> Iterator[str]:
+    for alarm in cluster.site.alarms.values():
+        if why := _why_withheld(cluster, alarm, _nodes_of(cluster, alarm)):
+            yield why
+
+
+def _why_withheld(cluster: ClusterView, alarm: Alarm, nodes: list[Node]) -> str:
+    response, stopped = cluster.policy.signals.get(alarm.signal), brakes.why_stopped(cluster)
+    if not (response and stopped) or all(node.name in alarm.held for node in nodes):
+        return ""
     what = "evacuation" if response.evacuates else "a hold"
     return f"{what} of {alarm.rack} for {alarm.signal} is withheld {stopped}"
 
 
-def _respond(cluster: Cluster, alarm: Alarm, response: Response) -> None:
+def _respond(cluster: Cluster, alarm: Alarm) -> None:
+    """Hold the nodes that it has yet to, and bring its alert up to date."""
+    response, nodes = cluster.policy.signals[alarm.signal], _nodes_of(cluster, alarm)
     where = ", ".join(sorted(alarm.sources)) or "the facility's own system"
-    action, nodes = f"Find the cause in {where}.", cluster.nodes_in(alarm.rack)
-    if stopped := brakes.why_stopped(cluster):
-        impact = _withholding(alarm, response, stopped)
+    action = f"Find the cause in {where}."
+    if impact := _why_withheld(cluster, alarm, nodes):
         action += f" `nvlctl node drain --rack {alarm.rack} --deadline 0` empties the rack."
-        for node in nodes:
-            cluster.work.nodes.add(node.name)
     else:
+        if unheld := [node for node in nodes if node.name not in alarm.held]:
+            _hold(cluster, alarm, response, unheld)
         impact = "The rack takes no new work" + ", and is being emptied" * response.evacuates
-        _hold(cluster, alarm, response, [node for node in nodes if node.name not in alarm.held])
+        if lifted := sum(_owner(alarm) not in node.holds for node in nodes):
+            impact = f"A person has lifted its holds on {lifted} of the rack's {len(nodes)} nodes"
     notes = {
         "summary": f"the facility signals {alarm.signal} in {alarm.rack}",
         "evidence": alarm.evidence,
@@ -128,13 +134,9 @@ def _end(cluster: Cluster, key: str, how: str, *, lifts: bool) -> None:
     alarm = cluster.site.alarms.pop(key)
     cluster.save(cluster.site)
     owner = _owner(alarm)
-    for name in (name for name, each in cluster.nodes.items() if each.chosen_last):
-        cluster.work.nodes.add(name)
-    held = [
-        node
-        for name in sorted(alarm.held)
-        if (node := cluster.nodes.get(name)) and owner in node.holds
-    ]
+    for node in _nodes_of(cluster, alarm):
+        cluster.work.nodes.add(node.name)
+    held = [node for node in cluster.known_nodes(sorted(alarm.held)) if owner in node.holds]
     for node in held if lifts else ():
         del node.holds[owner]
         cluster.save(node)

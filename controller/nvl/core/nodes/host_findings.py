@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from nvl.core.alerts import alerts, brakes
 from nvl.core.nodes import health, nvlink_blame
-from nvl.core.state.alert import AlertName, Severity
+from nvl.core.state.alert import AlertName, Severity, alert_key
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.findings import Finding, HostFinding, Noted, Spread, Verdict
 from nvl.core.state.inputs import HostFault
@@ -149,14 +149,20 @@ def _review_alert(cluster: Cluster, part: str, nodes: Sequence[Node]) -> None:
     elif alerts.is_firing(cluster, name, subject) or any(fault.is_settled for fault in faults):
         finding, is_fleets = faults[0].finding, faults[0].spread is Spread.FLEET
         effect = "They are too many to keep work off, and are chosen last."
+        # Nodes recover one by one, and the record should not end as the fault of the last three.
+        key, incidents = alert_key(name, subject), cluster.incidents.open
+        most = max(len(nodes), incidents[key].most_sharers if key in incidents else 0)
         notes = {
-            "summary": f"on {len(nodes):,} nodes, {finding}",
+            "summary": f"on {most:,} nodes, {finding}",
             "evidence": f"{nodes[0].name}: {finding.evidence}",
             "impact": f"No node is blamed. {effect if is_fleets else 'They take no new work.'}",
             "action": "Look for what they share, such as a file server or the way to it.",
         }
         severity = Severity.CRITICAL if is_fleets else Severity.WARNING
         alerts.fire(cluster, name, subject, severity, notes, nodes=nodes, shared_part=part)
+        if (incident := incidents.get(key)) and incident.most_sharers != most:
+            incident.most_sharers = most
+            cluster.save(incident)
 
 
 def own_drain(node: Node) -> Finding | None:

@@ -115,10 +115,10 @@ def _take_turn(cluster: Cluster, node: Node, kind: TaskKind) -> bool:
 def why_not_now(cluster: ClusterView, node: Node, kind: TaskKind) -> str:
     """Why a command that is due does not start."""
     contact, is_cycle = cluster.contacts[node.name], kind is TaskKind.POWER_CYCLE
-    if kind is not TaskKind.BURN_IN and (stopped := brakes.why_stopped(cluster)):
-        return f"is withheld {stopped}"
     if node.holds:
         return "waits for its holds to be lifted"
+    if kind is not TaskKind.BURN_IN and (stopped := brakes.why_stopped(cluster)):
+        return f"is withheld {stopped}"
     if not (contact.connected or is_cycle):
         return "waits for its agent"
     is_in_use = contact.gpus_in_use or contact.is_checking or node.name in cluster.testing
@@ -190,13 +190,8 @@ def _end_action(
         visit.stage, visit.problem = Stage.RETURNING, problem and f"had an action that {problem}"
         cluster.save(rollout)
         if problem:
-            health.note(
-                cluster,
-                node,
-                EventKind.REPAIR_ENDED,
-                f"{node.name}: its action {problem}",
-                last_lines,
-            )
+            message = f"{node.name}: its action {problem}"
+            health.note(cluster, node, EventKind.REPAIR_ENDED, message, last_lines)
 
 
 def take_failed_order(cluster: Cluster, failed: PowerOrderFailed) -> None:
