@@ -160,8 +160,9 @@ async def test_a_real_tray_is_power_cycled_by_its_host_system(site, real_tray):
     assert len(tray.asked) == 6
 
 
-async def test_no_detector_hides_another(site):
-    root, under = "/redfish/v1/Chassis", "ThermalSubsystem/LeakDetection/LeakDetectors"
+@pytest.mark.parametrize("under", ["ThermalSubsystem/LeakDetection/LeakDetectors", "LeakDetectors"])
+async def test_no_detector_hides_another(site, under):
+    root = "/redfish/v1/Chassis"
     states = {"A": "Critical", "B": "OK", "C": None, "D": "Absent"}
     resources = {root: {"Members": [{"@odata.id": f"{root}/{name}"} for name in states]}}
     for name, state in states.items():
@@ -231,11 +232,29 @@ async def test_an_untrusted_certificate_is_sent_no_login(site):
     assert tray.asked == []
 
 
+async def test_an_alert_fires_only_while_no_bmc_at_all_can_be_read(site):
+    tray = await site.serve(made_up_tray())
+    tray.trouble = b"{}"
+    await site.start(urls={NODE: site.url, "r1-n02": site.url}, poll_seconds=0.1)
+    (fired,) = await eventually(lambda: site.rig.told("alert_fired"))
+    assert "BmcsUnreadable" in fired.message
+    tray.trouble = None
+    await eventually(lambda: site.rig.told("alert_resolved"))
+    tray.asked.clear()
+    await eventually(lambda: tray.asked.count(HOST) > 3)
+    assert "r1-n02" in site.bmcs.problem
+    assert site.rig.told("alert_fired") == [fired]
+
+
 async def test_a_serial_number_that_two_nodes_have_proves_nothing(site):
     tray = await site.serve(made_up_tray())
     await site.start(twin=True)
     await eventually(lambda: "no serial number of its own" in site.bmcs.problem)
     assert tray.asked == []
+    twin = site.rig.nodes["r1-n03"]
+    twin.hardware = replace(twin.hardware, gpus=(Gpu(0, serial="1643024000999"),))
+    await site.rig.report(twin.name)
+    await eventually(lambda: site.bmcs.of(NODE).power is Power.ON)
 
 
 async def test_a_bmc_that_calls_a_working_node_off_is_not_believed_later(site):
@@ -255,6 +274,14 @@ async def test_a_node_whose_stream_stays_open_is_asked_about_when_it_misses_a_he
     tray = await site.serve(made_up_tray())
     await site.start(silence_seconds=1, poll_seconds=3600)
     tray.resources[HOST]["PowerState"] = "Off"
+    await eventually(lambda: site.rig.told("node_down"))
+
+
+async def test_a_node_whose_stream_closes_is_asked_about_long_before_its_next_poll(site):
+    tray = await site.serve(made_up_tray())
+    await site.start(poll_seconds=3600)
+    tray.resources[HOST]["PowerState"] = "Off"
+    await site.rig.put(inputs.Disconnected(NODE))
     await eventually(lambda: site.rig.told("node_down"))
 
 

@@ -15,12 +15,13 @@ from nvl.core.state.node import Power
 
 T = TypeVar("T")
 
-_DETECTORS = "ThermalSubsystem/LeakDetection/LeakDetectors"
+#: Within a chassis: where a GB200 lists its detectors, and where later versions of Redfish do.
+_DETECTORS = "ThermalSubsystem/LeakDetection/LeakDetectors", "LeakDetectors"
 _SEARCH_SECONDS = 600
 #: A host that is on its way up or down may be running anything.
 _POWER = {"Off": Power.OFF} | dict.fromkeys(("On", "PoweringOn", "PoweringOff", "Paused"), Power.ON)
 
-#: By a model of tray, as its list of chassis, the chassis that have leak detectors.
+#: By a model of tray, as its list of chassis, the paths at which it lists leak detectors.
 KnownModels = dict[tuple[str, ...], list[str]]
 
 
@@ -122,8 +123,9 @@ class Bmc:
     async def _find_detectors(self, models: KnownModels) -> list[str]:
         """A tray has some 40 chassis, so those of a known model are not all asked again."""
         model = (*await self._members(f"{ROOT}/Chassis", may_lack=True),)
-        for chassis in filter(None, (models.get(model), model)):
-            found = {c: await self._members(f"{c}/{_DETECTORS}", may_lack=True) for c in chassis}
+        places = ([f"{chassis}/{place}" for chassis in model] for place in _DETECTORS)
+        for lists in (models.get(model, []), *places):
+            found = {each: await self._members(each, may_lack=True) for each in lists}
             if detectors := [path for paths in found.values() for path in paths]:
                 models[model] = [each for each, paths in found.items() if paths]
                 return detectors

@@ -10,19 +10,25 @@ from functools import partial
 
 import aiohttp
 
-from nvl.common.service import run_together
 from nvl.controller.config.bmc import BmcConfig
 from nvl.controller.integrations.devices import Device, new_session
 from nvl.controller.integrations.redfish.client import Bmc
 from nvl.controller.integrations.redfish.tray import Shared, TrayBmc
+from nvl.controller.store.paced_reads import read_in_turns
 from nvl.controller.store.writer import Writer
+from nvl.core.alerts import alerts
 from nvl.core.nodes import power
+from nvl.core.state.alert import AlertName, Severity
+from nvl.core.state.inputs import RaiseAlert, ResolveAlert
 from nvl.core.state.node import Node
+from nvl.core.state.records import Changes
 from nvl.core.state.transient import PowerOrder
 from nvl.core.state.view import ClusterView
+from nvl.core.state.work_lists import Agenda
 
 _LOOK_SECONDS = 0.25
-_IDENTITY_SECONDS = 10
+#: A BMC counts as lost once it has missed this many polls in a row.
+_MISSES = 2
 #: A node that is shutting down is still on when its stream closes. So it is asked about again,
 #: after this share of the time for which it has not been heard, and at most once a second.
 _PATIENCE_SHARE = 0.1
@@ -47,6 +53,7 @@ class _Entry:
     #: These two are on the serving clock.
     poll_at: float
     asked_at: float = -math.inf
+    misses: int = 0
     last_order: PowerOrder | None = None
     under_way: set[_Work] = field(default_factory=set)
 
@@ -56,9 +63,12 @@ class Bmcs:
 
     def __init__(self, config: BmcConfig | None, writer: Writer) -> None:
         self._config, self._writer, self._shared = config, writer, Shared(writer)
-        #: By node. None for one that has no BMC.
-        self._entries: dict[str, _Entry | None] = {}
+        #: By node that has a BMC.
+        self._entries: dict[str, _Entry] = {}
         self._turns = {work: asyncio.Semaphore(count) for work, count in _AT_ONCE.items()}
+        #: The nodes whose records have changed, and those for which something may be due.
+        self._changed: set[str] = set()
+        self._agenda = Agenda()
 
     def of(self, node: str) -> TrayBmc | None:
         entry = self._entries.get(node)
@@ -66,72 +76,116 @@ class Bmcs:
 
     @property
     def problem(self) -> str:
-        troubled = [(n, e.bmc.problem) for n, e in self._entries.items() if e and e.bmc.problem]
+        troubled = [(n, e.bmc.problem) for n, e in self._entries.items() if e.bmc.problem]
         more = f"; and {len(troubled) - 1:,} more" if len(troubled) > 1 else ""
         return "the BMC of {}: {}".format(*troubled[0]) + more if troubled else ""
 
     async def run(self) -> None:
         if (config := self._config) is None:
+            await self._review_alert(is_answering=True)
             await asyncio.Event().wait()
             return
-        await self._shared.identities.refresh(self._writer)
-        async with new_session(config.ca_file, config.timeout_seconds) as session:
-            await run_together(self._follow(config, session), self._refresh_identities())
+        async with self._writer.reading() as cluster:
+            self._changed.update(cluster.nodes)
+            self._writer.watchers.append(self._watch)
+        session = new_session(config.ca_file, config.timeout_seconds)
+        try:
+            async with session, asyncio.TaskGroup() as tasks:
+                while True:
+                    await self._enlist(config, session)
+                    await self._start_due(config, tasks)
+                    await asyncio.sleep(_LOOK_SECONDS)
+        finally:
+            self._writer.watchers.remove(self._watch)
 
-    async def _refresh_identities(self) -> None:
-        while True:
-            await asyncio.sleep(_IDENTITY_SECONDS)
-            await self._shared.identities.refresh(self._writer)
+    def _watch(self, _: ClusterView, changes: Changes) -> None:
+        self._changed.update(name for kind, name in changes.records if kind is Node)
+        # A stream that closes changes no record, but does change its node's assignment.
+        for name in changes.reassigned:
+            self._agenda.add(name)
 
-    async def _follow(self, config: BmcConfig, session: aiohttp.ClientSession) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                async with self._writer.reading() as cluster:
-                    self._enlist(cluster, config, session)
-                    for entry, work, action in self._due(cluster, config.poll_seconds):
-                        entry.under_way.add(work)
-                        tasks.create_task(self._do(entry, work, action))
-                await asyncio.sleep(_LOOK_SECONDS)
-
-    def _enlist(
-        self, cluster: ClusterView, config: BmcConfig, session: aiohttp.ClientSession
-    ) -> None:
-        if self._entries.keys() == cluster.nodes.keys():
-            return
-        self._entries = {name: self._entries[name] for name in cluster.nodes.keys() & self._entries}
-        for name in cluster.nodes.keys() - self._entries:
-            self._entries[name] = None
-            if url := config.url_of(name):
+    async def _enlist(self, config: BmcConfig, session: aiohttp.ClientSession) -> None:
+        def look(cluster: ClusterView, name: str) -> None:
+            self._shared.identities.update(name, node := cluster.nodes.get(name))
+            if node is None:
+                self._entries.pop(name, None)
+            elif name not in self._entries and (url := config.url_of(name)):
                 bmc = Bmc(session, url, Device(config.credentials_file))
                 first_poll = cluster.now.serving + random.uniform(0, config.poll_seconds)
                 self._entries[name] = _Entry(TrayBmc(name, bmc, self._shared), first_poll)
+                self._agenda.add(name)
+
+        changed, self._changed = {name: name for name in self._changed}, set()
+        await read_in_turns(self._writer, lambda _: changed, look)
+
+    async def _start_due(self, config: BmcConfig, tasks: asyncio.TaskGroup) -> None:
+        def look(cluster: ClusterView, name: str) -> None:
+            if (entry := self._entries.get(name)) and (node := cluster.nodes.get(name)):
+                for work, action in self._due(cluster, node, entry, config.poll_seconds):
+                    entry.under_way.add(work)
+                    tasks.create_task(self._do(entry, work, action))
+                self._agenda.add_in(name, _next_look(cluster, node, entry) - self._agenda.now)
+
+        async with self._writer.reading() as cluster:
+            self._agenda.now = cluster.now.serving
+        self._agenda.advance()
+        due = {name: name for name in self._agenda.take()}
+        await read_in_turns(self._writer, lambda _: due, look)
 
     def _due(
-        self, cluster: ClusterView, poll_seconds: float
-    ) -> Iterator[tuple[_Entry, _Work, _Action]]:
-        now = cluster.now.serving
-        for name, entry in self._entries.items():
-            if entry is None or (now < entry.poll_at and cluster.is_heard(name)):
-                continue
-            node, bmc, busy = cluster.nodes[name], entry.bmc, entry.under_way
-            order = cluster.power_orders.get(name)
-            if order and order is not entry.last_order:
-                entry.last_order = order
-                yield entry, _Work.ORDER, partial(bmc.carry_out, order)
-            if _Work.POWER not in busy and _is_in_doubt(cluster, node, entry.asked_at, order):
-                entry.asked_at = now
-                yield entry, _Work.POWER, bmc.ask_power
-            if now >= entry.poll_at:
-                entry.poll_at = now + poll_seconds
-                if _Work.FIRMWARE not in busy and bmc.lacks_firmware(node.boot_id):
-                    yield entry, _Work.FIRMWARE, partial(bmc.read_firmware, node.boot_id)
-                if _Work.POLL not in busy:
-                    yield entry, _Work.POLL, bmc.poll
+        self, cluster: ClusterView, node: Node, entry: _Entry, poll_seconds: float
+    ) -> Iterator[tuple[_Work, _Action]]:
+        now, bmc, busy = cluster.now.serving, entry.bmc, entry.under_way
+        order = cluster.power_orders.get(node.name)
+        if order and order is not entry.last_order:
+            entry.last_order = order
+            yield _Work.ORDER, partial(bmc.carry_out, order)
+        if _Work.POWER not in busy and _is_in_doubt(cluster, node, entry.asked_at, order):
+            entry.asked_at = now
+            yield _Work.POWER, bmc.ask_power
+        if now >= entry.poll_at:
+            entry.poll_at = now + poll_seconds
+            if _Work.FIRMWARE not in busy and bmc.lacks_firmware(node.boot_id):
+                yield _Work.FIRMWARE, partial(bmc.read_firmware, node.boot_id)
+            if _Work.POLL not in busy:
+                yield _Work.POLL, partial(self._poll, entry)
 
     async def _do(self, entry: _Entry, work: _Work, action: _Action) -> None:
         async with self._turns[work]:
             await action()
         entry.under_way.discard(work)
+
+    async def _poll(self, entry: _Entry) -> None:
+        entry.misses = 0 if await entry.bmc.poll() else entry.misses + 1
+        await self._review_alert(is_answering=not entry.misses)
+
+    async def _review_alert(self, *, is_answering: bool) -> None:
+        """A large fleet always has a BMC in trouble. If all are, its leaks would go unseen."""
+        name = AlertName.BMCS_UNREADABLE
+        async with self._writer.reading() as cluster:
+            is_firing = alerts.is_firing(cluster, name, {})
+        if is_firing and is_answering:
+            await self._shared.tell(ResolveAlert(name, {}))
+        elif not (is_firing or is_answering) and self._are_all_lost():
+            notes = {
+                "summary": "no BMC can be read",
+                "evidence": self.problem,
+                "impact": "No leak is noticed, and a node that is off only looks silent.",
+                "action": "Check the login and the authority under [bmc], and the BMCs' network.",
+            }
+            await self._shared.tell(RaiseAlert(name, {}, Severity.WARNING, notes))
+
+    def _are_all_lost(self) -> bool:
+        entries = self._entries.values()
+        return bool(entries) and all(entry.misses >= _MISSES for entry in entries)
+
+
+def _next_look(cluster: ClusterView, node: Node, entry: _Entry) -> float:
+    """On the serving clock. A node that is not heard is looked at each time."""
+    if not cluster.is_heard(node.name):
+        return cluster.now.serving
+    missed_at = cluster.contacts[node.name].heard_at + cluster.policy.silence_seconds / 2
+    return min(entry.poll_at, missed_at)
 
 
 def _is_in_doubt(

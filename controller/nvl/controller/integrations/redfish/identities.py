@@ -1,9 +1,8 @@
 """The serial numbers by which a node's BMC is recognised."""
 
 import re
+from collections import Counter
 
-from nvl.controller.store.paced_reads import read_in_turns
-from nvl.controller.store.writer import Writer
 from nvl.core.state.node import Node
 
 #: Firmware that has no serial number gives words, zeros or an easy run of digits.
@@ -21,17 +20,19 @@ class Identities:
     """One that two nodes have proves nothing. That is so while a moved tray has two names, too."""
 
     def __init__(self) -> None:
-        #: By id, its node, or "" if it has several.
-        self._owners: dict[str, str] = {}
+        self._by_node: dict[str, tuple[str, ...]] = {}
+        #: By id, how many nodes have it.
+        self._owners = Counter[str]()
 
-    async def refresh(self, writer: Writer) -> None:
-        owners: dict[str, str] = {}
+    def update(self, name: str, node: Node | None) -> None:
+        """With None, the node has been removed."""
+        for each in self._by_node.pop(name, ()):
+            self._owners[each] -= 1
+            if not self._owners[each]:
+                del self._owners[each]
+        if node:
+            self._by_node[name] = ids = (*_ids_of(node),)
+            self._owners.update(ids)
 
-        def look(_: object, node: Node) -> None:
-            owners.update((each, "" if each in owners else node.name) for each in _ids_of(node))
-
-        await read_in_turns(writer, lambda cluster: cluster.nodes, look)
-        self._owners = owners
-
-    def of(self, node: Node) -> set[str]:
-        return {each for each in _ids_of(node) if self._owners.get(each, node.name) == node.name}
+    def of(self, name: str) -> set[str]:
+        return {each for each in self._by_node.get(name, ()) if self._owners[each] == 1}

@@ -12,6 +12,7 @@ from nvl.controller.integrations.redfish.client import Bmc, KnownModels
 from nvl.controller.integrations.redfish.identities import Identities
 from nvl.controller.store.interface import StoreError
 from nvl.controller.store.writer import Writer
+from nvl.core.handlers import facility
 from nvl.core.nodes import power
 from nvl.core.state import inputs
 from nvl.core.state.node import Power
@@ -33,6 +34,11 @@ class Shared:
     writer: Writer
     identities: Identities = field(default_factory=Identities)
     models: KnownModels = field(default_factory=dict)
+
+    async def tell(self, item: inputs.Input) -> None:
+        # The next poll says the same again, and an order has a deadline.
+        with contextlib.suppress(StoreError, inputs.Refused):
+            await self.writer.apply(item)
 
 
 class TrayBmc:
@@ -60,9 +66,7 @@ class TrayBmc:
     async def ask_power(self) -> bool:
         """Returns whether the BMC answered, and is this node's."""
         async with self._writer.reading() as cluster:
-            if (node := cluster.nodes.get(self._node)) is None:
-                return False
-            ids, asked_at = self._shared.identities.of(node), cluster.now.serving
+            ids, asked_at = self._shared.identities.of(self._node), cluster.now.serving
         try:
             said, problem = await self._bmc.power(ids), ""
         except DeviceError as error:
@@ -85,7 +89,8 @@ class TrayBmc:
                 self._off_since = cluster.now.serving, node.boot_id
             return cluster.contacts[node.name].heard_at > self._off_since[0] + _IN_FLIGHT_SECONDS
 
-    async def poll(self) -> None:
+    async def poll(self) -> bool:
+        """Returns as `ask_power` does."""
         is_answering, problem = await self.ask_power(), ""
         leaks: dict[str, bool | None] = dict.fromkeys(self._leaks)
         try:
@@ -100,6 +105,7 @@ class TrayBmc:
         # A new leader does not know which were wet, and so needs them all to be dry.
         if wet or {self._leaks.get(name) for name in self._once_wet or self._leaks} == {False}:
             await self._tell_of_leak(wet)
+        return is_answering
 
     async def _tell_of_leak(self, wet: list[str]) -> None:
         async with self._writer.reading() as cluster:
@@ -107,11 +113,12 @@ class TrayBmc:
             if node is None or node.rack_id is None:
                 return
             rack = cluster.rack_name(node.rack_id)
-            alarm = cluster.site.alarms.get(f"{LEAK_SIGNAL}/{rack}")
+            alarm = cluster.site.alarms.get(facility.alarm_key(LEAK_SIGNAL, rack))
             if bool(wet) == bool(alarm and self._node in alarm.sources):
                 return
         evidence = f"the BMC of {self._node} reports a leak at {', '.join(wet[:4])}"
-        await self._tell(inputs.FacilitySignal(LEAK_SIGNAL, rack, bool(wet), evidence, self._node))
+        signal = inputs.FacilitySignal(LEAK_SIGNAL, rack, bool(wet), evidence, self._node)
+        await self._shared.tell(signal)
 
     def lacks_firmware(self, boot_id: str) -> bool:
         """New firmware takes effect at a boot."""
@@ -131,9 +138,7 @@ class TrayBmc:
 
     async def carry_out(self, order: PowerOrder) -> None:
         """The order is looked at again last of all, since the node may have come back meanwhile."""
-        async with self._writer.reading() as cluster:
-            node = cluster.nodes.get(self._node)
-            ids = self._shared.identities.of(node) if node else set()
+        ids = self._shared.identities.of(self._node)
         try:
             target, kind = await self._bmc.prepare_reset(ids, is_cycle=order.is_cycle)
             async with self._writer.reading() as cluster:
@@ -142,14 +147,10 @@ class TrayBmc:
                 await self._bmc.reset(target, kind)
                 log.info("power_command_sent", node=self._node, kind=kind)
             elif order.is_cycle:
-                await self._tell(inputs.PowerOrderFailed(self._node, "it was no longer due"))
+                await self._shared.tell(inputs.PowerOrderFailed(self._node, "it was no longer due"))
         except DeviceError as error:
-            await self._tell(inputs.PowerOrderFailed(self._node, f"its BMC was asked, but {error}"))
-
-    async def _tell(self, item: inputs.Input) -> None:
-        # The next poll says the same again, and an order has a deadline.
-        with contextlib.suppress(StoreError, inputs.Refused):
-            await self._writer.apply(item)
+            cause = f"its BMC was asked, but {error}"
+            await self._shared.tell(inputs.PowerOrderFailed(self._node, cause))
 
     def _note(self, what: str, problem: str) -> None:
         if not problem:
