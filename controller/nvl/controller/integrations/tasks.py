@@ -73,7 +73,9 @@ class Integrations:
         if metrics := config.metrics:
             makers["metrics"] = partial(Exporter, metrics, writer, self._tables, self._describe)
         if config.mqtt:
-            makers[MQTT] = partial(Bridge, config.mqtt, writer, config.state_dir)
+            makers[MQTT] = partial(
+                Bridge, config.mqtt, writer, config.state_dir, has_peers=config.etcd is not None
+            )
             routes[MQTT] = lambda _: True
         if config.slurm:
             makers["slurm"] = partial(SlurmBridge, config.slurm, writer)

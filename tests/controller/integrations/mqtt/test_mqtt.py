@@ -11,6 +11,7 @@ from paho.mqtt import client as paho
 
 from nvl.common.errors import BadInput
 from nvl.controller.config.mqtt import SignalConfig
+from nvl.controller.integrations.mqtt.bridge import Bridge
 from nvl.controller.integrations.mqtt.signals import is_on
 from nvl.core.state import inputs
 from nvl.core.state.hardware import Hardware
@@ -131,6 +132,18 @@ async def test_what_happens_while_the_broker_is_away_survives_a_restart(rig, mos
     fired, resolved = {body["id"]: body for body in peer.bodies("alerts/NodeFailed")}.values()
     assert (fired["annotations"]["evidence"], resolved["status"]) == (NASTY, "resolved")
     assert {message.qos for message in peer.heard} == {1}
+
+
+async def test_a_new_leader_skips_no_event_that_the_last_one_left_unpublished(rig, mosquitto):
+    await rig.start([2])
+    await rig.fail("r1-n01")
+    mosquitto.start()
+    config = rig.config(mqtt={"url": url(mosquitto)}).mqtt
+    with joined(mosquitto) as peer:
+        rig.run_beside(Bridge(config, rig.writer, rig.folder, has_peers=True).run())
+        await eventually(lambda: len(peer.bodies("events")) >= len(rig.writer.events))
+        await rig.stop()
+    assert [e["message"] for e in peer.bodies("events")] == [e.message for e in rig.writer.events]
 
 
 async def test_the_buffer_of_events_is_bounded_and_keeps_the_latest(rig, mosquitto):

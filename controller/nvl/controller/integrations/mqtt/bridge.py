@@ -49,14 +49,17 @@ LOST = Metric("nvl_mqtt_dropped_events_total", "Events that left the history unp
 
 
 class Bridge:
-    def __init__(self, config: MqttConfig, writer: Writer, state_dir: Path) -> None:
+    def __init__(
+        self, config: MqttConfig, writer: Writer, state_dir: Path, *, has_peers: bool
+    ) -> None:
+        """With `has_peers`, another controller may have led before this one."""
         self._config, self._writer = config, writer
         self._password, self._tls = config.password(), config.ssl_context()
         self._signals = Signals(config.signals, writer)
         self._alerts = writer.outbox.queues[MQTT]
         self._cursor_file = state_dir / _CURSOR_FILE
         #: The sequence of the last event published.
-        self._cursor = self._stored_cursor()
+        self._cursor = self._stored_cursor(has_peers=has_peers)
         self._lost = 0
         #: By topic, what the broker retains. None is for what it had before this connection.
         self._retained: dict[str, str | None] = {}
@@ -191,13 +194,14 @@ class Bridge:
         prefix = self._config.prefix
         await _all(client.publish(f"{prefix}/{m.topic}", m.payload, 1, retain) for m in batch)
 
-    def _stored_cursor(self) -> int:
-        """Without one for this store, only what happens from now on is published."""
+    def _stored_cursor(self, *, has_peers: bool) -> int:
+        # There is no telling how far another leader got, so events are repeated and not skipped.
+        before_all = self._writer.last_event - len(self._writer.events)
         with contextlib.suppress(OSError, ValueError):
             epoch, sequence = map(int, self._cursor_file.read_text().split())
             if epoch == self._writer.epoch and 0 <= sequence <= self._writer.last_event:
-                return sequence
-        return self._writer.last_event
+                return max(sequence, before_all) if has_peers else sequence
+        return before_all if has_peers else self._writer.last_event
 
     async def _store_cursor(self) -> None:
         """One that lags only makes a later controller repeat some events."""
