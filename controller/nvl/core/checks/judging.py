@@ -51,21 +51,7 @@ def judge(cluster: ClusterView, run: CheckRun) -> Judgement:
         alike.setdefault(kind, []).append(trial)
     found = Judgement()
     for (size, model, _), peers in alike.items():
-        usual, odd = _usual_value(cluster, run, peers, size, model), _odd_digests(cluster, peers)
-        earlier = _earlier_values(cluster, run, peers, usual)
-        for trial in peers:
-            digest = "gave results that differ from its peers'" * (trial.id in odd)
-            low = _too_low(run, trial, usual, earlier.get(trial.id))
-            found.flaws[trial.id], found.usual[trial.id] = trial.cause or digest or low, usual
-        passes = [t.value for t in peers if t.value is not None and not found.flaws[t.id]]
-        high = [value for value in passes if _are_apart(run, value, usual or 0)]
-        found.is_steady &= 4 * len(high) <= len(passes)
-        if len(high) > 1 or 4 * len(high) > len(passes):
-            gave = f"{counted(len(high), 'trial')} gave {min(high):.4g} or more"
-            found.split = f"most nodes may be slow: {gave}, and the usual value is {usual:.4g}"
-        if passes and len({frozenset(trial.nodes) for trial in peers}) == 1:
-            has_bar = earlier or run.check.minimum is not None
-            found.lacks_peers |= not (has_bar or any(_other_results(cluster, run, size, model)))
+        _compare(cluster, run, peers, size, model, found)
     found.good = {name for trial in trials if not found.flaws[trial.id] for name in trial.nodes}
     for trial in (trial for trial in trials if found.flaws[trial.id]):
         unproved = [name for name in trial.nodes if name not in found.good]
@@ -74,6 +60,33 @@ def judge(cluster: ClusterView, run: CheckRun) -> Judgement:
         elif not unproved:
             found.unexplained.append(trial)
     return found
+
+
+def _compare(
+    cluster: ClusterView,
+    run: CheckRun,
+    peers: Sequence[Trial],
+    size: int,
+    model: str,
+    found: Judgement,
+) -> None:
+    """Adds to `found` what trials of one size and one model of GPU show of each other."""
+    usual, odd = _usual_value(cluster, run, peers, size, model), _odd_digests(cluster, peers)
+    earlier = _earlier_values(cluster, run, peers, usual)
+    for trial in peers:
+        digest = "gave results that differ from its peers'" * (trial.id in odd)
+        low = _too_low(run, trial, usual, earlier.get(trial.id))
+        found.flaws[trial.id], found.usual[trial.id] = trial.cause or digest or low, usual
+    passes = [t.value for t in peers if t.value is not None and not found.flaws[t.id]]
+    high = [value for value in passes if _are_apart(run, value, usual or 0)]
+    is_steady = 4 * len(high) <= len(passes)
+    found.is_steady &= is_steady
+    if len(high) > 1 or not is_steady:
+        gave = f"{counted(len(high), 'trial')} gave {min(high):.4g} or more"
+        found.split = f"most nodes may be slow: {gave}, and the usual value is {usual:.4g}"
+    if passes and len({frozenset(trial.nodes) for trial in peers}) == 1:
+        has_bar = earlier or run.check.minimum is not None
+        found.lacks_peers |= not (has_bar or any(_other_results(cluster, run, size, model)))
 
 
 def why_broken(cluster: ClusterView, run: CheckRun, found: Judgement) -> str:
@@ -89,10 +102,8 @@ def why_broken(cluster: ClusterView, run: CheckRun, found: Judgement) -> str:
         is_alone = len({frozenset(trial.nodes) for trial in ended}) == 1
         has_witness = is_alone and any(_other_results(cluster, run, len(ended[0].nodes)))
         return "" if has_witness else f"it passed nowhere: it {flaw}"
-    failing = len(tested - found.good)
-    if len(found.bad) > min(max(2, len(tested) // 3), len(tested) // 2) or 2 * failing > len(
-        tested
-    ):
+    failing, most_bad = len(tested - found.good), min(max(2, len(tested) // 3), len(tested) // 2)
+    if len(found.bad) > most_bad or 2 * failing > len(tested):
         return f"{failing:,} of {counted(len(tested), 'node')} did not pass: it {flaw}"
     values = ([t.value for t in trials if t.value is not None] for trials in found.bad.values())
     wavering = sum(bool(each) and _are_apart(run, max(each), min(each)) for each in values)
@@ -121,13 +132,9 @@ def _other_results(
     name, signature, own = run.check.name, run.check.signature(size), {*run.nodes}
     for node in cluster.nodes.values():
         result = node.checks.get(name)
-        is_pass = result and result.signature == signature and not result.detail
-        if (
-            result
-            and is_pass
-            and node.name not in own
-            and model in (None, _model(cluster, node.name))
-        ):
+        if result is None or result.signature != signature or result.detail or node.name in own:
+            continue
+        if model in (None, _model(cluster, node.name)):
             yield result
 
 
@@ -200,9 +207,8 @@ def _odd_digests(cluster: ClusterView, peers: Sequence[Trial]) -> set[str]:
     """The ids of the trials outside the majority. Another driver may round differently."""
     by_driver: dict[str, list[Trial]] = {}
     for trial in (trial for trial in peers if trial.digest):
-        by_driver.setdefault(cluster.nodes[trial.nodes[0]].hardware.driver_version, []).append(
-            trial
-        )
+        driver = cluster.nodes[trial.nodes[0]].hardware.driver_version
+        by_driver.setdefault(driver, []).append(trial)
     odd: set[str] = set()
     for trials in by_driver.values():
         # A node that is tried again gets no second vote.

@@ -47,7 +47,9 @@ def _ending(check: Check, end: Exit) -> tuple[Ending, str]:
     if end.exceeded:
         return Ending.BROKEN, f"exceeded its limit on {end.exceeded}"
     if _is_broken(end):
-        return Ending.BROKEN, f"could not run (status {end.status})"
+        # The burn-in has no command here, and runs as the agent's user.
+        who = f" as {check.user}" * bool(check.command)
+        return Ending.BROKEN, f"could not run{who} (status {end.status})"
     if end.status == -signal.SIGALRM:
         return Ending.HUNG, f"had not ended after {in_words(check.timeout_seconds)}"
     how = f"exited with status {end.status}" if end.status > 0 else f"got signal {-end.status}"
