@@ -184,7 +184,8 @@ async def test_only_an_excess_removes_files_in_memory_and_only_the_runs(containe
 
 def test_a_run_enters_its_group_in_the_hierarchies_by_which_systemd_knows_it():
     own = folders_in(*(Path("/proc/self", name).read_text() for name in ("cgroup", "mountinfo")))
-    if len({*own.values()}) < 3 or not all(os.access(path, os.W_OK) for path in own.values()):
+    is_v1 = "name=systemd" in Path("/proc/self/cgroup").read_text()
+    if not (is_v1 and own and all(os.access(path, os.W_OK) for path in own.values())):
         pytest.skip("it takes cgroup v1, and the right to make groups")
     group = Home(own).name_group("run")
     program = (
