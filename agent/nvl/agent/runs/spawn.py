@@ -38,7 +38,7 @@ def exec_command(spec: "CommandSpec", mark: int, failure: int) -> "NoReturn":
         _reset_signals()
         step, basics = f"run as {spec['user']}", {"PATH": "/usr/local/bin:/usr/bin:/bin"}
         if spec["user"]:
-            _reset_limits()
+            _reset_limits(spec.get("oom_score_adj", 0))
             chown_paths = spec.get("chown_paths", ())
             user = switch_user(spec["user"], chown_paths, allow_root=spec["allow_root"])
             basics |= {"HOME": user.pw_dir, "USER": user.pw_name}
@@ -90,14 +90,14 @@ def _reset_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _reset_limits() -> None:
+def _reset_limits(oom_score_adj: int) -> None:
     # RDMA pins memory. Without the right to lift the limit, the hard limit is the most.
     for limit in (resource.getrlimit(resource.RLIMIT_MEMLOCK)[1], resource.RLIM_INFINITY):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
     # The agent is spared by the kernel when memory runs out. Its jobs are not.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb") as adjustment:
-        adjustment.write(b"0")
+        adjustment.write(b"%d" % oom_score_adj)
 
 
 def script_flaw(program: str, directory: str, search_path: str) -> str:

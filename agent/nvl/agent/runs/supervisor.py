@@ -41,7 +41,7 @@ import time
 if __name__ == "__main__":
     sys.path.append(__file__.rsplit("/", 4)[0])
 
-from nvl.agent.runs import processes, spawn
+from nvl.agent.runs import processes, shared_memory, spawn
 from nvl.agent.runs.control_groups import Group
 from nvl.agent.runs.limit_watch import LimitWatch
 from nvl.agent.runs.output_copy import Copier
@@ -122,7 +122,7 @@ class Supervisor:
         self._limits = limits or LimitWatch(Group({}))
         #: The controller whose limit ended the command.
         self.exceeded = ""
-        self._grace_seconds = spec["grace_seconds"]
+        self._grace_seconds, self._user = spec["grace_seconds"], spec["user"]
         self._output = output
         self._control = control
         self._kill_at: float | None = None
@@ -158,7 +158,9 @@ class Supervisor:
                 if time.monotonic() >= self._kill_at:
                     processes.send(processes.descendants(), signal.SIGKILL)
             self._wait(timeout_ms)
-        # Others may have joined the group, as a user's shell does.
+        if self.exceeded:
+            shared_memory.remove_files(self._limits.group, self._user)
+        # The run's shells end with it.
         self._limits.group.remove()
         with contextlib.suppress(BlockingIOError):
             for _ in range(64):

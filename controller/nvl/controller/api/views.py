@@ -333,7 +333,8 @@ def _withheld(cluster: ClusterView) -> Iterator[str]:
     asking = map(cluster.jobs.__getitem__, cluster.eviction_inquiries)
     yield from filter(None, (pods.eviction_refusal(cluster, job) for job in asking))
     for kind in (TaskKind.REMEDIATION, TaskKind.POWER_CYCLE):
-        waiting = [name for name, awaited in cluster.awaiting_repair.items() if awaited is kind]
+        due = (name for name, awaited in cluster.awaiting_repair.items() if awaited is kind)
+        waiting = [name for name in due if not cluster.nodes[name].holds]
         if waiting and (stopped := brakes.why_stopped(cluster)):
             yield f"{kind} of {compress(sorted(waiting, key=natural))} is withheld {stopped}"
 

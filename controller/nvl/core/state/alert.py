@@ -36,6 +36,7 @@ class AlertName(StrEnum):
     CONGESTION = "ScaleOutCongestion"
     CERTIFICATE_EXPIRING = "CertificateExpiring"
     FACILITY = "FacilityAlarm"
+    BMCS_UNREADABLE = "BmcsUnreadable"
     TEST = "AlertTest"
 
 
@@ -143,6 +144,8 @@ class Incident:
     left_out: int = 0
     #: The nodes that share the blamed part.
     sharers: list[str] = field(default_factory=list)
+    #: Of a host's fault, the most nodes that have had it at once.
+    most_sharers: int = 0
     ticket: str = ""
     notes: list[Note] = field(default_factory=list)
     #: Of the node that it blames, from before it began. None until that node has been asked.
