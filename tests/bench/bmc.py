@@ -67,7 +67,7 @@ async def _polling_share(folder, size):
         names = zip(rig.nodes, places(size.racks), strict=True)
         urls = {name: table.url_of(place.name) for name, place in names}
         config = table.model_copy(update={"urls": urls, "poll_seconds": period})
-        rig.run_beside((collector := Bmcs(config, rig.writer)).run())
+        rig.run_beside((collector := Bmcs(rig.writer)).run(config))
         await asyncio.sleep(2 * period)
         used = time.process_time()
         await asyncio.sleep(period)

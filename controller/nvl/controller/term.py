@@ -1,7 +1,8 @@
 """A leadership term: all that a controller runs while it leads, built anew from the store."""
 
 import asyncio
-from typing import Any, Self, cast
+from collections.abc import Callable, Coroutine
+from typing import Any, Self, TypeVar, cast
 
 from nvl.common.service import run_together
 from nvl.controller.agents.control import Control
@@ -32,7 +33,7 @@ from nvl.controller.rpc.term_services import TermServices
 from nvl.controller.store.archive.keeper import Archive
 from nvl.controller.store.cabling import CablingStore
 from nvl.controller.store.event_log import EventLog
-from nvl.controller.store.interface import Deposed, Store, Turn
+from nvl.controller.store.interface import Store, Turn
 from nvl.controller.store.local_notes import StoreNotes
 from nvl.controller.store.writer import Writer
 from nvl.core.state.inputs import NewPolicy
@@ -53,7 +54,7 @@ from nvl.proto.v1 import (
     telemetry_pb2_grpc,
 )
 
-_TAKE_A_NEW_TERM = ("switches", "bmc")
+T = TypeVar("T")
 
 
 class Term:
@@ -61,7 +62,7 @@ class Term:
         self, store: Store, notes: StoreNotes, archive: Archive, writer: Writer, settings: Settings
     ) -> None:
         self._settings, self._config = settings, settings.config
-        config = self._config
+        config, self._reloaded = self._config, asyncio.Condition()
         self.term_services = TermServices()
         self._writer, self._archive = writer, archive
         self._event_log = EventLog()
@@ -72,8 +73,8 @@ class Term:
         self._scale_out = ScaleOut(writer, config.scale_out.thresholds(), cabling.cabling)
         self._telemetry = telemetry = Telemetry(self._scale_out.observe)
         scale_out_api = ScaleOutApi(writer, cabling, self._scale_out, telemetry)
-        self._switches = switches = Switches(config.switches, writer)
-        self._bmcs = bmcs = Bmcs(config.bmc, writer)
+        self._switches = switches = Switches(writer)
+        self._bmcs = bmcs = Bmcs(writer)
         self._integrations = integrations = Integrations(
             config, writer, telemetry.table, lambda: telemetry.shed
         )
@@ -149,8 +150,8 @@ class Term:
             self._event_log.run(),
             self._archive.follow(self._writer),
             self._telemetry.run(),
-            self._switches.run(),
-            self._bmcs.run(),
+            self._run_with(lambda: self._config.switches, self._switches.run),
+            self._run_with(lambda: self._config.bmc, self._bmcs.run),
             self._history.run(),
             self._scale_out.run(),
             self._backups.run(),
@@ -165,8 +166,6 @@ class Term:
             await run_together(settings.changed.wait(), self._enrol(), self._integrations.run())
             settings.changed.clear()
             old, new = self._config, settings.config
-            if any(getattr(old, key) != getattr(new, key) for key in _TAKE_A_NEW_TERM):
-                raise Deposed("it is taking up its new config")
             if new.policy() != old.policy():
                 self._writer.post(NewPolicy(new.policy()))
                 self._control.retake_reports()
@@ -174,6 +173,20 @@ class Term:
                 await self._scale_out.set_thresholds(new.scale_out.thresholds())
             self._config = new
             self._integrations.configure(new)
+            async with self._reloaded:
+                self._reloaded.notify_all()
+
+    async def _run_with(
+        self, table: Callable[[], T], run: Callable[[T], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Run a part afresh whenever its table of the config changes, and only then."""
+
+        async def until_other_than(used: T) -> None:
+            async with self._reloaded:
+                await self._reloaded.wait_for(lambda: table() != used)
+
+        while True:
+            await run_together(run(used := table()), until_other_than(used))
 
     async def _enrol(self) -> None:
         config = self._config

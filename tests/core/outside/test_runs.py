@@ -243,3 +243,14 @@ def test_a_run_stays_in_its_allocation_and_never_hangs(happenings, recovery, mod
     site.becomes(OutsideState.CANCELLED)
     assert run.is_finished
     assert (site.cluster.members, site.cluster.spares, site.job.requeue) == ({}, {}, None)
+
+
+def test_a_member_that_was_swapped_before_its_blame_still_counts_as_hardware():
+    site = Site()
+    site.tell(site.facts("r1-n[01-04]"))
+    site.start_run(3)
+    site.tick(3)
+    site.lose_links(["r1-n01"], 5)
+    assert site.run.generation == 2
+    site.tick(15)
+    assert site.blame is Blame.HARDWARE

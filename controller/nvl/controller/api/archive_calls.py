@@ -18,7 +18,7 @@ from nvl.controller.store.archive.database import Connection
 from nvl.controller.store.archive.keeper import Archive
 from nvl.controller.store.archive.queries import Period, Place
 from nvl.controller.store.interface import StoreError
-from nvl.controller.store.paced_reads import read_in_turns
+from nvl.controller.store.paced_reads import in_turns, read_in_turns
 from nvl.controller.store.writer import Writer
 from nvl.core.state.alert import Incident
 from nvl.core.state.inputs import Invalid, NotFound
@@ -215,7 +215,7 @@ class ArchiveCalls(ArchiveServicer):
 
     async def _in_turns(self, records: list[Any], add: Callable[[ClusterView, Any], None]) -> None:
         by_place = {str(place): record for place, record in enumerate(records)}
-        await read_in_turns(self._writer, lambda _: by_place, add)
+        await in_turns(self._writer, [*by_place.values()], add)
 
 
 def _job_view(

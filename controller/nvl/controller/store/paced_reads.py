@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from nvl.controller.store.writer import Writer
+from nvl.core.state.node import Rack
 from nvl.core.state.view import ClusterView
 
 T = TypeVar("T")
@@ -35,7 +36,6 @@ async def read_in_turns(
     writer: Writer,
     index: Callable[[ClusterView], Mapping[str, T]],
     look: Callable[[ClusterView, T], object],
-    per_turn: int = 0,
 ) -> None:
     """Each record that the index has at the start, unless it has gone by its turn."""
 
@@ -46,3 +46,10 @@ async def read_in_turns(
     async with writer.reading() as cluster:
         keys = [*index(cluster)]
     await in_turns(writer, keys, look_up)
+
+
+async def read_racks(writer: Writer, look: Callable[[ClusterView, Rack], object]) -> None:
+    """Once for each name, however many NVLink domains share it."""
+    await read_in_turns(
+        writer, lambda c: c.racks, lambda c, rack: c.rack(rack.name) is rack and look(c, rack)
+    )

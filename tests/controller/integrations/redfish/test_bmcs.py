@@ -99,8 +99,8 @@ class Site:
             node = rig.nodes[name]
             node.hardware = replace(node.hardware, **facts or {"gpus": (Gpu(0, serial=SERIAL),)})
         await rig.report(*rig.nodes)
-        self.bmcs = Bmcs(rig.config(bmc=table).bmc, rig.writer)
-        rig.run_beside(self.bmcs.run())
+        self.bmcs = Bmcs(rig.writer)
+        rig.run_beside(self.bmcs.run(rig.config(bmc=table).bmc))
         return await eventually(lambda: self.bmcs.of(NODE))
 
     async def client(self):

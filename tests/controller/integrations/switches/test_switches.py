@@ -100,11 +100,13 @@ async def test_findings_reach_each_domain_of_a_chassis_and_follow_its_nodes(rack
     trays[0].switch_trouble = switches.SwitchTrouble.FAN
     with contextlib.closing(SqliteStore(tmp_path / "test.db")) as store:
         writer = Writer(store, Policy(rack_names={"1": "r001", "2": "r002"}), notify=False)
-        poller = Switches(config.model_copy(update={"poll_seconds": 0.1}), writer)
+        poller = Switches(writer)
         tasks = [asyncio.create_task(writer.run(nobody))]
         for node in (("n1", "a.1"), ("n2", "a.2"), ("n3", "b.1", "2")):
             await join(*node)
-        tasks.append(asyncio.create_task(poller.run()))
+        tasks.append(
+            asyncio.create_task(poller.run(config.model_copy(update={"poll_seconds": 0.1})))
+        )
         try:
             assert await await_blamed("a.1", "a.2") == [9, 9]
             trays[0].switch_trouble = switches.SwitchTrouble.GARBAGE

@@ -94,7 +94,7 @@ class Links:
                         for is_up, label in enumerate(_STATES[kind]):
                             page.add(LINKS, known.count(is_up), where, label)
 
-        await read_in_turns(writer, lambda c: c.nodes, look, per_turn=8)
+        await read_in_turns(writer, lambda c: c.nodes, look)
 
     def pieces(self) -> Iterator[str]:
         """Each link's series, made only as they are sent."""

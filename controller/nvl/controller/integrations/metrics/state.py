@@ -4,7 +4,7 @@ from collections import Counter
 
 from nvl.common.service import release
 from nvl.controller.integrations.metrics.page import Metric, Page, labels
-from nvl.controller.store.paced_reads import read_in_turns
+from nvl.controller.store.paced_reads import read_in_turns, read_racks
 from nvl.controller.store.writer import Writer
 from nvl.core.alerts import brakes
 from nvl.core.nodes import outside_scheduler
@@ -53,9 +53,7 @@ async def describe(writer: Writer, page: Page) -> None:
     async with writer.reading() as cluster:
         _automation(cluster, page)
     await read_in_turns(writer, lambda c: c.nodes, lambda c, node: _node(c, node, page))
-    await read_in_turns(
-        writer, ClusterView.racks_by_name, lambda c, rack: _rack(c, rack, page), per_turn=4
-    )
+    await read_racks(writer, lambda c, rack: _rack(c, rack, page))
     await _jobs(writer, page)
     firing: Counter[str] = Counter()
 

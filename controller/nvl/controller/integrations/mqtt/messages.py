@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nvl.controller.integrations.receivers.payload import rfc3339, webhook_entry
 from nvl.controller.store.outbox import Notification
-from nvl.controller.store.paced_reads import read_in_turns
+from nvl.controller.store.paced_reads import read_in_turns, read_racks
 from nvl.controller.store.writer import Writer
 from nvl.core.nodes import explain, nvlink_blame
 from nvl.core.state.events import Event
@@ -39,9 +39,7 @@ async def state(writer: Writer) -> dict[str, str]:
     await read_in_turns(
         writer, lambda c: c.nodes, lambda c, node: retained.update([_node(c, node)])
     )
-    await read_in_turns(
-        writer, ClusterView.racks_by_name, lambda c, r: retained.update([_rack(c, r)]), 4
-    )
+    await read_racks(writer, lambda c, rack: retained.update([_rack(c, rack)]))
     return retained
 
 

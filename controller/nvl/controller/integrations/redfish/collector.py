@@ -14,7 +14,7 @@ from nvl.controller.config.bmc import BmcConfig
 from nvl.controller.integrations.devices import Device, new_session
 from nvl.controller.integrations.redfish.client import Bmc
 from nvl.controller.integrations.redfish.tray import Shared, TrayBmc
-from nvl.controller.store.paced_reads import read_in_turns
+from nvl.controller.store.paced_reads import in_turns
 from nvl.controller.store.writer import Writer
 from nvl.core.alerts import alerts
 from nvl.core.nodes import power
@@ -54,15 +54,16 @@ class _Entry:
     poll_at: float
     asked_at: float = -math.inf
     misses: int = 0
-    last_order: PowerOrder | None = None
     under_way: set[_Work] = field(default_factory=set)
 
 
 class Bmcs:
     """With no config it asks nothing."""
 
-    def __init__(self, config: BmcConfig | None, writer: Writer) -> None:
-        self._config, self._writer, self._shared = config, writer, Shared(writer)
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._shared = writer, Shared(writer)
+        #: By node, its latest order. None is sent twice, even under another config.
+        self._taken: dict[str, PowerOrder] = {}
         #: By node that has a BMC.
         self._entries: dict[str, _Entry] = {}
         self._turns = {work: asyncio.Semaphore(count) for work, count in _AT_ONCE.items()}
@@ -80,8 +81,9 @@ class Bmcs:
         more = f"; and {len(troubled) - 1:,} more" if len(troubled) > 1 else ""
         return "the BMC of {}: {}".format(*troubled[0]) + more if troubled else ""
 
-    async def run(self) -> None:
-        if (config := self._config) is None:
+    async def run(self, config: BmcConfig | None) -> None:
+        self._entries, self._shared = {}, Shared(self._writer)
+        if config is None:
             await self._review_alert(is_answering=True)
             await asyncio.Event().wait()
             return
@@ -109,14 +111,15 @@ class Bmcs:
             self._shared.identities.update(name, node := cluster.nodes.get(name))
             if node is None:
                 self._entries.pop(name, None)
+                self._taken.pop(name, None)
             elif name not in self._entries and (url := config.url_of(name)):
                 bmc = Bmc(session, url, Device(config.credentials_file))
                 first_poll = cluster.now.serving + random.uniform(0, config.poll_seconds)
                 self._entries[name] = _Entry(TrayBmc(name, bmc, self._shared), first_poll)
                 self._agenda.add(name)
 
-        changed, self._changed = {name: name for name in self._changed}, set()
-        await read_in_turns(self._writer, lambda _: changed, look)
+        changed, self._changed = self._changed, set()
+        await in_turns(self._writer, changed, look)
 
     async def _start_due(self, config: BmcConfig, tasks: asyncio.TaskGroup) -> None:
         def look(cluster: ClusterView, name: str) -> None:
@@ -129,16 +132,15 @@ class Bmcs:
         async with self._writer.reading() as cluster:
             self._agenda.now = cluster.now.serving
         self._agenda.advance()
-        due = {name: name for name in self._agenda.take()}
-        await read_in_turns(self._writer, lambda _: due, look)
+        await in_turns(self._writer, self._agenda.take(), look)
 
     def _due(
         self, cluster: ClusterView, node: Node, entry: _Entry, poll_seconds: float
     ) -> Iterator[tuple[_Work, _Action]]:
         now, bmc, busy = cluster.now.serving, entry.bmc, entry.under_way
         order = cluster.power_orders.get(node.name)
-        if order and order is not entry.last_order:
-            entry.last_order = order
+        if order and order is not self._taken.get(node.name):
+            self._taken[node.name] = order
             yield _Work.ORDER, partial(bmc.carry_out, order)
         if _Work.POWER not in busy and _is_in_doubt(cluster, node, entry.asked_at, order):
             entry.asked_at = now

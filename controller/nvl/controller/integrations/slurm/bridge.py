@@ -145,7 +145,7 @@ class SlurmBridge:
             elif node.is_outside and node.name in unknown:
                 lost.append(node.name)
 
-        await read_in_turns(self._writer, lambda c: c.nodes, look, 64)
+        await read_in_turns(self._writer, lambda c: c.nodes, look)
         async with self._writer.reading() as cluster:
             absent = {*self._config.nvlctl_racks} - {rack.label for rack in cluster.racks.values()}
         sentences = (
@@ -172,7 +172,7 @@ class SlurmBridge:
                 self._tried.add((order, node.name))
                 due[order].append(node.name)
 
-        await read_in_turns(self._writer, lambda c: c.nodes, look, 64)
+        await read_in_turns(self._writer, lambda c: c.nodes, look)
         failures = []
         for order in sorted(due, key=lambda order: order.verb not in _TAKING_OUT):
             names = sorted(due[order], key=natural)

@@ -36,14 +36,9 @@ class _Chassis:
 class Switches:
     """With no config it polls nothing, and withdraws what an earlier config found."""
 
-    def __init__(self, config: SwitchesConfig | None, writer: Writer) -> None:
-        self._config = config
+    def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        by_trays: dict[tuple[str, ...], _Chassis] = {}
-        if config:
-            for name, hosts in config.racks.items():
-                by_trays.setdefault(hosts, _Chassis(SwitchRack(hosts, config))).names.append(name)
-        self._chassis = list(by_trays.values())
+        self._chassis: list[_Chassis] = []
 
     @property
     def problem(self) -> str:
@@ -70,9 +65,14 @@ class Switches:
                         view.readings.add(name=question, state=state, detail=answer.detail)
                 yield view
 
-    async def run(self) -> None:
+    async def run(self, config: SwitchesConfig | None) -> None:
+        by_trays: dict[tuple[str, ...], _Chassis] = {}
+        if config:
+            for name, hosts in config.racks.items():
+                by_trays.setdefault(hosts, _Chassis(SwitchRack(hosts, config))).names.append(name)
+        self._chassis = list(by_trays.values())
         await self._withdraw()
-        if config := self._config:
+        if config:
             async with new_session(config.ca_file, config.timeout_seconds) as session:
                 spacing = config.poll_seconds / max(1, len(self._chassis))
                 await asyncio.gather(
