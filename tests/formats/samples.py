@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import os
 import pwd
+import shutil
 import sqlite3
 import sys
 import tempfile
@@ -40,6 +41,8 @@ from tests.support.waiting import eventually
 
 FORMAT_1, PROTOS = Path(__file__).with_name("1"), Path(__file__).with_name("protos.txt")
 BOOT, JOB_ID = "boot-1", "a" * 32
+#: It has shards, and replicas that write once. Its test needs torch, so it is in tests/trainer.
+TRAINING = {"steps": 3, "layout": "hybrid", "checkpoints": "saved", "keep_checkpoints": 1}
 
 
 def proto_lines():
@@ -139,6 +142,17 @@ async def _write_agent(home):
     (home / "power.json").write_bytes(raised)
 
 
+def _write_checkpoint(target, scratch):
+    from tests.support.stand_in_agent import StandInAgent
+    from tests.trainer import own_loops
+
+    with contextlib.closing(StandInAgent(scratch)) as agent:
+        agent.play("abcd", own_loops.train, **TRAINING)
+        assert agent.statuses() == [0] * 4
+        shutil.copytree(scratch / "saved", target)
+        (target / "weights.sha256").write_text(agent.journal.events("end")[0]["digest"] + "\n")
+
+
 if __name__ == "__main__":
     known = PROTOS.read_text().splitlines() if PROTOS.exists() else []
     PROTOS.write_text("".join(f"{line}\n" for line in sorted({*known, *proto_lines()})))
@@ -146,4 +160,5 @@ if __name__ == "__main__":
         (folder := Path(name).absolute()).mkdir()
         with tempfile.TemporaryDirectory() as scratch:
             asyncio.run(_write_store(folder, Path(scratch)))
+            _write_checkpoint(folder / "recoverable", Path(scratch))
         asyncio.run(_write_agent(folder / "agent"))

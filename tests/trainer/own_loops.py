@@ -22,7 +22,7 @@ from torch._C._distributed_c10d import _create_work_from_future
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from nvl.trainer import recoverable
+from nvl.trainer import TrainerError, recoverable
 from nvl.trainer.transport import Gloo
 from tests.support import trainee
 from tests.support.trainee import note
@@ -93,6 +93,7 @@ def train(steps=8, layout="sharded", width=8, pause=0, **options):
         torch.manual_seed(rank)
         done = run.restore(model=model, optimiser=optimiser)
         note("restored", number=done, generation=run.generation, rank=rank)
+        note("gloo", interface=os.environ["GLOO_SOCKET_IFNAME"])
         for step in range(done + 1, steps + 1):
             rows = torch.randn(5, 4)
             loss = (model(rows) - rows[:, 1:].sin()).square().mean()
@@ -187,23 +188,40 @@ def with_an_outside_model(steps=8, **options):
     main()
 
 
+class Unsound(Gloo):
+    """The file `unsound` stands for a collective that NCCL has given up."""
+
+    def settle(self):
+        if Path("unsound").exists():
+            raise TrainerError("its collectives have ended with rubbish")
+        super().settle()
+
+
 def with_early_stopping():
     """Its evaluations never improve, so it stops at the fourth, after step 8."""
     import transformers
 
     from nvl.trainer import huggingface
 
+    place = {}
+
     class Model(nn.Linear):
         def forward(self, rows, labels):
-            return {"loss": super().forward(rows).square().mean()}
+            note("loss", value=(loss := super().forward(rows).square().mean()).item(), **place)
+            return {"loss": loss}
 
     class Trap(transformers.TrainerCallback):
         def on_step_end(self, arguments, state, control, **_):
+            place.clear()
             pass_trap(f"{state.global_step}.{node()}")
 
-    @recoverable(every=1, device="cpu")
+        def on_step_begin(self, arguments, state, control, **_):
+            place.update(step=state.global_step + 1, rank=dist.get_rank())
+
+    @recoverable(every=1, device="cpu", transport=Unsound)
     def main(run):
-        rows = [{"rows": torch.ones(4), "labels": 0}] * 8
+        rows = [{"rows": torch.full([4], float(n)), "labels": 0} for n in range(40)]
+        torch.manual_seed(0)
         arguments = transformers.TrainingArguments(
             "out",
             max_steps=100,
@@ -211,6 +229,7 @@ def with_early_stopping():
             eval_strategy="steps",
             eval_steps=2,
             save_steps=2,
+            logging_steps=8,
             metric_for_best_model="loss",
             use_cpu=True,
         )
@@ -219,7 +238,8 @@ def with_early_stopping():
             Model(4, 1), arguments, None, rows, rows, callbacks=callbacks
         )
         huggingface.train(run, trainer)
-        note("end", digest=trainer.state.global_step)
+        (loss,) = (each["loss"] for each in trainer.state.log_history if "loss" in each)
+        note("end", digest=trainer.state.global_step, loss=loss)
 
     main()
 

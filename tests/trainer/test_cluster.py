@@ -35,23 +35,41 @@ def trained_isolated(request, steps, isolate=ran_isolated):
     return True
 
 
+def submit_two_slices(request, tmp_path, *command):
+    """The job is in one rack, with four spares. The other rack is drained."""
+    lab = Lab(tmp_path)
+    request.addfinalizer(lab.down)
+    lab.up(2, None, {"stop_grace_seconds": 200})
+    lab.nvlctl("node", "drain", "r001-n[09-18],r002-n[01-18]", "--reason", "leaves four spares")
+    submit = "job submit --name lm --nodes 4 --slice 2 --recovery in-place --"
+    lab.nvlctl(*submit.split(), *command, env=ENVIRONMENT)
+    return lab
+
+
+def finish_after_a_move(lab, journal, kind):
+    """The rack has no node left, so the whole slice moves. Each process notes a `kind` of event."""
+    journal.await_catch("16.r001-n08")
+    lab.nvlctl("node", "undrain", "r002-n[01-02]")
+    lab.inject("r001-n08", "--kmsg", XID_79)
+    until(lambda: lab.job("lm")["finished_at"], seconds=120)
+    job = lab.job("lm")
+    assert (job["state"], job["generation"]) == ("succeeded", 6), job["failure"]
+    assert members(job)[2:] == ["r002-n01", "r002-n02"]
+    processes = {(event["node"], event["pid"]) for event in journal.events(kind)}
+    assert len(processes) == len(dict(processes)) == 10, "no node started a second process"
+
+
 def test_a_transformer_trains_on_through_four_kinds_of_failure(request, tmp_path):
     # In a network of its own, the job's ports are no other cluster's.
     if trained_isolated(request, 20):
         return
-    lab, journal = Lab(tmp_path), Journal(tmp_path)
-    request.addfinalizer(lab.down)
-    lab.up(2, None, {"stop_grace_seconds": 200})
-    lab.nvlctl("node", "drain", "r001-n[09-18]", "--reason", "leaves four spares")
-    lab.nvlctl("node", "drain", "r002-n[03-18]", "--reason", "leaves room for one slice")
+    journal = Journal(tmp_path)
     journal.lay_trap("4.r001-n01")
     journal.lay_trap("8.r001-n02", deaf=True)
     journal.lay_trap("12.r001-n03")
     journal.lay_trap("16.r001-n08")
-    submit = "job submit --name lm --nodes 4 --slice 2 --recovery in-place --"
     script = [sys.executable, "-m", "tests.support.trainee", "--steps", "20"]
-    lab.nvlctl("node", "drain", "r002-n[01-02]", "--reason", "keeps the job in one rack")
-    lab.nvlctl(*submit.split(), *script, env=ENVIRONMENT)
+    lab = submit_two_slices(request, tmp_path, *script)
 
     # Rank 0, which hosts the store.
     journal.await_catch("4.r001-n01")
@@ -73,18 +91,8 @@ def test_a_transformer_trains_on_through_four_kinds_of_failure(request, tmp_path
     assert source == "r001-n04"
     lab.inject(source, "--kmsg", XID_79)
 
-    # The rack has no node left, so the whole slice moves.
-    journal.await_catch("16.r001-n08")
-    lab.nvlctl("node", "undrain", "r002-n[01-02]")
-    lab.inject("r001-n08", "--kmsg", XID_79)
-
-    until(lambda: lab.job("lm")["finished_at"], seconds=120)
-    job = lab.job("lm")
-    assert (job["state"], job["generation"]) == ("succeeded", 6), job["failure"]
-    assert members(job)[2:] == ["r002-n01", "r002-n02"]
-    processes = {(event["node"], event["pid"]) for event in journal.events("attempt")}
-    assert len(processes) == len(dict(processes)) == 10, "no node started a second process"
-    for _, pid in processes:
+    finish_after_a_move(lab, journal, "attempt")
+    for pid in {event["pid"] for event in journal.events("attempt")}:
         applied, tried = journal.numbers("step", pid), journal.numbers("attempt", pid)
         assert applied == list(range(applied[0], applied[-1] + 1))
         assert {n for n in tried if tried.count(n) > 1} <= {4, 8, 12, 16}
@@ -99,15 +107,11 @@ def test_fsdp_trains_on_through_four_kinds_of_failure(request, tmp_path):
         wanted = undisturbed(request.getfixturevalue("agent"), "abcd", own_loops.train, steps=20)
         assert {event["digest"] for event in Journal(events.parent).events("end")} == wanted
         return
-    lab, journal = Lab(tmp_path), Journal(tmp_path)
-    request.addfinalizer(lab.down)
-    lab.up(2, None, {"stop_grace_seconds": 200})
-    lab.nvlctl("node", "drain", "r001-n[09-18],r002-n[01-18]", "--reason", "leaves four spares")
+    journal = Journal(tmp_path)
     for trap in ("4.r001-n01", "8.r001-n02", "12.r001-n03", "16.r001-n08"):
         journal.lay_trap(trap)
-    submit = "job submit --name lm --nodes 4 --slice 2 --recovery in-place --"
     launcher = [sys.executable, "-m", "nvl.trainer", ROOT / "tests/trainer/own_loops.py"]
-    lab.nvlctl(*submit.split(), *launcher, '{"steps": 20}', env=ENVIRONMENT)
+    lab = submit_two_slices(request, tmp_path, *launcher, '{"steps": 20}')
 
     # Rank 0, which hosts the store.
     journal.await_catch("4.r001-n01")
@@ -128,8 +132,7 @@ def test_fsdp_trains_on_through_four_kinds_of_failure(request, tmp_path):
     journal.await_catch("entered.4.r001-n04")
     lab.inject("r001-n04", "--kmsg", XID_79)
 
-    # The rack has no node left, so the whole slice moves.
-    journal.await_catch("16.r001-n08")
+    pid = journal.await_catch("16.r001-n08")["pid"]
     until(lambda: (lab.job("lm")["steps"] or {}).get("p50_seconds"))
     assert lab.job("lm")["steps"]["communication_share"] is None
     assert "p99" in lab.nvlctl("job", "show", "lm").stdout
@@ -138,19 +141,10 @@ def test_fsdp_trains_on_through_four_kinds_of_failure(request, tmp_path):
         (each["rack"], each["slice"]) for each in json.loads(membership.read_text())["members"]
     ]
     assert places == [("r001", 0)] * 2 + [("r001", 1)] * 2
-    assert (
-        len(psutil.Process(journal.await_catch("16.r001-n08")["pid"]).environ()["NVL_SECRET"]) == 64
-    )
-    lab.nvlctl("node", "undrain", "r002-n[01-02]")
-    lab.inject("r001-n08", "--kmsg", XID_79)
+    assert len(psutil.Process(pid).environ()["NVL_SECRET"]) == 64
 
-    until(lambda: lab.job("lm")["finished_at"], seconds=120)
-    job = lab.job("lm")
-    assert (job["state"], job["generation"]) == ("succeeded", 6), job["failure"]
-    assert members(job)[2:] == ["r002-n01", "r002-n02"]
-    assert 0 < job["goodput"]["share"] < 1
-    processes = {(event["node"], event["pid"]) for event in journal.events("restored")}
-    assert len(processes) == len(dict(processes)) == 10, "no node started a second process"
+    finish_after_a_move(lab, journal, "restored")
+    assert 0 < lab.job("lm")["goodput"]["share"] < 1
     assert {event["number"] for event in journal.events("restored")} == {0, 3, 7, 11, 15}
 
 

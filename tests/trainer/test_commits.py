@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from nvl.trainer import TrainerError, recoverable
+from nvl.trainer import Trainer, TrainerError, recoverable
 from nvl.trainer.commits import holders, memory, packing
 from nvl.trainer.commits.pace import Measures, Pace
 from tests.trainer.own_loops import digest, network
@@ -126,8 +126,52 @@ def test_it_resumes_from_its_own_folder_or_anothers_and_writes_nothing_unasked(t
     assert train(3, every=1, checkpoints="one")[0] == 0
     assert train(6, every=1, checkpoints="two", resume_from="one") == (3, wanted)
     assert train(6, checkpoints="one") == (3, wanted)
-    train(6, lambda _, run, step: run.commit(step, save=step == 5), checkpoints="three")
-    assert train(6, resume_from="three") == (5, wanted)
+
+
+def test_the_last_step_is_saved_though_no_commit_was_due():
+    _, wanted = train(7)
+    train(5, every=3, checkpoints="saved")
+    assert train(7, resume_from="saved") == (5, wanted)
+
+
+def test_weights_that_are_changed_after_the_last_step_are_not_saved_as_its_own(capsys):
+    def commit_and_export(model, run, step):
+        run.commit(step)
+        if step == 5:
+            model.load_state_dict(network().state_dict())
+
+    _, wanted = train(7)
+    train(5, commit_and_export, every=3, checkpoints="saved")
+    assert "checkpoint is of step 3" in capsys.readouterr().err
+    assert train(7, resume_from="saved") == (3, wanted)
+
+
+def _own_loop(model, optimiser, loss, steps, **options):
+    @recoverable(device="cpu", **options)
+    def main(run):
+        for step in range(run.restore(model=model, optimiser=optimiser) + 1, steps + 1):
+            loss(None).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            run.commit(step)
+
+    main()
+
+
+def _trainers_loop(model, optimiser, loss, steps, **options):
+    [*Trainer(model, optimiser, batch_size=1, device="cpu", **options).run(loss, steps)]
+
+
+@pytest.mark.parametrize("loop", [_own_loop, _trainers_loop])
+def test_an_optimisers_state_is_not_rounded_to_the_type_of_the_weights(loop):
+    def product_after(steps, **options):
+        model = nn.Linear(1, 1, dtype=torch.bfloat16)
+        optimiser = torch.optim.NAdam(model.parameters())
+        loop(model, optimiser, lambda _: model.weight.sum(), steps, **options)
+        return optimiser.state[model.weight]["mu_product"].item()
+
+    product_after(2, checkpoints="saved")
+    assert product_after(4, checkpoints="saved") == product_after(4)
 
 
 def test_a_state_with_a_nan_never_pushes_out_the_last_without(tmp_path):

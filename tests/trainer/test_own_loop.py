@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import time
@@ -14,6 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from nvl.trainer.meeting import channels
+from tests.formats import samples
 from tests.support.stand_in_agent import undisturbed
 from tests.support.waiting import until
 from tests.trainer import own_loops
@@ -150,6 +152,11 @@ def test_hugging_face_keeps_its_callbacks_count_and_saves_when_warned(agent):
     agent.journal.await_catch("6.b")
     agent.swap("b", "new")
     assert ends(agent) == {8}
+    losses = {
+        (e["step"], e["rank"]): e["value"] for e in agent.journal.events("loss") if "step" in e
+    }
+    logged = [event["loss"] for event in agent.journal.events("end")]
+    assert logged == pytest.approx([sum(losses.values()) / 16] * 2, rel=1e-3)
 
     agent.journal.lay_trap("1.c")
     agent.processes.clear()
@@ -158,6 +165,38 @@ def test_hugging_face_keeps_its_callbacks_count_and_saves_when_warned(agent):
     agent.journal.release("1.c")
     assert agent.statuses() == [75]
     assert (agent.folder / "out/checkpoint-1/trainer_state.json").exists()
+
+
+def test_hugging_face_saves_no_weights_that_an_abort_may_have_spoilt(agent):
+    agent.journal.lay_trap("2.a")
+    agent.play("a", own_loops.with_early_stopping)
+    agent.journal.await_catch("2.a")
+    (agent.folder / "unsound").touch()
+    agent.journal.release("2.a")
+    assert agent.statuses() == [1]
+    assert "ended with rubbish" in agent.errors("a")
+    assert not [*agent.folder.glob("out/checkpoint-*")]
+
+
+def test_the_scripts_groups_use_the_interface_that_leads_to_the_first_node(agent):
+    agent.variables = {"GLOO_SOCKET_IFNAME": ""}
+    agent.play("ab", train, steps=1)
+    assert agent.statuses() == [0, 0]
+    assert [event["interface"] for event in agent.journal.events("gloo")] == ["lo", "lo"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_in_the_first_format_opens_whole_and_goes_on(agent):
+    saved = shutil.copytree(samples.FORMAT_1 / "recoverable", agent.folder / "saved")
+    wanted, model = (saved / "weights.sha256").read_text().strip(), own_loops.network()
+    (checkpoint,) = saved.glob("step-*")
+    dcp.load({"model": model.state_dict()}, checkpoint_id=checkpoint)
+    assert own_loops.digest(model) == wanted
+    agent.play("abcd", train, **samples.TRAINING)
+    assert (ends(agent), restored(agent, 1)) == ({wanted}, {3})
+    agent.play("abcd", train, **samples.TRAINING | {"steps": 4})
+    assert agent.statuses() == [0] * 4
+    assert [event["number"] for event in agent.journal.events("attempt")] == [4] * 4
 
 
 def test_a_worker_that_is_only_late_is_waited_for(agent):
@@ -251,7 +290,7 @@ def test_it_saves_when_asked_or_warned_and_resumes_outside_nvlctl(agent):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("layout", ["sharded", "hybrid", "replicated"])
 def test_torch_reads_its_checkpoints_and_replicas_write_once(agent, layout):
-    agent.play("abcd", train, layout=layout, width=5001, checkpoints="saved")
+    agent.play("abcd", train, layout=layout, width=5001, every=5, checkpoints="saved")
     (digest,) = ends(agent)
     latest, model = max(agent.folder.glob("saved/step-*")), own_loops.network(5001)
     wrapped = torch.nn.ModuleDict({"module": model}) if layout == "replicated" else model
@@ -269,7 +308,7 @@ def test_torch_reads_its_checkpoints_and_replicas_write_once(agent, layout):
     ("mistake", "words"),
     [
         ("skips one", "rank 0 committed step 3 where rank 1 committed step 4"),
-        ("skips the last", "rank 0 committed step 8 where rank 1 had left its function"),
+        ("skips the last", "rank 0 committed step 8 where rank 1 had left its function after"),
         ("stops", "rank 0 committed step 3, and rank 1 has not"),
         ("never", "has returned without ever committing"),
         ("raises", "says my data loader"),

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
@@ -29,6 +30,8 @@ def train(run: Run, trainer: Trainer, resume_from_checkpoint: Any = None, **more
         raise TrainerError(
             "DeepSpeed's state cannot be committed; use FSDP2, or --recovery restart"
         )
+    # The last step is left to its own checkpoint, since it would go on from there by one more.
+    run._saves_last_step = False
     trainer.add_callback(_Commits(run, trainer))
     if (progress := run.saved("progress")) is None:
         return trainer.train(resume_from_checkpoint, **more)
@@ -63,6 +66,7 @@ class _Commits(TrainerCallback):
             schedule=trainer.lr_scheduler,
             scaler=trainer.accelerator.scaler,
             progress=self,
+            unlogged=_Unlogged(trainer) if hasattr(trainer, "_tr_loss") else None,
         )
         self._generators = generators.capture(self._run.device) if done else None
 
@@ -82,11 +86,21 @@ class _Commits(TrainerCallback):
                 self._trainer._save_checkpoint(self._trainer.model_wrapped, trial=None)
             raise
 
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        # An aborted collective may have spoilt the weights. An evaluation can lead to a save.
+        if control.should_save or control.should_evaluate:
+            self._run._confirm()
+
+    on_epoch_end = on_step_end
+
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if not self._run.step and state.global_step:
             self._run.commit(state.global_step)
+        self._run._confirm()
 
     def state_dict(self) -> str:
         trainer = self._trainer
@@ -101,3 +115,18 @@ class _Commits(TrainerCallback):
 
     def load_state_dict(self, _: str) -> None:
         """The `Trainer` has read it from the file."""
+
+
+@dataclasses.dataclass
+class _Unlogged:
+    """The sum of the losses since the last that was logged, and that one's step."""
+
+    trainer: Trainer
+
+    def state_dict(self) -> tuple[Tensor, int]:
+        return self.trainer._tr_loss, self.trainer._globalstep_last_logged
+
+    def load_state_dict(self, state: tuple[Tensor, int]) -> None:
+        self.trainer._tr_loss, self.trainer._globalstep_last_logged = state
+        # Its final mean is over the steps of this call alone.
+        self.trainer._total_loss_scalar = -self.trainer.accelerator.reduce(state[0], "mean").item()

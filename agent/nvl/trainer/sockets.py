@@ -4,6 +4,7 @@ No call of torch's cancels a gloo collective or a wait on a store. Shutting thei
 """
 
 import contextlib
+import fcntl
 import os
 import re
 import socket
@@ -11,6 +12,8 @@ import struct
 from collections.abc import Collection, Iterator
 
 Address = tuple[str, int]
+
+_SIOCGIFADDR = 0x8915
 
 #: The kernel's `sockaddr_in` and `sockaddr_in6`, each with its port and then its host.
 _PACKED = {
@@ -40,6 +43,17 @@ def route_to(host: str, port: int) -> tuple[str, str]:
     with socket.socket(family, kind) as sock:
         sock.connect(address)
         return sock.getsockname()[0], sock.getpeername()[0]
+
+
+def interface_with(host: str) -> str | None:
+    """The one whose first IPv4 address this is."""
+    with socket.socket() as sock:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                request = fcntl.ioctl(sock, _SIOCGIFADDR, struct.pack("40s", os.fsencode(name)))
+                if socket.inet_ntoa(request[20:24]) == host:
+                    return name
+    return None
 
 
 def listen(host: str, port: int) -> socket.socket:

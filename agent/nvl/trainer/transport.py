@@ -225,14 +225,24 @@ class Nccl(Transport):
         return backend
 
     def abort_backends(self, backends: list[Any]) -> None:
-        # A spoilt CUDA context fails here too. The worker finds that out when it next uses it.
-        with contextlib.suppress(RuntimeError):
-            if backends := _of_nccl(backends):
-                # Aborted one at a time, communicators can wait on each other.
-                backends[-1]._group_start()
-                for backend in reversed(backends):
-                    backend.abort()
-                backends[-1]._group_end()
+        """All at once, since an abort waits for kernels that may be queued behind another's.
+
+        NCCL's grouping cannot do that: it is by thread, and torch aborts each in a new one.
+        """
+
+        def abort(backend: Any) -> None:
+            # A spoilt CUDA context fails here too. The worker finds that out when it next uses it.
+            with contextlib.suppress(RuntimeError):
+                backend.abort()
+
+        threads = [
+            threading.Thread(target=abort, args=[each], name="nvl-abort", daemon=True)
+            for each in _of_nccl(backends)
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
     def wait(self, work: dist.Work) -> None:
         before, after = (torch.Event(self.device, enable_timing=True) for _ in range(2))

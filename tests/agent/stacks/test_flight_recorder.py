@@ -132,6 +132,14 @@ def test_the_server_gives_both_backends(listener):
         assert read(SERVER) == [{"group": "gloo:0", "enqueued": 1}, *PROGRESS]
 
 
+def test_what_a_survivor_counted_before_a_swap_is_left_out(listener):
+    """Its replacement would seem far behind. The library's own groups have no names."""
+    before = [entry("0", 900), entry("3", 70), entry("5", 4)]
+    entries = [*before, entry("0", 1), entry("3", 2), entry("", 50), entry("0", 8)]
+    with server(listener, fr_trace_json=json.dumps(dump(*entries))):
+        assert read(SERVER) == PROGRESS
+
+
 def test_only_the_groups_last_used_are_kept(listener):
     entries = [entry(str(number), 1) for number in [*range(100), 0]]
     with server(listener, fr_trace_json=json.dumps(dump(*entries))):

@@ -50,19 +50,30 @@ def _progress(dumps: list[Any]) -> list[dict[str, Any]]:
     # Not from `pg_status`: its keys differ between members, and its counts include sends.
     counts: dict[str, int] = {}
     for dump in dumps:
-        for entry in dump.get("entries", []):
-            if entry["is_p2p"]:
-                continue
-            # One group can have two backends, which count apart.
-            group = entry["profiling_name"].partition(":")[0] + ":" + entry["process_group"][0]
-            count = entry["collective_seq_id"]
-            if not re.fullmatch(r"[ -~]{1,128}", group):
-                raise ValueError
-            if type(count) is not int or not 0 <= count < 1 << 64:
-                raise ValueError
-            counts[group] = max(count, counts.pop(group, 0))
+        counts |= _counts(dump.get("entries", []))
     latest = list(counts.items())[-MAX_GROUPS:]
     return [{"group": group, "enqueued": count} for group, count in sorted(latest)]
+
+
+def _counts(entries: list[Any]) -> dict[str, int]:
+    """By group, the one that was used last at the end."""
+    counts: dict[str, int] = {}
+    for entry in entries:
+        # Groups without a name cannot be told from each other.
+        if entry["is_p2p"] or not (name := entry["process_group"][0]):
+            continue
+        # One group can have two backends, which count apart.
+        group = entry["profiling_name"].partition(":")[0] + ":" + name
+        count = entry["collective_seq_id"]
+        if not re.fullmatch(r"[ -~]{1,128}", group):
+            raise ValueError
+        if type(count) is not int or not 0 <= count < 1 << 64:
+            raise ValueError
+        # A process that has outlived a swap makes its groups again, under their old names.
+        if count < counts.pop(group, 0):
+            counts.clear()
+        counts[group] = count
+    return counts
 
 
 def _from_server(pid: int, environment: Mapping[str, str], deadline: float) -> list[Any]:

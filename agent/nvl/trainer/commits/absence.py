@@ -13,6 +13,8 @@ _LOOK_SECONDS, _MOST_ASKED = 10, 4
 
 
 class Absence:
+    """Each worker asks only the next few, so that a late vote costs a large job no more time."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._votes = self._step = 0
@@ -20,14 +22,11 @@ class Absence:
         self._began = self._looked_at = 0.0
         if mesh.size > 1:
             with communicating():
-                mesh.serve("collectives", lambda channel: channel.send(_collectives()))
+                # In this order, a collective that follows a vote is never seen without it.
+                mesh.serve("progress", lambda channel: channel.send([_collectives(), self._votes]))
 
     def note_vote(self, step: int) -> None:
         self._votes, self._step, self._collectives = self._votes + 1, step, _collectives()
-
-    def tell(self) -> None:
-        """Call in the thread that casts the vote."""
-        self._mesh.store.set(f"votes/{self._mesh.me}", str(self._votes))
 
     def begin_wait(self) -> None:
         self._began = self._looked_at = time.monotonic()
@@ -41,19 +40,15 @@ class Absence:
         is_overdue = now - self._began > mesh.transport.timeout.total_seconds()
         used = {name: n for name, n in counts.items() if n > self._collectives.get(name, 0)}
 
-        def is_stuck(rank: int) -> bool:
-            """It waits in a collective that this worker will begin only after its own wait."""
-            with contextlib.closing(mesh.call("collectives", rank)) as channel:
-                theirs = channel.receive()
-            return any(theirs.get(name, 0) > count for name, count in used.items())
+        def is_absent(rank: int) -> bool:
+            with contextlib.closing(mesh.call("progress", rank)) as channel:
+                theirs, votes = channel.receive()
+            # It waits in a collective that this worker will begin only after its own wait.
+            is_stuck = any(theirs.get(name, 0) > count for name, count in used.items())
+            return votes < self._votes and (is_overdue or is_stuck)
 
-        def find() -> int | None:
-            # To add nothing reads a count that may never have been set.
-            absent = [n for n in range(mesh.size) if mesh.store.add(f"votes/{n}", 0) < self._votes]
-            others = [rank for rank in absent if rank != mesh.me][:_MOST_ASKED]
-            return next((rank for rank in others if is_overdue or is_stuck(rank)), None)
-
-        if (rank := mesh.in_thread(find)) is not None:
+        others = [(mesh.me + n) % mesh.size for n in range(1, mesh.size)[:_MOST_ASKED]]
+        if (rank := mesh.in_thread(lambda: next(filter(is_absent, others), None))) is not None:
             raise skipped(f"rank {mesh.me} committed step {self._step}, and rank {rank} has not")
 
 

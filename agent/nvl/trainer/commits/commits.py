@@ -10,22 +10,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nvl.trainer.commits import snapshots
 from nvl.trainer.commits.absence import Absence, skipped
 from nvl.trainer.commits.copies import Copies
 from nvl.trainer.commits.folder import Folder
 from nvl.trainer.commits.pace import Measures, Pace, Plan
-from nvl.trainer.commits.snapshots import Snapshot, Tag
+from nvl.trainer.commits.snapshots import Packed, Snapshot, Tag
 from nvl.trainer.commits.writer import Writer
 from nvl.trainer.errors import STOPPED_STATUS, log
 from nvl.trainer.meeting.group import SideControl, communicating
 from nvl.trainer.meeting.job import Job
 from nvl.trainer.meeting.mesh import Mesh
 
-#: In place of a step, from a worker whose function has returned.
-_END = -1
 _MICROSECONDS = 1e6
 
 
@@ -42,6 +40,8 @@ class Ballot(NamedTuple):
     request: int = 0
     #: It has heard of either, and waits for the outcome.
     waits: int = False
+    #: Its function has returned, after this step.
+    has_left: int = False
 
 
 class Commits:
@@ -58,7 +58,7 @@ class Commits:
     ) -> None:
         self._job, self._mesh, self._control, self.copies = job, mesh, control, copies
         self.pace, self._answers_nvlctl = pace, answers_nvlctl
-        self._absence, self._describer = Absence(mesh), snapshots.Describer()
+        self._absence = Absence(mesh)
         #: This worker's, and those of the last vote.
         self._own = self._measures = pace.measures
         self._blocked = 0.0
@@ -88,7 +88,7 @@ class Commits:
             self.pace.saved = step
         self._pending = self._mesh.start(lambda: self._spread(snapshot, signatures))
 
-    def offer(self, step: int, state: Callable[[], Any], *, saves: bool = False) -> None:
+    def offer(self, step: int, state: Callable[[], Packed], *, saves: bool = False) -> None:
         """Call after each step. It exits if the job must stop.
 
         All workers call `state` at the same steps, so it may use collectives.
@@ -115,14 +115,29 @@ class Commits:
         self.pace.note(step, plan)
         self._voted = step, time.monotonic()
 
-    def finish(self) -> None:
-        """Returns once every worker has called it, and the last commit is on disk."""
+    def confirm(self) -> None:
+        """All call this. It returns only if no collective so far has ended with rubbish."""
         self._await_pending()
         self._settle()
-        self._absence.note_vote(_END)
-        self._mesh.in_thread(lambda: self._vote(Ballot(_END), None, 0))
+        self._control.barrier()
+
+    def finish(self, step: int, state: Callable[[], Packed] | None) -> None:
+        """Returns once every worker has called it, and the last commit is on disk.
+
+        If all give a `state`, that is a commit of `step`.
+        """
+        self._await_pending()
+        self._settle()
+        self._absence.note_vote(step)
+        # No worker counts as absent here, since it may take any time over its last work.
+        self._mesh.in_thread(lambda: self._vote(Ballot(step, has_left=True), None, 0))
         if self._writer:
             self._writer.finish()
+            lacks_state = [True] in self._control.gather([state is None])
+            if step > self.pace.committed and not lacks_state:
+                self.pace.committed = step
+                self._cast(Ballot(step), state)
+                self._await_pending()
             if self._last and self._last[0].tag.step > self.pace.saved:
                 self._job.reports.enter("saving")
                 self._writer.start(*self._last)
@@ -150,20 +165,20 @@ class Commits:
             self._step_seconds.append((time.monotonic() - at) / (step - last_step))
             self._own = self._own._replace(step=min(self._step_seconds))
 
-    def _cast(self, ballot: Ballot, state: Callable[[], Any] | None) -> None:
+    def _cast(self, ballot: Ballot, state: Callable[[], Packed] | None) -> None:
         taken_at, snapshot = time.monotonic(), self._take(ballot.step, state) if state else None
         if snapshot:
             snapshot.last_save = ballot.step if ballot.saves else self.pace.saved
         self._absence.note_vote(ballot.step)
         self._pending = self._mesh.start(lambda: self._vote(ballot, snapshot, taken_at))
 
-    def _take(self, step: int, state: Callable[[], Any]) -> Snapshot:
+    def _take(self, step: int, state: Callable[[], Packed]) -> Snapshot:
         mesh, buffers = self._mesh, self.copies.buffers
         # The step's own work on the device is no cost of the commit.
         self._settle()
         began = time.perf_counter() - buffers.allocating_seconds
         tag = Tag(self._job.generation, step)
-        snapshot = snapshots.take(state(), tag, mesh.me, mesh.size, buffers, self._describer)
+        snapshot = snapshots.take(state(), tag, mesh.me, mesh.size, buffers)
         self._settle()
         self._blocked = time.perf_counter() - buffers.allocating_seconds - began
         self._job.reports.note_saving(self._blocked)
@@ -181,7 +196,6 @@ class Commits:
 
     def _vote(self, ballot: Ballot, snapshot: Snapshot | None, taken_at: float) -> None:
         mesh, began, used = self._mesh, time.monotonic(), time.thread_time()
-        self._absence.tell()
         if snapshot:
             snapshot.add_digests(mesh.transport.check)
             self.copies.keep(mesh, snapshot)
@@ -240,8 +254,8 @@ class Commits:
 
 def _check_agreement(ballots: list[Ballot]) -> None:
     def did(ballot: Ballot) -> str:
-        if ballot.step == _END:
-            return "had left its function"
+        if ballot.has_left:
+            return f"had left its function after step {ballot.step}"
         return f"{'saved' if ballot.saves else 'committed'} step {ballot.step}"
 
     for rank, ballot in enumerate(ballots):

@@ -53,6 +53,14 @@ class Part(NamedTuple):
         )
 
 
+class Packed(NamedTuple):
+    """A state whose tensors have yet to be copied."""
+
+    skeleton: Any
+    parts: list[Part]
+    tensors: list[Tensor]
+
+
 class Block(NamedTuple):
     buffer: Buffer
     start: int
@@ -145,6 +153,13 @@ class Describer:
     def __init__(self) -> None:
         self._spreads: dict[object, dict[str, Any]] = {}
 
+    def pack(self, value: Any) -> Packed:
+        tensors: dict[str, Tensor] = {}
+        skeleton = packing.pack(value, "", tensors)
+        return Packed(
+            skeleton, [*map(self.describe, tensors, tensors.values())], [*tensors.values()]
+        )
+
     def describe(self, path: str, tensor: Any) -> Part:
         local, spread = local_of(tensor), None
         is_sharded = type(tensor).__name__ == "ShardedTensor"
@@ -180,16 +195,11 @@ def local_of(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def take(
-    value: Any, tag: Tag, owner: int, workers: int, buffers: Buffers, describer: Describer
-) -> Snapshot:
+def take(state: Packed, tag: Tag, owner: int, workers: int, buffers: Buffers) -> Snapshot:
     """Copies from a GPU are only begun."""
-    tensors: dict[str, Tensor] = {}
-    skeleton = packing.pack(value, "", tensors)
-    parts = [describer.describe(path, tensor) for path, tensor in tensors.items()]
-    snapshot = Snapshot(tag, owner, workers, skeleton, parts)
-    is_pinned = any(part.device == "cuda" for part in parts)
-    snapshot.make_room(buffers, range(len(parts)), is_pinned=is_pinned)
-    for index, tensor in enumerate(tensors.values()):
+    snapshot = Snapshot(tag, owner, workers, state.skeleton, state.parts)
+    is_pinned = any(part.device == "cuda" for part in state.parts)
+    snapshot.make_room(buffers, range(len(state.parts)), is_pinned=is_pinned)
+    for index, tensor in enumerate(state.tensors):
         snapshot.tensor(index).copy_(local_of(tensor), non_blocking=is_pinned)
     return snapshot

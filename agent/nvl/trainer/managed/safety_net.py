@@ -1,13 +1,10 @@
 """Commits for a model that has some part on only one node. Any other has its replicas."""
 
-from torch import Tensor
-
-from nvl.trainer.commits import packing
 from nvl.trainer.commits.commits import Commits
 from nvl.trainer.commits.copies import Copies, places_of
 from nvl.trainer.commits.memory import available
 from nvl.trainer.commits.pace import Measures, Pace
-from nvl.trainer.commits.snapshots import Describer, Snapshot
+from nvl.trainer.commits.snapshots import Describer, Packed, Snapshot
 from nvl.trainer.errors import TrainerError, log
 from nvl.trainer.managed.state import State
 from nvl.trainer.meeting.job import Job
@@ -51,19 +48,13 @@ class SafetyNet:
         if self._commits:
             self._commits.offer(self._state.step or 0, self._capture)
 
-    def _capture(self) -> object:
-        """None for a state that only a checkpoint can hold, as one with a sparse tensor."""
-        value, tensors = (
-            (self._state.common(), self._state.shard(self._state.span)),
-            dict[str, Tensor](),
-        )
+    def _capture(self) -> Packed:
+        """Of None, for a state that only a checkpoint can hold, as one with a sparse tensor."""
+        value = self._state.common(), self._state.shard(self._state.span)
         try:
-            packing.pack(value, "", tensors)
-            for path, tensor in tensors.items():
-                Describer().describe(path, tensor)
+            return Describer().pack(value)
         except TrainerError:
-            return None
-        return value
+            return Describer().pack(None)
 
     def close(self) -> None:
         self._copies.close()

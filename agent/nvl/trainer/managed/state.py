@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nvl.trainer import signals
+from nvl.trainer.commits.optimisers import keep_types
 from nvl.trainer.errors import TrainerError
 from nvl.trainer.managed.data import Loader
 from nvl.trainer.managed.layers import ParallelLinear, Split
@@ -181,12 +182,12 @@ class State:
         their_groups = iter(common["groups"])
         for optimiser, names in zip(self.optimisers, self._optimised, strict=True):
             ours = optimiser.state_dict()["param_groups"]
-            optimiser.load_state_dict(
-                {
-                    "state": {i: moments[name] for i, name in enumerate(names) if moments[name]},
-                    "param_groups": [{**next(their_groups), "params": g["params"]} for g in ours],
-                }
-            )
+            saved = {
+                "state": {i: moments[name] for i, name in enumerate(names) if moments[name]},
+                "param_groups": [{**next(their_groups), "params": g["params"]} for g in ours],
+            }
+            optimiser.load_state_dict(saved)
+            keep_types(optimiser, saved)
         # Older checkpoints lack these three.
         self.seed = common.get("seed", 0) if self._chosen_seed is None else self._chosen_seed
         self.skipped = common.get("skipped", 0)

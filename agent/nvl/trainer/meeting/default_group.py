@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.distributed_c10d import _world
 
+from nvl.trainer import sockets
 from nvl.trainer.errors import GenerationBroken
 from nvl.trainer.meeting.group import communicating
 from nvl.trainer.meeting.mesh import Mesh
@@ -25,6 +26,9 @@ def open_for(mesh: Mesh) -> None:
         os.environ.setdefault(name, str(number))
     if mesh.membership:
         os.environ.update(mesh.membership.variables_of(*mesh.layout.workers[mesh.me]))
+    # Gloo would listen at the address of the node's name, which on many systems is loopback.
+    if not os.environ.get("GLOO_SOCKET_IFNAME") and (name := sockets.interface_with(mesh.host)):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
     try:
         with communicating():
             dist.init_process_group(

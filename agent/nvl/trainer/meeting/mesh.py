@@ -50,7 +50,8 @@ class Mesh:
         self.peers = self.world
         #: Those that this worker is in, in an order that all agree on.
         self.lanes: list[tuple[Span, Group]] = []
-        self._host = ""
+        #: This worker's address, on the way to the first. It is empty for one that is alone.
+        self.host = ""
         self._keepalives: KeepAlives | None = None
         self._is_formed = False
         self._threads: list[threading.Thread] = []
@@ -71,7 +72,7 @@ class Mesh:
         transport = self.transport
         if is_apart and self.size > 1:
             self.in_thread(
-                lambda: transport.open_control(self.store, self._host, self.me, self.size)
+                lambda: transport.open_control(self.store, self.host, self.me, self.size)
             )
         for backend in transport.controls[-1:]:
             backend.set_timeout(_SIDE_TIMEOUT)
@@ -79,7 +80,7 @@ class Mesh:
 
     def serve(self, name: str, serve: Callable[[channels.Channel], None]) -> None:
         """Answer the other workers' `call`."""
-        server = channels.Server(sockets.listen(self._host, 0), self.transport.key, serve)
+        server = channels.Server(sockets.listen(self.host, 0), self.transport.key, serve)
         self._closing.callback(server.close)
         self.transport.servers.add(server.address)
         self.store.set(f"{name}/{self.me}", json.dumps(server.address))
@@ -153,14 +154,14 @@ class Mesh:
     def _form(self, patience: timedelta) -> None:
         size, membership = self.size, self.membership
         if membership:
-            self._host, master = sockets.route_to(membership.master_addr, membership.master_port)
+            self.host, master = sockets.route_to(membership.master_addr, membership.master_port)
             store = self.store = self._open_store(membership, master)
-            self._keepalives = KeepAlives(self._host, store, self.me)
+            self._keepalives = KeepAlives(self.host, store, self.me)
             self._closing.callback(self._keepalives.close)
         else:
             shared, _, _ = next(rendezvous("env://", timeout=patience))
             master, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            self._host, _ = sockets.route_to(master, port)
+            self.host, _ = sockets.route_to(master, port)
             # Torchrun's store outlives its workers, and a script may train more than once.
             restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")
             prefix = f"nvl/{restarts}/{shared.add(f'nvl/{restarts}/runs/{self.me}', 1)}"
@@ -180,7 +181,7 @@ class Mesh:
             raise TrainerError(f"this worker's device is {kind}, but only {alike} of {size} are so")
         if self._keepalives:
             self._keepalives.connect(store, self.layout, self.me)
-        self.transport.open_control(store, self._host, self.me, size)
+        self.transport.open_control(store, self.host, self.me, size)
 
     def _form_groups(self) -> None:
         groups: dict[tuple[int, ...], Group] = {}

@@ -18,6 +18,9 @@ from nvl.trainer.meeting import channels
 
 #: It gives each byte one character.
 _ENCODING = "latin-1"
+#: With NCCL, each worker's torch asks for this every second, which would take the first worker's
+#: time from training. A worker that finds it set ends its own process eight minutes later.
+_DUMP_SIGNAL = "exception_dump"
 
 
 class StoreServer:
@@ -112,7 +115,7 @@ class JobStore(Store):
         self.multi_get(keys, timeout)
 
     def check(self, keys: list[str]) -> bool:
-        return self._ask("get", keys, 0) is not None
+        return _DUMP_SIGNAL not in keys and self._ask("get", keys, 0) is not None
 
     def add(self, key: str, value: int) -> int:
         return int(self._ask("add", key, str(value)))

@@ -54,6 +54,8 @@ class Run:
         self._statefuls: Statefuls | None = None
         #: Until the run's first commit, its loop and its needs are checked.
         self._is_unchecked = not (start and past.reached)
+        #: Whether to commit `step` when the function returns, and its weights' version.
+        self._saves_last_step, self._version = self.has_checkpoints, 0
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._optimiser_steps, self._stepped_at = 0, time.perf_counter()
 
@@ -98,22 +100,27 @@ class Run:
         self._job.reports.note_step(step, (now - self._stepped_at) / (step - self.step), 0)
         self.step, self._past.reached, self._stepped_at = step, step, now
         self._commits.offer(step, self._statefuls.capture, saves=save)
+        if self._saves_last_step:
+            self._version = self._statefuls.version
         self._tell_interval()
 
     def saved(self, name: str) -> Any:
         """What `restore` will load under that name, without its tensors. None at the start."""
         return self._start.value(lambda *_: None).get(name) if self._start else None
 
+    def _confirm(self) -> None:
+        self._commits.confirm()
+
     def _finish(self) -> None:
-        self._commits.finish()
-        if (
-            self.has_checkpoints
-            and self._mesh.me == 0
-            and 0 < self._commits.pace.committed < self.step
-        ):
+        statefuls, pace = self._statefuls, self._commits.pace
+        if statefuls and self._saves_last_step and statefuls.version == self._version:
+            self._commits.finish(self.step, statefuls.capture)
+        else:
+            self._commits.finish(self.step, None)
+        if self._saves_last_step and self._mesh.me == 0 and pace.committed < self.step:
             say(
-                f"the last checkpoint is of step {self._commits.pace.committed:,}; to save step "
-                f"{self.step:,}, commit it with save=True"
+                f"the weights were changed after step {self.step:,}, so the last checkpoint is of "
+                f"step {pace.committed:,}; commit the last step with save=True"
             )
         if not self.step:
             raise TrainerError(f"the function has returned without ever committing; {_NEVER}")

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from nvl.trainer.commits import packing
-from nvl.trainer.commits.snapshots import Describer, Part, Snapshot, local_of, name_of
+from nvl.trainer.commits.optimisers import keep_types
+from nvl.trainer.commits.snapshots import Describer, Packed, Part, Snapshot, local_of, name_of
 from nvl.trainer.errors import TrainerError
 from nvl.trainer.meeting.default_group import has_broken
 from nvl.trainer.own_loop import generators
@@ -31,6 +32,7 @@ class Statefuls:
             for name, each in self._objects.items()
             if GradientOrder.matters_to(inner := getattr(each, "_orig_mod", each))
         }
+        self._weights = [*{id(each): each for each in self.parameters}.values()]
         #: As it was after the run's first step.
         self._first_outline = ""
 
@@ -45,19 +47,25 @@ class Statefuls:
         optimised = (parameter for group in groups for parameter in group["params"])
         return [*(parameter for each in modules for parameter in each.parameters()), *optimised]
 
+    @property
+    def version(self) -> int:
+        """It rises when a weight is changed in place, unless that is done through `.data`."""
+        return sum(each._version for each in self._weights)
+
     def parts(self) -> list[Part]:
         """Call after a step: until then, to ask an object for its state can change it."""
         tensors = self._tensors()
         self._first_outline = self._first_outline or json.dumps(self._outline(tensors))
         return [self._describer.describe(*pair) for pair in tensors.items()]
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> Packed:
         own = {
             "generators": generators.capture(self._device),
             "orders": {name: order.state_dict() for name, order in self._orders.items()},
             "outline": self._first_outline,
         }
-        return {name: each.state_dict() for name, each in self._objects.items()} | {_OWN: own}
+        states = {name: each.state_dict() for name, each in self._objects.items()}
+        return self._describer.pack(states | {_OWN: own})
 
     def load(self, snapshot: Snapshot) -> None:
         tensors = self._tensors()
@@ -66,6 +74,7 @@ class Statefuls:
         for name, each in self._objects.items():
             with _blaming(name):
                 each.load_state_dict(state[name])
+                keep_types(each, state[name])
             if getattr(each, "next_iter_state", None):
                 generators.spare_from(each)
         # A model that has outlasted its generation has those of the step that was cut short.
