@@ -232,6 +232,18 @@ def test_bad_input_is_named(arguments, words):
     assert not torch.distributed.is_initialized()
 
 
+def test_the_memory_of_a_gpu_is_not_counted_as_the_hosts(tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/meminfo").write_text("MemFree:  700 kB\nMemAvailable:    1000 kB\n")
+    for number, cpus, free in ((0, "0-71", 400), (2, "", 300), (10, "", 0)):
+        (node := tmp_path / f"sys/devices/system/node/node{number}").mkdir(parents=True)
+        (node / "cpulist").write_text(f"{cpus}\n")
+        sizes = {"MemFree": free, "Active(file)": free // 10, "Inactive(file)": free // 100}
+        lines = (f"Node {number} {name}:   {size} kB\n" for name, size in sizes.items())
+        (node / "meminfo").write_text("".join(lines))
+    assert memory.available_to_cpus(tmp_path) == (1000 - 333) * 1024
+
+
 def test_too_little_memory_is_refused_at_the_first_step(monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text("9000\n")
     (tmp_path / "memory.current").write_text("8900\n")

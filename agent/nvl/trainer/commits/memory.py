@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import re
 import threading
 import time
 import weakref
@@ -93,7 +94,7 @@ def check_room(size: int, who_needs: str) -> None:
 
 def available() -> int:
     """On the node, and within the limits of this process's cgroups."""
-    rooms = [_numbers(Path("/proc/meminfo"))["MemAvailable:"] * 1024]
+    rooms = [available_to_cpus()]
     own = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
     for group in (Path(own), *Path(own).parents):
         # A group may have no such controller, or "max" for its limit.
@@ -106,9 +107,21 @@ def available() -> int:
     return min(rooms)
 
 
+def available_to_cpus(root: Path = Path("/")) -> int:
+    """On GB200, Linux counts each GPU's memory too, as a NUMA node that has no CPU."""
+    kilobytes = _numbers(root / "proc/meminfo")["MemAvailable:"]
+    for node in root.glob("sys/devices/system/node/node[0-9]*"):
+        if not (node / "cpulist").read_text().strip():
+            kinds = _numbers(node / "meminfo")
+            kilobytes -= kinds["MemFree:"] + kinds["Active(file):"] + kinds["Inactive(file):"]
+    return max(kilobytes, 0) * 1024
+
+
 def in_units(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{max(size / 1e6, 0.1):.1f} MB"
 
 
 def _numbers(path: Path) -> dict[str, int]:
-    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
+    """By the word before each."""
+    pairs = re.findall(r"(?m)(\S+) +(\d+)(?: kB)?$", path.read_text())
+    return {name: int(number) for name, number in pairs}

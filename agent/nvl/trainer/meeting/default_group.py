@@ -27,8 +27,8 @@ def open_for(mesh: Mesh) -> None:
     if mesh.membership:
         os.environ.update(mesh.membership.variables_of(*mesh.layout.workers[mesh.me]))
     # Gloo would listen at the address of the node's name, which on many systems is loopback.
-    if not os.environ.get("GLOO_SOCKET_IFNAME") and (name := sockets.interface_with(mesh.host)):
-        os.environ["GLOO_SOCKET_IFNAME"] = name
+    if not os.environ.get("GLOO_SOCKET_IFNAME") and (found := sockets.interface_with(mesh.host)):
+        os.environ["GLOO_SOCKET_IFNAME"] = found
     try:
         with communicating():
             dist.init_process_group(
