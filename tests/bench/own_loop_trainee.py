@@ -1,6 +1,6 @@
 """The scripts that the `recoverable` benchmarks run: one model, in several ways.
 
-    python -m tests.bench.own_loop_trainee recoverable-fsdp|recoverable-ddp|fsdp|torchft
+    python -m tests.bench.own_loop_trainee recoverable-fsdp|recoverable-ddp|usual|fsdp|torchft
 
 Rank 0 appends `TIME STEP LAUNCH` to `steps` as each step ends.
 """
@@ -48,14 +48,21 @@ def sharded(model):
     return model
 
 
-def with_recoverable(parallel):
+def hang_if_told():
+    """As a data loader would that waits for ever."""
+    while os.path.exists(f"hang.{os.environ['NVL_NODE']}"):
+        time.sleep(3600)
+
+
+def with_recoverable(parallel, before_step=lambda: None, **options):
     from nvl.trainer import recoverable
 
-    @recoverable(every=1, device="cpu")
+    @recoverable(device="cpu", **options)
     def main(run):
         model = parallel(transformer())
         optimiser = torch.optim.AdamW(model.parameters())
         for step in itertools.count(run.restore(model=model, optimiser=optimiser) + 1):
+            before_step()
             take_step(model, optimiser)
             if dist.get_rank() == 0:
                 note(step, run.generation)
@@ -173,9 +180,11 @@ def with_a_large_state(width, every, steps):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    replicated = nn.parallel.DistributedDataParallel
     {
-        "recoverable-fsdp": lambda: with_recoverable(sharded),
-        "recoverable-ddp": lambda: with_recoverable(nn.parallel.DistributedDataParallel),
+        "recoverable-fsdp": lambda: with_recoverable(sharded, every=1),
+        "recoverable-ddp": lambda: with_recoverable(replicated, every=1),
+        "usual": lambda: with_recoverable(replicated, hang_if_told, checkpoints="saved"),
         "fsdp": with_checkpoints,
         "torchft": with_torchft,
     }[sys.argv[1]]()
