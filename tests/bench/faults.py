@@ -58,6 +58,7 @@ def lose_power(scheduler, node, _):
     dead_nodes.mute(connections)
     scheduler.cut_power(node)
     scheduler.lab.cluster.inject([node], Fault(power_off=True))
+    assert scheduler.lab.node(node)["connected"], "the controller saw its stream close"
     return at
 
 
@@ -74,7 +75,7 @@ class Row:
     strike: Callable
     #: The reason code of the generation that follows. With None, the job must leave its rack.
     code: str | None
-    #: What nvlctl's record of the job must give as the cause.
+    #: A pattern for the cause that nvlctl's record of the job must give.
     cause: str
     #: How the controller's config differs from the usual one.
     settings: dict = field(default_factory=dict)
@@ -110,7 +111,7 @@ def _check(scheduler, row, before, processes, log):
     latest, story = after["history"][-1], f"{after['history']}\n{log}"
     assert (after["id"], after["generation"]) == (before["id"], before["generation"] + 1), story
     assert latest["reason_code"] == (row.code or scheduler.leaves_rack_as), story
-    assert row.cause in json.dumps([latest, after["verdict"]]), story
+    assert re.search(row.cause, json.dumps([latest, after["verdict"]])), story
     if row.code:
         assert members(after) == [survivor, spare], story
     else:
