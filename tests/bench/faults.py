@@ -85,8 +85,8 @@ ROWS = {
     "A lost GPU": Row(lose_gpu, "swapped", "Xid 79"),
     "A fatal NVLink fault on one node": Row(lose_link, "swapped", "Xid 149"),
     "An NVLink switch chip": Row(lose_chip, None, "switch chip 7"),
-    "A dead node with a BMC": Row(lose_power, "swapped", "by its BMC"),
-    "A dead node without one": Row(lose_power, "swapped", "was silent", {"bmc": None}),
+    "A dead node with a BMC": Row(lose_power, "swapped", "by its BMC|saw its processes die"),
+    "A dead node without one": Row(lose_power, "swapped", "saw its processes die", {"bmc": None}),
     f"A hang, with `stall_seconds = {_STALLS['stall_seconds']}`": Row(
         hang, "stalled", "is a suspect", _STALLS
     ),

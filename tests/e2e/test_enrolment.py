@@ -237,11 +237,12 @@ def test_a_reload_takes_effect_and_a_bad_one_keeps_the_old_config(start_lab):
     assert "has 2 in use" in lab.submit("more", 2).stdout
     lab.inject("r001-n18", "--host=gpu-pcie")
     until(lambda: lab.node("r001-n18")["health"] == "degraded")
-    switches = {"racks": {"r001": ["127.0.0.1:1"]}, "credentials_file": "login"}
+    url = f"https://127.0.0.1:{free_port()}/{{host}}"
+    switches = {"racks": {"r001": "tray1"}, "credentials_file": "login", "nvue_url": url}
     (lab.folder / "login").write_text("nobody:nothing")
     reload(verdicts={"pcie_link_slow": "ignore"}, switches=switches, scale_out={"loss_ratio": 0.5})
     lab.await_starts("more", 1, 2)
     until(lambda: lab.node("r001-n18")["health"] == "healthy")
-    until(lambda: "127.0.0.1:1" in str(lab.status()["problems"]))
+    until(lambda: "tray1" in str(lab.status()["problems"]))
     assert "agent_disconnected" not in {entry["event"] for entry in lab.controller_log()}
     assert [is_running(start.pid) for start in lab.starts("run")] == [True] * 2

@@ -8,7 +8,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from nvl.core.jobs import pods
-from nvl.core.nodes import outside_scheduler
+from nvl.core.nodes import outside_scheduler, power
 from nvl.core.scheduling.explain import reason_of
 from nvl.core.state.group import Pod, PodState
 from nvl.core.state.job import Job, JobState
@@ -92,8 +92,7 @@ def _removal(cluster: ClusterView, job: Job, pod: Pod) -> Removal | None:
 
 
 def _is_out_of_touch(cluster: ClusterView, node: Node) -> bool:
-    is_connected = cluster.contacts[node.name].connected or node.name in cluster.unheard
-    return node.silent or not is_connected
+    return node.silent or power.is_missed(cluster, node.name)
 
 
 def _for_gated(cluster: ClusterView, job: Job, pod: Pod, taken: set[str], wait: Wait) -> Order:

@@ -61,7 +61,7 @@ def why_due(cluster: ClusterView, job: OutsideJob) -> str:
     if run and not run.is_finished:
         return ""
     if run and run.reason_code is JobReason.NO_REPLACEMENT:
-        return run.reason.removeprefix("stopped: ") if _has_lost_hardware(cluster, job, run) else ""
+        return run.reason if _has_lost_hardware(cluster, job, run) else ""
     if _joining_seconds(cluster, job) > 0:
         return ""
     fatal = [h for h in job.present_harms if h.kind is HarmKind.FATAL and not h.is_in_run]

@@ -209,8 +209,9 @@ def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLE
         _swap_and_move(cluster, replacement, actor)
         return
     causes = describe(cluster, replacement.leaving)
-    verb = "stopped" if job.allocation else "requeued"
-    reason = f"{verb}: {causes}, and no spare or rack could take over"
+    why = f"{causes}, and no spare or rack could take over"
+    # Whether a job with an allocation is requeued is decided later, with this as the cause.
+    reason = why if job.allocation else f"requeued: {why}"
     # A slice that could move still waits with the rest: it claims no new rack meanwhile.
     held = {i: part for i, part in replacement.slices.items() if i not in replacement.unswappable}
     # Nor does it evict anyone: it may be a long wait. A preemptible job holds no slices, and a job
@@ -227,7 +228,7 @@ def carry_out(cluster: Cluster, replacement: Replacement, actor: str = CONTROLLE
     requeue(cluster, job, spares.vacate(cluster, job, idle), JobReason.NO_REPLACEMENT, reason)
     cluster.log(
         EventKind.JOB_REQUEUED,
-        f"{job.name} {reason}",
+        f"{job.name} {'stopped' if job.allocation else 'requeued'}: {why}",
         actor=actor,
         job=job,
         nodes=replacement.leaving,

@@ -7,7 +7,7 @@ from nvl.core.alerts import alerts, brakes
 from nvl.core.jobs import pods, progress, replicas, shards
 from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
 from nvl.core.jobs.progress import Activity
-from nvl.core.nodes import chosen_last, inquiries, unreachable
+from nvl.core.nodes import chosen_last, inquiries, power, unreachable
 from nvl.core.nodes.nvlink_blame import awaits_blame, describe, stands_alone
 from nvl.core.recovery import crashes, failed_starts, ladder, switch_off
 from nvl.core.scheduling import allocations
@@ -209,10 +209,12 @@ def _why_unstartable(cluster: Cluster, job: Job, rank: int) -> str:
 
 def _what_others_saw(cluster: Cluster, job: Job, node: Node, activity: Activity) -> str | None:
     """When a member's agent is away, the other members' progress shows whether it has died."""
-    contact, policy = cluster.contacts[node.name], cluster.policy
-    # An agent that has yet to find a new controller has closed no stream.
-    if node.name in activity.lost and not (contact.connected or node.name in cluster.unheard):
-        return f"lost its connection, and {activity.lost[node.name]} saw its processes die"
+    policy = cluster.policy
+    if node.name in activity.lost:
+        # A node that loses its power closes no stream, and only misses its heartbeats.
+        if power.is_missed(cluster, node.name):
+            return f"lost its connection, and {activity.lost[node.name]} saw its processes die"
+        cluster.work.jobs.add_in(job.id, 0.25)
     if not node.silent:
         return None
     # Progress reports trigger no review, so look again soon.
@@ -252,7 +254,7 @@ def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> N
     leaving, died = damage.leaving | damage.quiet, damage.died
     for name in leaving:
         node, contact = cluster.nodes[name], cluster.contacts[name]
-        is_lost = not contact.connected or (contact.outside and contact.outside.is_lost)
+        is_lost = not cluster.is_heard(name) or (contact.outside and contact.outside.is_lost)
         if node.silent:
             brakes.charge_lost(cluster, node)
         elif is_lost and not (node.failure or node.is_fenced):
