@@ -16,6 +16,7 @@ from nvl.proto.v1 import operator_pb2 as pb
 from nvl.proto.v1.backups_pb2_grpc import BackupsStub
 from tests.bench import full_queue, swap
 from tests.bench.comparison import Pair, compare, pair
+from tests.bench.load import give_way
 from tests.bench.printing import scratch
 
 _SWAPS = 8
@@ -53,11 +54,14 @@ _WORK = {"A reload": _reload, "A dry run": _dry_run, "A list": _list, "A backup"
 
 @contextlib.contextmanager
 def _repeating(lab, label):
-    """From another process, so that it takes nothing from the one that times the swaps."""
-    command = ["nice", sys.executable, "-m", __name__, label, lab.config, lab.folder]
+    """The caller would have a machine of its own."""
+    command = [sys.executable, "-m", __name__, label, lab.config, lab.folder]
     env = os.environ | {"CONTROLLER": str(lab.cluster.controller.process().pid)}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
         try:
+            give_way(process.pid)
             assert process.stdout.readline(), f"{label} failed"
             yield
             assert process.poll() is None, f"{label} failed"

@@ -6,6 +6,7 @@ They send what a real agent does, as often. They obey at once, and start no proc
 import argparse
 import asyncio
 import contextlib
+import os
 import random
 import subprocess
 import sys
@@ -191,13 +192,21 @@ async def serve(options):
     await run_together(asyncio.to_thread(sys.stdin.read), *parts)
 
 
+def give_way(pid):
+    """For a process that leads its session. Linux may share the CPUs by session before niceness."""
+    os.setpriority(os.PRIO_PROCESS, pid, 19)
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/autogroup").write_text("19")
+
+
 @contextlib.contextmanager
 def stand_ins(folder, address, last, *flags):
     """Racks up to `last`, with certificates from `folder/pki`."""
     command = [sys.executable, "-m", "tests.bench.load", folder, address, str(last), *flags]
     # A real agent has a CPU of its own, so these must not take the controller's.
-    with subprocess.Popen(["nice", *command], stdin=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
         try:
+            give_way(process.pid)
             yield process
         finally:
             process.kill()

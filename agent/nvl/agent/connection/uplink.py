@@ -1,6 +1,7 @@
 """The agent's Control stream to the controller, which reconnects whenever it breaks."""
 
 import asyncio
+import copy
 import random
 import time
 
@@ -113,14 +114,14 @@ class Uplink:
         while True:
             report, hardware = agent.report(), agent.monitor.hardware()
             message = pb.AgentMessage()
-            if (report, hardware) != (last_report, last_hardware):
+            is_due = time.monotonic() >= sent_at + self._heartbeat_seconds
+            if hardware != last_hardware or _is_news(report, last_report, is_due=is_due):
                 message.report.CopyFrom(report)
                 if last_report is None:
                     message.report.hello.CopyFrom(hello)
                 if hardware != last_hardware:
                     message.report.hardware.CopyFrom(hardware)
                 last_report, last_hardware = report, hardware
-            is_due = time.monotonic() >= sent_at + self._heartbeat_seconds
             if message.HasField("report") or is_due or agent.urgent_state() != last_urgent_state:
                 sent_at, last_urgent_state = time.monotonic(), agent.urgent_state()
                 if progress := agent.progress():
@@ -165,3 +166,13 @@ class Uplink:
                 self._agent.shells.open(message.shell_order, self._address, credentials)
             elif message.HasField("stacks_request") and not requests.full():
                 requests.put_nowait(message.stacks_request)
+
+
+def _is_news(report: pb.Report, last: pb.Report | None, *, is_due: bool) -> bool:
+    """A run's new generation waits for a heartbeat, or every member would call during a swap."""
+    if is_due or last is None or len(report.runs) != len(last.runs):
+        return report != last
+    expected = copy.copy(last)
+    for old, new in zip(expected.runs, report.runs, strict=True):
+        old.generation = new.generation
+    return report != expected
