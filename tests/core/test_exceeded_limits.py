@@ -8,7 +8,8 @@ from nvl.core.state.job import JobState
 from nvl.core.state.node import Exit, Limit
 from nvl.core.state.reasons import JobReason
 from nvl.options.spec import JobSpec, Recovery
-from tests.support.fleet import PCIS, Fleet, Work
+from tests.support.fleet import PCIS, Fleet
+from tests.support.fleet_parts import Work
 
 
 def test_an_agent_that_has_just_started_may_report_it_before_it_has_read_its_gpus():

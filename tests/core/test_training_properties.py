@@ -12,7 +12,8 @@ from nvl.core.state import inputs
 from nvl.options.spec import JobSpec, Recovery
 from tests.core.test_properties import Operations, picks
 from tests.support import depth
-from tests.support.fleet import PCIS, Fleet, Work
+from tests.support.fleet import PCIS, Fleet
+from tests.support.fleet_parts import Work
 
 BUDGET_WATTS = 1500
 SETTINGS = {

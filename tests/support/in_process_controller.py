@@ -15,7 +15,7 @@ from nvl.core.state.findings import Finding, Verdict
 from nvl.core.state.hardware import Hardware
 from nvl.options.spec import JobSpec
 from nvl.pki.authority import Authority, tls_table
-from tests.support.fleet import Node
+from tests.support.fleet_parts import Node
 
 #: All that must stay text.
 NASTY = "\"a' <!channel> & *b*\nNodeName=ALL State=DOWN \x1b[2J #/+ $(touch pwned) \\ é"

@@ -12,7 +12,7 @@ from nvl.controller.config.checks import CheckConfig
 from nvl.core.state import inputs
 from nvl.core.state.checks import COMMAND, Check, CheckScope
 from nvl.core.state.suspects import Diagnosis, StackGroup
-from tests.support.fleet import USUAL_LOAD
+from tests.support.fleet_parts import USUAL_LOAD
 
 GROUPS = (StackGroup(("any",), 1, "sleeping", ("main (train.py:1)",)),)
 

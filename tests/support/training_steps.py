@@ -8,7 +8,8 @@ from nvl.common.identity import Identity, Role
 from nvl.controller.api import views
 from nvl.core.jobs import progress
 from nvl.core.state import inputs
-from tests.support.fleet import PCIS, Work
+from tests.support.fleet import PCIS
+from tests.support.fleet_parts import Work
 
 
 class TrainingSteps:

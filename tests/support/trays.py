@@ -20,7 +20,8 @@ from nvl.sim import gpu_faults
 from nvl.sim.gpus import SimulatedNvml
 from nvl.sim.hardware import Fault
 from nvl.sim.hardware import Hardware as TrayHardware
-from tests.support.fleet import Fleet, Node
+from tests.support.fleet import Fleet
+from tests.support.fleet_parts import Node
 
 #: By place. Probing a tray's GPUs costs far more than reading them, so it is done once.
 _READERS = {}

@@ -151,7 +151,7 @@ def step(cluster: Cluster, batch: Sequence[inputs.Input], now: inputs.Instant) -
     if not cluster.changes.records:
         # A step that may have work to hand out does not stop to search.
         defrag.advance(cluster)
-    cluster.take_from_backlog()
+    reloads.advance(cluster)
     facility.review(cluster)
     after_restore.review(cluster)
     _settle(cluster)

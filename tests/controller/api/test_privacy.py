@@ -4,7 +4,8 @@ from nvl.common.identity import Identity, Role
 from nvl.controller.api import views
 from nvl.core.state.progress import Progress
 from nvl.options.spec import JobSpec, Recovery
-from tests.support.fleet import Fleet, Work
+from tests.support.fleet import Fleet
+from tests.support.fleet_parts import Work
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 from nvl.core.state import inputs
 from nvl.core.step import step
 from nvl.options.spec import JobSpec
-from tests.support.fleet import Fleet, Work
+from tests.support.fleet import Fleet
+from tests.support.fleet_parts import Work
 
 
 def test_steps_cost_no_commit_and_a_checkpoint_costs_one_record():

@@ -7,7 +7,8 @@ import pytest
 from nvl.core.state.progress import TrainingPhase
 from nvl.core.state.reasons import JobReason
 from nvl.options.spec import JobSpec, Recovery
-from tests.support.fleet import Fleet, Work
+from tests.support.fleet import Fleet
+from tests.support.fleet_parts import Work
 
 
 @dataclass

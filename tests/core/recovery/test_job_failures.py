@@ -14,7 +14,8 @@ from nvl.core.state.node import Exit
 from nvl.core.state.reasons import JobReason
 from nvl.core.step import step, step_to_rest
 from nvl.options.spec import JobSpec
-from tests.support.fleet import Fleet, Node
+from tests.support.fleet import Fleet
+from tests.support.fleet_parts import Node
 
 FAULT = Finding("xid_79", Verdict.FATAL, "Xid 79")
 

@@ -22,7 +22,10 @@ def review(cluster: Cluster, job: OutsideJob) -> None:
         return
     for node in cluster.known_nodes(job.facts.nodes):
         for harm in _seen_on(cluster, job, node):
-            if concerns(cluster, job, node, harm.at) and not _is_too_late(cluster, job, harm):
+            # A member with an NVLink fault may be swapped before it is blamed.
+            has_left = (left := cluster.work.displaced.get(node.name)) and left.id == job.run_id
+            is_concerned = has_left or concerns(cluster, job, node, harm.at)
+            if is_concerned and not _is_too_late(cluster, job, harm):
                 _add(cluster, job, node, harm)
     if job.has_failed and job.had_nodes_until is not None:
         note_unseen(cluster, job)
@@ -33,7 +36,7 @@ def review(cluster: Cluster, job: OutsideJob) -> None:
         cluster.work.outside_jobs.has_elapsed(job.id, wait)
 
 
-def concerns(cluster: Cluster, job: OutsideJob, node: Node, at: float) -> bool:
+def concerns(cluster: ClusterView, job: OutsideJob, node: Node, at: float) -> bool:
     """Under `nvlctl run`, only its members' troubles are the job's. After that run, the script may
     use its spares too, but it is not stopped on that chance.
     """
@@ -41,8 +44,7 @@ def concerns(cluster: Cluster, job: OutsideJob, node: Node, at: float) -> bool:
         return not job.run_id
     if run.finished_at is not None:
         return at > run.finished_at and (node.name in run.ranks or job.has_failed)
-    running = cluster.running_rank(node.name)
-    return run is (running[0] if running else cluster.work.displaced.get(node.name))
+    return bool((running := cluster.running_rank(node.name)) and running[0] is run)
 
 
 def take_end(cluster: Cluster, job: OutsideJob) -> None:

@@ -7,7 +7,7 @@ from nvl.core.jobs import pods
 from nvl.core.jobs.lifecycle import leave_plan
 from nvl.core.nodes import unreachable
 from nvl.core.recovery import ladder, planned_drains, stop_warnings
-from nvl.core.recovery.recovery import unfit_to_restart
+from nvl.core.recovery.damage import unfit_to_restart
 from nvl.core.scheduling.placement import Draft, by_rack
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind

@@ -1,49 +1,29 @@
 """Recovery of a running job: has it ended, lost a node or crashed, and what is to blame?"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from nvl.core.alerts import alerts, brakes
-from nvl.core.jobs import pods, progress, replicas, shards
+from nvl.core.jobs import pods, replicas, shards
 from nvl.core.jobs.lifecycle import begin_generation, end_trouble, finish, restart
-from nvl.core.jobs.progress import Activity
-from nvl.core.nodes import chosen_last, inquiries, power, unreachable
-from nvl.core.nodes.nvlink_blame import awaits_blame, describe, stands_alone
+from nvl.core.nodes import chosen_last, inquiries, unreachable
+from nvl.core.nodes.nvlink_blame import awaits_blame, stands_alone
 from nvl.core.recovery import crashes, failed_starts, ladder, switch_off
+from nvl.core.recovery.damage import DRAINING, Damage, assess
 from nvl.core.scheduling import allocations
 from nvl.core.scheduling.placement import Draft
 from nvl.core.state.alert import AlertName, Severity
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.goodput import Cause
-from nvl.core.state.job import Crash, Job
-from nvl.core.state.node import Exit, Node
+from nvl.core.state.job import Job
+from nvl.core.state.node import Node
 from nvl.core.state.policy import Mode
 from nvl.core.state.reasons import JobReason
 from nvl.core.state.transient import Trouble
 from nvl.core.state.view import ClusterView
-from nvl.core.state.words import in_words
 from nvl.options.spec import Recovery
 
-_DRAINING = "takes no new work"
 _OVER_LIMIT_SECONDS = 300
-
-
-@dataclass
-class _Damage:
-    """Each reason is by node, as the end of a sentence that starts with its name."""
-
-    crashes: list[Crash]
-    #: Members that must be replaced.
-    leaving: dict[str, str]
-    #: Members that are silent, with no other sign of a fault.
-    quiet: dict[str, str]
-    #: Members whose runs died with their nodes, which may be ready again.
-    died: dict[str, str]
-
-    @property
-    def causes(self) -> dict[str, str]:
-        return self.died | self.leaving | self.quiet
 
 
 def notice_success(cluster: Cluster, job: Job) -> None:
@@ -54,7 +34,7 @@ def notice_success(cluster: Cluster, job: Job) -> None:
 
 
 def review_running(cluster: Cluster, job: Job) -> None:
-    damage, members = _damage(cluster, job), [cluster.nodes[name] for name in job.ranks]
+    damage, members = assess(cluster, job), [cluster.nodes[name] for name in job.ranks]
     suspects = [*filter(awaits_blame, members)]
     if len(suspects) == 1 and _swaps_before_blame(cluster, job, suspects[0], damage):
         return
@@ -81,32 +61,7 @@ def review_running(cluster: Cluster, job: Job) -> None:
         _judge_crash(cluster, job, trouble, damage)
 
 
-def _damage(cluster: Cluster, job: Job) -> _Damage:
-    ends = [cluster.exit_of(job, rank) for rank in range(len(job.ranks))]
-    crashed = [
-        Crash(rank, job.ranks[rank], job.generation, end)
-        for rank, end in enumerate(ends)
-        # A server that exits has stopped serving, whatever its status.
-        if end and (end.status or (end.status == 0 and job.replica and not rank))
-    ]
-    damage, activity = _Damage(crashed, {}, {}, {}), progress.activity_of(cluster, job)
-    returned, confirmed = (
-        _last_return(cluster, job),
-        bool(crashed) or pods.have_crashed(cluster, job),
-    )
-    for rank, (name, end) in enumerate(zip(job.ranks, ends, strict=True)):
-        if end and end.status == 0:
-            continue
-        if end and end.status is None:
-            damage.died[name] = end.last_lines
-        if why := _why_leaving(cluster, job, rank, end, activity, confirmed=confirmed):
-            damage.leaving[name] = why
-        elif why := _why_given_up(cluster, job, cluster.nodes[name], activity, returned):
-            damage.quiet[name] = why
-    return damage
-
-
-def _swaps_before_blame(cluster: Cluster, job: Job, node: Node, damage: _Damage) -> bool:
+def _swaps_before_blame(cluster: Cluster, job: Job, node: Node, damage: Damage) -> bool:
     """It needs a reset whoever is to blame. Anything but a swap depends on the blame, and waits."""
     fault, end = stands_alone(cluster, node), cluster.exit_of(job, job.ranks.index(node.name))
     if not fault or (end and end.status == 0):
@@ -136,28 +91,12 @@ def _changes_port(cluster: Cluster, job: Job) -> bool:
     return True
 
 
-def _is_relocating(cluster: Cluster, job: Job, damage: _Damage) -> bool:
+def _is_relocating(cluster: Cluster, job: Job, damage: Damage) -> bool:
     """When a rack's partitions change, its nodes tell of their new domain one by one."""
     latest = max(cluster.contacts[name].relocated_at for name in job.ranks)
     remaining = latest + cluster.policy.fabric_persist_seconds - cluster.now.serving
     is_hurt = damage.crashes or damage.died
     return not (is_hurt or cluster.work.jobs.has_elapsed(job.id, remaining))
-
-
-def unfit_to_restart(cluster: Cluster, job: Job) -> dict[str, str]:
-    """The members on whose nodes a new generation must not start, and why."""
-    unfit, activity, returned = {}, progress.activity_of(cluster, job), _last_return(cluster, job)
-    warned = job.notice.ranks if job.notice else ()
-    for rank, name in enumerate(job.ranks):
-        end = cluster.exit_of(job, rank)
-        if end and end.status == 0:
-            if job.spec.recovery is Recovery.IN_PLACE and rank not in warned:
-                continue
-            end = None
-        why = _why_leaving(cluster, job, rank, end, activity, confirmed=False)
-        if why := why or _why_given_up(cluster, job, cluster.nodes[name], activity, returned):
-            unfit[name] = why
-    return unfit
 
 
 def _cleared_members(cluster: ClusterView, job: Job) -> dict[str, str]:
@@ -169,88 +108,7 @@ def _cleared_members(cluster: ClusterView, job: Job) -> dict[str, str]:
     }
 
 
-def _why_leaving(
-    cluster: Cluster, job: Job, rank: int, end: Exit | None, activity: Activity, *, confirmed: bool
-) -> str | None:
-    """Why a member must be replaced. `confirmed` means that its job has shown trouble."""
-    node = cluster.nodes[job.ranks[rank]]
-    if node.marked_down:
-        return f"was marked down {node.marked_down}"
-    if node.rack_id and (fault := cluster.racks[node.rack_id].fault):
-        return f"is out of service: {describe(fault.links)}"
-    remaining_gpus = job.kept_gpus.get(node.name)
-    if node.failure and not (remaining_gpus and {*remaining_gpus} <= {*shards.sound_gpus(node)}):
-        latest = node.fatal_findings[-1:] if remaining_gpus else []
-        return f"failed ({latest[0] if latest else node.failure.cause.finding})"
-    # One that is not heard may have moved with the rest, and have yet to say so.
-    is_elsewhere = node.rack_id != job.slices[rank // job.slice_size].rack_id
-    if is_elsewhere and cluster.is_heard(node.name):
-        return "left its NVLink domain"
-    if why := _why_unstartable(cluster, job, rank):
-        return why
-    if end and end.status is None and not cluster.is_usable_by(job, node):
-        return end.last_lines
-    # An agent that has just started reports such an end before it has read its GPUs.
-    if node.not_ready and confirmed and not remaining_gpus and not (end and end.exceeded):
-        return f"was not ready when a member crashed ({node.not_ready})"
-    if (fault_of_node := crashes.hardware_drain(node)) and confirmed and not remaining_gpus:
-        return f"{_DRAINING} ({fault_of_node})"
-    if node.silent and confirmed:
-        return "was silent when a member crashed"
-    return _what_others_saw(cluster, job, node, activity)
-
-
-def _why_unstartable(cluster: Cluster, job: Job, rank: int) -> str:
-    """For a job whose members an outside scheduler starts."""
-    if allocations.has_lost_host(cluster, job, rank):
-        return "lost the process that `nvlctl run` had there"
-    return pods.why_lost(cluster, job, rank)
-
-
-def _what_others_saw(cluster: Cluster, job: Job, node: Node, activity: Activity) -> str | None:
-    """When a member's agent is away, the other members' progress shows whether it has died."""
-    policy = cluster.policy
-    if node.name in activity.lost:
-        # A node that loses its power closes no stream, and only misses its heartbeats.
-        if power.is_missed(cluster, node.name):
-            return f"lost its connection, and {activity.lost[node.name]} saw its processes die"
-        cluster.work.jobs.add_in(job.id, 0.25)
-    if not node.silent:
-        return None
-    # Progress reports trigger no review, so look again soon.
-    if activity.idle_seconds is not None:
-        cluster.work.jobs.add_in(job.id, 1)
-    least = policy.stall_seconds if activity.is_saving else policy.silence_seconds
-    if job.works_steadily and _has_begun(job) and activity.is_stalled(least):
-        return f"was silent while its job's {activity.symptom}"
-    return None
-
-
-def _last_return(cluster: ClusterView, job: Job) -> float:
-    return max(cluster.contacts[name].returned_at for name in job.ranks)
-
-
-def _why_given_up(
-    cluster: Cluster, job: Job, node: Node, activity: Activity, returned: float
-) -> str | None:
-    """After a partition, members come back one by one. So each return gives the rest more time."""
-    if not node.silent or (_has_begun(job) and activity.is_stepping):
-        return None
-    if pods.runs_without_agent(cluster, job, node.name):
-        return None
-    seconds = cluster.policy.replace_after_seconds
-    remaining = max(cluster.contacts[node.name].heard_at, returned) + seconds - cluster.now.serving
-    if cluster.work.jobs.has_elapsed(job.id, remaining):
-        return f"was silent for {in_words(seconds)}"
-    return None
-
-
-def _has_begun(job: Job) -> bool:
-    """A first step may take minutes, so until then its steps tell nothing."""
-    return not job.reports_steps or job.stepped_generation == job.generation
-
-
-def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> None:
+def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: Damage) -> None:
     leaving, died = damage.leaving | damage.quiet, damage.died
     for name in leaving:
         node, contact = cluster.nodes[name], cluster.contacts[name]
@@ -277,7 +135,7 @@ def _recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> N
         ladder.carry_out(cluster, replacement)
 
 
-def _awaits_power_off(cluster: Cluster, job: Job, damage: _Damage) -> bool:
+def _awaits_power_off(cluster: Cluster, job: Job, damage: Damage) -> bool:
     leaving = damage.leaving | damage.quiet
 
     def can_go_on() -> bool:
@@ -293,7 +151,7 @@ def _plan(
     """Members that must start again anyway leave nodes that take no new work, if they can."""
     names = job.ranks if job.spec.recovery is Recovery.RESTART else ()
     draining = {name: why for name in names if (why := pods.why_closed(cluster, job, name))}
-    if draining := draining | {n: _DRAINING for n in names if cluster.nodes[n].draining_for}:
+    if draining := draining | {n: DRAINING for n in names if cluster.nodes[n].draining_for}:
         replacement = ladder.plan_replacement(
             cluster, Draft(cluster), job, draining | leaving, usable
         )
@@ -302,7 +160,7 @@ def _plan(
     return ladder.plan_replacement(cluster, Draft(cluster), job, leaving, usable)
 
 
-def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
+def _may_recover(cluster: Cluster, job: Job, trouble: Trouble, damage: Damage) -> bool:
     """If not, the reason is recorded. Brakes never stop a recovery that a person asked for."""
     causes, stopped = damage.causes, brakes.why_stopped(cluster)
     warning = switch_off.warning(cluster, job, {*damage.leaving, *damage.quiet})
@@ -373,7 +231,7 @@ def _worth_waiting(cluster: Cluster, replacement: ladder.Replacement, trouble: T
     return not cluster.work.jobs.has_elapsed(job.id, min(remaining, 0.25))
 
 
-def _judge_crash(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> None:
+def _judge_crash(cluster: Cluster, job: Job, trouble: Trouble, damage: Damage) -> None:
     unanswered, first = _inquire(cluster, job, trouble), crashes.first(damage.crashes)
     if unanswered:
         why = f"did not answer within {cluster.policy.inquiry_seconds:g} s of a member's crash"
@@ -401,7 +259,7 @@ def _awaits_limit(cluster: Cluster, job: Job, trouble: Trouble) -> bool:
     return is_dying and not cluster.work.jobs.has_elapsed(job.id, remaining)
 
 
-def _handles_failed_start(cluster: Cluster, job: Job, trouble: Trouble, damage: _Damage) -> bool:
+def _handles_failed_start(cluster: Cluster, job: Job, trouble: Trouble, damage: Damage) -> bool:
     """A job that has run before is not failed for want of a node that can start it. It waits."""
     unstarted, stopped = (
         failed_starts.nodes_at_fault(job, damage.crashes),

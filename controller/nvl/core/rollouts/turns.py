@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from nvl.core.jobs import progress
 from nvl.core.nodes import explain
 from nvl.core.recovery import ladder
-from nvl.core.recovery.recovery import unfit_to_restart
+from nvl.core.recovery.damage import unfit_to_restart
 from nvl.core.rollouts import visits
 from nvl.core.scheduling import moves
 from nvl.core.scheduling.placement import Draft, by_rack

@@ -4,10 +4,8 @@ Code changes a record and then calls `save`. That stores it, brings the indexes 
 whatever depends on it looked at again, and sends new assignments to the agents that it concerns.
 """
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
 from typing import NamedTuple, Self
 
 from nvl.core.state.checks import CheckRun
@@ -17,7 +15,6 @@ from nvl.core.state.indexes import Indexes
 from nvl.core.state.inputs import Instant
 from nvl.core.state.job import Job, JobState, Slice, members_of
 from nvl.core.state.node import Contact, Node, Rack
-from nvl.core.state.outside import NVLCTL
 from nvl.core.state.outside_job import OutsideJob
 from nvl.core.state.policy import Policy
 from nvl.core.state.records import Brakes, Changes, Record, Records, name_of
@@ -27,8 +24,6 @@ from nvl.core.state.transient import Start, Transient
 from nvl.core.state.view import ClusterView
 from nvl.core.state.work_lists import EVERY_RACK, ROLLOUT, WorkLists
 from nvl.options.spec import JobSpec
-
-_BACKLOG_A_STEP = 8
 
 
 class _SavedJob(NamedTuple):
@@ -111,47 +106,14 @@ class Cluster(ClusterView):
         self.changes = Changes()
 
     def set_policy(self, policy: Policy) -> None:
-        """It holds from now. What it changes for each record follows in the next steps."""
-        self.policy, self.has_groups, work = policy, policy.has_groups, self.work
-        self.transient.defrag_searches.clear()
+        self.policy, self.has_groups = policy, policy.has_groups
         self._wake_withheld()
-        work.checks.add(EVERY_RACK)
-        work.rollout.add(ROLLOUT)
-        # In the order of a step, which puts blame before recovery.
-        everything = (
-            (work.parts, self.faulty_parts),
-            (work.racks, self.racks),
-            (work.nodes, self.nodes),
-            (work.outside_jobs, self.outside_jobs),
-            (
-                work.jobs,
-                [j.id for j in self.jobs.values() if j.generation or j.scheduler != NVLCTL],
-            ),
-            (work.services, self.services),
-            (work.spares, self.racks),
-            (work.check_runs, self.check_runs),
-            (work.checks, self.racks),
-        )
-        work.backlog = deque((agenda, iter([*names])) for agenda, names in everything)
 
     def follow_schedulers(self) -> None:
         """Call when racks may have changed theirs. Their jobs must be seen to before the queue."""
         for node in self.nodes.values():
             self._relist(node)
             self._wake_jobs_on(node.name)
-
-    def take_from_backlog(self) -> None:
-        """A few at each step, so that no fault waits for a look at the whole fleet."""
-        if not (backlog := self.work.backlog):
-            return
-        agenda, names = backlog[0]
-        some = [*islice(names, _BACKLOG_A_STEP)]
-        for name in some:
-            agenda.add(name)
-        if agenda is self.work.nodes:
-            self.reassign(some)
-        if len(some) < _BACKLOG_A_STEP:
-            backlog.popleft()
 
     def set_time(self, now: Instant) -> None:
         self.now = now

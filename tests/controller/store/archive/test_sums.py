@@ -16,7 +16,8 @@ from nvl.core.state.outside_job import OutsideState
 from nvl.options.spec import JobSpec
 from tests.formats import samples
 from tests.support.archive_rig import OPERATOR
-from tests.support.fleet import PCIS, START, Fleet, Work
+from tests.support.fleet import PCIS, START, Fleet
+from tests.support.fleet_parts import Work
 from tests.support.outside_site import Site
 
 
