@@ -21,6 +21,7 @@ from tests.bench import (
     history,
     incidents,
     kubernetes,
+    memory,
     own_loop,
     planning,
     recovery,
@@ -78,6 +79,7 @@ REPEATED = {
     "swap-under-test": swap.report_under_test,
     "full-queue": full_queue.report,
     "busy": busy.report,
+    "memory": memory.report,
     "faults": faults.report,
     "bmc": bmc.report,
     "scrape": scrape.report,
@@ -94,7 +96,6 @@ REPEATED = {
 REPORTS = REPEATED | {
     "cpu": fleet.report_cpu,
     "core-memory": core_scale.report_memory,
-    "soak": fleet.report_soak,
     "failover": failover.report,
     "incidents": report_incidents,
     "suspects": suspects.report,

@@ -1,9 +1,6 @@
-"""A real controller under 128 racks of stand-in agents: its CPU, its memory, and an overload."""
+"""A real controller under 128 racks of stand-in agents: its CPU, and an overload."""
 
 import contextlib
-import itertools
-import os
-import random
 import statistics
 import time
 
@@ -14,7 +11,7 @@ from nvl.common.errors import Unreachable
 from nvl.sim import site
 from tests.bench import floor
 from tests.bench.load import SAMPLE_SECONDS, stand_ins
-from tests.bench.printing import row, scratch, verdict
+from tests.bench.printing import row, scratch
 from tests.support.lab import Lab
 from tests.support.services import service, write_config
 from tests.support.waiting import until
@@ -99,26 +96,3 @@ def report_cpu():
             process = psutil.Process(server.pid)
             until(lambda: process.num_fds() > NODES, 240)
             row("floor: a bare server that discards them", _shown(core_shares(process)))
-
-
-def report_soak():
-    minutes, rng = int(os.environ.get("NVL_SOAK_MINUTES", "20")), random.Random(0)
-    print(f"The controller's memory through {minutes} minutes of churn on {NODES:,} nodes")
-    with scratch() as folder, loaded(folder, "--churn") as (lab, client):
-        controller, jobs, sizes = lab.cluster.controller.process(), [], []
-        began = time.monotonic()
-        for number in itertools.count():
-            if time.monotonic() - began >= 60 * len(sizes):
-                sizes.append(controller.memory_info().rss / 1e6)
-                client.topology()
-                if len(sizes) > minutes:
-                    break
-            nodes = rng.choice([1, 1, 2, 4, 8, 16, 32])
-            jobs.append(client.submit(f"job{number}", nodes=nodes, command=["true"]).id)
-            if len(jobs) > 200:
-                client.cancel(jobs.pop(rng.randrange(len(jobs))))
-            time.sleep(0.1)
-        row("MB, each minute", " ".join(f"{size:.0f}" for size in sizes))
-        row("jobs; events", f"{number:,}; {next(client.events(limit=1)).sequence:,}")
-        row("most", verdict(max(sizes), 1000, " MB"))
-        row("growth in the second half", f"{sizes[-1] / sizes[len(sizes) // 2] - 1:+.1%}")

@@ -2,8 +2,8 @@
 
 import random
 import time
+import uuid
 
-from nvl.client import Client
 from nvl.core.state.inputs import Cancel, Submit
 from nvl.core.state.policy import MAX_UNFINISHED_JOBS
 from nvl.core.step import step, step_to_rest
@@ -14,8 +14,12 @@ from tests.bench.printing import scratch
 
 #: About 2 KB, as a batch script's is.
 ENVIRONMENT = {f"VARIABLE_{number}": f"/opt/site/{number:032}" for number in range(40)}
-#: By label, its nodes. Beside a job of 16 with no spares, each rack has two that are free.
-_SUBMISSIONS = {"starts": 2, "waits": 4}
+#: By label. Beside a job of 16 with no spares, each rack has two nodes that are free.
+_SUBMISSIONS = {
+    "starts": {"nodes": 2},
+    "waits": {"nodes": 4},
+    "goes to the front and starts": {"nodes": 2, "priority": 1},
+}
 
 
 def waiting(size):
@@ -46,39 +50,40 @@ def _cluster(size, jobs):
     return cluster
 
 
-def _step(cluster, number, nodes):
-    submit = Submit(f"f{number:031x}", JobSpec(f"timed{number}", "ana", nodes, ("x",)))
+def _step(cluster, options):
+    spec = JobSpec("timed", "ana", command=("x",), **options)
+    submit = Submit(uuid.uuid4().hex, spec, is_by_operator=True)
     began = time.perf_counter()
     step(cluster, [submit], cluster.now)
     seconds = time.perf_counter() - began
     assert not cluster.has_more_to_do
-    assert (submit.job_id in cluster.pending) == (nodes == _SUBMISSIONS["waits"])
+    assert (submit.job_id in cluster.pending) == (options is _SUBMISSIONS["waits"])
     step_to_rest(cluster, [Cancel(submit.job_id, "ana")], cluster.now)
     return seconds
 
 
-def _call(client, nodes):
+def _call(client, options):
     time.sleep(0.02)
     began = time.perf_counter()
-    job = client.submit("timed", nodes=nodes, command=["true"], environment=ENVIRONMENT)
+    job = client.submit("timed", command=["true"], environment=ENVIRONMENT, **options)
     seconds = time.perf_counter() - began
-    assert bool(job.slices) == (nodes == _SUBMISSIONS["starts"])
+    assert bool(job.slices) != (options is _SUBMISSIONS["waits"])
     client.cancel(job.id)
     return seconds
 
 
 def in_the_core(size):
     clusters, figures = [_cluster(size, jobs) for jobs in (waiting(size), [])], {}
-    for label, nodes in _SUBMISSIONS.items():
-        turns = [[_step(each, nodes * 1000 + n, nodes) for each in clusters] for n in range(100)]
+    for label, options in _SUBMISSIONS.items():
+        turns = [[_step(each, options) for each in clusters] for _ in range(100)]
         figures[f"In the core, a job that {label}"] = pair(*zip(*turns, strict=True))
     return figures
 
 
 def for_a_client(size):
-    def calls(client: Client):
+    def calls(client):
         count = size.scaled(50)
-        return [[_call(client, nodes) for _ in range(count)] for nodes in _SUBMISSIONS.values()]
+        return [[_call(client, each) for _ in range(count)] for each in _SUBMISSIONS.values()]
 
     with scratch() as folder, fleet.loaded(folder, racks=size.racks) as (_, client):
         for number in range(size.racks):

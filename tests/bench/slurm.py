@@ -90,17 +90,29 @@ class Theirs:
     def _batch(self, job):
         return "--output=/dev/null", *self._flags(*job), "--wrap=true"
 
-    def salloc(self, job):
-        time.sleep(_REST_SECONDS)
+    def _allocate(self, job):
         command, began = [UNPACKED / "bin/salloc", "--no-shell", *self._flags(*job)], time.time()
         with subprocess.Popen(command, stderr=subprocess.PIPE, **self._options) as process:
             # It would go on to wait for the nodes to boot.
             said, granted = process.stderr.readline(), time.time()
             process.kill()
         assert b"Granted job allocation" in said, said
+        return granted - began
+
+    def _inside(self, count):
+        lines = self._await(r"_slurm_rpc_allocate_resources .*usec=(\d+)", count)
+        return [int(microseconds) / 1e6 for _, microseconds in lines]
+
+    def salloc(self, job):
+        time.sleep(_REST_SECONDS)
+        seconds = self._allocate(job)
         asked, answered = self._exchange("salloc")
-        _, microseconds = self._await(r"_slurm_rpc_allocate_resources .*usec=(\d+)")[-1]
-        return Timing(granted - began, answered - asked, int(microseconds) / 1e6)
+        return Timing(seconds, answered - asked, self._inside(1)[-1])
+
+    def back_to_back(self, jobs):
+        for job in jobs:
+            self._allocate(job)
+        return self._inside(len(jobs))
 
     def sbatch(self, job, phase):
         """Slurm looks at its queue once a second, and `phase` is where in that second this is."""
@@ -201,11 +213,16 @@ def _empty_nvlctl(racks):
                 yield Ours(lab, client, relay)
 
 
-def our_steps(racks, jobs):
+def _start_salloc():
+    """Between two of Slurm's allocations, that at least must happen."""
+    subprocess.run([UNPACKED / "bin/salloc", "--version"], capture_output=True)
+
+
+def our_steps(racks, jobs, between):
     cluster, times = core_scale.build(racks, full=0), []
     for number, (nodes, size) in enumerate(jobs):
         submit = Submit(f"{number:032x}", JobSpec(f"job{number}", "ana", nodes, ("x",), size, 0))
-        time.sleep(_REST_SECONDS)
+        between()
         began = time.perf_counter()
         step_to_rest(cluster, [submit], cluster.now)
         times.append(time.perf_counter() - began)
@@ -221,6 +238,8 @@ def whole_run(size):
     with _empty_slurm(size.racks) as slurm:
         salloc = Timing(*zip(*map(slurm.salloc, jobs), strict=True))
     with _empty_slurm(size.racks) as slurm:
+        their_warm_steps = slurm.back_to_back(jobs * 3)
+    with _empty_slurm(size.racks) as slurm:
         timings = [slurm.sbatch(job, n / len(jobs)) for n, job in enumerate(jobs)]
         sbatch = Timing(*zip(*timings, strict=True))
     with _empty_slurm(size.racks) as slurm:
@@ -231,9 +250,11 @@ def whole_run(size):
         commands = [ours.command(f"typed{n}", job) for n, job in enumerate(jobs)]
         ours.empty()
         burst = ours.burst(queued)
-    steps = our_steps(size.racks, jobs)
+    steps = our_steps(size.racks, jobs, lambda: time.sleep(_REST_SECONDS))
+    warm_steps = our_steps(size.racks, jobs * 3, _start_salloc)
     return {
-        "One allocation, inside the controller": pair(steps, salloc.inside),
+        "One allocation inside the controller, from rest": pair(steps, salloc.inside),
+        "The same, one after another": pair(warm_steps, their_warm_steps),
         "Request to allocation, against `salloc`": pair(requests, salloc.request),
         "Request to allocation, against `sbatch`": pair(requests, sbatch.request),
         "Command to allocation, against `salloc`": pair(commands, salloc.command),

@@ -18,7 +18,7 @@ from nvl.common.tls import CHANNEL_OPTIONS
 from nvl.proto.v1 import checks_pb2
 from nvl.proto.v1.checks_pb2_grpc import ChecksStub
 from nvl.sim.hardware import Fault
-from tests.bench import fleet, floor
+from tests.bench import fleet, floor, floor_server
 from tests.bench.comparison import Pair, compare, pair
 from tests.bench.load import stand_ins
 from tests.bench.printing import scratch
@@ -54,8 +54,8 @@ class Track:
         )
         self._lines = queue.SimpleQueue()
         stack.callback(self._lines.put, None)
-        self._report = failing.stream_stream(floor.REPORT)(iter(self._lines.get, None))
-        self._watch = spare.unary_stream(floor.WATCH)(b"")
+        self._report = failing.stream_stream(floor_server.REPORT)(iter(self._lines.get, None))
+        self._watch = spare.unary_stream(floor_server.WATCH)(b"")
         for number in range(REAL_RACKS):
             more = {"directory": str(lab.folder), "recovery": "RECOVERY_IN_PLACE"}
             client.submit(f"run{number}", nodes=16, command=_COMMAND, **more)
