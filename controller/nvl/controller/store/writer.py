@@ -113,7 +113,11 @@ class Writer:
         async with self._rehearsing:
             async with self.reading() as live:
                 rehearsal = Rehearsal(live, self._stored)
-            return await asyncio.to_thread(rehearsal.play, item, show)
+            self.watchers.append(rehearsal.watch)
+            try:
+                return await asyncio.to_thread(rehearsal.play, item, show)
+            finally:
+                self.watchers.remove(rehearsal.watch)
 
     async def run(self, send_owed: Sender) -> None:
         is_more_owed = False

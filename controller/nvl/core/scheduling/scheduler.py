@@ -38,13 +38,29 @@ def schedule(cluster: Cluster) -> bool:
         return False
     work = cluster.work
     work.queue_timers.advance()
-    if work.queue_timers.take() or work.queue_changed:
+    work.queue_changed |= bool(work.queue_timers.take())
+    if work.queue_pass.late and not work.queue_changed and _starts_out_of_turn(cluster):
+        return True
+    if work.queue_changed or work.queue_pass.late:
         work.queue_changed, work.queue_pass = False, QueuePass()
         _carry_out_plans(cluster)
     elif work.queue_is_unfinished or not cluster.pending.next_in_front(work.queue_pass.reached):
         _top_up_spares(cluster)
         return False
     _work_through_queue(cluster)
+    return True
+
+
+def _starts_out_of_turn(cluster: Cluster) -> bool:
+    """A new job that fits on free nodes changes nothing for the others, wherever it joins."""
+    so_far = cluster.work.queue_pass
+    job, *others = so_far.late
+    if others or so_far.paused or job.generation or job.id not in cluster.pending:
+        return False
+    if why_blocked(cluster, job) or not (slices := place(cluster, job)):
+        return False
+    so_far.late.clear()
+    _start(cluster, job, slices)
     return True
 
 

@@ -294,8 +294,9 @@ class Cluster(ClusterView):
         self.work.queue_changed |= self.usage.counts(job) and not job.counts_against_quota
         if self._indexes.put_job(job):
             # A job that starts makes room for no other.
-            has_given_way = was_in_front and job.state is not JobState.RUNNING
-            self.work.queue_changed |= has_given_way or self._is_passed_over(job)
+            self.work.queue_changed |= was_in_front and job.state is not JobState.RUNNING
+            if self._is_passed_over(job):
+                self.work.queue_pass.late.append(job)
         self.work.queue_changed |= has_new_options or was_planned != (job.id in self.planned)
         self.work.jobs.add(job.id)
         self.work.changed_jobs[job.id] = job

@@ -71,10 +71,12 @@ class Agenda:
 class QueuePass:
     """How far the scheduler has come through the queue, and what it has found there.
 
-    While nothing changes but that jobs join further back, it carries on from here.
+    While nothing changes but that jobs join, it carries on from here.
     """
 
     reached: Order | None = None
+    #: Jobs that have since joined ahead of that.
+    late: list[Job] = field(default_factory=list)
     #: By scheduler, the jobs that have had nodes reserved; and those where one awaits nodes due.
     heads: dict[str, list[Job]] = field(default_factory=dict)
     paused: set[str] = field(default_factory=set)
