@@ -91,6 +91,9 @@ def whole_run(size):
     with scratch() as folder, contextlib.ExitStack() as stack:
         lab, client, track = swap.begin(folder, stack)
         swap.add_stand_ins(folder, client, size, stack)
+        # The first in the queue reserves nodes, and must leave the timed racks their spares.
+        timed = [node.name for node in client.nodes()][: 18 * swap.REAL_RACKS]
+        client.submit("first", nodes=16, command=["true"], exclude=timed)
         full_queue.queue_up(client, size)
         controller, count = lab.cluster.controller.process(), size.scaled(_SWAPS)
         before = controller.memory_info().rss / 2**20
