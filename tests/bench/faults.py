@@ -99,7 +99,12 @@ def _await_ready(scheduler, folder):
     until(lambda: len(steps.all()) > _WARM_UP_STEPS, PATIENCE_SECONDS)
     until(lambda: any(folder.glob("saved/step-*[0-9]")))
     if scheduler.has_warm_spares:
-        until(lambda: time.sleep(0.2) or "warm" in scheduler.job()["standbys"].values())
+        try:
+            until(lambda: time.sleep(0.2) or "warm" in scheduler.job()["standbys"].values())
+        except AssertionError as error:
+            events = scheduler.lab.nvlctl("events").stdout
+            error.add_note(f"{scheduler.job()}\n{events}\n{(folder / 'log').read_text()}")
+            raise
     steps.await_some(random)
     return scheduler.job()
 
