@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvl.common.hostlist import expand
+from nvl.core.nodes import outside_scheduler
 from nvl.core.outside.verdicts import Blame
 from nvl.core.state import inputs
 from nvl.core.state.findings import Finding, Verdict
@@ -252,5 +253,7 @@ def test_a_member_that_was_swapped_before_its_blame_still_counts_as_hardware():
     site.tick(3)
     site.lose_links(["r1-n01"], 5)
     assert site.run.generation == 2
+    # Otherwise Slurm could give it to its next job meanwhile.
+    assert outside_scheduler.demand(site.cluster, site.cluster.nodes["r1-n01"])
     site.tick(15)
     assert site.blame is Blame.HARDWARE

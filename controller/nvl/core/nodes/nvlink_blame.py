@@ -65,6 +65,15 @@ def awaits_blame(node: Node) -> bool:
     return node.suspect_since is not None and not (node.awaits_reset or node.is_fenced)
 
 
+def swapped_for(cluster: ClusterView, node: Node) -> str:
+    """The fault for which a suspect has lost its rank, and been counted against the budget."""
+    if not awaits_blame(node) or cluster.running_rank(node.name):
+        return ""
+    is_counted = cluster.brakes.spent.get(node.name, -math.inf) >= (node.suspect_since or 0)
+    found = _own_and_shareable(node)[1]
+    return str(found[0]) if is_counted and found else ""
+
+
 def _own_and_shareable(node: Node) -> tuple[list[Finding], list[Finding]]:
     """Those that are plainly the node's own, and those that need not be. Log lines come first."""
     findings = [*(noted.finding for noted in node.logged), *node.lasting_findings]

@@ -5,7 +5,7 @@ The core decides. A bridge in the controller turns that into the scheduler's own
 
 from typing import NamedTuple
 
-from nvl.core.nodes.nvlink_blame import describe
+from nvl.core.nodes.nvlink_blame import describe, swapped_for
 from nvl.core.state.cluster import Cluster
 from nvl.core.state.events import EventKind
 from nvl.core.state.inputs import OutsideChange, OutsideReport
@@ -89,7 +89,7 @@ def why_unfit(cluster: ClusterView, node: Node) -> str:
         return f"NVLink fabric fault: {describe(fault.links)}"
     if node.failure:
         return str(node.failure.cause.finding)
-    return f"marked down {node.marked_down}" if node.marked_down else ""
+    return f"marked down {node.marked_down}" if node.marked_down else swapped_for(cluster, node)
 
 
 def why_not_free(cluster: ClusterView, node: Node) -> str:
