@@ -9,7 +9,7 @@ from nvl.core.state.view import ClusterView
 def ask(cluster: Cluster, names: Collection[str], *, urgent: bool = False) -> int:
     """Returns the inquiry's number, which an earlier controller will not have used."""
     contacts = [cluster.contacts[name] for name in names]
-    number = max(int(cluster.now.unix * 1e6), *(contact.inquiry for contact in contacts)) + 1
+    number = max([int(cluster.now.unix * 1e6), *(contact.inquiry for contact in contacts)]) + 1
     for contact in contacts:
         contact.inquiry = number
     cluster.reassign(names, urgent=urgent)
